@@ -1,0 +1,1 @@
+"""The models and the text that `train_lm.py` uses."""

@@ -1,0 +1,92 @@
+#include "cross_entropy/read.h"
+#include "support/handler.h"
+#include "support/simd.h"
+
+namespace jaxkern {
+namespace {
+
+template <class A>
+A peak_of(const A* z, int count) {
+  A peak = std::numeric_limits<A>::lowest();
+#pragma omp simd reduction(max : peak)
+  for (int i = 0; i < count; ++i) peak = z[i] > peak ? z[i] : peak;
+  return peak;
+}
+
+template <bool kCapped, class T>
+void value_rows(const CrossEntropy<T>& p, int64_t begin, int64_t end) {
+  using A = Wide<T>;
+  const int n = p.width;
+  RowReader<A> reader(n);
+  std::vector<A> capped(kCapped ? n : 0);
+  for (int64_t row = begin; row < end; ++row) {
+    const Position at = p.batch.locate(row);
+    const int32_t label = *p.labels[at];
+    if (!p.has_class(label)) {
+      p.finish(at, label, 0, 0, 1, 0);
+      continue;
+    }
+    const A* z = reader.read(p.logits[at]);
+    if constexpr (kCapped) {
+#pragma omp simd
+      for (int i = 0; i < n; ++i) capped[i] = p.template capped<true>(z[i]);
+      z = capped.data();
+    }
+    const A peak = peak_of(z, n), pivot = p.pivot(z[label]);
+    const A sum = sum_over(n, [=](int i) { return exponential(z[i] - peak); });
+    const A spread = p.smoothing > 0 ? sum_over(n, [=](int i) { return z[i] - pivot; }) : 0;
+    p.finish(at, label, z[label], peak, sum, spread);
+  }
+}
+
+template <bool kCapped, class T>
+void tangent_rows(const CrossEntropy<T>& p, int64_t begin, int64_t end) {
+  using A = Wide<T>;
+  RowReader<A> logits(p.width), tangents(p.width);
+  for (int64_t row = begin; row < end; ++row) {
+    const Position at = p.batch.locate(row);
+    if (const int32_t label = *p.labels[at]; !p.has_class(label)) {
+      *p.loss[at] = p.without_class(label);
+      continue;
+    }
+    const A *z = logits.read(p.logits[at]), *d_z = tangents.read(p.tangent[at]);
+    const LossSlope<T, kCapped> slope(p, at, 1);
+    *p.loss[at] = sum_over(p.width, [=](int i) { return slope(i, z[i]) * d_z[i]; });
+  }
+}
+
+template <bool kCapped, class T>
+void gradient_rows(const CrossEntropy<T>& p, int64_t begin, int64_t end) {
+  const int n = p.width;
+  RowReader<Wide<T>> logits(n);
+  for (int64_t row = begin; row < end; ++row) {
+    const Position at = p.batch.locate(row);
+    T* gradient = p.gradient[at];
+    if (const int32_t label = *p.labels[at]; !p.has_class(label)) {
+      std::fill_n(gradient, n, narrow<T>(p.without_class(label)));
+      continue;
+    }
+    const Wide<T>* z = logits.read(p.logits[at]);
+    const LossSlope<T, kCapped> slope(p, at, *p.cotangent[at]);
+#pragma omp simd
+    for (int i = 0; i < n; ++i) gradient[i] = narrow<T>(slope(i, z[i]));
+  }
+}
+
+template <Pass kPass>
+Job handle(const Call& call) {
+  return dispatch_cross_entropy(call, kPass, []<bool kCapped>(const auto& p) -> Job {
+    return {range_stage(p.batch.size(), p.width, [p](int64_t begin, int64_t end) {
+      if constexpr (kPass == Pass::kValue) value_rows<kCapped>(p, begin, end);
+      if constexpr (kPass == Pass::kTangent) tangent_rows<kCapped>(p, begin, end);
+      if constexpr (kPass == Pass::kGradient) gradient_rows<kCapped>(p, begin, end);
+    })};
+  });
+}
+
+const Registration<handle<Pass::kValue>> kValue("jaxkern_cross_entropy_fwd");
+const Registration<handle<Pass::kTangent>> kTangent("jaxkern_cross_entropy_jvp");
+const Registration<handle<Pass::kGradient>> kGradient("jaxkern_cross_entropy_vjp");
+
+}  // namespace
+}  // namespace jaxkern

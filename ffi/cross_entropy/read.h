@@ -1,0 +1,46 @@
+// From a call to a checked CrossEntropy, for both platforms.
+#pragma once
+
+#include "cross_entropy/problem.h"
+#include "support/call.h"
+
+namespace jaxkern {
+
+template <class T>
+CrossEntropy<T> read_cross_entropy(const Call& call, Pass pass) {
+  using A = Wide<T>;
+  CrossEntropy<T> p{};
+  const int n = p.width = call.size("logits", -1);
+  p.batch = call.batch();
+  p.smoothing = call.option("label_smoothing");
+  p.z_loss = call.option("z_loss");
+  p.cap = call.option("softcap");
+  p.inverse_cap = p.cap > 0 ? 1 / call.option("softcap") : 0;
+  p.logits = call.input<T>("logits", {n});
+  p.labels = call.input<int32_t>("labels", {});
+  if (pass == Pass::kValue) {
+    p.loss = call.output<A>("loss", {});
+    p.save = call.output<A>("logsumexp", {2}, kOptional);
+    return p;
+  }
+  p.saved = call.input<A>("logsumexp", {2});
+  if (pass == Pass::kTangent) {
+    p.tangent = call.input<T>("d_logits", {n});
+    p.loss = call.output<A>("d_loss", {});
+  } else {
+    p.cotangent = call.input<A>("d_loss", {});
+    p.gradient = call.output<T>("d_logits", {n});
+  }
+  return p;
+}
+
+// Calls `body.operator()<kCapped>(problem)`.
+template <class Body>
+auto dispatch_cross_entropy(const Call& call, Pass pass, Body body) {
+  return dispatch_float(call.dtype("logits"), [&]<class T>() {
+    const CrossEntropy<T> p = read_cross_entropy<T>(call, pass);
+    return p.cap > 0 ? body.template operator()<true>(p) : body.template operator()<false>(p);
+  });
+}
+
+}  // namespace jaxkern

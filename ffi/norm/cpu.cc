@@ -1,0 +1,127 @@
+#include "norm/read.h"
+#include "support/handler.h"
+#include "support/simd.h"
+
+namespace jaxkern {
+namespace {
+
+template <bool kCentered, class T, class A, class Direction = std::nullptr_t>
+RowNorm<A, kCentered> measure_row(const Norm<T>& p, const A* x, Direction v = nullptr) {
+  const auto mean = [&](auto term) { return sum_over(p.width, term) * p.inverse_width; };
+  const A center = kCentered ? mean([=](int i) { return x[i]; }) : 0;
+  const auto c = [=](int i) { return kCentered ? x[i] - center : x[i]; };
+  Moments<A> means{};
+  means.square = mean([=](int i) { return c(i) * c(i); });
+  if constexpr (kCentered) means.offset = mean(c);
+  if constexpr (!std::is_null_pointer_v<Direction>) {
+    means.product = mean([=](int i) { return c(i) * v(i); });
+    if constexpr (kCentered) means.direction = mean(v);
+  }
+  return {center, means, p.eps};
+}
+
+template <class T, bool kCentered>
+void value_rows(const Norm<T>& p, int64_t begin, int64_t end) {
+  using A = Wide<T>;
+  const int n = p.width;
+  RowReader<A> xs(n), weights(n, 1), biases(n);
+  for (int64_t row = begin; row < end; ++row) {
+    const Position at = p.batch.locate(row);
+    const A *x = xs.read(p.x[at]), *weight = weights.read(p.weight, at.group);
+    const A* bias = kCentered ? biases.read(p.bias, at.group) : nullptr;
+    const auto norm = measure_row<kCentered>(p, x);
+    T* y = p.out[at];
+#pragma omp simd
+    for (int i = 0; i < n; ++i) {
+      const A scaled = norm.unit(x[i]) * weight[i];
+      y[i] = narrow<T>(kCentered ? scaled + bias[i] : scaled);
+    }
+  }
+}
+
+template <class T, bool kCentered>
+void tangent_rows(const Norm<T>& p, int64_t begin, int64_t end) {
+  using A = Wide<T>;
+  const int n = p.width;
+  RowReader<A> xs(n), d_xs(n), weights(n, 1), d_weights(n), d_biases(n);
+  for (int64_t row = begin; row < end; ++row) {
+    const Position at = p.batch.locate(row);
+    const A *x = xs.read(p.x[at]), *d_x = d_xs.read(p.direction[at]);
+    const A* weight = weights.read(p.weight, at.group);
+    const A* d_weight = d_weights.read(p.d_weight, at.group);
+    const A* d_bias = d_biases.read(p.d_bias, at.group);
+    const auto norm = measure_row<kCentered>(p, x, [=](int i) { return d_x[i]; });
+    T* d_y = p.out[at];
+#pragma omp simd
+    for (int i = 0; i < n; ++i) {
+      const A unit = norm.unit(x[i]);
+      d_y[i] = narrow<T>(norm.project(d_x[i], unit) * weight[i] + unit * d_weight[i] + d_bias[i]);
+    }
+  }
+}
+
+// One of the `parts` runs of rows that each group is cut into.
+template <class T, bool kCentered>
+void gradient_part(const Norm<T>& p, int64_t parts, int64_t index) {
+  using A = Wide<T>;
+  const int n = p.width;
+  const int64_t group = index / parts, rows = ceil_div(p.batch.items, parts);
+  const int64_t begin = index % parts * rows, end = std::min(begin + rows, p.batch.items);
+  RowReader<A> xs(n), d_ys(n), weights(n, 1);
+  const A* weight = weights.read(p.weight, group);
+  A* d_weight = p.weight_sums ? p.weight_sums.part(index) : nullptr;
+  A* d_bias = p.bias_sums ? p.bias_sums.part(index) : nullptr;
+  if (d_weight) std::fill_n(d_weight, n, 0);
+  if (d_bias) std::fill_n(d_bias, n, 0);
+
+  for (int64_t row = begin; row < end; ++row) {
+    const Position at = {group, row};
+    const A *x = xs.read(p.x[at]), *d_y = d_ys.read(p.direction[at]);
+    const auto weighted = [=](int i) { return d_y[i] * weight[i]; };
+    const auto norm = measure_row<kCentered>(p, x, weighted);
+    if (T* d_x = p.out[at]) {
+#pragma omp simd
+      for (int i = 0; i < n; ++i) d_x[i] = narrow<T>(norm.project(weighted(i), norm.unit(x[i])));
+    }
+    if (d_weight) {
+#pragma omp simd
+      for (int i = 0; i < n; ++i) d_weight[i] += d_y[i] * norm.unit(x[i]);
+    }
+    if (d_bias) {
+#pragma omp simd
+      for (int i = 0; i < n; ++i) d_bias[i] += d_y[i];
+    }
+  }
+}
+
+template <bool kCentered, Pass kPass>
+Job handle(const Call& call) {
+  return dispatch_float(call.dtype("x"), [&]<class T>() -> Job {
+    Norm<T> p = read_norm<T>(call, kPass);
+    if constexpr (kPass == Pass::kGradient) {
+      constexpr int64_t kLeastRows = 16;  // Or the column sums would cost as much as the rows.
+      const int64_t rows = std::max(kLeastRows, kTaskElements / p.width);
+      const int64_t parts = split_rows(p, call, ceil_div(p.batch.items, rows));
+      const auto run = [=](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) gradient_part<T, kCentered>(p, parts, i);
+      };
+      return {range_stage(p.batch.groups * parts, ceil_div(p.batch.items, parts) * p.width, run),
+              add_parts_stage(p.weight_sums), add_parts_stage(p.bias_sums)};
+    } else {
+      return {range_stage(p.batch.size(), p.width, [=](int64_t begin, int64_t end) {
+        if constexpr (kPass == Pass::kValue) value_rows<T, kCentered>(p, begin, end);
+        if constexpr (kPass == Pass::kTangent) tangent_rows<T, kCentered>(p, begin, end);
+      })};
+    }
+  });
+}
+
+const Registration<handle<false, Pass::kValue>> kRmsValue("jaxkern_rms_norm_fwd");
+const Registration<handle<false, Pass::kTangent>> kRmsTangent("jaxkern_rms_norm_jvp");
+const Registration<handle<false, Pass::kGradient>> kRmsGradient("jaxkern_rms_norm_vjp");
+const Registration<handle<true, Pass::kValue>> kLayerValue("jaxkern_layer_norm_fwd");
+const Registration<handle<true, Pass::kTangent>> kLayerTangent("jaxkern_layer_norm_jvp");
+const Registration<handle<true, Pass::kGradient>> kLayerGradient("jaxkern_layer_norm_vjp");
+
+}  // namespace
+}  // namespace jaxkern

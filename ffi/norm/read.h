@@ -1,0 +1,52 @@
+// From a call to a checked Norm, for both platforms.
+#pragma once
+
+#include <algorithm>
+
+#include "norm/problem.h"
+#include "support/call.h"
+
+namespace jaxkern {
+
+template <class T>
+Norm<T> read_norm(const Call& call, Pass pass) {
+  using A = Wide<T>;
+  Norm<T> p{};
+  const int n = p.width = call.size("x", -1);
+  p.batch = call.batch();
+  p.eps = call.option("eps");
+  p.inverse_width = 1.0 / n;
+  p.x = call.input<T>("x", {n});
+  p.weight = call.parameter<T>("weight", {n});
+  if (pass == Pass::kValue) {
+    p.bias = call.parameter<T>("bias", {n});
+    p.out = call.output<T>("y", {n});
+  } else if (pass == Pass::kTangent) {
+    p.direction = call.input<T>("d_x", {n}, kOptional);
+    p.d_weight = call.parameter<T>("d_weight", {n});
+    p.d_bias = call.parameter<T>("d_bias", {n});
+    p.out = call.output<T>("d_y", {n});
+  } else {
+    p.direction = call.input<T>("d_y", {n});
+    p.out = call.output<T>("d_x", {n}, kOptional);
+    p.weight_sums = {nullptr, call.parameter_gradient<A>("d_weight", {n}), p.batch.groups, 1, n};
+    p.bias_sums = {nullptr, call.parameter_gradient<A>("d_bias", {n}), p.batch.groups, 1, n};
+  }
+  return p;
+}
+
+// Cuts each group's rows into `wanted` parts, or as many as the workspace holds sums for.
+template <class T>
+int64_t split_rows(Norm<T>& p, const Call& call, int64_t wanted) {
+  const int64_t each = p.batch.groups * p.width;
+  const int sums = bool(p.weight_sums) + bool(p.bias_sums);
+  if (sums == 0) return wanted;
+  const std::span workspace = call.workspace<Wide<T>>(sums * each);
+  const int64_t parts = std::min<int64_t>(wanted, workspace.size() / (sums * each));
+  p.weight_sums.count = p.bias_sums.count = parts;
+  p.weight_sums.parts = workspace.data();
+  p.bias_sums.parts = workspace.data() + (sums - 1) * parts * each;
+  return parts;
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,60 @@
+// How a kernel finds its data. Work is `groups` x `items`; the items of a group share parameters.
+// A null pointer is an absent operand, a zero tangent, or a result that nobody wants.
+#pragma once
+
+#include "support/numeric.h"
+
+namespace jaxkern {
+
+struct Position {
+  int64_t group, item;
+};
+
+struct Batch {
+  int64_t groups, items;
+
+  JAXKERN_INLINE int64_t size() const { return groups * items; }
+
+  JAXKERN_INLINE Position locate(int64_t index) const {
+    if (groups == 1) return {0, index};  // 64-bit division is slow on a GPU.
+    return {index / items, index % items};
+  }
+};
+
+// One array for each item. A stride of 0 repeats an array without copying it.
+template <class T>
+struct Items {
+  T* data;
+  int64_t group_stride, item_stride;
+
+  JAXKERN_INLINE explicit operator bool() const { return data != nullptr; }
+
+  JAXKERN_INLINE T* operator[](Position at) const {
+    return data + at.group * group_stride + at.item * item_stride;
+  }
+};
+
+// A parameter, stored as T or as Wide<T>. Deciding at run time halves the kernels to compile.
+template <class T>
+struct Parameter {
+  const void* data;
+  int64_t group_stride;
+  bool is_wide;
+
+  JAXKERN_INLINE explicit operator bool() const { return data != nullptr; }
+
+  JAXKERN_INLINE const T* narrow_data() const { return static_cast<const T*>(data); }
+  JAXKERN_INLINE const Wide<T>* wide_data() const { return static_cast<const Wide<T>*>(data); }
+
+  JAXKERN_INLINE Parameter of_group(int64_t group) const {
+    const int64_t bytes = group * group_stride * (is_wide ? sizeof(Wide<T>) : sizeof(T));
+    return {static_cast<const char*>(data) + bytes, 0, is_wide};
+  }
+
+  JAXKERN_INLINE Wide<T> at(int64_t index, Wide<T> if_absent = 0) const {
+    if (!data) return if_absent;
+    return is_wide ? wide_data()[index] : widen(narrow_data()[index]);
+  }
+};
+
+}  // namespace jaxkern

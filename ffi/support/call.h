@@ -1,0 +1,128 @@
+// A handler's checked view of one call from XLA. Arrays are found by name, and every accessor
+// throws std::invalid_argument unless the array has the dtype and shape asked for.
+#pragma once
+
+#include <initializer_list>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "support/batch.h"
+
+namespace jaxkern {
+
+enum class DType { kOther, kInt32, kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+template <class T>
+inline constexpr DType kDType = DType::kOther;
+template <>
+inline constexpr DType kDType<int32_t> = DType::kInt32;
+template <>
+inline constexpr DType kDType<Float16> = DType::kFloat16;
+template <>
+inline constexpr DType kDType<BFloat16> = DType::kBFloat16;
+template <>
+inline constexpr DType kDType<float> = DType::kFloat32;
+template <>
+inline constexpr DType kDType<double> = DType::kFloat64;
+
+// Calls `body.operator()<T>()` with the floating-point type that `dtype` names.
+template <class Body>
+auto dispatch_float(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return body.template operator()<Float16>();
+    case DType::kBFloat16:
+      return body.template operator()<BFloat16>();
+    case DType::kFloat32:
+      return body.template operator()<float>();
+    case DType::kFloat64:
+      return body.template operator()<double>();
+    default:
+      throw std::invalid_argument("expected float16, bfloat16, float32 or float64 operands");
+  }
+}
+
+enum class Pass { kValue, kTangent, kGradient };
+enum Need : bool { kOptional, kRequired };
+
+struct Array {
+  std::string_view name;
+  DType dtype;
+  void* data;
+  std::span<const int64_t> shape;
+};
+
+class Call {
+ public:
+  using Core = std::initializer_list<int64_t>;
+  using Options = std::vector<std::pair<std::string_view, double>>;
+
+  Call(std::vector<Array> operands, std::vector<Array> results, Options options);
+
+  Batch batch() const { return batch_; }
+  double option(std::string_view name) const;
+  DType dtype(std::string_view operand) const;
+  // The length of an operand's axis, counted back from -1. It fits an int with room to step past.
+  int size(std::string_view operand, int axis) const;
+
+  // [groups or 1, items, core...]
+  template <class T>
+  Items<const T> input(std::string_view name, Core core, Need need = kRequired) const {
+    return view<const T>(find(operands_, name, need), core, {.per_item = true, .may_repeat = true});
+  }
+
+  // [groups or 1, core...], as T or Wide<T>
+  template <class T>
+  Parameter<T> parameter(std::string_view name, Core core, Need need = kOptional) const {
+    const Array* array = find(operands_, name, need);
+    const bool is_wide = array && array->dtype == kDType<Wide<T>>;
+    const Items<void> found = check(array, is_wide ? kDType<Wide<T>> : kDType<T>, core,
+                                    {.per_item = false, .may_repeat = true});
+    return {found.data, found.group_stride, is_wide};
+  }
+
+  // [groups, items, core...]
+  template <class T>
+  Items<T> output(std::string_view name, Core core, Need need = kRequired) const {
+    return view<T>(find(results_, name, need), core, {.per_item = true, .may_repeat = false});
+  }
+
+  // [groups, core...], summed over each group's items
+  template <class T>
+  T* parameter_gradient(std::string_view name, Core core) const {
+    const Array* array = find(results_, name, kOptional);
+    return view<T>(array, core, {.per_item = false, .may_repeat = false}).data;
+  }
+
+  // A flat scratch array of at least `least` elements.
+  template <class T>
+  std::span<T> workspace(int64_t least) const {
+    const Array& array = checked_workspace(kDType<T>, least);
+    return {static_cast<T*>(array.data), static_cast<size_t>(array.shape[0])};
+  }
+
+ private:
+  struct Layout {
+    bool per_item, may_repeat;
+  };
+
+  static const Array* find(const std::vector<Array>& arrays, std::string_view name, Need need);
+  Items<void> check(const Array* array, DType dtype, Core core, Layout layout) const;
+  const Array& checked_workspace(DType dtype, int64_t least) const;
+
+  template <class T>
+  Items<T> view(const Array* array, Core core, Layout layout) const {
+    const Items<void> found = check(array, kDType<std::remove_const_t<T>>, core, layout);
+    return {static_cast<T*>(found.data), found.group_stride, found.item_stride};
+  }
+
+  std::vector<Array> operands_, results_;
+  Options options_;
+  Batch batch_;
+};
+
+}  // namespace jaxkern

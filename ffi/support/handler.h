@@ -1,0 +1,42 @@
+// The table of XLA targets. Only handler.cc sees XLA's headers, which keeps builds short.
+#pragma once
+
+#include <vector>
+
+#include "support/call.h"
+#include "support/job.h"
+
+struct XLA_FFI_CallFrame;
+struct XLA_FFI_Error;
+struct CUstream_st;
+
+namespace jaxkern {
+
+// A CPU handler describes the work; a CUDA handler enqueues it. Either reports errors by throwing.
+using CpuHandler = Job (*)(const Call&);
+using CudaHandler = void (*)(const Call&, CUstream_st*);
+
+struct Target {
+  const char* platform;
+  const char* name;
+  XLA_FFI_Error* (*entry)(XLA_FFI_CallFrame*);
+};
+
+std::vector<Target>& targets();
+
+using BoundHandler = std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)>;
+BoundHandler bind_handler(const char* name, CpuHandler handler);
+BoundHandler bind_handler(const char* name, CudaHandler handler);
+
+// A static Registration adds its handler to the table when the module loads.
+template <auto kHandler>
+struct Registration {
+  explicit Registration(const char* name) {
+    // Never freed: XLA's threads may outlive static destructors.
+    static const BoundHandler* bound = new BoundHandler(bind_handler(name, kHandler));
+    targets().push_back({std::is_same_v<decltype(kHandler), CpuHandler> ? "cpu" : "cuda", name,
+                         [](XLA_FFI_CallFrame* frame) { return (*bound)(frame); }});
+  }
+};
+
+}  // namespace jaxkern

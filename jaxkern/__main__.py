@@ -1,0 +1,62 @@
+"""`python -m jaxkern info` and `python -m jaxkern bench`."""
+
+import argparse
+import platform
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+import jaxkern
+from jaxkern import _native
+from jaxkern._bench import report, runner
+from jaxkern._primitive import setting
+
+
+def _info() -> None:
+    devices, where = jax.local_devices(), _native.platform_of()
+    architectures = _native.CUDA_ARCHITECTURES.split()
+    print(f"jaxkern         {jaxkern.__version__} in {Path(__file__).parent}")
+    print(f"python          {platform.python_version()}")
+    print(f"jax             {jax.__version__}, jaxlib {jaxlib.version.__version__}")
+    print(f"built against   jaxlib {_native.BUILT_AGAINST}")
+    print(f"CUDA kernels    {', '.join(f'sm_{a}' for a in architectures) or 'not built'}")
+    print(f"devices         {len(devices)} x {devices[0].device_kind} ({where})")
+    print(f"implementation  {setting.chosen.value}\n")
+    for op in sorted({target[len("jaxkern_") : -len("_fwd")] for _, target in _native.TARGETS}):
+        obstacle = _native.obstacle(f"jaxkern_{op}_fwd", where)
+        if setting.chosen.value == "reference":
+            obstacle = "the implementation is 'reference'"
+        print(f"{op:16}{f'plain JAX, because {obstacle}' if obstacle else f'{where} kernels'}")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jaxkern", description=jaxkern.__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="say what was built and what will run")
+    bench = commands.add_parser("bench", help="time the ops beside plain JAX")
+    bench.add_argument("names", nargs="*", metavar="NAME", help="run workloads that start with it")
+    bench.add_argument("--json", type=Path, metavar="F", help="write the figures to F")
+    bench.add_argument("--plot", type=Path, metavar="F", help="draw them to F (.png, .svg, .pdf)")
+    args = parser.parse_args(argv)
+
+    if args.command == "info":
+        _info()
+        return 0
+    try:
+        workloads = runner.select(args.names)
+        report.check_destinations(args.json, args.plot)
+    except ValueError as error:
+        bench.error(str(error))
+    figures = runner.run(workloads)
+    if args.json:
+        report.write_json(figures, args.json)
+    if args.plot:
+        report.plot(figures, args.plot)
+    return 1 if figures.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""`python -m jaxkern bench`: each op beside the fastest plain JAX and the hardware limit."""

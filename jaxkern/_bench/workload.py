@@ -1,0 +1,88 @@
+"""What a workload is, and the passes that one op gives."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Function = Callable[..., Any]
+
+_SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """One row of the bench.
+
+    Attributes:
+      plain: formulations in plain JAX. The fastest counts.
+      arguments: makes the arguments, which take too much memory to keep.
+      extra_bytes: what must move besides one pass over the arguments and results.
+    """
+
+    op: str
+    mode: str
+    shape: tuple[int, ...]
+    dtype: Any
+    ours: Function
+    plain: Sequence[Function]
+    arguments: Callable[[], tuple[Any, ...]]
+    extra_bytes: int = 0
+
+    @property
+    def name(self) -> str:
+        shape = "x".join(map(str, self.shape))
+        return f"{self.op} {self.mode} {shape} {_SHORT_NAMES[jnp.dtype(self.dtype).name]}"
+
+    def vjp(self) -> "Workload":
+        """The gradients from the inputs and a cotangent, with whatever forward work they need."""
+
+        def arguments() -> tuple[Any, ...]:
+            inputs = self.arguments()
+            return inputs, _normal_like(jax.eval_shape(self.ours, *inputs))
+
+        return self.derived("vjp", lambda f: lambda x, d_y: jax.vjp(f, *x)[1](d_y), arguments)
+
+    def jvp(self) -> "Workload":
+        """The tangent alone, from the inputs and a tangent for each that is a float."""
+
+        def arguments() -> tuple[Any, ...]:
+            inputs = self.arguments()
+            return inputs, _normal_like([x for x in inputs if jnp.issubdtype(x.dtype, jnp.inexact)])
+
+        def tangent(f: Function) -> Function:
+            return lambda x, d_x: jax.jvp(
+                lambda *varied: f(*varied, *x[len(d_x) :]), list(x[: len(d_x)]), d_x
+            )[1]
+
+        return self.derived("jvp", tangent, arguments)
+
+    def derived(
+        self, mode: str, transform: Callable[[Function], Function], arguments: Function
+    ) -> "Workload":
+        plain = [transform(f) for f in self.plain]
+        return dataclasses.replace(
+            self, mode=mode, ours=transform(self.ours), plain=plain, arguments=arguments
+        )
+
+
+_seeds = itertools.count()
+
+
+def _key() -> jax.Array:
+    return jax.random.key(next(_seeds), impl="rbg")
+
+
+def normal(shape: Sequence[int], dtype: Any) -> jax.Array:
+    return jax.random.normal(_key(), shape, dtype)
+
+
+def integers(shape: Sequence[int], below: int) -> jax.Array:
+    return jax.random.randint(_key(), shape, 0, below)
+
+
+def _normal_like(tree: Any) -> Any:
+    return jax.tree.map(lambda x: normal(x.shape, x.dtype), tree)

@@ -1,0 +1,1 @@
+"""The built-in ops: a public function, its plain definition, and its declaration."""

@@ -1,0 +1,67 @@
+"""Checks that the public functions share. Each error names the op, what it got and expects."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
+
+
+def array(op: str, name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic | numbers.Number) or hasattr(value, "__jax_array__"):
+        return jnp.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return jnp.from_dlpack(value)
+    raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}")
+
+
+def floats(op: str, name: str, value: Any, *, min_rank: int = 0) -> jax.Array:
+    x = array(op, name, value)
+    if x.dtype not in FLOATS:
+        raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    if x.ndim < min_rank:
+        raise ValueError(f"{op}: {name} must have {min_rank} or more axes, got shape {x.shape}")
+    return x
+
+
+def integers(op: str, name: str, value: Any) -> jax.Array:
+    x = array(op, name, value)
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{op}: {name} must be integers, got {x.dtype}")
+    return x
+
+
+def with_shape(op: str, name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if x.shape != shape:
+        raise ValueError(f"{op}: {name} must have shape {shape}, got {x.shape}")
+    return x
+
+
+def optional_floats(op: str, name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    return None if value is None else with_shape(op, name, floats(op, name, value), shape)
+
+
+def number(op: str, name: str, value: Any, *, most: float = math.inf, zero: bool = True) -> float:
+    """A finite option from 0 to `most`."""
+    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
+        value = value.item() if value.shape == () else value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"{op}: {name} must be a number that is known while tracing, got {type(value).__name__}"
+        )
+    result = float(value)
+    if not (math.isfinite(result) and 0 <= result <= most and (zero or result > 0)):
+        interval = f"{'[' if zero else '('}0, {most}{')' if most == math.inf else ']'}"
+        raise ValueError(f"{op}: {name} must be in {interval}, got {value}")
+    return result
+
+
+def one_of(op: str, name: str, value: Any, *choices: str | None) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{op}: {name} must be one of {choices}, got {value!r}")

@@ -1,0 +1,91 @@
+"""Calls the handlers that were compiled ahead of time.
+
+They take two batch axes. An array of items is `[groups, items, core...]` and a parameter is
+`[groups, core...]`; an operand with 1 for `groups` is repeated by a stride of 0. Arrays are named
+in attributes, so one that is absent, zero or unwanted is simply left out.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern import _native
+from jaxkern._primitive.op import Call, Result, Sizes
+from jaxkern._primitive.signature import Slot, wide
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """One launch on one device."""
+
+    call: Call
+    platform: str
+    groups: int
+    items: int
+    sizes: Sizes
+
+    def wants(self, name: str) -> bool:
+        return any(result.slot.name == name for result in self.call.results)
+
+
+@dataclasses.dataclass(frozen=True)
+class Handlers:
+    """The `Kernels` of a built-in op. `workspace` counts the wide elements of scratch it needs."""
+
+    workspace: Callable[[Work], int] = lambda work: 0
+
+    def obstacle(self, call: Call, platform: str) -> str | None:
+        return _native.obstacle(call.target, platform)
+
+    def run(self, call: Call, platform: str, *operands: jax.Array) -> Sequence[jax.Array]:
+        batch, sizes = call.batch_shape(operands), call.sizes(operands)
+        split = _first_item_axis(call, operands)
+        groups, items = batch[:split], batch[split:]
+        work = Work(call, platform, math.prod(groups), math.prod(items), sizes)
+        dtype = operands[0].dtype
+
+        def flatten(slot: Slot, x: jax.Array) -> jax.Array:
+            if slot.shared and x.dtype != dtype:
+                x = x.astype(wide(dtype))
+            if math.prod(x.shape[:split]) != 1:
+                x = jnp.broadcast_to(x, groups + x.shape[split:])
+            return x.reshape(-1, *[work.items][slot.shared :], *slot.core_shape(sizes))
+
+        def allocate(result: Result) -> jax.ShapeDtypeStruct:
+            slot = result.slot
+            shape = (work.groups, *[work.items][slot.shared :], *slot.core_shape(sizes))
+            # What may still be summed over groups or devices is not rounded yet.
+            is_partial = slot.shared or not call.op.signature.splittable <= set(slot.core)
+            return jax.ShapeDtypeStruct(shape, wide(dtype) if is_partial else result.dtype)
+
+        def restore(slot: Slot, x: jax.Array) -> jax.Array:
+            leading = groups + (1,) * len(items) if slot.shared else batch
+            return x.reshape(*leading, *slot.core_shape(sizes))
+
+        types = {result.slot.name: allocate(result) for result in call.results}
+        if scratch := self.workspace(work):
+            types["workspace"] = jax.ShapeDtypeStruct((scratch,), wide(dtype))
+        flat = jax.ffi.ffi_call(call.target, list(types.values()))(
+            *map(flatten, call.operands, operands),
+            operands=" ".join(slot.name for slot in call.operands),
+            results=" ".join(types),
+            **{name: np.float64(value) for name, value in call.options},
+        )
+        return [restore(result.slot, x) for result, x in zip(call.results, flat, strict=False)]
+
+
+def _first_item_axis(call: Call, operands: Sequence[jax.Array]) -> int:
+    """Items are the last batch axes along which parameters stay fixed and nothing else does."""
+    batch = call.batch_shape(operands)
+    arrays = [(slot, x.shape) for slot, x in zip(call.operands, operands, strict=True)]
+    for result, shape in zip(call.results, call.result_shapes(operands), strict=True):
+        if result.slot.shared:
+            arrays.append((result.slot, shape))
+    for axis in reversed(range(len(batch))):
+        if any(shape[axis] != (1 if slot.shared else batch[axis]) for slot, shape in arrays):
+            return axis + 1
+    return 0

@@ -1,0 +1,110 @@
+"""An op as it is declared, and one call of it as the primitives see it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._primitive.signature import Signature, Slot
+
+Sizes = Mapping[str, int]
+Pass = Literal["fwd", "jvp", "vjp"]
+
+
+class Kernels(Protocol):
+    """Runs an op's three passes on one device."""
+
+    def obstacle(self, call: "Call", platform: str) -> str | None:
+        """Why `call` cannot run on `platform`, if it cannot."""
+
+    def run(self, call: "Call", platform: str, *operands: jax.Array) -> Sequence[jax.Array]:
+        """The results. They may be wider than asked for, and their sums may be left to do."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """All that the factory needs to know.
+
+    Attributes:
+      definition: the op on one item in plain JAX, called with inputs and options by name. It is
+        the specification, the fallback, and the source of higher derivatives.
+      derived_sizes: the sizes that no input has.
+      slow: why plain JAX is faster at these sizes, if it is.
+    """
+
+    name: str
+    signature: Signature
+    definition: Callable[..., Any]
+    kernels: Kernels
+    derived_sizes: Callable[[Sizes], Sizes] = lambda sizes: {}
+    slow: Callable[[Sizes], str | None] = lambda sizes: None
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    slot: Slot
+    dtype: np.dtype
+    summed: tuple[int, ...] = ()  # Batch axes that are summed to size 1, counted back from -1.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """The parameter of the primitives.
+
+    Operands are `inputs + saved + directions`. All have the same number of batch axes, and one of
+    size 1 broadcasts. Derivative passes are linear in `directions`: the tangent pass takes those
+    of inputs to those of outputs, and the gradient pass is its transpose.
+    """
+
+    op: Op
+    options: tuple[tuple[str, Any], ...]
+    inputs: tuple[Slot, ...]
+    results: tuple[Result, ...]
+    needs_kernel: bool = False
+    declined: str | None = None  # Why plain JAX was chosen. Only `explain` binds such a call.
+    kind: Pass = "fwd"
+    saved: tuple[Slot, ...] = ()
+    directions: tuple[Slot, ...] = ()
+
+    def __repr__(self) -> str:
+        return self.op.name
+
+    @property
+    def target(self) -> str:
+        return f"jaxkern_{self.op.name}_{self.kind}"
+
+    @property
+    def fingerprint(self) -> str:
+        """The same in every process for calls that compute the same, and only for them."""
+        described = repr((self.options, self.operands, self.results))
+        return f"{self.op.name}:{self.kind}:{hashlib.sha256(described.encode()).hexdigest()[:16]}"
+
+    @property
+    def operands(self) -> tuple[Slot, ...]:
+        return self.inputs + self.saved + self.directions
+
+    def obstacle(self, platform: str) -> str | None:
+        return self.declined or self.op.kernels.obstacle(self, platform)
+
+    def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*map(Slot.batch_shape, self.operands, operands))
+
+    def sizes(self, operands: Sequence[Any]) -> Sizes:
+        sizes = {
+            axis: size
+            for slot, operand in zip(self.inputs, operands, strict=False)
+            for axis, size in zip(slot.core[::-1], operand.shape[::-1], strict=False)
+        }
+        return {**sizes, **self.op.derived_sizes(sizes)}
+
+    def result_shapes(self, operands: Sequence[Any]) -> list[tuple[int, ...]]:
+        batch, sizes = self.batch_shape(operands), self.sizes(operands)
+        return [
+            tuple(1 if axis in result.summed else batch[axis] for axis in range(-len(batch), 0))
+            + result.slot.core_shape(sizes)
+            for result in self.results
+        ]

@@ -1,0 +1,43 @@
+"""The choice between kernels and plain JAX."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import jax
+
+_CHOICES = ("auto", "kernel", "reference")
+
+
+def _checked(choice: str, source: str) -> str:
+    if choice not in _CHOICES:
+        raise ValueError(f"{source} must be 'auto', 'kernel' or 'reference', got {choice!r}")
+    return choice
+
+
+# User contexts are local to a thread, and part of jit's cache key.
+chosen = jax.make_user_context(
+    _checked(os.environ.get("JAXKERN_IMPLEMENTATION") or "auto", "JAXKERN_IMPLEMENTATION")
+)
+explaining = jax.make_user_context(False)
+
+
+def implementation(choice: str) -> contextlib.AbstractContextManager[None]:
+    """Chooses what the jaxkern calls traced in this context, on this thread, run.
+
+    Args:
+      choice: `"auto"` takes the fastest path on the platform. `"kernel"` takes the op's own
+        path, or raises with the reason. `"reference"` is plain JAX with no custom call.
+        The default is `JAXKERN_IMPLEMENTATION` as it was at import, or else `"auto"`.
+
+    >>> with jk.implementation("reference"):
+    ...     "jaxkern_" in jax.jit(jk.rms_norm).lower(jnp.ones(4)).as_text()
+    False
+    """
+    return _choosing(_checked(choice, "implementation"))
+
+
+@contextlib.contextmanager
+def _choosing(choice: str) -> Iterator[None]:
+    with chosen(choice):
+        yield

@@ -1,0 +1,43 @@
+import os
+
+# Set before JAX starts: four CPU devices for the sharding tests, and a GPU that workers can share.
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_force_host_platform_device_count=4",
+        "--xla_backend_optimization_level=1",  # Most of the suite's time is XLA's compiler.
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("JAXKERN_IMPLEMENTATION", None)
+
+import hypothesis
+import jax
+import pytest
+
+import jaxkern as jk
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=12, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def kernels_only():
+    """Makes a silent fallback to plain JAX an error."""
+    with jk.implementation("kernel"):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_executables():
+    yield
+    jax.clear_caches()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("huge"):
+        memory = jax.devices()[0].memory_stats() or {}
+        if memory.get("bytes_limit", 0) < 40 * 2**30 or "PYTEST_XDIST_WORKER" in os.environ:
+            pytest.skip("needs a GPU with 40 GiB to itself")

@@ -1,0 +1,194 @@
+"""The kinds of fault that kernels tend to have, for every op in the table."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import (
+    ON_GPU,
+    assert_matches_oracle,
+    expected_passes,
+    kernel_calls,
+    run_kernels,
+    three_passes,
+)
+from table import MAIN_OPS, each_core, each_main_op, each_op
+
+import jaxkern as jk
+from jaxkern._checks.compare import assert_close, in_float64, tolerance_for, widened
+
+
+@each_op
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_dtype(entry, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        args = entry.arguments(dtype=dtype)
+        _, _, gradients = assert_matches_oracle(entry, *args)
+    assert [g.dtype for g in gradients] == [x.dtype for x in args if x.dtype != jnp.int32]
+
+
+@each_main_op
+@pytest.mark.parametrize(
+    ("dtype", "parameter_dtype"),
+    [("bfloat16", "float32"), ("float16", "bfloat16"), ("float32", "float16")],
+)
+def test_parameters_of_another_dtype(entry, dtype, parameter_dtype):
+    args = entry.arguments(core=entry.large, dtype=dtype, parameter_dtype=parameter_dtype)
+    value, _, gradients = assert_matches_oracle(entry, *args)
+    alike = jax.eval_shape(entry.op, *entry.arguments(core=entry.large, dtype=dtype))
+    assert jax.tree.leaves(value)[0].dtype == jax.tree.leaves(alike)[0].dtype
+    assert [g.dtype for g in gradients] == [x.dtype for x in args if x.dtype != jnp.int32]
+
+
+@each_core("ragged")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_sizes_off_the_tile(entry, core, dtype):
+    args = entry.arguments((5,), core, dtype)
+    actual, expected = run_kernels(entry, *args), expected_passes(entry, *args)
+    if core == 1:  # Derivatives in x cancel to almost 0, so their error is measured against 1.
+        actual, expected = jax.tree.map(lambda x: widened(x) + 1, (actual, expected))
+    assert_close(actual, expected, tolerance_for(args))
+
+
+@each_main_op
+def test_a_single_item_with_no_batch_axis(entry):
+    assert_matches_oracle(entry, *entry.arguments(batch=()))
+
+
+@each_main_op
+@pytest.mark.parametrize("batch", [(0,), (3, 0)])
+def test_no_items(entry, batch):
+    args = entry.arguments(batch)
+    value, _, gradients = jax.jit(three_passes(entry.op))(*args)
+    assert all(y.shape[: len(batch)] == batch for y in jax.tree.leaves(value))
+    assert [g.shape for g in gradients] == [x.shape for x in args if x.dtype != jnp.int32]
+    assert not any(g.any() for g in gradients)
+
+
+@each_core("empty")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_empty_items(entry, core):
+    args = entry.arguments(core=core)
+    assert_close(jax.jit(three_passes(entry.op))(*args), expected_passes(entry, *args), 1e-6)
+
+
+@each_main_op
+def test_more_items_than_a_grid_axis_holds(entry):
+    assert_matches_oracle(entry, *entry.arguments((80_000,), entry.ragged[1]))
+
+
+@each_main_op
+def test_more_groups_than_a_grid_axis_holds(entry):
+    """Two vmaps, with parameters of its own for each of 4 x 65,536 items."""
+    batch = (4, 65536)
+    args = [
+        x if i in entry.batched else x * jnp.linspace(0.5, 1, 65536).reshape(-1, *[1] * x.ndim)
+        for i, x in enumerate(entry.arguments(batch, entry.ragged[1]))
+    ]
+    outer = tuple(0 if i in entry.batched else None for i in range(len(args)))
+    actual = run_kernels(entry, *args, op=jax.vmap(jax.vmap(entry.op), outer))
+    expected = in_float64(three_passes(jax.vmap(jax.vmap(entry.reference), outer)), *args)
+    assert_close(actual, expected, 1e-4)
+
+
+@each_main_op
+def test_operands_that_start_one_element_into_a_buffer(entry):
+    args = entry.arguments((4,), entry.large, jnp.bfloat16)
+
+    def from_buffers(*buffers):
+        operands = [b[1:].reshape(x.shape) for b, x in zip(buffers, args, strict=True)]
+        return three_passes(entry.op)(*operands)
+
+    actual = jax.jit(from_buffers)(*(jnp.pad(x.ravel(), (1, 0)) for x in args))
+    assert_close(actual, run_kernels(entry, *args), 0)
+
+
+@each_op
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_poisoned_item_spoils_no_other(entry, poison):
+    first, *rest = entry.arguments(batch=(6,))
+    clean = run_kernels(entry, first, *rest)
+    poisoned = run_kernels(entry, first.at[(2, *[3] * (first.ndim - 1))].set(poison), *rest)
+
+    def of_others(passes):
+        value, tangents, gradients = passes
+        return jax.tree.map(lambda x: np.delete(x, 2, 0), (value, tangents, gradients[0]))
+
+    assert_close(of_others(poisoned), of_others(clean), 0)
+    if np.isnan(poison):
+        assert np.isnan(jax.tree.leaves(poisoned)[0][2]).any()
+
+
+@each_op
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_error_is_within_three_times_that_of_plain_jax(entry, dtype):
+    """Values far from 0, and parameter gradients that sum over many items."""
+    first, *rest = entry.arguments((512,), entry.large, dtype)
+    args = entry.stress(first), *rest
+    expected = jax.tree.leaves(expected_passes(entry, *args))
+
+    def errors(passes):
+        pairs = zip(jax.tree.leaves(passes), expected, strict=True)
+        return np.array([np.linalg.norm(widened(a) - b) for a, b in pairs])
+
+    with jk.implementation("reference"):
+        plain = errors(jax.jit(three_passes(entry.op))(*args))
+    one_rounding = np.finfo(np.float32).eps * np.array([np.linalg.norm(x) for x in expected])
+    ours = errors(run_kernels(entry, *args))
+    assert (ours <= 3 * np.maximum(plain, one_rounding)).all(), (ours, plain)
+
+
+@each_main_op
+def test_inputs_are_intact_after_the_gradient(entry):
+    first, *rest = entry.arguments()
+
+    @jax.jit
+    def reusing(first):
+        temporary = 2 * first  # XLA is free to overwrite this one once it is dead.
+        return three_passes(entry.op)(temporary, *rest), temporary
+
+    np.testing.assert_array_equal(reusing(first)[1], 2 * np.asarray(first))
+
+
+@each_main_op
+def test_twenty_runs_give_the_same_bits(entry):
+    args = entry.arguments((8192 if ON_GPU else 256,), entry.large, jnp.bfloat16)
+    first = jax.tree.leaves(assert_matches_oracle(entry, *args))
+    run = jax.jit(three_passes(entry.op))
+    for _ in range(20):
+        assert all(map(jnp.array_equal, jax.tree.leaves(run(*args)), first))
+
+
+def test_ops_shapes_and_threads_do_not_disturb_each_other():
+    problems = [
+        (entry, entry.arguments((items,), entry.large)) for entry in MAIN_OPS for items in (3, 70)
+    ]
+    programs = [jax.jit(three_passes(e.op)).lower(*args).compile() for e, args in problems]
+    assert all(kernel_calls(program.as_text()) for program in programs)
+    expected = [expected_passes(entry, *args) for entry, args in problems]
+
+    def run(i):
+        assert_close(programs[i](*problems[i][1]), expected[i], 3e-5)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(run, np.random.default_rng(0).integers(len(problems), size=100)))
+
+
+@pytest.mark.huge
+@each_main_op
+def test_offsets_past_2_to_the_32(entry):
+    """Zeros, but for the first and last items. Those must equal the two run alone."""
+    ends = entry.arguments((2,), entry.large, jnp.bfloat16)
+    items = 2**32 // ends[0][0].size + 16
+
+    def spread(x):
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, items - 2)] + [(0, 0, 0)] * (x.ndim - 1))
+
+    def through_huge_arrays(*args):
+        results = entry.op(*(spread(x) if i in entry.batched else x for i, x in enumerate(args)))
+        return jax.tree.map(lambda y: y[:: items - 1], results)
+
+    actual = run_kernels(entry, *ends, op=through_huge_arrays)
+    assert_close(actual, expected_passes(entry, *ends), tolerance_for(ends))
