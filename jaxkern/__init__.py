@@ -2,8 +2,11 @@
 
 from jaxkern import testing
 from jaxkern._measure import benchmark
+from jaxkern._ops.causal_conv1d import causal_conv1d
 from jaxkern._ops.cross_entropy import cross_entropy
+from jaxkern._ops.linear_scan import linear_scan
 from jaxkern._ops.norm import layer_norm, rms_norm
+from jaxkern._ops.selective_scan import selective_scan
 from jaxkern._primitive.explain import explain
 from jaxkern._primitive.setting import implementation
 
@@ -11,10 +14,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "benchmark",
+    "causal_conv1d",
     "cross_entropy",
     "explain",
     "implementation",
     "layer_norm",
+    "linear_scan",
     "rms_norm",
+    "selective_scan",
     "testing",
 ]

@@ -25,7 +25,7 @@ def _info() -> None:
     print(f"CUDA kernels    {', '.join(f'sm_{a}' for a in architectures) or 'not built'}")
     print(f"devices         {len(devices)} x {devices[0].device_kind} ({where})")
     print(f"implementation  {setting.chosen.value}\n")
-    for op in sorted({target[len("jaxkern_") : -len("_fwd")] for _, target in _native.TARGETS}):
+    for op in _native.OPS:
         obstacle = _native.obstacle(f"jaxkern_{op}_fwd", where)
         if setting.chosen.value == "reference":
             obstacle = "the implementation is 'reference'"

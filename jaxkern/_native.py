@@ -4,7 +4,7 @@ import functools
 import importlib
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -39,10 +39,12 @@ if _release(jaxlib.version.__version__) < _release(BUILT_AGAINST):
         "installed. Upgrade jax, or reinstall jaxkern."
     )
 
-TARGETS: set[tuple[str, str]] = set()
-for _platform, _target, _handler in _ffi.handlers():
+# For each platform and target, the function that says how much scratch a call needs.
+TARGETS: dict[tuple[str, str], Callable[[dict[str, int]], int]] = {}
+for _platform, _target, _handler, _workspace in _ffi.handlers():
     jax.ffi.register_ffi_target(_target, _handler, {"cuda": "CUDA"}.get(_platform, _platform))
-    TARGETS.add((_platform, _target))
+    TARGETS[_platform, _target] = _workspace
+OPS = sorted({target[len("jaxkern_") : -len("_fwd")] for _, target in TARGETS})
 
 
 @functools.cache
@@ -67,7 +69,9 @@ def obstacle(target: str, platform: str) -> str | None:
 
 def platform_of(arrays: Iterable[Any] = ()) -> str:
     """Where a computation on `arrays` runs: "cpu", "cuda" or another of JAX's platforms."""
-    concrete = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    concrete = (
+        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    )
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]

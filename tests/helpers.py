@@ -20,7 +20,9 @@ def compiled_text(fn, *args):
 
 def kernel_calls(hlo):
     """How often each jaxkern target is called, in compiled or in lowered text."""
-    return collections.Counter(re.findall(r'(?:custom_call_target="|custom_call @)jaxkern_(\w+)', hlo))
+    return collections.Counter(
+        re.findall(r'(?:custom_call_target="|custom_call @)jaxkern_(\w+)', hlo)
+    )
 
 
 def collectives(hlo):
@@ -32,11 +34,15 @@ def three_passes(fn):
     return lambda *args: (fn(*args), pushforward(fn)(*args), pullback(fn)(*args))
 
 
-def run_kernels(entry, *args, op=None):
-    """The value, tangents and gradients, having seen that each comes from its kernel."""
+def compile_kernels(entry, *args, op=None):
+    """Compiles the value, tangents and gradients, and sees that each comes from its kernel."""
     compiled = jax.jit(three_passes(op or entry.op)).lower(*args).compile()
     assert set(kernel_calls(compiled.as_text())) == {f"{entry.name}_{p}" for p in PASSES}
-    return jax.device_get(compiled(*args))
+    return compiled
+
+
+def run_kernels(entry, *args, op=None):
+    return jax.device_get(compile_kernels(entry, *args, op=op)(*args))
 
 
 def expected_passes(entry, *args):

@@ -4,6 +4,9 @@
 test_oracles.py ties the two together, and to SciPy.
 """
 
+import jax
+import numpy as np
+
 
 def rms_norm(xp, x, weight=1.0, *, eps=1e-6):
     return x / xp.sqrt(xp.mean(x**2, axis=-1, keepdims=True) + eps) * weight
@@ -23,3 +26,56 @@ def cross_entropy(xp, logits, labels, *, label_smoothing=0.0, z_loss=0.0, softca
     if label_smoothing:
         loss = (1 - label_smoothing) * loss - label_smoothing * xp.mean(log_p, axis=-1)
     return xp.where(labels == -100, 0.0, loss + z_loss * log_total[..., 0] ** 2)
+
+
+def _recur(xp, step, h, series, reverse=False):
+    """Runs `h, y = step(h, inputs)` along the first axis of `series`, one step at a time."""
+    if xp is not np:
+        return jax.lax.scan(step, h, series, reverse=reverse)
+    steps = len(series[0])
+    ys = np.empty(
+        (steps, *step(h, [np.zeros(s.shape[1:], s.dtype) for s in series])[1].shape), h.dtype
+    )
+    for t in reversed(range(steps)) if reverse else range(steps):
+        h, ys[t] = step(h, [s[t] for s in series])
+    return h, ys
+
+
+def _restarts(xp, segment_ids, like):
+    """[time, batch..., 1, 1]: whether the id differs from the step before."""
+    ids = xp.zeros(like.shape[:-1], int) if segment_ids is None else segment_ids
+    changed = (ids != xp.roll(ids, 1, -1)) & (xp.arange(ids.shape[-1]) > 0)
+    return xp.moveaxis(changed, -1, 0)[..., None, None]
+
+
+def linear_scan(xp, a, b, *, axis, initial=None, reverse=False):
+    def step(h, inputs):
+        h = inputs[0] * h + inputs[1]
+        return h, h
+
+    series = [xp.moveaxis(s, axis, 0) for s in (xp.broadcast_to(a, b.shape), b)]
+    h = xp.zeros(series[1].shape[1:], b.dtype) if initial is None else initial
+    return xp.moveaxis(_recur(xp, step, h, series, reverse)[1], 0, axis)
+
+
+def selective_scan(xp, x, dt, A, B, C, *, initial=None, segment_ids=None):
+    def step(h, inputs):
+        x, dt, B, C, restarts = inputs
+        h = xp.exp(xp.einsum("...d,dn->...dn", dt, A)) * xp.where(restarts, 0.0, h)
+        h = h + xp.einsum("...d,...n->...dn", dt * x, B)
+        return h, xp.einsum("...dn,...n->...d", h, C)
+
+    series = [*(xp.moveaxis(s, -2, 0) for s in (x, dt, B, C)), _restarts(xp, segment_ids, x)]
+    h = xp.zeros((*x.shape[:-2], *A.shape)) if initial is None else initial
+    h, y = _recur(xp, step, h, series)
+    return xp.moveaxis(y, 0, -2), h
+
+
+def causal_conv1d(xp, x, weight, bias=0.0, *, activation=None, initial=None, segment_ids=None):
+    def step(past, inputs):
+        window = xp.concatenate([xp.where(inputs[1], 0.0, past), inputs[0][..., None, :]], -2)
+        return window[..., 1:, :], xp.sum(window * weight, -2) + bias
+
+    past = xp.zeros((*x.shape[:-2], len(weight) - 1, x.shape[-1])) if initial is None else initial
+    past, z = _recur(xp, step, past, [xp.moveaxis(x, -2, 0), _restarts(xp, segment_ids, x)])
+    return xp.moveaxis(z * (1 + xp.tanh(z / 2)) / 2 if activation else z, 0, -2), past

@@ -1,4 +1,4 @@
-"""The table of ops. An entry here puts an op through every transform and every kind of edge case."""
+"""The table of ops. An entry here puts an op through every transform and edge case."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ class Entry:
       even: a core whose sizes four devices can divide.
       large: a core of which a few thousand fill a card.
       stress: makes the first argument hard on rounding.
+      plain_dtypes: those that have no kernel.
       is_main: whether it gets all tests, or only those that options can affect.
     """
 
@@ -39,6 +40,7 @@ class Entry:
     even: Any
     large: Any
     stress: Callable = lambda x: x
+    plain_dtypes: Sequence[str] = ()
     variant: str = ""
     is_main: bool = True
 
@@ -48,11 +50,17 @@ class Entry:
 
     def arguments(self, batch=(2, 3), core=None, dtype=jnp.float32, parameter_dtype=None, seed=0):
         drawn = self.draw(np.random.default_rng(seed), batch, self.core if core is None else core)
-        dtypes = [dtype if i in self.batched else parameter_dtype or dtype for i in range(len(drawn))]
+        dtypes = [
+            dtype if i in self.batched else parameter_dtype or dtype for i in range(len(drawn))
+        ]
         return [
             jnp.asarray(np.asarray(x, jnp.dtype(d) if x.dtype.kind in "fc" else np.int32))
             for x, d in zip(drawn, dtypes, strict=True)
         ]
+
+    def items_for(self, elements):
+        """The batch of `large` items that has about this many elements."""
+        return (elements // int(np.prod(np.ravel(self.large)[:2])),)
 
     def with_options(self, variant, *, draw=None, **options):
         return dataclasses.replace(
@@ -102,6 +110,97 @@ CROSS_ENTROPY = Entry(
     stress=lambda x: 1e4 + 4 * x,
 )
 
+
+def _sequence_op(name, draw, keywords, **options):
+    """The op and its oracle, taking the last of `draw`'s arguments as `keywords`."""
+
+    def bound(function):
+        def call(*args):
+            split = len(args) - len(keywords)
+            return function(
+                *args[:split], **dict(zip(keywords, args[split:], strict=True)), **options
+            )
+
+        return call
+
+    return {
+        "name": name,
+        "op": bound(getattr(jk, name)),
+        "oracle": bound(getattr(oracles, name)),
+        "draw": draw,
+    }
+
+
+def _variant(entry, variant, batched, **fields):
+    return dataclasses.replace(entry, variant=variant, is_main=False, batched=batched, **fields)
+
+
+def _first(count, draw):
+    return lambda *args: draw(*args)[:count]
+
+
+def _segment_ids(rng, batch, steps):
+    """Runs of many lengths, with ids that come back."""
+    chances = rng.choice([0.3, min(0.05, 3 / max(steps, 1))], (*batch, 1))
+    return np.cumsum(rng.random((*batch, steps)) < chances, -1) % 2
+
+
+def _recurrence(rng, batch, core):
+    slowness = 10 ** rng.uniform(-3, 0, core[1])
+    a = 1 - slowness * rng.random((*batch, *core))
+    return [a, rng.normal(size=(*batch, *core)), rng.normal(size=(*batch, core[1]))]
+
+
+def _constant_decay(rng, batch, core):
+    _, b, initial = _recurrence(rng, batch, core)
+    return [rng.uniform(-0.99, 0.99, core[1]), b, initial]
+
+
+def _mamba(rng, batch, core):
+    t, d, n = core
+    x, B, C = (rng.normal(size=(*batch, t, width)) for width in (d, n, n))
+    dt, A = rng.uniform(0.01, 0.5, x.shape), -(10 ** rng.uniform(-2.5, 0.5, (d, n)))
+    return [x, dt, A, B, C, rng.normal(size=(*batch, d, n)), _segment_ids(rng, batch, t)]
+
+
+def _convolution(rng, batch, core):
+    t, c, k = core
+    x, initial = (rng.normal(size=(*batch, steps, c)) for steps in (t, k - 1))
+    return [x, rng.normal(0, 0.5, (k, c)), rng.normal(size=c), initial, _segment_ids(rng, batch, t)]
+
+
+LINEAR_SCAN = Entry(
+    **_sequence_op("linear_scan", _recurrence, ["initial"], axis=-2),
+    batched=[0, 1, 2],
+    core=(5, 4),
+    ragged=[(1, 300), (16, 1), (63, 3), (65, 33), (257, 64), (4099, 1), (9000, 33), (70_000, 2)],
+    empty=[(0, 3), (3, 0)],
+    even=(12, 20),
+    large=(140, 36),
+    stress=lambda a: 1 - (1 - a) / 8,
+)
+SELECTIVE_SCAN = Entry(
+    **_sequence_op("selective_scan", _mamba, ["initial", "segment_ids"]),
+    batched=[0, 1, 3, 4, 5, 6],
+    core=(19, 4, 5),
+    ragged=[(1, 70, 16), (16, 2, 1), (63, 33, 4), (65, 31, 17), (257, 8, 256), (4099, 5, 16)],
+    empty=[(0, 3, 2), (3, 0, 2), (3, 2, 0)],
+    even=(12, 20, 8),
+    large=(34, 36, 6),
+    stress=lambda x: 100 + x,
+    plain_dtypes=["float64"],
+)
+CAUSAL_CONV1D = Entry(
+    **_sequence_op("causal_conv1d", _convolution, ["initial", "segment_ids"], activation="silu"),
+    batched=[0, 3, 4],
+    core=(7, 4, 4),
+    ragged=[(1, 8, 4), (16, 1, 2), (2, 5, 4), (63, 33, 1), (65, 12, 3), (257, 7, 16), (4099, 8, 5)],
+    empty=[(0, 3, 4), (3, 0, 4)],
+    even=(12, 20, 4),
+    large=(70, 36, 4),
+    stress=lambda x: 30 + x,
+)
+
 OPS = [
     RMS_NORM,
     RMS_NORM.with_options("bare", draw=_rows_and(0), eps=0.25),
@@ -110,6 +209,24 @@ OPS = [
     CROSS_ENTROPY,
     CROSS_ENTROPY.with_options("smoothed", label_smoothing=0.2, z_loss=0.01),
     CROSS_ENTROPY.with_options("capped", softcap=3.0, label_smoothing=0.1),
+    LINEAR_SCAN,
+    _variant(
+        LINEAR_SCAN,
+        "constant-reversed",
+        [1, 2],
+        **_sequence_op("linear_scan", _constant_decay, ["initial"], axis=-2, reverse=True),
+    ),
+    SELECTIVE_SCAN,
+    _variant(
+        SELECTIVE_SCAN,
+        "bare",
+        [0, 1, 3, 4],
+        **_sequence_op("selective_scan", _first(5, _mamba), []),
+    ),
+    CAUSAL_CONV1D,
+    _variant(
+        CAUSAL_CONV1D, "bare", [0], **_sequence_op("causal_conv1d", _first(2, _convolution), [])
+    ),
 ]
 MAIN_OPS = [entry for entry in OPS if entry.is_main]
 

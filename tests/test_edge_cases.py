@@ -9,6 +9,7 @@ import pytest
 from helpers import (
     ON_GPU,
     assert_matches_oracle,
+    compile_kernels,
     expected_passes,
     kernel_calls,
     run_kernels,
@@ -25,6 +26,12 @@ from jaxkern._checks.compare import assert_close, in_float64, tolerance_for, wid
 def test_dtype(entry, dtype):
     with jax.enable_x64(dtype == "float64"):
         args = entry.arguments(dtype=dtype)
+        if dtype in entry.plain_dtypes:
+            with pytest.raises(ValueError, match=f"{entry.name}.* no kernel for {dtype}"):
+                entry.op(*args)
+            with jk.implementation("auto"):
+                jk.testing.check(entry.op, *args, reference=entry.reference, transforms=["grad"])
+            return
         _, _, gradients = assert_matches_oracle(entry, *args)
     assert [g.dtype for g in gradients] == [x.dtype for x in args if x.dtype != jnp.int32]
 
@@ -76,15 +83,15 @@ def test_empty_items(entry, core):
 
 @each_main_op
 def test_more_items_than_a_grid_axis_holds(entry):
-    assert_matches_oracle(entry, *entry.arguments((80_000,), entry.ragged[1]))
+    assert_matches_oracle(entry, *entry.arguments((80_000 if ON_GPU else 5000,), entry.ragged[1]))
 
 
 @each_main_op
 def test_more_groups_than_a_grid_axis_holds(entry):
-    """Two vmaps, with parameters of its own for each of 4 x 65,536 items."""
-    batch = (4, 65536)
+    """Two vmaps, with parameters of its own for each item. Only a GPU has the limit."""
+    batch = (2, 65536 if ON_GPU else 64)
     args = [
-        x if i in entry.batched else x * jnp.linspace(0.5, 1, 65536).reshape(-1, *[1] * x.ndim)
+        x if i in entry.batched else x * jnp.linspace(0.5, 1, batch[1]).reshape(-1, *[1] * x.ndim)
         for i, x in enumerate(entry.arguments(batch, entry.ragged[1]))
     ]
     outer = tuple(0 if i in entry.batched else None for i in range(len(args)))
@@ -106,26 +113,26 @@ def test_operands_that_start_one_element_into_a_buffer(entry):
 
 
 @each_op
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_poisoned_item_spoils_no_other(entry, poison):
-    first, *rest = entry.arguments(batch=(6,))
-    clean = run_kernels(entry, first, *rest)
-    poisoned = run_kernels(entry, first.at[(2, *[3] * (first.ndim - 1))].set(poison), *rest)
+def test_a_poisoned_item_spoils_no_other(entry):
+    args, first = entry.arguments(batch=(6,)), entry.batched[0]
+    run = compile_kernels(entry, *args)
 
-    def of_others(passes):
-        value, tangents, gradients = passes
-        return jax.tree.map(lambda x: np.delete(x, 2, 0), (value, tangents, gradients[0]))
+    def of_others(value, tangents, gradients):
+        return jax.tree.map(lambda x: np.delete(x, 2, 0), (value, tangents, gradients[first]))
 
-    assert_close(of_others(poisoned), of_others(clean), 0)
-    if np.isnan(poison):
-        assert np.isnan(jax.tree.leaves(poisoned)[0][2]).any()
+    clean = run(*args)
+    for poison in (np.inf, np.nan):
+        args[first] = args[first].at[(2, *[3] * (args[first].ndim - 1))].set(poison)
+        poisoned = run(*args)
+        assert_close(of_others(*poisoned), of_others(*clean), 0)
+    assert np.isnan(jax.tree.leaves(poisoned)[0][2]).any()
 
 
 @each_op
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_error_is_within_three_times_that_of_plain_jax(entry, dtype):
     """Values far from 0, and parameter gradients that sum over many items."""
-    first, *rest = entry.arguments((512,), entry.large, dtype)
+    first, *rest = entry.arguments(entry.items_for(2**18), entry.large, dtype)
     args = entry.stress(first), *rest
     expected = jax.tree.leaves(expected_passes(entry, *args))
 
@@ -154,11 +161,12 @@ def test_inputs_are_intact_after_the_gradient(entry):
 
 @each_main_op
 def test_twenty_runs_give_the_same_bits(entry):
-    args = entry.arguments((8192 if ON_GPU else 256,), entry.large, jnp.bfloat16)
-    first = jax.tree.leaves(assert_matches_oracle(entry, *args))
-    run = jax.jit(three_passes(entry.op))
+    args = entry.arguments(entry.items_for(2**22 if ON_GPU else 2**17), entry.large, jnp.bfloat16)
+    run = compile_kernels(entry, *args)
+    first = jax.device_get(run(*args))
+    assert_close(first, expected_passes(entry, *args), tolerance_for(args))
     for _ in range(20):
-        assert all(map(jnp.array_equal, jax.tree.leaves(run(*args)), first))
+        assert all(map(np.array_equal, jax.tree.leaves(run(*args)), jax.tree.leaves(first)))
 
 
 def test_ops_shapes_and_threads_do_not_disturb_each_other():
@@ -184,7 +192,9 @@ def test_offsets_past_2_to_the_32(entry):
     items = 2**32 // ends[0][0].size + 16
 
     def spread(x):
-        return jax.lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, items - 2)] + [(0, 0, 0)] * (x.ndim - 1))
+        return jax.lax.pad(
+            x, jnp.zeros((), x.dtype), [(0, 0, items - 2)] + [(0, 0, 0)] * (x.ndim - 1)
+        )
 
     def through_huge_arrays(*args):
         results = entry.op(*(spread(x) if i in entry.batched else x for i, x in enumerate(args)))

@@ -1,12 +1,14 @@
 """Every op on four CPU devices, on each kind of mesh."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 from helpers import PASSES, collectives, expected_passes, kernel_calls, run_python, three_passes
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from table import each_main_op
+from table import CAUSAL_CONV1D, LINEAR_SCAN, SELECTIVE_SCAN, each_main_op
 
 import jaxkern as jk
 from jaxkern._checks.compare import assert_close, in_float64
@@ -39,7 +41,11 @@ def derivatives(op):
             return op(*floats, *args[len(floats) :])
 
         value, pull = jax.vjp(f, *floats)
-        return value, jax.jvp(f, floats, list(map(jnp.cos, floats)))[1], pull(jax.tree.map(jnp.sin, value))
+        return (
+            value,
+            jax.jvp(f, floats, list(map(jnp.cos, floats)))[1],
+            pull(jax.tree.map(jnp.sin, value)),
+        )
 
     return of
 
@@ -52,6 +58,10 @@ def run_sharded(entry, mesh, args, specs, op=None, transform=derivatives, ambien
         compiled = jax.jit(transform(op or entry.op)).lower(*placed).compile()
         assert_close(compiled(*placed), expected, 1e-4)
     return compiled.as_text()
+
+
+def items_per_device(hlo):
+    return {int(n) for n in re.findall(r"operand_layout_constraints=\{f32\[1,(\d+)", hlo)}
 
 
 def assert_no_data_moves(entry, hlo):
@@ -74,6 +84,18 @@ def test_two_sharded_batch_axes(entry, kind):
     args = entry.arguments((4, 6))
     specs = batch_specs(entry, args, "a", "b")
     assert_no_data_moves(entry, run_sharded(entry, mesh_of(kind, kind), args, specs))
+
+
+@pytest.mark.parametrize(
+    "entry", [LINEAR_SCAN, SELECTIVE_SCAN, CAUSAL_CONV1D], ids=lambda e: e.name
+)
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_sequences_sharded_over_batch_and_channels(entry, kind):
+    args, channels = entry.arguments((2,), entry.even), entry.even[1]
+    specs = [P(*({2: "a", channels: "b"}.get(size) for size in x.shape)) for x in args]
+    hlo = run_sharded(entry, mesh_of(kind, kind), args, specs)
+    assert_no_data_moves(entry, hlo)
+    assert f"operand_layout_constraints={{f32[1,1,12,{channels // 2}]" in hlo
 
 
 @each_main_op
@@ -99,6 +121,8 @@ def test_shard_map_over_part_of_an_explicit_mesh(entry):
 def test_a_mixed_mesh_runs_plain_jax_unless_a_kernel_is_demanded(entry, other):
     args, mesh = entry.arguments((4, 6)), mesh_of(EXPLICIT if other == "explicit" else AUTO, AUTO)
     op, specs = entry.op, batch_specs(entry, args, "a", "b")
+    if other == "manual" and entry.name == "linear_scan" and jax.__version__.startswith("0.11."):
+        pytest.skip("this XLA crashes on the gradient of any associative_scan on such a mesh")
     if other == "manual":
         in_specs = tuple(batch_specs(entry, args, "a"))
         op = jax.shard_map(op, mesh=mesh, in_specs=in_specs, out_specs=P("a"), axis_names={"a"})
@@ -114,11 +138,10 @@ def test_a_mixed_mesh_runs_plain_jax_unless_a_kernel_is_demanded(entry, other):
 @pytest.mark.parametrize("items", [8, 3])
 def test_sharded_core_axis(entry, kind, items):
     args = entry.arguments((items,), entry.even)
-    specs = [P(None, "a"), *[P()] * (len(args) - 1)]
+    specs = [P(None, "a") if x.shape[:2] == args[0].shape[:2] else P() for x in args]
     hlo = run_sharded(entry, mesh_of(kind), args, specs)
     # Where the batch divides, each device gets whole items of its own and not all of them.
-    whole = "f32[" + ",".join(map(str, args[0].shape)) + "]"
-    assert (whole in hlo) == (items == 3)
+    assert items_per_device(hlo) == {2 if items == 8 else 3}
 
 
 @each_main_op
@@ -126,7 +149,7 @@ def test_sharded_core_axis(entry, kind, items):
 def test_parameters_sharded_over_the_batchs_mesh_axis(entry, kind):
     args = entry.arguments((8,), entry.even)
     hlo = run_sharded(entry, mesh_of(kind), args, [P("a")] * len(args))
-    assert "f32[" + ",".join(map(str, args[0].shape)) + "]" not in hlo
+    assert items_per_device(hlo) == {2}
 
 
 @each_main_op

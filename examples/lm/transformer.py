@@ -7,17 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jaxkern as jk
+from jaxkern.nnx import LayerNorm
 
 _HEAD_SIZE = 64
 _INIT = nnx.initializers.normal(0.02)
-
-
-class LayerNorm(nnx.Module):
-    def __init__(self, width: int) -> None:
-        self.scale, self.bias = nnx.Param(jnp.ones(width)), nnx.Param(jnp.zeros(width))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return jk.layer_norm(x, self.scale[...], self.bias[...])
 
 
 class Block(nnx.Module):
@@ -27,7 +20,10 @@ class Block(nnx.Module):
                 inputs, outputs, use_bias=False, dtype=dtype, kernel_init=_INIT, rngs=rngs
             )
 
-        self.attention_norm, self.mlp_norm = LayerNorm(width), LayerNorm(width)
+        self.attention_norm, self.mlp_norm = (
+            LayerNorm(width, rngs=rngs),
+            LayerNorm(width, rngs=rngs),
+        )
         self.query, self.key, self.value, self.out = (linear(width, width) for _ in range(4))
         self.up, self.down = linear(width, 4 * width), linear(4 * width, width)
 
@@ -54,7 +50,7 @@ class Transformer(nnx.Module):
         self.embed = nnx.Embed(vocabulary, width, dtype=dtype, embedding_init=_INIT, rngs=rngs)
         self.positions = nnx.Param(_INIT(rngs.params(), (length, width)))
         self.blocks = nnx.List(Block(width, dtype, rngs) for _ in range(layers))
-        self.norm = LayerNorm(width)
+        self.norm = LayerNorm(width, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits `[batch, time, vocabulary]` for the token after each of `[batch, time]`."""
@@ -63,3 +59,14 @@ class Transformer(nnx.Module):
         for block in self.blocks:
             x = block(x)
         return self.embed.attend(self.norm(x))
+
+    def init_cache(self, batch: int) -> tuple[jax.Array, jax.Array]:
+        """The latest tokens, padded on the right, and how many there are."""
+        return jnp.zeros((batch, self.positions.shape[0]), jnp.int32), jnp.zeros((), jnp.int32)
+
+    def decode(self, token: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        """Logits `[batch, vocabulary]` for the token after `[batch]`, and the new cache."""
+        window, count = cache
+        last = jnp.minimum(count, window.shape[1] - 1)
+        window = jnp.roll(window, last - count, 1).at[:, last].set(token)
+        return self(window)[:, last], (window, last + 1)

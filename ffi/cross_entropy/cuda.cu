@@ -1,14 +1,13 @@
 #include "cross_entropy/kernels.cuh"
 #include "cross_entropy/read.h"
 #include "support/handler.h"
-#include "support/knob.h"
 #include "support/launch.cuh"
 
 namespace jaxkern {
 namespace {
 
 // With many rows, small teams overlap one row's reduction with the loads of others.
-#define kBusyTeam knob("K_TEAM", 256)
+constexpr int kBusyTeam = 128;
 
 template <class T>
 dim3 block_for(const CrossEntropy<T>& p, int most_threads) {
@@ -17,7 +16,7 @@ dim3 block_for(const CrossEntropy<T>& p, int most_threads) {
 
 template <class T>
 Grid team_per_row(const CrossEntropy<T>& p) {
-  const bool fills_card = p.batch.size() * kBusyTeam >= multiprocessors() * 2048;
+  const bool fills_card = p.batch.size() * kBusyTeam >= multiprocessors() * kLossThreads;
   const dim3 block = block_for(p, fills_card ? kBusyTeam : kLossThreads);
   return {ceil_div(p.batch.size(), block.y), block};
 }
@@ -25,8 +24,10 @@ Grid team_per_row(const CrossEntropy<T>& p) {
 // Whether each row of `other` starts as far into a pack as the same row of the logits does.
 template <class T, class U>
 bool packs_line_up(const CrossEntropy<T>& p, const Items<U>& other) {
-  const auto bytes = reinterpret_cast<intptr_t>(other.data) - reinterpret_cast<intptr_t>(p.logits.data);
-  return bytes % kPackBytes == 0 && (other.group_stride - p.logits.group_stride) % kPackSize<T> == 0;
+  const auto bytes =
+      reinterpret_cast<intptr_t>(other.data) - reinterpret_cast<intptr_t>(p.logits.data);
+  return bytes % kPackBytes == 0 &&
+         (other.group_stride - p.logits.group_stride) % kPackSize<T> == 0;
 }
 
 void value(const Call& call, cudaStream_t stream) {
@@ -36,22 +37,25 @@ void value(const Call& call, cudaStream_t stream) {
 }
 
 void tangent(const Call& call, cudaStream_t stream) {
-  dispatch_cross_entropy(call, Pass::kTangent, [&]<bool kCapped, class T>(const CrossEntropy<T>& p) {
-    launch(packs_line_up(p, p.tangent) ? cross_entropy_tangent_kernel<T, kCapped, kPackSize<T>>
-                                       : cross_entropy_tangent_kernel<T, kCapped, 1>,
-           team_per_row(p), stream, p);
-  });
+  dispatch_cross_entropy(
+      call, Pass::kTangent, [&]<bool kCapped, class T>(const CrossEntropy<T>& p) {
+        launch(packs_line_up(p, p.tangent) ? cross_entropy_tangent_kernel<T, kCapped, kPackSize<T>>
+                                           : cross_entropy_tangent_kernel<T, kCapped, 1>,
+               team_per_row(p), stream, p);
+      });
 }
 
 void gradient(const Call& call, cudaStream_t stream) {
-  dispatch_cross_entropy(call, Pass::kGradient, [&]<bool kCapped, class T>(const CrossEntropy<T>& p) {
-    const dim3 block = block_for(p, knob("K_GTEAM", 128));
-    const int piece_width = block.x * kPackSize<T> * kPacksInFlight * knob("K_PIECE", 1);
-    const int64_t pieces = ceil_div(p.width, piece_width);
-    launch(packs_line_up(p, p.gradient) ? cross_entropy_gradient_kernel<T, kCapped, kPackSize<T>>
-                                        : cross_entropy_gradient_kernel<T, kCapped, 1>,
-           {ceil_div(p.batch.size(), block.y) * pieces, block}, stream, p, pieces, piece_width);
-  });
+  dispatch_cross_entropy(
+      call, Pass::kGradient, [&]<bool kCapped, class T>(const CrossEntropy<T>& p) {
+        const dim3 block = block_for(p, kBusyTeam);
+        const int piece_width = block.x * kPackSize<T> * kPacksInFlight;
+        const int64_t pieces = ceil_div(p.width, piece_width);
+        launch(packs_line_up(p, p.gradient)
+                   ? cross_entropy_gradient_kernel<T, kCapped, kPackSize<T>>
+                   : cross_entropy_gradient_kernel<T, kCapped, 1>,
+               {ceil_div(p.batch.size(), block.y) * pieces, block}, stream, p, pieces, piece_width);
+      });
 }
 
 const Registration<value> kValue("jaxkern_cross_entropy_fwd");

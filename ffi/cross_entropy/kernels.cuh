@@ -9,7 +9,8 @@ namespace jaxkern {
 constexpr int kLossThreads = 1024;
 
 template <class T, bool kCapped>
-__global__ void __launch_bounds__(kLossThreads) cross_entropy_value_kernel(const CrossEntropy<T> p) {
+__global__ void __launch_bounds__(kLossThreads)
+    cross_entropy_value_kernel(const CrossEntropy<T> p) {
   using A = Wide<T>;
   const bool has_row = team_index() < p.batch.size();
   const Position at = p.batch.locate(team_index());

@@ -1,6 +1,7 @@
 // Softmax cross-entropy of one row of logits. With z the logits after the soft cap,
 //
-//   loss = logsumexp(z) - (1 - smoothing) * z[label] - smoothing * mean(z) + z_loss * logsumexp(z)^2
+//   loss = logsumexp(z) - (1 - smoothing) * z[label] - smoothing * mean(z) + z_loss *
+//   logsumexp(z)^2
 //
 // The value saves logsumexp as a peak and a remainder: their sum would lose the probabilities'
 // low bits when logits are large. Both derivatives then need one pass, over d loss / d logit.

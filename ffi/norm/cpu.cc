@@ -118,10 +118,12 @@ Job handle(const Call& call) {
 
 const Registration<handle<false, Pass::kValue>> kRmsValue("jaxkern_rms_norm_fwd");
 const Registration<handle<false, Pass::kTangent>> kRmsTangent("jaxkern_rms_norm_jvp");
-const Registration<handle<false, Pass::kGradient>> kRmsGradient("jaxkern_rms_norm_vjp");
+const Registration<handle<false, Pass::kGradient>> kRmsGradient("jaxkern_rms_norm_vjp",
+                                                                norm_gradient_workspace);
 const Registration<handle<true, Pass::kValue>> kLayerValue("jaxkern_layer_norm_fwd");
 const Registration<handle<true, Pass::kTangent>> kLayerTangent("jaxkern_layer_norm_jvp");
-const Registration<handle<true, Pass::kGradient>> kLayerGradient("jaxkern_layer_norm_vjp");
+const Registration<handle<true, Pass::kGradient>> kLayerGradient("jaxkern_layer_norm_vjp",
+                                                                 norm_gradient_workspace);
 
 }  // namespace
 }  // namespace jaxkern

@@ -10,7 +10,8 @@ namespace {
 
 // What a thread holds of a row: as much as leaves the gradient's column sums room in registers.
 constexpr int kHeldPacks = 4;
-constexpr int kHeldElements = 16;
+// The threads that interleave on unaligned rows that are too narrow for a warp.
+constexpr int64_t kNarrowTeam = 4;
 
 template <class T>
 bool is_packable(const Norm<T>& p) {
@@ -19,36 +20,43 @@ bool is_packable(const Norm<T>& p) {
                           p.d_weight.data, p.d_bias.data, p.weight_sums.parts);
 }
 
-// Calls `body.operator()<Layout>(block)` with the fastest layout for the rows.
-template <class T, class Body>
-void dispatch_layout(const Norm<T>& p, int most_threads, Body body) {
-  const auto hold_or_stream = [&]<int kPack, int kHeld>() {
-    const int packs = p.width / kPack;
-    if constexpr (kHeld > 0) {
-      if (packs <= kHeld * most_threads) {
-        int64_t threads = ceil_div(packs, std::min(kHeld, knob("K_HELD", 16)));
-        threads = std::max<int64_t>(threads, std::min(packs, knob("K_MINTEAM", 4)));
-        return body.template operator()<RowLayout<kPack, kHeld>>(team_block(threads, most_threads, knob("K_BLOCK", 128)));
-      }
-    }
-    body.template operator()<RowLayout<kPack, 0>>(
-        team_block(std::max(packs, 2 * kWarp), most_threads));
+// Calls `body.operator()<Share>(block)` with the fastest way to share the rows among threads.
+template <Pass kPass, class T, class Body>
+void dispatch_share(const Norm<T>& p, Body body) {
+  constexpr int kPack = kPackSize<T>;
+  constexpr int kMostThreads = kPass == Pass::kValue ? kNormValueThreads : kNormDerivativeThreads;
+  // Larger blocks of small teams leave the gradient fewer column sums to write.
+  constexpr int kSmallBlock = kPass == Pass::kGradient ? 256 : 128;
+  // Half the threads reach a float32 row of 16,384 only by holding twice as much.
+  constexpr int kMostHeld = kPass == Pass::kValue ? kHeldPacks : kHeldPacks * sizeof(T) / 2;
+
+  const int64_t packs = ceil_div(p.width, kPack), threads = ceil_div(packs, kHeldPacks);
+  const auto use = [&]<int kHeld, int kSpread>(int64_t team) {
+    const dim3 block = team_block(std::max<int64_t>(team, kSpread), kMostThreads, kSmallBlock);
+    body.template operator()<Share<kPack, kHeld, kSpread>>(block);
   };
-  if constexpr (std::is_same_v<T, double>) {
-    hold_or_stream.template operator()<1, 0>();  // Rare enough to get one general kernel.
-  } else if (is_packable(p)) {
-    hold_or_stream.template operator()<kPackSize<T>, kHeldPacks>();
-  } else {
-    hold_or_stream.template operator()<1, kHeldElements>();
+  if constexpr (!std::is_same_v<T, double>) {  // Rare enough to get only the general kernel.
+    const bool is_packed = is_packable(p);
+    if (is_packed && threads <= kMostThreads) {
+      return use.template operator()<kHeldPacks, 1>(
+          std::max(threads, std::min(packs, kNarrowTeam)));
+    }
+    if (threads <= 2 * kNarrowTeam)
+      return use.template operator()<kHeldPacks, kNarrowTeam>(threads);
+    if (threads <= kMostThreads) return use.template operator()<kHeldPacks, kWarp>(threads);
+    if (is_packed && packs <= kMostHeld * kMostThreads) {
+      return use.template operator()<kMostHeld, 1>(ceil_div(packs, kMostHeld));
+    }
   }
+  use.template operator()<0, kWarp>(std::max<int64_t>(packs, 2 * kWarp));
 }
 
 template <bool kCentered>
 void value(const Call& call, cudaStream_t stream) {
   dispatch_float(call.dtype("x"), [&]<class T>() {
     const Norm<T> p = read_norm<T>(call, Pass::kValue);
-    dispatch_layout(p, kNormValueThreads, [&]<class Layout>(dim3 block) {
-      launch(norm_value_kernel<T, kCentered, Layout>, {ceil_div(p.batch.size(), block.y), block},
+    dispatch_share<Pass::kValue>(p, [&]<class Share>(dim3 block) {
+      launch(norm_value_kernel<T, kCentered, Share>, {ceil_div(p.batch.size(), block.y), block},
              stream, p);
     });
   });
@@ -58,8 +66,8 @@ template <bool kCentered>
 void tangent(const Call& call, cudaStream_t stream) {
   dispatch_float(call.dtype("x"), [&]<class T>() {
     const Norm<T> p = read_norm<T>(call, Pass::kTangent);
-    dispatch_layout(p, kNormDerivativeThreads, [&]<class Layout>(dim3 block) {
-      launch(norm_tangent_kernel<T, kCentered, Layout>, {ceil_div(p.batch.size(), block.y), block},
+    dispatch_share<Pass::kTangent>(p, [&]<class Share>(dim3 block) {
+      launch(norm_tangent_kernel<T, kCentered, Share>, {ceil_div(p.batch.size(), block.y), block},
              stream, p);
     });
   });
@@ -71,11 +79,17 @@ void gradient(const Call& call, cudaStream_t stream) {
     Norm<T> p = read_norm<T>(call, Pass::kGradient);
     p.prefetch = knob("K_PREFETCH", 1);
     split_rows(p, call, 1);  // Finds the workspace, whose alignment decides the layout too.
-    dispatch_layout(p, kNormDerivativeThreads, [&]<class Layout>(dim3 block) {
-      const auto kernel = norm_gradient_kernel<T, kCentered, Layout>;
-      const int64_t one_wave = std::max<int64_t>(resident_blocks(kernel, block) / p.batch.groups, 1);
+    dispatch_share<Pass::kGradient>(p, [&]<class Share>(dim3 block) {
+      const auto kernel = norm_gradient_kernel<T, kCentered, Share>;
+      const size_t shared_bytes = block.x * Weights<T, Share>::kBytesPerThread;
+      const int64_t one_wave = std::max<int64_t>(
+          std::min<int64_t>(
+              resident_blocks(kernel, block, shared_bytes),
+              multiprocessors() * std::max<int>(knob("K_CAP", 512) / (block.x * block.y), 1)) /
+              p.batch.groups,
+          1);
       const int parts = split_rows(p, call, std::min(one_wave, ceil_div(p.batch.items, block.y)));
-      launch(kernel, {p.batch.groups * parts, block}, stream, p, parts);
+      launch(kernel, {p.batch.groups * parts, block, shared_bytes}, stream, p, parts);
     });
     add_parts(stream, p.weight_sums, p.bias_sums);
   });
@@ -83,10 +97,11 @@ void gradient(const Call& call, cudaStream_t stream) {
 
 const Registration<value<false>> kRmsValue("jaxkern_rms_norm_fwd");
 const Registration<tangent<false>> kRmsTangent("jaxkern_rms_norm_jvp");
-const Registration<gradient<false>> kRmsGradient("jaxkern_rms_norm_vjp");
+const Registration<gradient<false>> kRmsGradient("jaxkern_rms_norm_vjp", norm_gradient_workspace);
 const Registration<value<true>> kLayerValue("jaxkern_layer_norm_fwd");
 const Registration<tangent<true>> kLayerTangent("jaxkern_layer_norm_jvp");
-const Registration<gradient<true>> kLayerGradient("jaxkern_layer_norm_vjp");
+const Registration<gradient<true>> kLayerGradient("jaxkern_layer_norm_vjp",
+                                                  norm_gradient_workspace);
 
 }  // namespace
 }  // namespace jaxkern

@@ -19,13 +19,14 @@ template <class T>
 struct Norm {
   Batch batch;
   int width;
-  bool prefetch;
+  int prefetch;
   Wide<T> eps, inverse_width;
   Items<const T> x;
   Parameter<T> weight, bias;
-  Items<const T> direction;        // d_x for the tangent, d_y for the gradient
-  Parameter<T> d_weight, d_bias;   // for the tangent
-  Items<T> out;                    // y, d_y or d_x
+  Items<const T> direction;                     // d_x for the tangent, d_y for the gradient
+  Parameter<T> d_weight, d_bias;                // for the tangent
+  bool wide_parameters;                         // They are all stored alike.
+  Items<T> out;                                 // y, d_y or d_x
   PartialSums<Wide<T>> weight_sums, bias_sums;  // for the gradient
 };
 
@@ -38,8 +39,8 @@ struct Moments {
 template <class A, bool kCentered>
 class RowNorm {
  public:
-  // `center` is the rounded mean. The offset that it leaves is what keeps a row with a small
-  // spread far from 0 accurate.
+  // `center` is near the mean. Taking it off first, and the offset that it leaves afterwards,
+  // keeps a row with a small spread far from 0 accurate.
   JAXKERN_INLINE RowNorm(A center, Moments<A> means, A eps) : center_(center) {
     const A offset = kCentered ? means.offset : 0;
     const A variance = means.square - offset * offset;

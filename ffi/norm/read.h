@@ -32,7 +32,22 @@ Norm<T> read_norm(const Call& call, Pass pass) {
     p.weight_sums = {nullptr, call.parameter_gradient<A>("d_weight", {n}), p.batch.groups, 1, n};
     p.bias_sums = {nullptr, call.parameter_gradient<A>("d_bias", {n}), p.batch.groups, 1, n};
   }
+  const auto parameters = {p.weight, p.bias, p.d_weight, p.d_bias};
+  p.wide_parameters = std::ranges::any_of(parameters, &Parameter<T>::is_wide);
+  for (const Parameter<T>& parameter : parameters) {
+    if (parameter && parameter.is_wide != p.wide_parameters) {
+      throw std::invalid_argument("the parameters differ in dtype");
+    }
+  }
   return p;
+}
+
+// Room for the column sums of enough parts to fill a large card, with a few rows each.
+inline int64_t norm_gradient_workspace(const Sizes& sizes) {
+  const int64_t n = sizes.at("n"), groups = sizes.at("groups");
+  const int64_t blocks = std::clamp<int64_t>((1 << 22) / n, 256, 2048);
+  const int64_t parts = std::max<int64_t>(std::min(blocks / groups, sizes.at("items") / 2), 1);
+  return (sizes.count("d_weight") + sizes.count("d_bias")) * groups * parts * n;
 }
 
 // Cuts each group's rows into `wanted` parts, or as many as the workspace holds sums for.
@@ -44,8 +59,7 @@ int64_t split_rows(Norm<T>& p, const Call& call, int64_t wanted) {
   const std::span workspace = call.workspace<Wide<T>>(sums * each);
   const int64_t parts = std::min<int64_t>(wanted, workspace.size() / (sums * each));
   p.weight_sums.count = p.bias_sums.count = parts;
-  p.weight_sums.parts = workspace.data();
-  p.bias_sums.parts = workspace.data() + (sums - 1) * parts * each;
+  Scratch<Wide<T>>(call).place(p.weight_sums, p.bias_sums);
   return parts;
 }
 

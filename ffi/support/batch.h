@@ -16,7 +16,7 @@ struct Batch {
   JAXKERN_INLINE int64_t size() const { return groups * items; }
 
   JAXKERN_INLINE Position locate(int64_t index) const {
-    if (groups == 1) return {0, index};  // 64-bit division is slow on a GPU.
+    if (groups == 1) return {0, index};  // Division is slow on a GPU.
     return {index / items, index % items};
   }
 };
@@ -34,7 +34,7 @@ struct Items {
   }
 };
 
-// A parameter, stored as T or as Wide<T>. Deciding at run time halves the kernels to compile.
+// A parameter, stored as T or as Wide<T>.
 template <class T>
 struct Parameter {
   const void* data;
@@ -43,17 +43,14 @@ struct Parameter {
 
   JAXKERN_INLINE explicit operator bool() const { return data != nullptr; }
 
-  JAXKERN_INLINE const T* narrow_data() const { return static_cast<const T*>(data); }
-  JAXKERN_INLINE const Wide<T>* wide_data() const { return static_cast<const Wide<T>*>(data); }
-
-  JAXKERN_INLINE Parameter of_group(int64_t group) const {
-    const int64_t bytes = group * group_stride * (is_wide ? sizeof(Wide<T>) : sizeof(T));
-    return {static_cast<const char*>(data) + bytes, 0, is_wide};
+  template <class Stored>
+  JAXKERN_INLINE const Stored* of_group(int64_t group) const {
+    return static_cast<const Stored*>(data) + group * group_stride;
   }
 
-  JAXKERN_INLINE Wide<T> at(int64_t index, Wide<T> if_absent = 0) const {
+  JAXKERN_INLINE Wide<T> at(int64_t group, int64_t index, Wide<T> if_absent = 0) const {
     if (!data) return if_absent;
-    return is_wide ? wide_data()[index] : widen(narrow_data()[index]);
+    return is_wide ? of_group<Wide<T>>(group)[index] : widen(of_group<T>(group)[index]);
   }
 };
 

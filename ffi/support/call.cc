@@ -9,8 +9,8 @@ namespace {
 constexpr int64_t kLongestAxis = int64_t{1} << 30;
 
 std::string describe(DType dtype, std::span<const int64_t> shape) {
-  constexpr const char* kNames[] = {"unsupported", "int32",   "float16",
-                                    "bfloat16",    "float32", "float64"};
+  constexpr const char* kNames[] = {"unsupported", "int32",   "float16",  "bfloat16",
+                                    "float32",     "float64", "complex64"};
   std::string text = std::string(kNames[static_cast<int>(dtype)]) + "[";
   for (size_t i = 0; i < shape.size(); ++i) text.append(i > 0, ',') += std::to_string(shape[i]);
   return text + "]";

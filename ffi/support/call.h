@@ -3,6 +3,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <map>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -11,10 +12,11 @@
 #include <vector>
 
 #include "support/batch.h"
+#include "support/pass.h"
 
 namespace jaxkern {
 
-enum class DType { kOther, kInt32, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class DType { kOther, kInt32, kFloat16, kBFloat16, kFloat32, kFloat64, kComplex64 };
 
 template <class T>
 inline constexpr DType kDType = DType::kOther;
@@ -28,26 +30,29 @@ template <>
 inline constexpr DType kDType<float> = DType::kFloat32;
 template <>
 inline constexpr DType kDType<double> = DType::kFloat64;
+template <>
+inline constexpr DType kDType<Complex<float>> = DType::kComplex64;
 
-// Calls `body.operator()<T>()` with the floating-point type that `dtype` names.
-template <class Body>
-auto dispatch_float(DType dtype, Body&& body) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return body.template operator()<Float16>();
-    case DType::kBFloat16:
-      return body.template operator()<BFloat16>();
-    case DType::kFloat32:
-      return body.template operator()<float>();
-    case DType::kFloat64:
-      return body.template operator()<double>();
-    default:
-      throw std::invalid_argument("expected float16, bfloat16, float32 or float64 operands");
+// Calls `body.operator()<T>()` with whichever of the listed types `dtype` names.
+template <class T, class... Others, class Body>
+auto dispatch(DType dtype, Body&& body) {
+  if (dtype == kDType<T>) return body.template operator()<T>();
+  if constexpr (sizeof...(Others) > 0) {
+    return dispatch<Others...>(dtype, body);
+  } else {
+    throw std::invalid_argument("there is no kernel for the first operand's dtype");
   }
 }
 
-enum class Pass { kValue, kTangent, kGradient };
+template <class Body>
+auto dispatch_float(DType dtype, Body&& body) {
+  return dispatch<Float16, BFloat16, float, double>(dtype, body);
+}
+
 enum Need : bool { kOptional, kRequired };
+
+// The op's named sizes, "groups", "items", "wide_bytes", and 1 for each result that is wanted.
+using Sizes = std::map<std::string, int64_t>;
 
 struct Array {
   std::string_view name;
@@ -101,6 +106,7 @@ class Call {
   // A flat scratch array of at least `least` elements.
   template <class T>
   std::span<T> workspace(int64_t least) const {
+    if (least == 0) return {};
     const Array& array = checked_workspace(kDType<T>, least);
     return {static_cast<T*>(array.data), static_cast<size_t>(array.shape[0])};
   }
@@ -123,6 +129,28 @@ class Call {
   std::vector<Array> operands_, results_;
   Options options_;
   Batch batch_;
+};
+
+// Hands out consecutive pieces of a call's workspace.
+template <class A>
+class Scratch {
+ public:
+  explicit Scratch(const Call& call) : call_(call) {}
+
+  A* take(int64_t count) {
+    used_ += count;
+    return call_.workspace<A>(used_).data() + used_ - count;
+  }
+
+  // Gives each PartialSums room for its parts.
+  template <class... Sums>
+  void place(Sums&... sums) {
+    ((sums.parts = take(sums.scratch())), ...);
+  }
+
+ private:
+  const Call& call_;
+  int64_t used_ = 0;
 };
 
 }  // namespace jaxkern

@@ -22,6 +22,8 @@ DType to_dtype(ffi::DataType type) {
       return DType::kFloat32;
     case ffi::F64:
       return DType::kFloat64;
+    case ffi::C64:
+      return DType::kComplex64;
     default:
       return DType::kOther;
   }
@@ -56,7 +58,8 @@ Call read_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
                const ffi::Dictionary& attributes) {
   Call::Options options;
   for (const std::string_view name : attributes) {
-    if (attributes.contains<double>(name)) options.emplace_back(name, *attributes.get<double>(name));
+    if (attributes.contains<double>(name))
+      options.emplace_back(name, *attributes.get<double>(name));
   }
   return Call(name_arrays(attributes, "operands", operands.size(),
                           [&](size_t i) { return *operands.get<ffi::AnyBuffer>(i); }),

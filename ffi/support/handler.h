@@ -16,10 +16,14 @@ namespace jaxkern {
 using CpuHandler = Job (*)(const Call&);
 using CudaHandler = void (*)(const Call&, CUstream_st*);
 
+// How many wide elements of scratch a call needs. Python asks while it lowers the call.
+using WorkspaceSize = int64_t (*)(const Sizes&);
+
 struct Target {
   const char* platform;
   const char* name;
   XLA_FFI_Error* (*entry)(XLA_FFI_CallFrame*);
+  WorkspaceSize workspace;
 };
 
 std::vector<Target>& targets();
@@ -31,11 +35,12 @@ BoundHandler bind_handler(const char* name, CudaHandler handler);
 // A static Registration adds its handler to the table when the module loads.
 template <auto kHandler>
 struct Registration {
-  explicit Registration(const char* name) {
+  explicit Registration(
+      const char* name, WorkspaceSize workspace = [](const Sizes&) { return int64_t{0}; }) {
     // Never freed: XLA's threads may outlive static destructors.
     static const BoundHandler* bound = new BoundHandler(bind_handler(name, kHandler));
     targets().push_back({std::is_same_v<decltype(kHandler), CpuHandler> ? "cpu" : "cuda", name,
-                         [](XLA_FFI_CallFrame* frame) { return (*bound)(frame); }});
+                         [](XLA_FFI_CallFrame* frame) { return (*bound)(frame); }, workspace});
   }
 };
 

@@ -19,6 +19,28 @@ inline void check_cuda(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check_cuda(cudaGetDevice(&device));
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
+
+// A kernel must ask before it takes over 48 KiB. Always asking for all there is keeps threads that
+// launch it with different sizes from undoing each other's request.
+template <class Kernel>
+void allow_shared_memory(Kernel kernel, size_t dynamic_bytes) {
+  if (dynamic_bytes <= 16 * 1024) return;  // No kernel here has over 32 KiB that is static.
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  const int most =
+      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes.sharedSizeBytes;
+  if (attributes.maxDynamicSharedSizeBytes == most) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+}
+
 struct Grid {
   int64_t blocks;
   dim3 block;
@@ -31,23 +53,19 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   if (grid.blocks > std::numeric_limits<int32_t>::max()) {
     throw std::invalid_argument("the batch needs more than 2^31 blocks; split it");
   }
+  allow_shared_memory(kernel, grid.shared_bytes);
   void* pointers[] = {&arguments...};
-  check_cuda(cudaLaunchKernel(kernel, dim3(grid.blocks), grid.block, pointers, grid.shared_bytes,
-                              stream));
-}
-
-inline int multiprocessors() {
-  int device, count;
-  check_cuda(cudaGetDevice(&device));
-  check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-  return count;
+  check_cuda(
+      cudaLaunchKernel(kernel, dim3(grid.blocks), grid.block, pointers, grid.shared_bytes, stream));
 }
 
 // How many blocks of `kernel` the card runs at once.
 template <class Kernel>
-int64_t resident_blocks(Kernel kernel, dim3 block) {
+int64_t resident_blocks(Kernel kernel, dim3 block, size_t shared_bytes = 0) {
+  allow_shared_memory(kernel, shared_bytes);
   int each;
-  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, block.x * block.y, 0));
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, block.x * block.y,
+                                                           shared_bytes));
   return int64_t{each} * multiprocessors();
 }
 

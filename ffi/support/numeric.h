@@ -23,6 +23,25 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+template <class A>
+struct alignas(2 * sizeof(A)) Complex {
+  A real, imaginary;
+
+  Complex() = default;
+  JAXKERN_INLINE Complex(A real, A imaginary = 0) : real(real), imaginary(imaginary) {}
+  template <class B>
+  JAXKERN_INLINE Complex(Complex<B> other) : real(other.real), imaginary(other.imaginary) {}
+
+  JAXKERN_INLINE friend Complex operator+(Complex a, Complex b) {
+    return {a.real + b.real, a.imaginary + b.imaginary};
+  }
+  JAXKERN_INLINE friend Complex operator*(Complex a, Complex b) {
+    return {a.real * b.real - a.imaginary * b.imaginary,
+            a.real * b.imaginary + a.imaginary * b.real};
+  }
+  JAXKERN_INLINE Complex& operator+=(Complex other) { return *this = *this + other; }
+};
+
 // The type that sums and carried state are kept in.
 template <class T>
 using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
@@ -115,11 +134,17 @@ JAXKERN_INLINE SplitExponential split_exponential(float x) {
 }
 
 // Results under 2^-126 are 0, as they are in XLA.
+#ifdef __CUDACC__
+__device__ __forceinline__ float power_of_two(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+#endif
+
 JAXKERN_INLINE float exponential(float x) {
 #ifdef __CUDA_ARCH__
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * kLog2E));
-  return result;
+  return power_of_two(x * kLog2E);
 #else
   const auto [scale, excess] = split_exponential(x);
   return scale * (1 + excess);
@@ -138,6 +163,18 @@ JAXKERN_INLINE float hyperbolic_tangent(float x) {
 #endif
 }
 JAXKERN_INLINE double hyperbolic_tangent(double x) { return std::tanh(x); }
+
+template <class A>
+JAXKERN_INLINE A sigmoid(A x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(A) == 4) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + exponential(-x)));
+    return result;
+  }
+#endif
+  return 1 / (1 + exponential(-x));
+}
 
 template <class A>
 JAXKERN_INLINE A inverse_sqrt(A x) {

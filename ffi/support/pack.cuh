@@ -5,6 +5,8 @@
 
 namespace jaxkern {
 
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
 constexpr int kPackBytes = 16;
 template <class T>
 constexpr int kPackSize = kPackBytes / sizeof(T);
@@ -55,35 +57,61 @@ struct alignas(N * sizeof(T) < kPackBytes ? N * sizeof(T) : kPackBytes) Pack {
   }
 };
 
+// Keeps a global address in registers. The compiler would rather work it out again in every branch
+// that uses it, at up to ten instructions each.
+template <class T>
+__device__ T* pinned(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // The built-in type that moves a pack, or a 16-byte part of a larger one, in one instruction.
 template <int kBytes>
 using Transfer = std::conditional_t<
     kBytes == 2, uint16_t,
     std::conditional_t<kBytes == 4, uint32_t, std::conditional_t<kBytes == 8, uint2, uint4>>>;
 
+// Data that is not used again is the first to leave the caches.
+enum class Reuse { kLikely, kNone };
+
 // Reads global memory that no thread of this kernel writes.
-template <int N, class T>
+template <int N, Reuse kReuse = Reuse::kLikely, class T>
 __device__ Pack<T, N> load(const T* from) {
   using Part = Transfer<sizeof(Pack<T, N>)>;
   Values<Part, sizeof(Pack<T, N>) / sizeof(Part)> parts;
 #pragma unroll
   for (int i = 0; i < sizeof(parts) / sizeof(Part); ++i) {
-    parts[i] = __ldg(reinterpret_cast<const Part*>(from) + i);
+    const Part* part = reinterpret_cast<const Part*>(from) + i;
+    parts[i] = kReuse == Reuse::kNone ? __ldcs(part) : __ldg(part);
   }
   return bit_cast<Pack<T, N>>(parts);
 }
 
-template <int N, class T>
-__device__ Values<Wide<T>, N> load(const Parameter<T>& from, int64_t index, Wide<T> if_absent = 0) {
-  if (!from) {
-    Values<Wide<T>, N> filled;
-#pragma unroll
-    for (int i = 0; i < N; ++i) filled[i] = if_absent;
-    return filled;
+// A loaded element in a register of its own. Widening it, or pairing it with another, would wait
+// for the load.
+template <class T>
+struct Unwidened {
+  std::conditional_t<sizeof(T) == 2, uint32_t, T> word;
+
+  __device__ static Unwidened load(const T* from) {
+    if constexpr (sizeof(T) == 2) {
+      Unwidened loaded;
+      asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(loaded.word) : "l"(from));
+      return loaded;
+    } else {
+      return {jaxkern::load<1>(from).words[0]};
+    }
   }
-  if (sizeof(T) > 2 || from.is_wide) return load<N>(from.wide_data() + index).values();
-  return load<N>(from.narrow_data() + index).values();
-}
+
+  __device__ friend Wide<T> widen(Unwidened value) {
+    if constexpr (sizeof(T) == 2) {
+      return widen(T{static_cast<uint16_t>(value.word)});
+    } else {
+      return value.word;
+    }
+  }
+};
 
 template <class T, int N>
 __device__ void store(T* to, const Values<Wide<T>, N>& values) {
@@ -91,7 +119,9 @@ __device__ void store(T* to, const Values<Wide<T>, N>& values) {
   using Parts = Values<Part, sizeof(Pack<T, N>) / sizeof(Part)>;
   const Parts parts = bit_cast<Parts>(Pack<T, N>::rounding(values));
 #pragma unroll
-  for (int i = 0; i < sizeof(Parts) / sizeof(Part); ++i) reinterpret_cast<Part*>(to)[i] = parts[i];
+  for (int i = 0; i < sizeof(Parts) / sizeof(Part); ++i) {
+    reinterpret_cast<Part*>(to)[i] = parts[i];
+  }
 }
 
 template <class... Pointers>

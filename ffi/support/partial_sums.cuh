@@ -1,49 +1,68 @@
 // The second step of partial_sums.h, on a GPU.
 #pragma once
 
+#include <algorithm>
+#include <bit>
+
+#include "support/batch.h"
 #include "support/launch.cuh"
 #include "support/partial_sums.h"
 
 namespace jaxkern {
 
-constexpr int kSumColumns = 32;  // One coalesced read a warp.
-constexpr int kSumDepth = 32;    // The most warps that share a column's parts.
+constexpr int kSumThreads = 1024;
 
-template <class A>
-__global__ void __launch_bounds__(kSumColumns* kSumDepth)
-    add_parts_kernel(PartialSums<A> first, PartialSums<A> second, int64_t first_blocks) {
-  __shared__ A of_warp[kSumDepth][kSumColumns];
+// blockDim.y threads share each of blockDim.x columns.
+template <class T>
+__global__ void __launch_bounds__(kSumThreads)
+    add_parts_kernel(PartialSums<T> first, PartialSums<T> second, int64_t first_blocks) {
+  using A = Wide<T>;
+  constexpr int kInFlight = 16;
+  __shared__ A of_thread[kSumThreads];
   const bool is_first = blockIdx.x < first_blocks;
-  const PartialSums<A> sums = is_first ? first : second;
-  const int64_t index = (blockIdx.x - (is_first ? 0 : first_blocks)) * kSumColumns + threadIdx.x;
+  const PartialSums<T> sums = is_first ? first : second;
+  const int64_t index = (blockIdx.x - (is_first ? 0 : first_blocks)) * blockDim.x + threadIdx.x;
   const bool is_inside = index < sums.groups * sums.width;
 
   A sum = 0;
   if (is_inside) {
-    const A* column = sums.part(index / sums.width * sums.count) + index % sums.width;
-#pragma unroll 8
-    for (int64_t part = threadIdx.y; part < sums.count; part += blockDim.y) {
-      sum += column[part * sums.width];
+    const Position at = Batch{sums.groups, sums.width}.locate(index);
+    const A* part = sums.part(at.group * sums.count + threadIdx.y) + at.item;
+    const int64_t stride = sums.width * blockDim.y;
+    for (int64_t left = sums.count - threadIdx.y; left > 0; left -= kInFlight * blockDim.y) {
+      const int here = min(left, int64_t{kInFlight * kSumThreads});
+      A values[kInFlight], run = 0;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, part += stride)
+        values[i] = i * blockDim.y < here ? *part : A(0);
+#pragma unroll
+      for (const A value : values) run += value;
+      sum += run;
     }
   }
-  of_warp[threadIdx.y][threadIdx.x] = sum;
+  of_thread[threadIdx.y * blockDim.x + threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || !is_inside) return;
-  for (int warp = 1; warp < blockDim.y; ++warp) sum += of_warp[warp][threadIdx.x];
-  sums.total[index] = sum;
+  for (int row = 1; row < blockDim.y; ++row) sum += of_thread[row * blockDim.x + threadIdx.x];
+  sums.total[index] = narrow<T>(sum);
 }
 
 // Finishes two sums of about as many parts in one launch. Either may be unwanted.
-template <class A>
-void add_parts(cudaStream_t stream, PartialSums<A> first, PartialSums<A> second = {}) {
-  if (!first && !second) return;
-  const auto blocks = [](const PartialSums<A>& sums) {
-    return sums ? ceil_div(sums.groups * sums.width, kSumColumns) : 0;
+template <class T>
+void add_parts(cudaStream_t stream, PartialSums<T> first, PartialSums<T> second = {}) {
+  constexpr int64_t kThreadsWanted = 1 << 18, kLeastParts = 4, kDeepest = kSumThreads / 32;
+  const auto columns = [](const PartialSums<T>& sums) {
+    return sums ? sums.groups * sums.width : 0;
   };
-  const int64_t parts = first ? first.count : second.count;
-  const dim3 block(kSumColumns, std::min<int64_t>(ceil_div(parts, 8), kSumDepth));
-  launch(add_parts_kernel<A>, {blocks(first) + blocks(second), block}, stream, first, second,
-         blocks(first));
+  if (!first && !second) return;
+  // Threads share a column only if there are too few columns to fill the card.
+  const int64_t useful = std::min(kThreadsWanted / (columns(first) + columns(second)),
+                                  (first ? first : second).count / kLeastParts);
+  const unsigned depth = std::bit_floor<uint64_t>(std::clamp<int64_t>(useful, 1, kDeepest));
+  const dim3 block(std::max(32u, 256 / depth), depth);
+  const int64_t first_blocks = ceil_div(columns(first), block.x);
+  launch(add_parts_kernel<T>, {first_blocks + ceil_div(columns(second), block.x), block}, stream,
+         first, second, first_blocks);
 }
 
 }  // namespace jaxkern

@@ -6,13 +6,16 @@
 
 namespace jaxkern {
 
-template <class A>
+template <class T>
 struct PartialSums {
+  using A = Wide<T>;
+
   A* parts;  // [groups, count, width]
-  A* total;  // [groups, width], or null if the sum is not wanted
+  T* total;  // [groups, width], or null if the sum is not wanted
   int64_t groups, count, width;
 
   JAXKERN_INLINE explicit operator bool() const { return total != nullptr; }
+  int64_t scratch() const { return total ? groups * count * width : 0; }
   JAXKERN_INLINE A* part(int64_t index) const { return parts + index * width; }
 };
 

@@ -12,18 +12,19 @@
 
 namespace jaxkern {
 
-constexpr int kWarp = 32;
-constexpr unsigned kAllLanes = 0xffffffff;
-
+// Combines runs of `lanes` lanes, rounded up to a power of two.
 template <class A, int N, class Combine>
 __device__ void reduce_lanes(Values<A, N>& values, int lanes, Combine combine) {
+  const auto exchange = [&](int distance) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    if (distance >= lanes) continue;
+    for (A& value : values.at) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  };
+  if (lanes >= kWarp) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      values[i] = combine(values[i], __shfl_xor_sync(kAllLanes, values[i], distance));
-    }
+    for (int distance = 1; distance < kWarp; distance *= 2) exchange(distance);
+  } else {
+#pragma unroll 1
+    for (int distance = 1; distance < lanes; distance *= 2) exchange(distance);
   }
 }
 
@@ -33,17 +34,14 @@ __device__ Values<A, N> reduce_team(Values<A, N> values, A identity, Combine com
   reduce_lanes(values, blockDim.x, combine);
   if (blockDim.x <= kWarp) return values;
 
-  __shared__ A of_warp[N][kWarp];
+  __shared__ Values<A, N> of_warp[kWarp];
   const int warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
   __syncthreads();  // The previous reduction may still be reading.
-  if (lane == 0) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) of_warp[i][threadIdx.x / kWarp] = values[i];
-  }
+  if (lane == 0) of_warp[threadIdx.x / kWarp] = values;
   __syncthreads();
-  const int source = lane & ((1 << (32 - __clz(warps - 1))) - 1);
-#pragma unroll
-  for (int i = 0; i < N; ++i) values[i] = source < warps ? of_warp[i][source] : identity;
+  const int source = lane & (kAllLanes >> __clz(warps - 1));
+  for (A& value : values.at) value = identity;
+  if (source < warps) values = of_warp[source];
   reduce_lanes(values, warps, combine);
   return values;
 }
@@ -72,50 +70,109 @@ inline dim3 team_block(int64_t threads, int most, int small_block = 128) {
 
 __device__ inline int64_t team_index() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
 
-// For kernels that pass over a row several times: each thread takes packs of kPack elements, and
-// keeps kHeld of them in registers. With kHeld = 0 a row of any width is read again on each pass.
-template <int kPackSize, int kHeldPacks>
-struct RowLayout {
-  static constexpr int kPack = kPackSize, kHeld = kHeldPacks, kSlots = kHeld ? kHeld : 1;
+// This thread's share of the rows of some width, for kernels that pass over a row several times.
+//
+// It takes packs of kPack elements and keeps kHeld of them in registers; with kHeld = 0 a row of
+// any width is read again on each pass. A pack's elements are kSpread apart: 1 moves it with one
+// instruction, but needs aligned rows of whole packs. Otherwise kSpread threads interleave their
+// packs, so that single elements are still coalesced.
+template <int kPackSize, int kHeldPacks, int kSpreadSize = 1>
+struct Share {
+  static constexpr int kPack = kPackSize, kHeld = kHeldPacks, kSpread = kSpreadSize;
+  static constexpr int kSlots = kHeld ? kHeld : 1;
 
-  // Calls visit(slot, column) for each of this thread's packs.
+  int width;
+
+  __device__ static int step() { return blockDim.x * kPack; }
+  __device__ static int column_of(int slot) {
+    return slot * step() + threadIdx.x / kSpread * kSpread * kPack + threadIdx.x % kSpread;
+  }
+
+  // Calls visit(slot, column) for each pack that starts inside the row.
   template <class Visit>
-  __device__ static void for_each(int width, Visit visit) {
+  __device__ void for_each(Visit visit) const {
     if constexpr (kHeld) {
 #pragma unroll
       for (int slot = 0; slot < kHeld; ++slot) {
-        const int column = (slot * blockDim.x + threadIdx.x) * kPack;
-        if (column < width) visit(slot, column);
+        if (column_of(slot) < width) visit(slot, column_of(slot));
       }
     } else {
-#pragma unroll 2
-      for (int column = threadIdx.x * kPack; column < width; column += blockDim.x * kPack) {
-        visit(0, column);
+#pragma unroll 1
+      for (int column = column_of(0); column < width; column += step()) visit(0, column);
+    }
+  }
+
+  // Whether element i of such a pack is inside too. Those that are not read as 0.
+  __device__ bool has(int column, int i) const {
+    return kSpread == 1 || i * kSpread < width - column;
+  }
+
+  template <class T>
+  __device__ Pack<T, kPack> read(const T* row, int column) const {
+    if constexpr (kSpread == 1)
+      return load<kPack, kHeld ? Reuse::kNone : Reuse::kLikely>(row + column);
+    const T* first = pinned(row + column);
+    Values<T, kPack> elements = {};
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (has(column, i)) elements[i] = load<1>(first + i * kSpread).words[0];
+    }
+    return bit_cast<Pack<T, kPack>>(elements);
+  }
+
+  template <class T>
+  __device__ void write(T* row, int column, const Values<Wide<T>, kPack>& values) const {
+    if constexpr (kSpread == 1) return store(row + column, values);
+    T* first = pinned(row + column);
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (has(column, i)) first[i * kSpread] = narrow<T>(values[i]);
+    }
+  }
+
+  // Calls use(i, value) for each element of a pack of `row`, unless the row is null.
+  template <class T, class Use>
+  __device__ void with(const T* row, int column, Use use) const {
+    if (!row) return;
+    if constexpr (kSpread == 1) {
+      const auto values = load<kPack>(row + column).values();
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) use(i, values[i]);
+    } else {
+      const T* first = pinned(row + column);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        if (has(column, i)) use(i, load<1>(first + i * kSpread).values()[0]);
       }
     }
   }
 };
 
-// This thread's share of a row. A null row reads as zeros.
-template <class T, class Layout>
+// The elements of one row in a thread's share. A null row reads as zeros if it may be absent.
+template <class T, class Share>
 class Row {
  public:
-  __device__ Row(const T* data, int width) : data_(data) {
-    if constexpr (Layout::kHeld) {
-      Layout::for_each(data ? width : 0, [&](int slot, int column) {
-        held_[slot] = load<Layout::kPack>(data + column);
-      });
+  __device__ Row(const T* data, Share share, bool may_be_absent = false)
+      : data_(data), share_{may_be_absent && !data ? 0 : share.width} {
+    // No branch between the loads, so that all of them are in flight together.
+#pragma unroll
+    for (int slot = 0; slot < Share::kHeld; ++slot) {
+      const int column = Share::column_of(slot);
+      if (Share::kSpread > 1 || column < share_.width) held_[slot] = share_.read(data, column);
     }
   }
 
-  __device__ Values<Wide<T>, Layout::kPack> operator()(int slot, int column) const {
-    if (Layout::kHeld || !data_) return held_[slot].values();
-    return load<Layout::kPack>(data_ + column).values();
+  __device__ const T* data() const { return data_; }
+
+  __device__ Values<Wide<T>, Share::kPack> operator()(int slot, int column) const {
+    if (Share::kHeld || share_.width == 0) return held_[slot].values();
+    return share_.read(data_, column).values();
   }
 
  private:
   const T* data_;
-  Pack<T, Layout::kPack> held_[Layout::kSlots] = {};
+  Share share_;
+  Pack<T, Share::kPack> held_[Share::kSlots] = {};
 };
 
 // Asks L2 for a row that the team will load next. Unlike a load, this takes no registers.

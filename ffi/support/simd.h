@@ -44,9 +44,38 @@ Stage simd_stage(int64_t tasks, Body body) {
 // Calls `body(begin, end)` on runs of `count` units of work that have `elements` elements each.
 template <class Body>
 Stage range_stage(int64_t count, int64_t elements, Body body) {
-  const int64_t step = ceil_div(kTaskElements, elements);
+  const int64_t step = ceil_div(kTaskElements, std::max<int64_t>(elements, 1));
   return simd_stage(ceil_div(count, step),
                     [=](int64_t task) { body(task * step, std::min(count, (task + 1) * step)); });
+}
+
+// Calls `body(at, first, count)` on strips of the channels of each item of `steps` steps. They are
+// as wide as leaves a large machine enough tasks, since long rows are what caches prefetch best.
+template <class Body>
+Stage strip_stage(Batch batch, int channels, int steps, Body body) {
+  constexpr int64_t kTasksWanted = 16, kNarrowest = 32, kWidest = 1024;
+  const int64_t even = ceil_div(channels, ceil_div(kTasksWanted, batch.size()));
+  const int width = std::min(ceil_div(even, kNarrowest) * kNarrowest, kWidest);
+  const int64_t strips = ceil_div(channels, width);
+  const auto run = [=](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int first = task % strips * width;
+      body(batch.locate(task / strips), first, std::min(width, channels - first));
+    }
+  };
+  return range_stage(batch.size() * strips, int64_t{steps} * std::min(width, channels), run);
+}
+
+// Calls visit(i) for each i < count, where no call depends on another.
+template <class Visit>
+void for_each_lane(int count, Visit visit) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) visit(i);
+}
+
+template <class T>
+void write_row(T* to, const Wide<T>* from, int count) {
+  for_each_lane(count, [=](int i) { to[i] = narrow<T>(from[i]); });
 }
 
 // Adds halves, which takes a few vector instructions where a loop would take N scalar ones.
@@ -66,17 +95,20 @@ A sum_lanes(const A* lanes) {
 template <class Term>
 auto sum_over(int count, Term term) {
   using A = decltype(term(0));
-  constexpr int kLanes = 16, kRun = 64 * kLanes;
   double total = 0;
   int i = 0;
-  while (count - i >= kLanes) {
-    A lanes[kLanes] = {};
-    for (const int last = std::min(count, i + kRun) - kLanes; i <= last; i += kLanes) {
+  const auto add_runs = [&]<int kLanes>() {
+    while (count - i >= kLanes) {
+      A lanes[kLanes] = {};
+      for (const int last = std::min(count, i + 64 * kLanes) - kLanes; i <= last; i += kLanes) {
 #pragma omp simd
-      for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
+        for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
+      }
+      total += sum_lanes<kLanes>(lanes);
     }
-    total += sum_lanes<kLanes>(lanes);
-  }
+  };
+  add_runs.template operator()<32>();  // Several vectors, so that additions overlap.
+  add_runs.template operator()<8>();
   for (; i < count; ++i) total += term(i);
   return static_cast<A>(total);
 }
@@ -112,16 +144,13 @@ class RowReader {
     if constexpr (std::is_same_v<T, A>) {
       if (row) return row;
     }
-    if (row && row == source_) return buffer_.get();
-    if (!buffer_) {
-      buffer_.reset(new A[width_]);
-      if (!row) std::fill_n(buffer_.get(), width_, if_absent_);
-    }
-    A* const buffer = buffer_.get();
+    if (buffer_ && row == source_) return reinterpret_cast<A*>(buffer_.get());
+    if (!buffer_) buffer_.reset(new Line[ceil_div(width_ * sizeof(A), sizeof(Line))]);
+    A* const buffer = reinterpret_cast<A*>(buffer_.get());
     if (row) {
-      const int width = width_;
-#pragma omp simd
-      for (int i = 0; i < width; ++i) buffer[i] = widen(row[i]);
+      for_each_lane(width_, [=](int i) { buffer[i] = widen(row[i]); });
+    } else {
+      std::fill_n(buffer, width_, if_absent_);
     }
     source_ = row;
     return buffer;
@@ -129,15 +158,19 @@ class RowReader {
 
   template <class T>
   const A* read(const Parameter<T>& parameter, int64_t group) {
-    const Parameter<T> own = parameter.of_group(group);
-    return own.is_wide ? read(own.wide_data()) : read(own.narrow_data());
+    return parameter.is_wide ? read(parameter.template of_group<A>(group))
+                             : read(parameter.template of_group<T>(group));
   }
 
  private:
+  struct alignas(64) Line {  // A vector that straddles two cache lines takes twice as long.
+    A at[64 / sizeof(A)];
+  };
+
   int width_;
   A if_absent_;
   const void* source_ = nullptr;
-  std::unique_ptr<A[]> buffer_;
+  std::unique_ptr<Line[]> buffer_;
 };
 
 }  // namespace jaxkern

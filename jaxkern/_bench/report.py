@@ -33,17 +33,18 @@ def plot(figures: Figures, path: Path) -> None:
     from matplotlib.figure import Figure
 
     rows = figures.rows
-    figure = Figure(figsize=(9, 1.2 + 0.24 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 0.9 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    names = [row.name for row in rows]
-    ours = axes.barh(names, [100 * row.share_of_limit for row in rows], 0.8, color="#2a7f62")
-    plain = [100 * row.floor_seconds / row.plain_seconds for row in rows]
-    theirs = axes.barh(names, plain, 0.36, color="#c9ccd1")
-    axes.bar_label(ours, [f"{row.speedup:.1f}x" for row in rows], padding=3, fontsize=8)
-    axes.set(xlabel="% of the hardware limit (labels: speed-up)", title=figures.device)
-    axes.margins(x=0.08, y=0.01)
+    bars = axes.barh([row.name for row in rows], [row.speedup for row in rows], color="#2a7f62")
+    labels = [
+        f"{r.speedup:.1f}x  ({r.seconds * 1e3:.3g} ms, was {r.plain_seconds * 1e3:.3g})"
+        for r in rows
+    ]
+    axes.bar_label(bars, labels, padding=4, fontsize=8)
+    axes.axvline(1, color="#777777", linewidth=0.8)
+    axes.set_xlabel(f"speed-up over plain JAX on {figures.device}")
+    axes.margins(x=0.4, y=0.01)
     axes.invert_yaxis()
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend([ours, theirs], ["jaxkern", "plain JAX"], loc="outside upper right", ncols=2)
     figure.savefig(path, dpi=130)

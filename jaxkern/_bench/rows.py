@@ -14,23 +14,23 @@ from jaxkern._bench.workload import Workload, integers, normal
 bf16, f32 = jnp.bfloat16, jnp.float32
 
 
-def _rms_norm(x: jax.Array, weight: jax.Array, eps: float = 1e-6) -> jax.Array:
+def rms_norm(x: jax.Array, weight: jax.Array, eps: float = 1e-6) -> jax.Array:
     y = x.astype(f32)
     return (y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + eps) * weight).astype(x.dtype)
 
 
 def _layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
     y = x.astype(f32)
-    return (_rms_norm(y - y.mean(-1, keepdims=True), weight, 1e-5) + bias).astype(x.dtype)
+    return (rms_norm(y - y.mean(-1, keepdims=True), weight, 1e-5) + bias).astype(x.dtype)
 
 
-def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     z = logits.astype(f32)
     return jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, labels[:, None], -1)[:, 0]
 
 
 def _norm(op: str, rows: int, width: int, dtype: Any) -> Workload:
-    plain, parameters = (_rms_norm, 1) if op == "rms_norm" else (_layer_norm, 2)
+    plain, parameters = (rms_norm, 1) if op == "rms_norm" else (_layer_norm, 2)
 
     def arguments() -> tuple[jax.Array, ...]:
         return normal((rows, width), dtype), *(normal((width,), dtype) for _ in range(parameters))
@@ -43,7 +43,9 @@ def _loss(rows: int, classes: int, dtype: Any) -> Workload:
         return normal((rows, classes), dtype), integers((rows,), classes)
 
     shape = (rows, classes)
-    return Workload("cross_entropy", "fwd", shape, dtype, jk.cross_entropy, [_cross_entropy], arguments)
+    return Workload(
+        "cross_entropy", "fwd", shape, dtype, jk.cross_entropy, [cross_entropy], arguments
+    )
 
 
 def _with_gradient(loss: Workload) -> Workload:
@@ -60,7 +62,12 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
         near = [(32768, 4095, bf16), (512, 4096, bf16), (16384, 4096, f32)]
         rms = [(2**20, 128, bf16), (131072, 768, bf16), (32768, 4096, bf16), (8192, 16384, bf16)]
         norms = {"rms_norm": rms + near, "layer_norm": rms[1:3] + near}
-        losses = [(16384, 50257, bf16), (8192, 128256, bf16), (64, 128256, bf16), (8192, 32000, f32)]
+        losses = [
+            (16384, 50257, bf16),
+            (8192, 128256, bf16),
+            (64, 128256, bf16),
+            (8192, 32000, f32),
+        ]
     else:
         shapes = [(16384, 128, f32), (4096, 768, f32), (4096, 768, bf16)]
         norms = {"rms_norm": shapes, "layer_norm": shapes[1:]}

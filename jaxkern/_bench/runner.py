@@ -1,14 +1,17 @@
 """Measures workloads, having checked that both sides agree, and prints each row as it is done."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from jaxkern._bench import rows
+from jaxkern._bench import mamba, rows, scans
 from jaxkern._bench.workload import Workload, normal
 from jaxkern._checks.compare import tolerance_for
 
@@ -18,7 +21,7 @@ class Row:
     name: str
     seconds: float
     plain_seconds: float
-    floor_seconds: float
+    floor_seconds: float | None
     scratch_bytes: int
     plain_scratch_bytes: int
 
@@ -27,8 +30,8 @@ class Row:
         return self.plain_seconds / self.seconds
 
     @property
-    def share_of_limit(self) -> float:
-        return self.floor_seconds / self.seconds
+    def share_of_limit(self) -> float | None:
+        return self.floor_seconds and self.floor_seconds / self.seconds
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Figures:
     device: str
     jax_version: str
     copy_bytes_per_second: float
+    exponentials_per_second: float
     rows: list[Row]
     failures: list[str]
 
@@ -46,7 +50,7 @@ def _on_gpu() -> bool:
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
-    every = list(rows.workloads(_on_gpu()))
+    every = [w for family in (mamba, scans, rows) for w in family.workloads(_on_gpu())]
     for name in names:
         if not any(workload.name.startswith(name) for workload in every):
             ops = ", ".join(dict.fromkeys(workload.op for workload in every))
@@ -61,47 +65,90 @@ def copy_rate() -> float:
     return jk.benchmark(jnp.add, x, y).bytes_per_second
 
 
-@jax.jit
+def exponential_rate() -> float:
+    """Exponentials a second, taking enough of each element to hide the memory."""
+    depth, x = 32, normal((2**26 if _on_gpu() else 2**18,), jnp.float32)
+
+    def several(x: jax.Array) -> jax.Array:
+        return functools.reduce(jnp.add, (jnp.exp(x * (1 + k / depth)) for k in range(depth)))
+
+    return depth * x.size / jk.benchmark(several, x).seconds
+
+
 def _relative_error(ours: Any, plain: Any) -> jax.Array:
     def error(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        return jnp.sqrt(jnp.sum((a - b) ** 2) / jnp.sum(b**2))
+        return jnp.sqrt(jnp.sum((a - b) ** 2) / (jnp.sum(b**2) + 1e-30))
 
     return jnp.stack(list(map(error, jax.tree.leaves(ours), jax.tree.leaves(plain)))).max()
 
 
-def measure(workload: Workload, bytes_per_second: float) -> Row:
-    args = workload.arguments()
-    ours, *plains = (jax.jit(f) for f in (workload.ours, *workload.plain))
-    for plain in plains:
-        error = float(_relative_error(ours(*args), plain(*args)))
-        if not error <= tolerance_for([jnp.zeros((), workload.dtype)]):
-            raise AssertionError(f"differs from plain JAX by {error:.1e} in relative norm")
-    timed = jk.benchmark(ours, *args)
-    best = min((jk.benchmark(plain, *args) for plain in plains), key=lambda m: m.seconds)
-    floor = (timed.bytes_per_second * timed.seconds + workload.extra_bytes) / bytes_per_second
-    return Row(
-        workload.name, timed.seconds, best.seconds, floor, timed.scratch_bytes, best.scratch_bytes
-    )
+class _Programs:
+    """A workload's functions, jitted once so that compiling can be done ahead."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.arguments, self.error = jax.jit(workload.arguments), jax.jit(_relative_error)
+        self.ours, *self.plain = (jax.jit(f) for f in (workload.ours, *workload.plain))
+
+    def lower(self) -> list[jax.stages.Lowered]:
+        arguments = self.arguments.lower()
+        calls = [f.lower(*arguments.out_info) for f in (self.ours, *self.plain)]
+        return [arguments, *calls, self.error.lower(calls[0].out_info, calls[0].out_info)]
+
+    def measure(self, figures: Figures) -> Row:
+        workload, args = self.workload, self.arguments()
+        tolerance = tolerance_for([jnp.zeros((), workload.dtype)]) * (4 if workload.is_model else 1)
+        for plain in self.plain:
+            error = float(self.error(self.ours(*args), plain(*args)))
+            if not error <= tolerance:
+                raise AssertionError(f"differs from plain JAX by {error:.1e} in relative norm")
+        ours = jk.benchmark(self.ours, *args)
+        best = min((jk.benchmark(plain, *args) for plain in self.plain), key=lambda m: m.seconds)
+        moved = ours.bytes_per_second * ours.seconds + workload.extra_bytes
+        floor = max(
+            moved / figures.copy_bytes_per_second,
+            workload.exponentials / figures.exponentials_per_second,
+        )
+        return Row(
+            workload.name,
+            ours.seconds,
+            best.seconds,
+            None if workload.is_model else floor,
+            ours.scratch_bytes,
+            best.scratch_bytes,
+        )
 
 
 def run(workloads: Sequence[Workload]) -> Figures:
-    figures = Figures(jax.devices()[0].device_kind, jax.__version__, copy_rate(), [], [])
+    device = jax.devices()[0].device_kind
+    figures = Figures(device, jax.__version__, copy_rate(), exponential_rate(), [], [])
+    print(
+        f"{device}, jax {jax.__version__}: copies {figures.copy_bytes_per_second / 1e9:.0f} GB/s, "
+        f"{figures.exponentials_per_second / 1e9:.0f} G exponentials a second. Compiling...\n",
+        flush=True,
+    )
+    every = [_Programs(workload) for workload in workloads]
+    # All compiling ends before any timing starts. What fails here is reported when it is measured.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for programs in every:
+            for lowered in programs.lower():
+                pool.submit(lowered.compile)
+
     width = max(len(workload.name) for workload in workloads)
-    rate = figures.copy_bytes_per_second / 1e9
-    print(f"{figures.device}, jax {figures.jax_version}, copy rate {rate:.0f} GB/s\n")
     print(f"{'':{width}}  jaxkern ms  plain ms  speed-up  of limit  scratch MiB  plain MiB")
-    for workload in workloads:
+    for programs in every:
         try:
-            row = measure(workload, figures.copy_bytes_per_second)
+            row = programs.measure(figures)
         except (AssertionError, jax.errors.JaxRuntimeError) as error:
-            figures.failures.append(f"{workload.name}: {str(error).splitlines()[0]}")
+            figures.failures.append(f"{programs.workload.name}: {str(error).splitlines()[0]}")
             print(f"FAILED {figures.failures[-1]}", flush=True)
             continue
         figures.rows.append(row)
+        share = f"{row.share_of_limit:.0%}" if row.share_of_limit else "-"
         print(
             f"{row.name:{width}}{row.seconds * 1e3:12.4f}{row.plain_seconds * 1e3:10.4f}"
-            f"{row.speedup:9.2f}x{row.share_of_limit:10.0%}{row.scratch_bytes / 2**20:13.0f}"
+            f"{row.speedup:9.2f}x{share:>10}{row.scratch_bytes / 2**20:13.0f}"
             f"{row.plain_scratch_bytes / 2**20:11.0f}",
             flush=True,
         )

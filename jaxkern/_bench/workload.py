@@ -21,6 +21,8 @@ class Workload:
       plain: formulations in plain JAX. The fastest counts.
       arguments: makes the arguments, which take too much memory to keep.
       extra_bytes: what must move besides one pass over the arguments and results.
+      exponentials: how many it must evaluate, if they may bound it before memory does.
+      is_model: a whole model has no one limit, and rounding builds up over its layers.
     """
 
     op: str
@@ -31,6 +33,8 @@ class Workload:
     plain: Sequence[Function]
     arguments: Callable[[], tuple[Any, ...]]
     extra_bytes: int = 0
+    exponentials: int = 0
+    is_model: bool = False
 
     @property
     def name(self) -> str:
@@ -73,7 +77,7 @@ _seeds = itertools.count()
 
 
 def _key() -> jax.Array:
-    return jax.random.key(next(_seeds), impl="rbg")
+    return jax.random.key(next(_seeds))
 
 
 def normal(shape: Sequence[int], dtype: Any) -> jax.Array:

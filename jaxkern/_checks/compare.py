@@ -39,9 +39,10 @@ def assert_close(actual: Any, expected: Any, tolerance: float, context: str = ""
     An element may be off by `tolerance` times its own size plus the array's typical size, so the
     test is as strict for a tiny gradient as for a large one.
     """
-    leaves, tree = jax.tree.flatten_with_path(actual)
-    if tree != jax.tree.structure(expected):
-        raise AssertionError(f"{context}: got {tree}, expected {jax.tree.structure(expected)}")
+    trees = [jax.tree.structure(actual), jax.tree.structure(expected)]
+    if len(set(trees)) > 1:
+        raise AssertionError(f"{context}: got {trees[0]}, expected {trees[1]}")
+    leaves = jax.tree.leaves_with_path(actual)
     for (path, got), wanted in zip(leaves, jax.tree.leaves(expected), strict=True):
         if problem := _difference(widened(got), widened(wanted), tolerance):
             raise AssertionError(f"{context}: result{jax.tree_util.keystr(path)} {problem}")

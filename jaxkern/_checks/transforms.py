@@ -110,7 +110,9 @@ def _mapped(f: Function, indices: Sequence[int], count: int, last: bool = False)
 
     def mapped(*args: Any) -> Any:
         axes = tuple(x.ndim * last if i in indices else None for i, x in enumerate(args))
-        stacks = [x if a is None else _stacked(x, count, a) for x, a in zip(args, axes, strict=True)]
+        stacks = [
+            x if a is None else _stacked(x, count, a) for x, a in zip(args, axes, strict=True)
+        ]
         return jax.vmap(f, axes)(*stacks)
 
     return mapped

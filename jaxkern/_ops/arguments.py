@@ -14,17 +14,24 @@ FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
 def array(op: str, name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, np.ndarray | np.generic | numbers.Number) or hasattr(value, "__jax_array__"):
+    if isinstance(value, np.ndarray | np.generic | numbers.Number) or hasattr(
+        value, "__jax_array__"
+    ):
         return jnp.asarray(value)
     if hasattr(value, "__dlpack__"):
         return jnp.from_dlpack(value)
     raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}")
 
 
-def floats(op: str, name: str, value: Any, *, min_rank: int = 0) -> jax.Array:
+def floats(
+    op: str, name: str, value: Any, *, min_rank: int = 0, or_complex: bool = False
+) -> jax.Array:
     x = array(op, name, value)
-    if x.dtype not in FLOATS:
-        raise TypeError(f"{op}: {name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    if x.dtype not in FLOATS and not (or_complex and x.dtype.kind == "c"):
+        kinds = "float16, bfloat16, float32" + (
+            ", float64 or complex" if or_complex else " or float64"
+        )
+        raise TypeError(f"{op}: {name} must be {kinds}, got {x.dtype}")
     if x.ndim < min_rank:
         raise ValueError(f"{op}: {name} must have {min_rank} or more axes, got shape {x.shape}")
     return x
@@ -65,3 +72,18 @@ def number(op: str, name: str, value: Any, *, most: float = math.inf, zero: bool
 def one_of(op: str, name: str, value: Any, *choices: str | None) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{op}: {name} must be one of {choices}, got {value!r}")
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def axis(op: str, value: Any, rank: int) -> int:
+    """An axis, counted from 0."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{op}: axis must be an int, got {value!r}")
+    if not -rank <= value < rank:
+        raise ValueError(f"{op}: axis must be in [{-rank}, {rank}), got {value}")
+    return int(value) % rank

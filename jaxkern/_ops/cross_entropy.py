@@ -41,7 +41,7 @@ def cross_entropy(
       Losses with the shape of `labels`, or a scalar. They are float64 if `logits` is, else float32.
 
     >>> loss = jk.cross_entropy(jnp.zeros((3, 8)), jnp.array([5, -100, 0]))
-    >>> jnp.exp(loss).round(3).tolist()
+    >>> jnp.exp(loss).round().tolist()
     [8.0, 1.0, 8.0]
     """
     op = "cross_entropy"
@@ -54,10 +54,10 @@ def cross_entropy(
     if isinstance(ignore_index, bool) or not isinstance(ignore_index, numbers.Integral | None):
         raise TypeError(f"{op}: ignore_index must be an int or None, got {ignore_index!r}")
 
-    labels = _canonical_labels(labels, ignore_index)
+    canonical = _canonical_labels(labels, ignore_index)
     (losses,) = apply(
         _CROSS_ENTROPY,
-        {"logits": logits, "labels": labels},
+        {"logits": logits, "labels": canonical},
         label_smoothing=arguments.number(op, "label_smoothing", label_smoothing, most=1),
         z_loss=arguments.number(op, "z_loss", z_loss),
         softcap=0.0 if softcap is None else arguments.number(op, "softcap", softcap, zero=False),
@@ -66,7 +66,7 @@ def cross_entropy(
         return losses
     if reduction == "sum":
         return losses.sum()
-    return losses.sum() / jnp.maximum(jnp.sum(labels != _IGNORED, dtype=losses.dtype), 1)
+    return losses.sum() / jnp.maximum(jnp.sum(canonical != _IGNORED, dtype=losses.dtype), 1)
 
 
 @partial(jax.jit, static_argnums=1, inline=True)

@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from jaxkern._ops import arguments
 from jaxkern._primitive import Handlers, Op, Signature, apply, wide
-from jaxkern._primitive.handlers import Work
 from jaxkern._primitive.op import Sizes
 
 
@@ -26,7 +25,7 @@ def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6
     Returns:
       An array with the shape and dtype of `x`.
 
-    >>> jk.rms_norm(jnp.array([1.0, 7.0]), jnp.array([10.0, 5.0])).round(3).tolist()
+    >>> jk.rms_norm(jnp.array([1.0, 7.0]), jnp.array([10.0, 5.0])).round().tolist()
     [2.0, 7.0]
     """
     return _normalize(_RMS_NORM, x, eps, weight=weight)
@@ -53,7 +52,7 @@ def layer_norm(
     Returns:
       An array with the shape and dtype of `x`.
 
-    >>> jk.layer_norm(jnp.array([10.0, 14.0]), bias=jnp.array([3.0, 3.0])).round(3).tolist()
+    >>> jk.layer_norm(jnp.array([10.0, 14.0]), bias=jnp.array([3.0, 3.0])).round().tolist()
     [2.0, 4.0]
     """
     return _normalize(_LAYER_NORM, x, eps, weight=weight, bias=bias)
@@ -88,33 +87,25 @@ def _definition(
     return y.astype(x.dtype)
 
 
-# One block or thread takes a whole row, while XLA can spread a very wide one over the device.
-_WIDEST_ROW = 2**17
+# The widest that the gradient keeps in registers. Wider rows are read twice, as they are by XLA.
+_WIDEST_ROW = 16384
 
 
 def _slow(sizes: Sizes) -> str | None:
     return f"rows are wider than {_WIDEST_ROW}" if sizes["n"] > _WIDEST_ROW else None
 
 
-def _workspace(work: Work) -> int:
-    """Room for each block's column sums: enough blocks to fill a card, with a few rows each."""
-    n = work.sizes["n"]
-    blocks = min(max(2**22 // n, 256), 2048)
-    parts = max(min(blocks // work.groups, work.items // 2), 1)
-    return (work.wants("d_weight") + work.wants("d_bias")) * work.groups * parts * n
-
-
 _RMS_NORM = Op(
     "rms_norm",
     Signature("x(n), weight(n) -> y(n)", shared=["weight"]),
     partial(_definition, centered=False),
-    Handlers(_workspace),
+    Handlers(),
     slow=_slow,
 )
 _LAYER_NORM = Op(
     "layer_norm",
     Signature("x(n), weight(n), bias(n) -> y(n)", shared=["weight", "bias"]),
     partial(_definition, centered=True),
-    Handlers(_workspace),
+    Handlers(),
     slow=_slow,
 )

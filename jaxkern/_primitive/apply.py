@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
-from jaxkern._primitive import plain, rules, setting, sharding
+from jaxkern._primitive import rules, setting, sharding
 from jaxkern._primitive.op import Call, Op, Result
+
+_LONGEST_AXIS = 2**30  # Kernels count along core axes in 32 bits.
 
 
 def apply(op: Op, inputs: Mapping[str, jax.Array | None], **options: Any) -> list[jax.Array]:
@@ -32,13 +34,26 @@ def _apply(
     results = tuple(Result(s, s.resolve_dtype(operands[0].dtype)) for s in op.signature.outputs)
     choice = setting.chosen.value
     call = Call(op, options, slots, results, needs_kernel=choice == "kernel")
-    operands = sharding.align(call, operands)
+    operands = sharding.align(operands)
 
-    declined = None
-    if choice == "reference":
-        declined = "the implementation is 'reference'"
-    elif choice == "auto":
-        declined = op.slow(call.sizes(operands)) or sharding.would_gather(operands)
+    declined = _reason_for_plain_jax(call, operands, choice)
+    if declined and call.needs_kernel and not setting.explaining.value:
+        raise call.refusal(declined)
     if declined and not setting.explaining.value:
-        return plain.evaluate(call, *operands)
+        return sharding.in_plain_jax(call, operands)
     return rules.bind(dataclasses.replace(call, declined=declined), *operands)
+
+
+def _reason_for_plain_jax(call: Call, operands: Sequence[jax.Array], choice: str) -> str | None:
+    """What can be told while tracing. The platform is known only when the call is lowered."""
+    if choice == "reference":
+        return "the implementation is 'reference'"
+    if any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape):
+        return "a shape is symbolic"
+    sizes = call.sizes(operands)
+    if max(sizes.values(), default=0) > _LONGEST_AXIS:
+        return f"an axis is longer than {_LONGEST_AXIS}"
+    reason = call.op.unsupported(operands[0].dtype, sizes)
+    if choice == "auto":
+        return reason or call.op.slow(sizes) or sharding.would_gather(operands)
+    return reason

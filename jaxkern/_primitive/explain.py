@@ -28,7 +28,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     traced = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")}
 
     def call_with(arrays: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
         return fn(*args, **kwargs)
 
     with setting.explaining(True):

@@ -5,38 +5,27 @@ They take two batch axes. An array of items is `[groups, items, core...]` and a 
 in attributes, so one that is absent, zero or unwanted is simply left out.
 """
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _native
-from jaxkern._primitive.op import Call, Result, Sizes
+from jaxkern._primitive.op import Call, Result
 from jaxkern._primitive.signature import Slot, wide
 
 
-@dataclasses.dataclass(frozen=True)
-class Work:
-    """One launch on one device."""
-
-    call: Call
-    platform: str
-    groups: int
-    items: int
-    sizes: Sizes
-
-    def wants(self, name: str) -> bool:
-        return any(result.slot.name == name for result in self.call.results)
-
-
-@dataclasses.dataclass(frozen=True)
 class Handlers:
-    """The `Kernels` of a built-in op. `workspace` counts the wide elements of scratch it needs."""
+    """The `Kernels` of a built-in op.
 
-    workspace: Callable[[Work], int] = lambda work: 0
+    Args:
+      merged: a name, and the last core axes of every array, which handlers take as that one axis.
+    """
+
+    def __init__(self, merged: tuple[str, Sequence[str]] | None = None) -> None:
+        self._merged = merged
 
     def obstacle(self, call: Call, platform: str) -> str | None:
         return _native.obstacle(call.target, platform)
@@ -45,19 +34,30 @@ class Handlers:
         batch, sizes = call.batch_shape(operands), call.sizes(operands)
         split = _first_item_axis(call, operands)
         groups, items = batch[:split], batch[split:]
-        work = Work(call, platform, math.prod(groups), math.prod(items), sizes)
+        counts = {"groups": math.prod(groups), "items": math.prod(items)}
+        if self._merged:
+            counts[self._merged[0]] = math.prod(sizes[axis] for axis in self._merged[1])
         dtype = operands[0].dtype
+        # Handlers take parameters that are all of the operands' dtype, or all wide.
+        stored = {x.dtype for slot, x in zip(call.operands, operands, strict=True) if slot.shared}
+
+        def group_shape(slot: Slot) -> tuple[int, ...]:
+            core = slot.core_shape(sizes)
+            if self._merged:
+                name, axes = self._merged
+                core = (*core[: len(core) - len(axes)], counts[name])
+            return core if slot.shared else (counts["items"], *core)
 
         def flatten(slot: Slot, x: jax.Array) -> jax.Array:
-            if slot.shared and x.dtype != dtype:
+            if slot.shared and stored != {dtype}:
                 x = x.astype(wide(dtype))
             if math.prod(x.shape[:split]) != 1:
                 x = jnp.broadcast_to(x, groups + x.shape[split:])
-            return x.reshape(-1, *[work.items][slot.shared :], *slot.core_shape(sizes))
+            return x.reshape(-1, *group_shape(slot))
 
         def allocate(result: Result) -> jax.ShapeDtypeStruct:
             slot = result.slot
-            shape = (work.groups, *[work.items][slot.shared :], *slot.core_shape(sizes))
+            shape = (counts["groups"], *group_shape(slot))
             # What may still be summed over groups or devices is not rounded yet.
             is_partial = slot.shared or not call.op.signature.splittable <= set(slot.core)
             return jax.ShapeDtypeStruct(shape, wide(dtype) if is_partial else result.dtype)
@@ -67,7 +67,9 @@ class Handlers:
             return x.reshape(*leading, *slot.core_shape(sizes))
 
         types = {result.slot.name: allocate(result) for result in call.results}
-        if scratch := self.workspace(work):
+        workspace_size = _native.TARGETS[platform, call.target]
+        facts = {**sizes, **counts, "wide_bytes": wide(dtype).itemsize, **dict.fromkeys(types, 1)}
+        if scratch := workspace_size(facts):
             types["workspace"] = jax.ShapeDtypeStruct((scratch,), wide(dtype))
         flat = jax.ffi.ffi_call(call.target, list(types.values()))(
             *map(flatten, call.operands, operands),

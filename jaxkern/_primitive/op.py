@@ -33,6 +33,7 @@ class Op:
       definition: the op on one item in plain JAX, called with inputs and options by name. It is
         the specification, the fallback, and the source of higher derivatives.
       derived_sizes: the sizes that no input has.
+      unsupported: why no kernel takes this dtype and these sizes, if none does.
       slow: why plain JAX is faster at these sizes, if it is.
     """
 
@@ -41,6 +42,7 @@ class Op:
     definition: Callable[..., Any]
     kernels: Kernels
     derived_sizes: Callable[[Sizes], Sizes] = lambda sizes: {}
+    unsupported: Callable[[np.dtype, Sizes], str | None] = lambda dtype, sizes: None
     slow: Callable[[Sizes], str | None] = lambda sizes: None
 
 
@@ -89,6 +91,11 @@ class Call:
 
     def obstacle(self, platform: str) -> str | None:
         return self.declined or self.op.kernels.obstacle(self, platform)
+
+    def refusal(self, reason: str) -> Exception:
+        return ValueError(
+            f"{self.op.name}: the implementation is 'kernel', but none can run, because {reason}"
+        )
 
     def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
         return jnp.broadcast_shapes(*map(Slot.batch_shape, self.operands, operands))

@@ -49,7 +49,9 @@ def _over_batch(
         return function(*arrays)
     inner = partial(_over_batch, function, [batch[1:] for batch in batches])
     in_axes = [None if batch[0] == 1 else 0 for batch in batches]
-    arrays = tuple(x if a == 0 else lax.squeeze(x, [0]) for x, a in zip(arrays, in_axes, strict=True))
+    arrays = tuple(
+        x if a == 0 else lax.squeeze(x, [0]) for x, a in zip(arrays, in_axes, strict=True)
+    )
     if 0 not in in_axes:
         return [lax.expand_dims(result, [0]) for result in inner(*arrays)]
     return jax.vmap(inner, tuple(in_axes))(*arrays)

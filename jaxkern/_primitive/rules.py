@@ -67,12 +67,16 @@ def _value_jvp_rule(
     inputs: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call, hint: Any
 ) -> tuple[list[jax.Array], list[Any]]:
     signature = call.op.signature
-    count = len(signature.outputs)
-    outputs = call.results[:count]
-    saves = tuple(Result(slot, slot.resolve_dtype(inputs[0].dtype)) for slot in signature.saved)
-    results = bind(dataclasses.replace(call, results=outputs + saves), *inputs)
+    outputs = call.results[: len(signature.outputs)]
+    extra = [slot for slot in signature.saved if slot not in signature.outputs]
+    saving = outputs + tuple(Result(slot, slot.resolve_dtype(inputs[0].dtype)) for slot in extra)
+    results = bind(dataclasses.replace(call, results=saving), *inputs)
+    by_slot = {result.slot: x for result, x in zip(saving, results, strict=True)}
+    saved = [by_slot[slot] for slot in signature.saved]
 
-    moving = {s.derivative: t for s, t in zip(call.inputs, tangents, strict=True) if not _is_zero(t)}
+    moving = {
+        s.derivative: t for s, t in zip(call.inputs, tangents, strict=True) if not _is_zero(t)
+    }
     inexact = [i for i, r in enumerate(outputs) if jnp.issubdtype(r.dtype, jnp.inexact)]
     # Higher orders ignore what was saved, so its tangent is zero.
     d_results: list[Any] = [_zero_like(x) for x in results]
@@ -84,7 +88,7 @@ def _value_jvp_rule(
             directions=tuple(moving),
             results=tuple(Result(outputs[i].slot.derivative, outputs[i].dtype) for i in inexact),
         )
-        d_outputs = bind(tangent_call, *inputs, *results[count:], *moving.values())
+        d_outputs = bind(tangent_call, *inputs, *saved, *moving.values())
         for i, d_output in zip(inexact, d_outputs, strict=True):
             d_results[i] = d_output
     return results[: len(call.results)], d_results[: len(call.results)]
@@ -112,7 +116,7 @@ def _linear_jvp_rule(
 
         def at(point: dict[int, jax.Array]) -> list[jax.Array]:
             moved = [point.get(i, x) for i, x in enumerate(operands)]
-            return plain.evaluate(call, *sharding.align(call, moved))
+            return sharding.in_plain_jax(call, moved)
 
         terms.append(jax.jvp(at, ({i: operands[i] for i in d_inputs},), (d_inputs,))[1])
 
@@ -153,7 +157,10 @@ def _transpose_rule(
 
 def _spanning(call: Call, batch: tuple[int, ...], operands: list[jax.Array]) -> list[jax.Array]:
     """The operands, with the last repeated along any batch axis that none of them has."""
-    lacking = [size if size != has else 1 for size, has in zip(batch, call.batch_shape(operands), strict=True)]
+    lacking = [
+        size if size != has else 1
+        for size, has in zip(batch, call.batch_shape(operands), strict=True)
+    ]
     last, core = operands[-1], len(call.operands[-1].core)
     shape = jnp.broadcast_shapes(last.shape, (*lacking, *[1] * core))
     return operands if shape == last.shape else [*operands[:-1], jnp.broadcast_to(last, shape)]
@@ -162,7 +169,7 @@ def _spanning(call: Call, batch: tuple[int, ...], operands: list[jax.Array]) -> 
 def _lowering_rule(ctx: Any, *values: Any, call: Call, hint: Any, platform: str) -> Any:
     obstacle = call.obstacle(platform)
     if obstacle and call.needs_kernel:
-        raise NotImplementedError(f"{call.op.name} has no kernel for this call: {obstacle}")
+        raise call.refusal(obstacle)
 
     def on_device(*operands: jax.Array) -> Sequence[jax.Array]:
         if any(x.size == 0 for x in operands):
@@ -171,7 +178,7 @@ def _lowering_rule(ctx: Any, *values: Any, call: Call, hint: Any, platform: str)
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:
         if obstacle:
-            results = plain.evaluate(call, *sharding.align(call, operands))
+            results = sharding.in_plain_jax(call, operands)
         else:
             results = sharding.partitioned(call, on_device, operands)
         return list(map(sharding.conform, results, ctx.avals_out))

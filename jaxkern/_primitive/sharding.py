@@ -47,7 +47,9 @@ class _Layout:
         batch = {f"batch{i}": size for i, size in enumerate(call.batch_shape(operands))}
 
         def factors(slot: Slot, shape: Sequence[int]) -> Factors:
-            leading = (f if size == batch[f] != 1 else None for f, size in zip(batch, shape, strict=False))
+            leading = (
+                f if size == batch[f] != 1 else None for f, size in zip(batch, shape, strict=False)
+            )
             return (*leading, *(f"size_{axis}" for axis in slot.core))
 
         splittable = sorted(call.op.signature.splittable)
@@ -130,21 +132,43 @@ def conform(x: jax.Array, aval: Any) -> jax.Array:
     return _reshard(x, aval.sharding.mesh, aval.sharding.spec)
 
 
-def align(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The operands with types that agree: sharded alike, and varying over the same manual axes.
+def align(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The operands, varying over the same manual axes.
 
     Without the cast, a replicated weight's gradient would lack its sum over devices.
     """
+    own = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    lacking = [tuple(sorted(frozenset().union(*own) - axes, key=str)) for axes in own]
+    return [
+        lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(operands, lacking, strict=True)
+    ]
+
+
+def in_plain_jax(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The results of `call` from its definition, which needs whole items on Explicit axes too."""
     avals = [jax.typeof(x) for x in operands]
     layout = _Layout.of(call, avals)
-    mesh, assignment = _typed_assignment(layout, avals)
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-    aligned = []
-    for x, aval, factors in zip(operands, avals, layout.operands, strict=True):
-        if lacking := tuple(sorted(varying - aval.manual_axis_type.varying, key=str)):
-            x = lax.pcast(x, lacking, to="varying")
-        aligned.append(_reshard(x, mesh, _spec(factors, assignment)))
-    return aligned
+    mesh, found = _typed_assignment(layout, avals)
+    assignment = layout.feasible(found, mesh)
+    placed = [
+        _reshard(x, mesh, _spec(factors, assignment))
+        for x, factors in zip(operands, layout.operands, strict=True)
+    ]
+    return [
+        _reshard(y, mesh, _spec(factors, found))
+        for y, factors in zip(plain.evaluate(call, *placed), layout.results, strict=True)
+    ]
+
+
+def unsharded_along(x: jax.Array, axis: int) -> NamedSharding | None:
+    """The sharding that leaves `axis` whole, if an Explicit mesh axis divides it."""
+    placed = jax.typeof(x).sharding
+    spec = list(placed.spec)
+    if spec[axis] is None:
+        return None
+    spec[axis] = None
+    return NamedSharding(placed.mesh, PartitionSpec(*spec))
 
 
 def would_gather(operands: Sequence[jax.Array]) -> str | None:
@@ -153,7 +177,9 @@ def would_gather(operands: Sequence[jax.Array]) -> str | None:
     `custom_partitioning` cannot be nested in `shard_map`, so a mesh may need only one of them.
     """
     for mesh in (jax.typeof(x).sharding.mesh for x in operands):
-        if (mesh.explicit_axes or mesh.manual_axes) and any(mesh.shape[a] > 1 for a in mesh.auto_axes):
+        if (mesh.explicit_axes or mesh.manual_axes) and any(
+            mesh.shape[a] > 1 for a in mesh.auto_axes
+        ):
             return "the mesh mixes Auto axes with Explicit or manual ones"
     return None
 

@@ -57,7 +57,7 @@ class Signature:
 
     Args:
       text: `inputs -> outputs` for one item.
-      saved: what the value kernel stores for the derivative kernels.
+      saved: what the value kernel stores for the derivative kernels. It may list outputs.
       shared: the inputs that are parameters.
       splittable: sizes that devices may divide, as they do batch axes. A result that lacks such
         a size must be a sum over it.

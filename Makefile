@@ -1,0 +1,67 @@
+# `make demo` and `make test` need only Python 3.11 or later, make and a C++ compiler.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+# CUDA jax, and a compiler if there is none. Empty on a machine without an NVIDIA driver.
+GPU_REQUIREMENTS := $(shell $(PYTHON) tools/cuda_toolchain.py requirements)
+export JAXKERN_CUDA ?= $(if $(GPU_REQUIREMENTS),AUTO,OFF)
+
+BUILD_INPUTS := CMakeLists.txt pyproject.toml $(wildcard tools/*.py ffi/* ffi/*/*)
+NATIVE_SOURCES := $(wildcard ffi/*.cc ffi/*/*)
+BUILT := $(VENV)/.built-$(JAXKERN_CUDA)
+# Each worker has its own JAX, which takes about a gigabyte.
+TEST_WORKERS ?= auto --maxprocesses 8
+
+.PHONY: demo test bench build lint format cuda-check sanitize clean
+
+demo: build
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+test: build
+	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) -m "not huge" $(ARGS)
+	$(if $(GPU_REQUIREMENTS),$(BIN)/python -m pytest -q -m huge)
+
+bench: build
+	$(BIN)/python -m jaxkern bench $(ARGS)
+
+build: $(BUILT)
+
+$(VENV)/.ready:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q "jax>=0.10.2" "scikit-build-core>=0.11" "nanobind>=2.9" cmake ninja \
+		$(foreach requirement,$(GPU_REQUIREMENTS),"$(requirement)")
+	touch $@
+
+# Without isolation the headers stay where they are, so a rebuild compiles only what changed.
+$(BUILT): $(VENV)/.ready $(BUILD_INPUTS)
+	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/dev -e ".[test]"
+	rm -f $(VENV)/.built-* && touch $@
+
+$(VENV)/.linters: $(VENV)/.ready
+	$(BIN)/pip install -q "ruff==0.17.8" "mypy==2.5.0" "clang-format==23.1.5"
+	touch $@
+
+lint: build $(VENV)/.linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/.linters
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# Compiles the kernels as `pip install .` would, with no need for a GPU.
+cuda-check: $(VENV)/.ready
+	JAXKERN_CUDA=ON JAXKERN_CUDA_ARCHITECTURES=80-real \
+		$(BIN)/pip wheel -q --no-deps -w build/wheels -Cbuild-dir=build/cuda-check .
+
+sanitize: build
+	$(BIN)/python tools/sanitize.py
+
+clean:
+	rm -rf build $(VENV)

@@ -1,0 +1,86 @@
+"""What the ops accept, and what they say about the rest."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+
+x, labels = np.ones((3, 4), np.float32), np.zeros(3, np.int32)
+A, B = np.ones((4, 2), np.float32), np.ones((3, 2), np.float32)
+
+MISTAKES = [
+    (lambda: jk.rms_norm(labels), TypeError, "rms_norm: x must be float16.*got int32"),
+    (lambda: jk.rms_norm([1.0]), TypeError, "rms_norm: x must be an array, got list"),
+    (lambda: jk.rms_norm(1.0), ValueError, r"rms_norm: x must have 1 or more axes, got shape \(\)"),
+    (lambda: jk.rms_norm(x, x), ValueError, r"weight must have shape \(4,\), got \(3, 4\)"),
+    (lambda: jk.rms_norm(x, eps=-1), ValueError, r"eps must be in \[0, inf\), got -1"),
+    (lambda: jk.rms_norm(x, eps=np.nan), ValueError, "eps must be in"),
+    (lambda: jax.jit(lambda e: jk.rms_norm(x, eps=e))(1.0), TypeError, "known while tracing"),
+    (
+        lambda: jk.layer_norm(x, None, x[:, 0]),
+        ValueError,
+        r"layer_norm: bias must have shape \(4,\)",
+    ),
+    (lambda: jk.layer_norm(x.astype(jnp.float8_e4m3fn)), TypeError, "got float8_e4m3fn"),
+    (lambda: jk.cross_entropy(x, x[:, 0]), TypeError, "labels must be integers, got float32"),
+    (lambda: jk.cross_entropy(x, labels[:, None]), ValueError, r"labels must have shape \(3,\)"),
+    (lambda: jk.cross_entropy(x[:, :0], labels), ValueError, "1 or more classes"),
+    (lambda: jk.cross_entropy(x, labels, reduction="avg"), ValueError, "reduction.*'mean'.*'avg'"),
+    (lambda: jk.cross_entropy(x, labels, label_smoothing=2), ValueError, r"in \[0, 1\], got 2"),
+    (lambda: jk.cross_entropy(x, labels, softcap=0), ValueError, r"softcap must be in \(0, inf\)"),
+    (
+        lambda: jk.cross_entropy(x, labels, ignore_index=0.5),
+        TypeError,
+        "ignore_index must be an int",
+    ),
+    (lambda: jk.linear_scan(x, x, axis=2), ValueError, r"linear_scan: axis must be in \[-2, 2\)"),
+    (lambda: jk.linear_scan(x, x[:1], axis=0), ValueError, "a must broadcast to b's shape"),
+    (
+        lambda: jk.linear_scan(x, x, axis=1, initial=x[0]),
+        ValueError,
+        r"initial must have shape \(3,\)",
+    ),
+    (
+        lambda: jk.linear_scan(x, x, axis=0, reverse="no"),
+        TypeError,
+        "reverse must be True or False",
+    ),
+    (lambda: jk.selective_scan(x, x, A.T, B, B), ValueError, r"A must have shape \(4, N\)"),
+    (
+        lambda: jk.selective_scan(x, x, A, B, x),
+        ValueError,
+        r"selective_scan: C must have shape \(3, 2\)",
+    ),
+    (
+        lambda: jk.selective_scan(x, x, A, B, B, initial=B),
+        ValueError,
+        r"initial must have shape \(4, 2\)",
+    ),
+    (lambda: jk.selective_scan(x, x, A, B, B, segment_ids=x[:, 0]), TypeError, "must be integers"),
+    (lambda: jk.causal_conv1d(x, A), ValueError, r"causal_conv1d: weight must have shape \(K, 4\)"),
+    (lambda: jk.causal_conv1d(x, x, activation="relu"), ValueError, "activation.*'silu'.*'relu'"),
+    (lambda: jk.causal_conv1d(x, x, initial=x), ValueError, r"initial must have shape \(2, 4\)"),
+    (lambda: jk.causal_conv1d(x, np.ones((17, 4))), ValueError, "over 16 taps"),
+    (lambda: jk.implementation("fast"), ValueError, "'auto', 'kernel' or 'reference', got 'fast'"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), MISTAKES, ids=[m[2] for m in MISTAKES])
+def test_a_mistake_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+class Foreign:
+    """An array that offers nothing but DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("wrap", [np.array, np.asfortranarray, lambda x: Foreign(np.array(x))])
+def test_numpy_and_dlpack_arrays_are_accepted(wrap):
+    y = jk.rms_norm(wrap(np.float32([[1, 7], [-7, 1]])), wrap(np.float32([10, 5])), eps=0)
+    np.testing.assert_allclose(y, [[2, 7], [-14, 1]], rtol=1e-6)

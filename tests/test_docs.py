@@ -1,0 +1,33 @@
+"""The examples in docstrings and in the docs run."""
+
+import doctest
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxkern as jk
+import jaxkern.nnx
+
+ROOT = Path(__file__).parent.parent
+PUBLIC = [getattr(jk, name) for name in jk.__all__ if name != "testing"]
+
+
+@pytest.mark.parametrize(
+    "thing", [*PUBLIC, jk.testing.check, jaxkern.nnx.Mamba], ids=lambda t: t.__name__
+)
+def test_docstring(thing):
+    names = {"jax": jax, "jnp": jnp, "jk": jk, thing.__name__: thing}
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_page(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    with jk.implementation("auto"):
+        exec("\n".join(blocks), {})

@@ -1,0 +1,48 @@
+"""Runs every op's kernels on the tests' ragged sizes under each tool of compute-sanitizer."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+ENVIRONMENT = {
+    # One allocation for each buffer, or an overrun would land inside XLA's pool unseen.
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+    "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
+}
+
+
+def sanitize(tool: str, op: str) -> bool:
+    # initcheck must see every kernel's writes. The other tools need to see only ours.
+    only_ours = [] if tool == "initcheck" else ["--kernel-name", "kernel_substring=jaxkern"]
+    with tempfile.NamedTemporaryFile("r") as log:
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *only_ours]
+        command += ["--report-api-errors", "no", "--log-file", log.name]
+        run = subprocess.run(
+            [*command, sys.executable, str(Path(__file__).parent.parent / "tests/exercise.py"), op],
+            env=os.environ | ENVIRONMENT,
+            capture_output=True,
+            text=True,
+        )
+        findings = log.read().strip().splitlines()
+    summary = [run.stdout.strip(), *findings[-1:]]
+    print(f"{tool:10} {op:15}", *summary, flush=True)
+    if run.returncode:
+        print(*findings[:30], run.stderr[-2000:], sep="\n", flush=True)
+    return run.returncode == 0
+
+
+def main() -> None:
+    from jaxkern import _native
+
+    ops = sys.argv[1:] or _native.OPS
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = [pool.submit(sanitize, tool, op) for op in ops for tool in TOOLS]
+    sys.exit(0 if all(run.result() for run in runs) else 1)
+
+
+if __name__ == "__main__":
+    main()
