@@ -13,8 +13,10 @@ from jaxkern._native import platform_of
 
 _SAMPLES = 7
 _SAMPLE_SECONDS = 0.02  # Long enough to hide the wait at the end of a sample.
-_DISPATCH_SECONDS = 100e-6  # Under this, Python's dispatch may be what is timed.
-_CHAIN = 16
+# Starting a program takes up to 0.1 ms of the host and 0.02 ms of a GPU, which would show here.
+_SHORT_SECONDS = 500e-6
+_CHAIN = 16  # Calls in a row in one program.
+_LOOPS = 32  # Of such a chain, if even that is short.
 
 
 @jax.tree_util.register_dataclass
@@ -36,8 +38,8 @@ class Measurement:
 def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
     """Compiles `fn(*args)` with `jax.jit` and times calls that follow each other closely.
 
-    Compilation and transfers are not timed. A call so short that dispatch would hide it is timed
-    inside one program that repeats it.
+    Compilation and transfers are not timed. On an accelerator, a call under 0.5 ms is also timed
+    inside one program that repeats it, where dispatch does not add to it.
 
     >>> jk.benchmark(jk.rms_norm, jnp.ones((64, 64))).seconds > 0
     True
@@ -46,8 +48,10 @@ def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
     compiled = (fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)).lower(*args).compile()
     moved = size_in_bytes((args, compiled(*args)))
     seconds = _seconds_per_call(compiled, args)
-    if seconds < _DISPATCH_SECONDS:
-        seconds = min(seconds, _seconds_per_call(jax.jit(_chained(fn)), args) / _CHAIN)
+    for loops in (1, _LOOPS) if _is_accelerated(args) else ():
+        if seconds * (_CHAIN if loops > 1 else 1) < _SHORT_SECONDS:
+            repeated = jax.jit(_repeated(fn, loops))
+            seconds = min(seconds, _seconds_per_call(repeated, args) / (loops * _CHAIN))
     memory = compiled.memory_analysis()
     return Measurement(seconds, memory.temp_size_in_bytes if memory else 0, moved / seconds)
 
@@ -56,21 +60,28 @@ def size_in_bytes(tree: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def _chained(fn: Callable[..., Any]) -> Callable[..., list[Any]]:
-    def chain(*args: Any) -> list[Any]:
+def _is_accelerated(args: tuple[Any, ...]) -> bool:
+    return platform_of(jax.tree.leaves(args)) != "cpu"
+
+
+def _repeated(fn: Callable[..., Any], loops: int) -> Callable[..., list[Any]]:
+    def chain(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any]]:
         results = []
         for _ in range(_CHAIN):
             # The barrier keeps XLA from merging the calls, or running them side by side.
             args, result = lax.optimization_barrier((args, fn(*args)))
             results.append(result)
-        return results
+        return args, results
 
-    return chain
+    def loop(*args: Any) -> list[Any]:
+        return lax.fori_loop(0, loops - 1, lambda _, state: chain(state[0]), chain(args))[1]
+
+    return loop
 
 
 def _seconds_per_call(compiled: Callable[..., Any], args: tuple[Any, ...]) -> float:
     # On a CPU, each queued call would get fresh memory, and page faults would be what is timed.
-    wait = jax.block_until_ready if platform_of(jax.tree.leaves(args)) == "cpu" else id
+    wait = id if _is_accelerated(args) else jax.block_until_ready
 
     def sample(calls: int) -> float:
         start = time.perf_counter()

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import compiled_text, kernel_calls
 
 import jaxkern as jk
+from jaxkern import _measure
 from jaxkern.__main__ import main
 from jaxkern._bench import runner
 from jaxkern._bench.workload import Workload
@@ -72,6 +74,11 @@ def test_benchmark_counts_arguments_results_and_scratch():
     seconds, scratch_bytes, bytes_per_second = dataclasses.astuple(jk.benchmark(f, big))
     assert seconds * bytes_per_second == pytest.approx(2 * big.nbytes)
     assert scratch_bytes >= 256 * 256 * 4
+
+
+def test_a_repeated_call_is_neither_merged_nor_dropped():
+    hlo = compiled_text(_measure._repeated(jk.rms_norm, 3), x)
+    assert kernel_calls(hlo) == {"rms_norm_fwd": 2 * _measure._CHAIN}  # Before the loop, and in it.
 
 
 def test_info_says_what_will_run(capsys):

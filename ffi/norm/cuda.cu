@@ -1,7 +1,6 @@
 #include "norm/kernels.cuh"
 #include "norm/read.h"
 #include "support/handler.h"
-#include "support/knob.h"
 #include "support/launch.cuh"
 #include "support/partial_sums.cuh"
 
@@ -10,7 +9,7 @@ namespace {
 
 // What a thread holds of a row: as much as leaves the gradient's column sums room in registers.
 constexpr int kHeldPacks = 4;
-// The threads that interleave on unaligned rows that are too narrow for a warp.
+// The smallest team whose loads still fill the sectors that they touch.
 constexpr int64_t kNarrowTeam = 4;
 
 template <class T>
@@ -31,16 +30,17 @@ void dispatch_share(const Norm<T>& p, Body body) {
   constexpr int kMostHeld = kPass == Pass::kValue ? kHeldPacks : kHeldPacks * sizeof(T) / 2;
 
   const int64_t packs = ceil_div(p.width, kPack), threads = ceil_div(packs, kHeldPacks);
-  const auto use = [&]<int kHeld, int kSpread>(int64_t team) {
+  const auto use = [&]<int kHeld, int kSpread, bool kWholeLines = true>(int64_t team) {
     const dim3 block = team_block(std::max<int64_t>(team, kSpread), kMostThreads, kSmallBlock);
-    body.template operator()<Share<kPack, kHeld, kSpread>>(block);
+    body.template operator()<Share<kPack, kHeld, kSpread, kWholeLines>>(block);
   };
   if constexpr (!std::is_same_v<T, double>) {  // Rare enough to get only the general kernel.
     const bool is_packed = is_packable(p);
-    if (is_packed && threads <= kMostThreads) {
-      return use.template operator()<kHeldPacks, 1>(
-          std::max(threads, std::min(packs, kNarrowTeam)));
+    if (is_packed && threads <= kNarrowTeam) {
+      return use.template operator()<kHeldPacks, 1, false>(std::min(packs, kNarrowTeam));
     }
+    if (is_packed && threads <= kMostThreads)
+      return use.template operator()<kHeldPacks, 1>(threads);
     if (threads <= 2 * kNarrowTeam)
       return use.template operator()<kHeldPacks, kNarrowTeam>(threads);
     if (threads <= kMostThreads) return use.template operator()<kHeldPacks, kWarp>(threads);
@@ -77,17 +77,12 @@ template <bool kCentered>
 void gradient(const Call& call, cudaStream_t stream) {
   dispatch_float(call.dtype("x"), [&]<class T>() {
     Norm<T> p = read_norm<T>(call, Pass::kGradient);
-    p.prefetch = knob("K_PREFETCH", 1);
     split_rows(p, call, 1);  // Finds the workspace, whose alignment decides the layout too.
     dispatch_share<Pass::kGradient>(p, [&]<class Share>(dim3 block) {
       const auto kernel = norm_gradient_kernel<T, kCentered, Share>;
       const size_t shared_bytes = block.x * Weights<T, Share>::kBytesPerThread;
-      const int64_t one_wave = std::max<int64_t>(
-          std::min<int64_t>(
-              resident_blocks(kernel, block, shared_bytes),
-              multiprocessors() * std::max<int>(knob("K_CAP", 512) / (block.x * block.y), 1)) /
-              p.batch.groups,
-          1);
+      const int64_t resident = resident_blocks(kernel, block, shared_bytes);
+      const int64_t one_wave = std::max<int64_t>(resident / p.batch.groups, 1);
       const int parts = split_rows(p, call, std::min(one_wave, ceil_div(p.batch.items, block.y)));
       launch(kernel, {p.batch.groups * parts, block, shared_bytes}, stream, p, parts);
     });

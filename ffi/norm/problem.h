@@ -19,7 +19,6 @@ template <class T>
 struct Norm {
   Batch batch;
   int width;
-  int prefetch;
   Wide<T> eps, inverse_width;
   Items<const T> x;
   Parameter<T> weight, bias;

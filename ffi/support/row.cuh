@@ -76,9 +76,11 @@ __device__ inline int64_t team_index() { return int64_t{blockIdx.x} * blockDim.y
 // any width is read again on each pass. A pack's elements are kSpread apart: 1 moves it with one
 // instruction, but needs aligned rows of whole packs. Otherwise kSpread threads interleave their
 // packs, so that single elements are still coalesced.
-template <int kPackSize, int kHeldPacks, int kSpreadSize = 1>
+// Hints to the caches help only if a team's loads cover whole lines.
+template <int kPackSize, int kHeldPacks, int kSpreadSize = 1, bool kCoversLines = true>
 struct Share {
   static constexpr int kPack = kPackSize, kHeld = kHeldPacks, kSpread = kSpreadSize;
+  static constexpr bool kWholeLines = kCoversLines;
   static constexpr int kSlots = kHeld ? kHeld : 1;
 
   int width;
@@ -110,7 +112,7 @@ struct Share {
   template <class T>
   __device__ Pack<T, kPack> read(const T* row, int column) const {
     if constexpr (kSpread == 1)
-      return load<kPack, kHeld ? Reuse::kNone : Reuse::kLikely>(row + column);
+      return load < kPack, kHeld && kWholeLines ? Reuse::kNone : Reuse::kLikely > (row + column);
     const T* first = pinned(row + column);
     Values<T, kPack> elements = {};
 #pragma unroll

@@ -134,7 +134,7 @@ def _unsupported(dtype: np.dtype, sizes: Sizes) -> str | None:
 
 
 def _slow(sizes: Sizes) -> str | None:
-    return "XLA fuses a single step with its state's update" if sizes["t"] == 1 else None
+    return "XLA fuses a single step with its neighbours" if sizes["t"] == 1 else None
 
 
 _CAUSAL_CONV1D = Op(

@@ -159,6 +159,10 @@ def _unsupported(dtype: np.dtype, sizes: Sizes) -> str | None:
     return "there is no kernel for float64" if dtype == np.float64 else None
 
 
+def _slow(sizes: Sizes) -> str | None:
+    return "XLA fuses a single step with its neighbours" if sizes["t"] == 1 else None
+
+
 _SELECTIVE_SCAN = Op(
     "selective_scan",
     Signature(
@@ -172,4 +176,5 @@ _SELECTIVE_SCAN = Op(
     Handlers(),
     derived_sizes=lambda sizes: {"tiles": -(-sizes["t"] // _TILE_STEPS)},
     unsupported=_unsupported,
+    slow=_slow,
 )
