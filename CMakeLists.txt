@@ -28,7 +28,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS ffi/*/*.cc)
 nanobind_add_module(_ffi STABLE_ABI NOMINSIZE ffi/module.cc ${cpu_sources})
-target_include_directories(_ffi PRIVATE ffi)
+target_include_directories(_ffi PRIVATE ffi jaxkern/_authoring/include)
+target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_ffi SYSTEM PRIVATE "${jaxlib_dir}/include")
 # The two math flags let loops with selects and square roots vectorise; no result changes.
 target_compile_options(_ffi PRIVATE

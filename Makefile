@@ -10,7 +10,7 @@ GPU_REQUIREMENTS := $(shell $(PYTHON) tools/cuda_toolchain.py requirements)
 export JAXKERN_CUDA ?= $(if $(GPU_REQUIREMENTS),AUTO,OFF)
 
 BUILD_INPUTS := CMakeLists.txt pyproject.toml $(wildcard tools/*.py ffi/* ffi/*/*)
-NATIVE_SOURCES := $(wildcard ffi/*.cc ffi/*/*)
+NATIVE_SOURCES := $(shell find ffi jaxkern examples tests -name '*.cc' -o -name '*.cu*' -o -name '*.h')
 BUILT := $(VENV)/.built-$(JAXKERN_CUDA)
 # Each worker has its own JAX, which takes about a gigabyte.
 TEST_WORKERS ?= auto --maxprocesses 8

@@ -1,6 +1,9 @@
 """CUDA kernels for JAX that work under every transform."""
 
 from jaxkern import testing
+from jaxkern._authoring.compiler import CompileError
+from jaxkern._authoring.elementwise import elementwise
+from jaxkern._authoring.module import Module, cdiv
 from jaxkern._measure import benchmark
 from jaxkern._ops.causal_conv1d import causal_conv1d
 from jaxkern._ops.cross_entropy import cross_entropy
@@ -13,9 +16,13 @@ from jaxkern._primitive.setting import implementation
 __version__ = "0.1.0"
 
 __all__ = [
+    "CompileError",
+    "Module",
     "benchmark",
     "causal_conv1d",
+    "cdiv",
     "cross_entropy",
+    "elementwise",
     "explain",
     "implementation",
     "layer_norm",

@@ -47,11 +47,11 @@ def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
     args = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), args)
     compiled = (fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)).lower(*args).compile()
     moved = size_in_bytes((args, compiled(*args)))
-    seconds = _seconds_per_call(compiled, args)
+    seconds = seconds_per_call(compiled, args)
     for loops in (1, _LOOPS) if _is_accelerated(args) else ():
         if seconds * (_CHAIN if loops > 1 else 1) < _SHORT_SECONDS:
             repeated = jax.jit(_repeated(fn, loops))
-            seconds = min(seconds, _seconds_per_call(repeated, args) / (loops * _CHAIN))
+            seconds = min(seconds, seconds_per_call(repeated, args) / (loops * _CHAIN))
     memory = compiled.memory_analysis()
     return Measurement(seconds, memory.temp_size_in_bytes if memory else 0, moved / seconds)
 
@@ -79,7 +79,7 @@ def _repeated(fn: Callable[..., Any], loops: int) -> Callable[..., list[Any]]:
     return loop
 
 
-def _seconds_per_call(compiled: Callable[..., Any], args: tuple[Any, ...]) -> float:
+def seconds_per_call(compiled: Callable[..., Any], args: tuple[Any, ...]) -> float:
     # On a CPU, each queued call would get fresh memory, and page faults would be what is timed.
     wait = id if _is_accelerated(args) else jax.block_until_ready
 

@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 # Set before JAX starts: four CPU devices for the sharding tests, and a GPU that workers can share.
 os.environ["XLA_FLAGS"] = " ".join(
@@ -10,6 +13,9 @@ os.environ["XLA_FLAGS"] = " ".join(
 )
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.pop("JAXKERN_IMPLEMENTATION", None)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers share one fresh cache of kernels.
+    os.environ["JAXKERN_CACHE_DIR"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["JAXKERN_CACHE_DIR"])
 
 import hypothesis
 import jax

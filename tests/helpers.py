@@ -6,12 +6,14 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 from jaxkern._checks.compare import assert_close, in_float64, tolerance_for, widened
 from jaxkern._checks.transforms import pullback, pushforward
 
 ON_GPU = jax.default_backend() == "gpu"
 PASSES = ("fwd", "jvp", "vjp")
+needs_nvrtc = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
 
 
 def compiled_text(fn, *args):

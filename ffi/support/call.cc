@@ -23,12 +23,11 @@ std::string describe(DType dtype, std::span<const int64_t> shape) {
 
 }  // namespace
 
-Call::Call(std::vector<Array> operands, std::vector<Array> results, Options options)
-    : operands_(std::move(operands)), results_(std::move(results)), options_(std::move(options)) {
-  if (operands_.empty()) throw std::invalid_argument("got no operands");
-  if (operands_[0].shape.size() < 2) reject(operands_[0], "[groups, items, ...]");
-  batch_ = {1, operands_[0].shape[1]};
-  for (const Array& array : operands_) {
+Call::Call(RawCall raw) : raw_(std::move(raw)) {
+  if (raw_.operands.empty()) throw std::invalid_argument("got no operands");
+  if (raw_.operands[0].shape.size() < 2) reject(raw_.operands[0], "[groups, items, ...]");
+  batch_ = {1, raw_.operands[0].shape[1]};
+  for (const Array& array : raw_.operands) {
     if (array.shape.empty() || std::ranges::count(array.shape, 0)) {
       reject(array, "a leading axis of groups and no empty axis");
     }
@@ -36,19 +35,12 @@ Call::Call(std::vector<Array> operands, std::vector<Array> results, Options opti
   }
 }
 
-double Call::option(std::string_view name) const {
-  for (const auto& [key, value] : options_) {
-    if (key == name) return value;
-  }
-  throw std::invalid_argument("the float64 attribute " + std::string(name) + " is missing");
-}
-
 DType Call::dtype(std::string_view operand) const {
-  return find(operands_, operand, kRequired)->dtype;
+  return find(raw_.operands, operand, kRequired)->dtype;
 }
 
 int Call::size(std::string_view operand, int axis) const {
-  const Array& array = *find(operands_, operand, kRequired);
+  const Array& array = *find(raw_.operands, operand, kRequired);
   if (std::ssize(array.shape) <= -axis) reject(array, "more axes");
   const int64_t length = array.shape.end()[axis];
   if (length > kLongestAxis) reject(array, "no core axis longer than 2^30");
@@ -80,7 +72,7 @@ Items<void> Call::check(const Array* array, DType dtype, Core core, Layout layou
 }
 
 const Array& Call::checked_workspace(DType dtype, int64_t least) const {
-  const Array& array = *find(results_, "workspace", kRequired);
+  const Array& array = *find(raw_.results, "workspace", kRequired);
   if (array.dtype != dtype || array.shape.size() != 1 || array.shape[0] < least) {
     reject(array, "at least " + describe(dtype, {&least, 1}));
   }

@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "support/batch.h"
@@ -59,17 +60,35 @@ struct Array {
   DType dtype;
   void* data;
   std::span<const int64_t> shape;
+  size_t bytes;
+};
+
+// What XLA passed, with no layout assumed.
+struct RawCall {
+  using Integers = std::span<const int64_t>;
+  using Attribute = std::variant<double, std::string_view, Integers>;
+
+  std::vector<Array> operands, results;
+  std::vector<std::pair<std::string_view, Attribute>> attributes;
+
+  template <class Value>
+  Value attribute(std::string_view name) const {
+    for (const auto& [key, value] : attributes) {
+      if (key == name && std::holds_alternative<Value>(value)) return std::get<Value>(value);
+    }
+    throw std::invalid_argument("the attribute " + std::string(name) +
+                                " is missing, or has another type");
+  }
 };
 
 class Call {
  public:
   using Core = std::initializer_list<int64_t>;
-  using Options = std::vector<std::pair<std::string_view, double>>;
 
-  Call(std::vector<Array> operands, std::vector<Array> results, Options options);
+  Call(RawCall raw);  // Implicit, so that a handler may take either.
 
   Batch batch() const { return batch_; }
-  double option(std::string_view name) const;
+  double option(std::string_view name) const { return raw_.attribute<double>(name); }
   DType dtype(std::string_view operand) const;
   // The length of an operand's axis, counted back from -1. It fits an int with room to step past.
   int size(std::string_view operand, int axis) const;
@@ -77,13 +96,14 @@ class Call {
   // [groups or 1, items, core...]
   template <class T>
   Items<const T> input(std::string_view name, Core core, Need need = kRequired) const {
-    return view<const T>(find(operands_, name, need), core, {.per_item = true, .may_repeat = true});
+    return view<const T>(find(raw_.operands, name, need), core,
+                         {.per_item = true, .may_repeat = true});
   }
 
   // [groups or 1, core...], as T or Wide<T>
   template <class T>
   Parameter<T> parameter(std::string_view name, Core core, Need need = kOptional) const {
-    const Array* array = find(operands_, name, need);
+    const Array* array = find(raw_.operands, name, need);
     const bool is_wide = array && array->dtype == kDType<Wide<T>>;
     const Items<void> found = check(array, is_wide ? kDType<Wide<T>> : kDType<T>, core,
                                     {.per_item = false, .may_repeat = true});
@@ -93,13 +113,13 @@ class Call {
   // [groups, items, core...]
   template <class T>
   Items<T> output(std::string_view name, Core core, Need need = kRequired) const {
-    return view<T>(find(results_, name, need), core, {.per_item = true, .may_repeat = false});
+    return view<T>(find(raw_.results, name, need), core, {.per_item = true, .may_repeat = false});
   }
 
   // [groups, core...], summed over each group's items
   template <class T>
   T* parameter_gradient(std::string_view name, Core core) const {
-    const Array* array = find(results_, name, kOptional);
+    const Array* array = find(raw_.results, name, kOptional);
     return view<T>(array, core, {.per_item = false, .may_repeat = false}).data;
   }
 
@@ -126,8 +146,7 @@ class Call {
     return {static_cast<T*>(found.data), found.group_stride, found.item_stride};
   }
 
-  std::vector<Array> operands_, results_;
-  Options options_;
+  RawCall raw_;
   Batch batch_;
 };
 

@@ -36,7 +36,7 @@ std::vector<Array> name_arrays(const ffi::Dictionary& attributes, const std::str
   const auto listed = attributes.get<std::string_view>(key);
   if (listed.has_error()) throw std::invalid_argument("the attribute " + key + " is missing");
   std::string_view names = listed.value();
-  if (static_cast<size_t>(std::ranges::count(names, ' ')) + 1 != count) {
+  if (static_cast<size_t>(std::ranges::count(names, ' ')) + !names.empty() != count) {
     throw std::invalid_argument("got " + std::to_string(count) + " " + key + " for the names '" +
                                 std::string(names) + "'");
   }
@@ -49,23 +49,30 @@ std::vector<Array> name_arrays(const ffi::Dictionary& attributes, const std::str
     arrays.push_back({name,
                       to_dtype(buffer.element_type()),
                       buffer.untyped_data(),
-                      {buffer.dimensions().begin(), buffer.dimensions().size()}});
+                      {buffer.dimensions().begin(), buffer.dimensions().size()},
+                      buffer.size_bytes()});
   }
   return arrays;
 }
 
-Call read_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
-               const ffi::Dictionary& attributes) {
-  Call::Options options;
+RawCall read_call(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  const ffi::Dictionary& attributes) {
+  using Integers = ffi::Span<const int64_t>;
+  RawCall call{name_arrays(attributes, "operands", operands.size(),
+                           [&](size_t i) { return *operands.get<ffi::AnyBuffer>(i); }),
+               name_arrays(attributes, "results", results.size(),
+                           [&](size_t i) { return **results.get<ffi::AnyBuffer>(i); }),
+               {}};
   for (const std::string_view name : attributes) {
-    if (attributes.contains<double>(name))
-      options.emplace_back(name, *attributes.get<double>(name));
+    if (attributes.contains<double>(name)) {
+      call.attributes.emplace_back(name, *attributes.get<double>(name));
+    } else if (attributes.contains<std::string_view>(name)) {
+      call.attributes.emplace_back(name, *attributes.get<std::string_view>(name));
+    } else if (const auto found = attributes.get<Integers>(name); found.has_value()) {
+      call.attributes.emplace_back(name, RawCall::Integers(found->begin(), found->size()));
+    }
   }
-  return Call(name_arrays(attributes, "operands", operands.size(),
-                          [&](size_t i) { return *operands.get<ffi::AnyBuffer>(i); }),
-              name_arrays(attributes, "results", results.size(),
-                          [&](size_t i) { return **results.get<ffi::AnyBuffer>(i); }),
-              std::move(options));
+  return call;
 }
 
 ffi::Error to_error(const char* target, const std::exception& error) {

@@ -13,8 +13,8 @@ struct CUstream_st;
 namespace jaxkern {
 
 // A CPU handler describes the work; a CUDA handler enqueues it. Either reports errors by throwing.
-using CpuHandler = Job (*)(const Call&);
-using CudaHandler = void (*)(const Call&, CUstream_st*);
+using CpuHandler = std::function<Job(RawCall)>;
+using CudaHandler = std::function<void(RawCall, CUstream_st*)>;
 
 // How many wide elements of scratch a call needs. Python asks while it lowers the call.
 using WorkspaceSize = int64_t (*)(const Sizes&);
@@ -39,7 +39,7 @@ struct Registration {
       const char* name, WorkspaceSize workspace = [](const Sizes&) { return int64_t{0}; }) {
     // Never freed: XLA's threads may outlive static destructors.
     static const BoundHandler* bound = new BoundHandler(bind_handler(name, kHandler));
-    targets().push_back({std::is_same_v<decltype(kHandler), CpuHandler> ? "cpu" : "cuda", name,
+    targets().push_back({std::is_invocable_v<decltype(kHandler), RawCall> ? "cpu" : "cuda", name,
                          [](XLA_FFI_CallFrame* frame) { return (*bound)(frame); }, workspace});
   }
 };

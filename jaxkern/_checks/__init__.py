@@ -9,6 +9,10 @@ import numpy as np
 
 from jaxkern._checks.compare import assert_close, in_float64, tolerance_for
 from jaxkern._checks.transforms import TRANSFORMS, is_inexact
+from jaxkern._native import platform_of
+from jaxkern._primitive import setting
+
+_IN_BOTH_ORDERS = ("eager", "jit", "jvp", "grad")  # Between them they run every kernel.
 
 
 def check(
@@ -17,10 +21,13 @@ def check(
     reference: Callable[..., Any],
     tolerance: float | None = None,
     transforms: Iterable[str] | None = None,
+    deterministic: bool = True,
 ) -> None:
     """Checks that `op(*args)` behaves as `reference(*args)` does in float64, however transformed.
 
     It also checks that results repeat bit for bit, and that the arguments are left intact.
+    On a CPU, users' kernels run between guards and with their threads in both orders, which shows
+    most writes out of bounds, outputs left unwritten and missing barriers.
 
     Args:
       op: a function of arrays.
@@ -32,6 +39,7 @@ def check(
         "nested_vmap", "jvp", "grad", "linearize", "vmap_of_grad", "grad_of_vmap", "vmap_of_jvp",
         "hessian", "grad_of_jvp", "grad_of_grad", "checkpoint", "scan", "cond", "shard_map" and
         "sharded". The last two use every local device.
+      deterministic: whether results must repeat. Atomic sums of floats on a GPU do not.
 
     Raises:
       AssertionError: naming the transform, the result and the element that disagree.
@@ -54,20 +62,40 @@ def check(
         transform = TRANSFORMS[name]
         if transform.order and not any(map(is_inexact, arrays)):
             continue
-        run = transform.apply(op)
-        if name != "eager":
-            run = jax.jit(run)
-        try:
-            actual, again = jax.device_get([run(*arrays), run(*arrays)])
-        except Exception as error:
-            raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
+        run = transform.apply(op) if name == "eager" else jax.jit(transform.apply(op))
+        actual, again = (_outcome(name, "forward", run, arrays) for _ in range(2))
         expected = in_float64((transform.meaning or transform.apply)(reference), *before)
         # Each order passes through one more rounded intermediate.
-        assert_close(actual, expected, tolerance * 3 ** max(transform.order - 1, 0), name)
-        if not _same_bits(actual, again):
-            raise AssertionError(f"{name}: two runs on the same arguments gave different bits")
+        allowed = tolerance * 3 ** max(transform.order - 1, 0)
+        if name in _IN_BOTH_ORDERS and _is_emulated(run, arrays):
+            _compare_orders(name, actual, _outcome(name, "reversed", run, arrays), allowed)
+        assert_close(actual, expected, allowed, name)
+        if deterministic and not _same_bits(actual, again):
+            raise AssertionError(
+                f"{name}: two runs on the same arguments gave different bits; if atomics explain "
+                "that, pass deterministic=False"
+            )
         if not _same_bits(arrays, before):
             raise AssertionError(f"{name}: an argument was overwritten")
+
+
+def _outcome(name: str, order: str, run: Callable[..., Any], arrays: list[jax.Array]) -> Any:
+    try:
+        with setting.checking(order):
+            return jax.device_get(run(*arrays))
+    except Exception as error:
+        raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
+
+
+def _is_emulated(run: Callable[..., Any], arrays: list[jax.Array]) -> bool:
+    with setting.checking("forward"):
+        lowered = (run if isinstance(run, jax.stages.Wrapped) else jax.jit(run)).lower(*arrays)
+    return platform_of(arrays) == "cpu" and "@jaxkern_kernel_fwd" in lowered.as_text()
+
+
+def _compare_orders(name: str, forward: Any, backward: Any, tolerance: float) -> None:
+    context = f"{name}: the order of threads matters, so a barrier may be missing. Reversed"
+    assert_close(backward, forward, 2 * tolerance, context)
 
 
 def _same_bits(a: Any, b: Any) -> bool:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._ops import arguments, segments
-from jaxkern._primitive import Handlers, Op, Signature, apply, wide
+from jaxkern._ops import segments
+from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 from jaxkern._primitive.sharding import unsharded_along
 

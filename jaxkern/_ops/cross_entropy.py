@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops import arguments
-from jaxkern._primitive import Handlers, Op, Signature, apply, wide
+from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 
 # What the kernels get in place of `ignore_index`, and of any other label that is no class.

@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops import arguments
-from jaxkern._primitive import Handlers, Op, Signature, apply, wide
+from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 
 

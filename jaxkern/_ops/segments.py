@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._ops import arguments
+from jaxkern._primitive import arguments
 from jaxkern._primitive.sharding import unsharded_along
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops import arguments, segments
-from jaxkern._primitive import Handlers, Op, Signature, apply, wide
+from jaxkern._ops import segments
+from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 
 

@@ -32,11 +32,10 @@ def _apply(
         for slot, rank in zip(slots, ranks, strict=True)
     ]
     results = tuple(Result(s, s.resolve_dtype(operands[0].dtype)) for s in op.signature.outputs)
-    choice = setting.chosen.value
-    call = Call(op, options, slots, results, needs_kernel=choice == "kernel")
+    call = Call(op, options, slots, results, setting.chosen.value)
     operands = sharding.align(operands)
 
-    declined = _reason_for_plain_jax(call, operands, choice)
+    declined = _reason_for_plain_jax(call, operands)
     if declined and call.needs_kernel and not setting.explaining.value:
         raise call.refusal(declined)
     if declined and not setting.explaining.value:
@@ -44,9 +43,9 @@ def _apply(
     return rules.bind(dataclasses.replace(call, declined=declined), *operands)
 
 
-def _reason_for_plain_jax(call: Call, operands: Sequence[jax.Array], choice: str) -> str | None:
+def _reason_for_plain_jax(call: Call, operands: Sequence[jax.Array]) -> str | None:
     """What can be told while tracing. The platform is known only when the call is lowered."""
-    if choice == "reference":
+    if call.choice == "reference":
         return "the implementation is 'reference'"
     if any(jax.export.is_symbolic_dim(size) for x in operands for size in x.shape):
         return "a shape is symbolic"
@@ -54,6 +53,6 @@ def _reason_for_plain_jax(call: Call, operands: Sequence[jax.Array], choice: str
     if max(sizes.values(), default=0) > _LONGEST_AXIS:
         return f"an axis is longer than {_LONGEST_AXIS}"
     reason = call.op.unsupported(operands[0].dtype, sizes)
-    if choice == "auto":
+    if not call.needs_kernel:
         return reason or call.op.slow(sizes) or sharding.would_gather(operands)
     return reason

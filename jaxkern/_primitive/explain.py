@@ -1,7 +1,8 @@
 """Says what each jaxkern call in a function runs."""
 
 import collections
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ from jax.extend.core import subjaxprs
 from jax.interpreters import partial_eval
 
 from jaxkern import _native
-from jaxkern._primitive import rules, setting
+from jaxkern._primitive import plain, rules, setting
+from jaxkern._primitive.op import Call
 
 _PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "gradient"}
 
@@ -32,28 +34,37 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
         return fn(*args, **kwargs)
 
     with setting.explaining(True):
-        jaxpr = jax.make_jaxpr(call_with)(traced).jaxpr
-    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    lines = collections.Counter(_describe(live, _native.platform_of(leaves)))
+        lines = collections.Counter(describe(call_with, [traced], _native.platform_of(leaves)))
     text = "\n".join(line if n == 1 else f"{line} ({n} calls)" for line, n in lines.items())
     return text or "no jaxkern calls"
 
 
-def _describe(jaxpr: Any, platform: str) -> Iterator[str]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive not in rules.PRIMITIVES.values():
-            continue
-        call, avals = eqn.params["call"], [operand.aval for operand in eqn.invars]
-        obstacle = call.obstacle(platform)
-        if obstacle and call.needs_kernel:
-            outcome = f"raises, because {obstacle}"
-        elif obstacle:
-            outcome = f"plain JAX, because {obstacle}"
-        elif any(aval.size == 0 for aval in avals):
-            outcome = "plain JAX, because an operand is empty"
-        else:
-            outcome = f"{call.target} on {platform}"
+def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iterator[str]:
+    """A line for each call that `fn(*args)` needs. Like lowering, it raises if one has no rule."""
+    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    for call, avals in _calls_in(live):
+        rule = call.rule(platform)
+        outcome = f"by {rule.name}" if rule else _outcome(call, platform, avals)
         shape = ",".join(map(str, avals[0].shape))
         yield f"{call.op.name} {_PASSES[call.kind]} {avals[0].dtype}[{shape}]: {outcome}"
+        if rule:
+            types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+            inner = describe(partial(plain.evaluate, call, rule=rule), types, platform)
+            yield from (f"  {line}" for line in inner)
+
+
+def _calls_in(jaxpr: Any) -> Iterator[tuple[Call, list[Any]]]:
+    for eqn in jaxpr.eqns:
+        if eqn.primitive in rules.PRIMITIVES.values():
+            yield eqn.params["call"], [operand.aval for operand in eqn.invars]
     for inner in subjaxprs(jaxpr):
-        yield from _describe(inner, platform)
+        yield from _calls_in(inner)
+
+
+def _outcome(call: Call, platform: str, avals: Sequence[Any]) -> str:
+    if obstacle := call.obstacle(platform, avals):
+        return f"{'raises' if call.needs_kernel else 'plain JAX'}, because {obstacle}"
+    if not call.op.kernels.takes_empty_operands and any(aval.size == 0 for aval in avals):
+        return "plain JAX, because an operand is empty"
+    return f"{call.target} on {platform}"

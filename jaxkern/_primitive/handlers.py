@@ -7,18 +7,20 @@ in attributes, so one that is absent, zero or unwanted is simply left out.
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _native
-from jaxkern._primitive.op import Call, Result
+from jaxkern._primitive.op import Call, Kernels, OnDevice, Result
 from jaxkern._primitive.signature import Slot, wide
 
 
-class Handlers:
-    """The `Kernels` of a built-in op.
+class Handlers(Kernels):
+    """The kernels of a built-in op.
 
     Args:
       merged: a name, and the last core axes of every array, which handlers take as that one axis.
@@ -27,10 +29,13 @@ class Handlers:
     def __init__(self, merged: tuple[str, Sequence[str]] | None = None) -> None:
         self._merged = merged
 
-    def obstacle(self, call: Call, platform: str) -> str | None:
+    def obstacle(self, call: Call, platform: str, avals: Sequence[Any]) -> str | None:
         return _native.obstacle(call.target, platform)
 
-    def run(self, call: Call, platform: str, *operands: jax.Array) -> Sequence[jax.Array]:
+    def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
+        return partial(self._run, call, platform)
+
+    def _run(self, call: Call, platform: str, *operands: jax.Array) -> Sequence[jax.Array]:
         batch, sizes = call.batch_shape(operands), call.sizes(operands)
         split = _first_item_axis(call, operands)
         groups, items = batch[:split], batch[split:]

@@ -1,9 +1,10 @@
 """An op as it is declared, and one call of it as the primitives see it."""
 
+import abc
 import dataclasses
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,43 @@ from jaxkern._primitive.signature import Signature, Slot
 
 Sizes = Mapping[str, int]
 Pass = Literal["fwd", "jvp", "vjp"]
+Named = Mapping[str, jax.Array]
+# From one device's operands to its results. They may be wider than asked for, and their sums may
+# be left to do.
+OnDevice = Callable[..., Sequence[jax.Array]]
 
 
-class Kernels(Protocol):
-    """Runs an op's three passes on one device."""
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A derivative pass of one item, written in JAX.
 
-    def obstacle(self, call: "Call", platform: str) -> str | None:
+    `apply` maps the inputs and the directions to the results, each under its primal's name.
+    """
+
+    name: str
+    apply: Callable[[Named, Named], Named]
+
+
+class Kernels(abc.ABC):
+    """Runs an op's three passes. `avals` are the operands' types, before they are divided."""
+
+    takes_empty_operands = False
+
+    @abc.abstractmethod
+    def obstacle(self, call: "Call", platform: str, avals: Sequence[Any]) -> str | None:
         """Why `call` cannot run on `platform`, if it cannot."""
 
-    def run(self, call: "Call", platform: str, *operands: jax.Array) -> Sequence[jax.Array]:
-        """The results. They may be wider than asked for, and their sums may be left to do."""
+    @abc.abstractmethod
+    def runner(self, call: "Call", platform: str, avals: Sequence[Any]) -> OnDevice:
+        """What each device runs."""
+
+    def rule(self, call: "Call", platform: str) -> Rule | None:
+        """What runs in place of a derivative kernel, if anything does."""
+        return None
+
+    def higher_rule(self, call: "Call", platform: str, avals: Sequence[Any]) -> Rule | None:
+        """What higher orders differentiate in place of the definition, if anything."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,19 +59,24 @@ class Op:
 
     Attributes:
       definition: the op on one item in plain JAX, called with inputs and options by name. It is
-        the specification, the fallback, and the source of higher derivatives.
+        the specification, the fallback, and the source of higher derivatives. A user's op may
+        have none.
       derived_sizes: the sizes that no input has.
       unsupported: why no kernel takes this dtype and these sizes, if none does.
       slow: why plain JAX is faster at these sizes, if it is.
+      family: the name in its XLA targets, if that is not its own.
+      source_digest: tells apart ops of one name.
     """
 
     name: str
     signature: Signature
-    definition: Callable[..., Any]
+    definition: Callable[..., Any] | None
     kernels: Kernels
     derived_sizes: Callable[[Sizes], Sizes] = lambda sizes: {}
     unsupported: Callable[[np.dtype, Sizes], str | None] = lambda dtype, sizes: None
     slow: Callable[[Sizes], str | None] = lambda sizes: None
+    family: str = ""
+    source_digest: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +99,7 @@ class Call:
     options: tuple[tuple[str, Any], ...]
     inputs: tuple[Slot, ...]
     results: tuple[Result, ...]
-    needs_kernel: bool = False
+    choice: str = "auto"  # The implementation when the op was called.
     declined: str | None = None  # Why plain JAX was chosen. Only `explain` binds such a call.
     kind: Pass = "fwd"
     saved: tuple[Slot, ...] = ()
@@ -77,22 +110,31 @@ class Call:
 
     @property
     def target(self) -> str:
-        return f"jaxkern_{self.op.name}_{self.kind}"
+        return f"jaxkern_{self.op.family or self.op.name}_{self.kind}"
 
     @property
     def fingerprint(self) -> str:
         """The same in every process for calls that compute the same, and only for them."""
-        described = repr((self.options, self.operands, self.results))
+        described = repr((self.op.source_digest, self.options, self.operands, self.results))
         return f"{self.op.name}:{self.kind}:{hashlib.sha256(described.encode()).hexdigest()[:16]}"
 
     @property
     def operands(self) -> tuple[Slot, ...]:
         return self.inputs + self.saved + self.directions
 
-    def obstacle(self, platform: str) -> str | None:
-        return self.declined or self.op.kernels.obstacle(self, platform)
+    @property
+    def needs_kernel(self) -> bool:
+        return self.choice == "kernel" or self.op.definition is None
+
+    def rule(self, platform: str) -> Rule | None:
+        return None if self.declined or self.kind == "fwd" else self.op.kernels.rule(self, platform)
+
+    def obstacle(self, platform: str, avals: Sequence[Any]) -> str | None:
+        return self.declined or self.op.kernels.obstacle(self, platform, avals)
 
     def refusal(self, reason: str) -> Exception:
+        if self.op.definition is None:
+            return ValueError(f"{self.op.name} needs a reference= here, because {reason}")
         return ValueError(
             f"{self.op.name}: the implementation is 'kernel', but none can run, because {reason}"
         )

@@ -1,31 +1,31 @@
-"""Any call in plain JAX, from the op's definition."""
+"""Any call in JAX, from the op's definition or from a rule."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._primitive.op import Call
+from jaxkern._primitive import setting
+from jaxkern._primitive.op import Call, Named, Rule
 from jaxkern._primitive.signature import wide
 
 
-def evaluate(call: Call, *operands: jax.Array) -> list[jax.Array]:
+def evaluate(call: Call, *operands: jax.Array, rule: Rule | None = None) -> list[jax.Array]:
     """The results of `call`. They do not depend on its saved operands."""
-    return finish(call, run(call, *operands))
+    return finish(call, run(call, *operands, rule=rule))
 
 
-def run(call: Call, *operands: jax.Array) -> list[jax.Array]:
-    """The results for each item, as `Kernels.run` gives them."""
+def run(call: Call, *operands: jax.Array, rule: Rule | None = None) -> list[jax.Array]:
+    """The results for each item, as a device gives them."""
     # Widened before they are repeated, parameters get gradients that are rounded once.
     widened = [
         operand.astype(wide(operand.dtype)) if slot.shared else operand
         for slot, operand in zip(call.operands, operands, strict=True)
     ]
     batches = [slot.batch_shape(x) for slot, x in zip(call.operands, operands, strict=True)]
-    return _over_batch(partial(_one_item, call), batches, *widened)
+    return _over_batch(partial(_one_item, call, rule), batches, *widened)
 
 
 def finish(call: Call, results: Sequence[jax.Array]) -> list[jax.Array]:
@@ -57,37 +57,41 @@ def _over_batch(
     return jax.vmap(inner, tuple(in_axes))(*arrays)
 
 
-def _one_item(call: Call, *operands: jax.Array) -> list[jax.Array]:
-    signature = call.op.signature
+def _one_item(call: Call, rule: Rule | None, *operands: jax.Array) -> list[jax.Array]:
     given = {slot.name: x for slot, x in zip(call.operands, operands, strict=True)}
     inputs = {slot.name: given[slot.name] for slot in call.inputs}
-    wanted = [result.slot.name for result in call.results]
-
-    def outputs_of(varied: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        outputs = call.op.definition(**inputs | varied, **dict(call.options))
-        names = [slot.name for slot in signature.outputs]
-        return dict(zip(names, jax.tree.leaves(outputs), strict=True))
-
     if call.kind == "fwd":
-        outputs, sizes = outputs_of({}), call.sizes(operands)
+        outputs, sizes = _outputs(call, inputs), call.sizes(operands)
         # Derivatives in plain JAX read nothing saved, so zeros stand in.
         return [
             outputs[r.slot.name]
-            if r.slot in signature.outputs
+            if r.slot.name in outputs
             else jnp.zeros(r.slot.core_shape(sizes), r.dtype)
             for r in call.results
         ]
+    directions = {slot.primal_name: given[slot.name] for slot in call.directions}
+    with setting.chosen(call.choice):  # A rule may call ops, long after its own op was called.
+        derivatives = (rule or from_definition(call)).apply(inputs, directions)
+    return [derivatives[result.slot.primal_name] for result in call.results]
 
-    def primal(name: str) -> str:
-        return name.removeprefix("d_")
 
-    directions = {primal(slot.name): given[slot.name] for slot in call.directions}
-    derivatives: Any
-    if call.kind == "jvp":
+def _outputs(call: Call, inputs: Named) -> Named:
+    assert call.op.definition
+    outputs = call.op.definition(**inputs, **dict(call.options))
+    names = [slot.name for slot in call.op.signature.outputs]
+    return dict(zip(names, jax.tree.leaves(outputs), strict=True))
+
+
+def from_definition(call: Call) -> Rule:
+    def tangents(inputs: Named, directions: Named) -> Named:
         point = {name: inputs[name] for name in directions}
-        _, derivatives = jax.jvp(outputs_of, (point,), (directions,))
-    else:
-        point = {primal(name): inputs[primal(name)] for name in wanted}
-        _, pullback = jax.vjp(lambda at: list(map(outputs_of(at).get, directions)), point)
-        (derivatives,) = pullback(list(directions.values()))
-    return [derivatives[primal(name)] for name in wanted]
+        return jax.jvp(lambda at: _outputs(call, {**inputs, **at}), (point,), (directions,))[1]
+
+    def gradients(inputs: Named, directions: Named) -> Named:
+        point = {r.slot.primal_name: inputs[r.slot.primal_name] for r in call.results}
+        _, pullback = jax.vjp(
+            lambda at: list(map(_outputs(call, {**inputs, **at}).get, directions)), point
+        )
+        return pullback(list(directions.values()))[0]
+
+    return Rule("plain JAX", tangents if call.kind == "jvp" else gradients)

@@ -20,6 +20,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jaxkern._native import platform_of
 from jaxkern._primitive import plain, sharding
 from jaxkern._primitive.op import Call, Result
 
@@ -113,10 +114,12 @@ def _linear_jvp_rule(
 
     d_inputs = {i: t for i, t in enumerate(tangents[: len(call.inputs)]) if not _is_zero(t)}
     if d_inputs:
+        avals = [jax.typeof(x) for x in operands]
+        rule = None if call.declined else call.op.kernels.higher_rule(call, platform_of(), avals)
 
         def at(point: dict[int, jax.Array]) -> list[jax.Array]:
             moved = [point.get(i, x) for i, x in enumerate(operands)]
-            return sharding.in_plain_jax(call, moved)
+            return sharding.in_plain_jax(call, moved, rule)
 
         terms.append(jax.jvp(at, ({i: operands[i] for i in d_inputs},), (d_inputs,))[1])
 
@@ -167,20 +170,23 @@ def _spanning(call: Call, batch: tuple[int, ...], operands: list[jax.Array]) -> 
 
 
 def _lowering_rule(ctx: Any, *values: Any, call: Call, hint: Any, platform: str) -> Any:
-    obstacle = call.obstacle(platform)
+    rule = call.rule(platform)
+    obstacle = None if rule else call.obstacle(platform, ctx.avals_in)
     if obstacle and call.needs_kernel:
         raise call.refusal(obstacle)
+    kernels = call.op.kernels
+    run = None if rule or obstacle else kernels.runner(call, platform, ctx.avals_in)
 
     def on_device(*operands: jax.Array) -> Sequence[jax.Array]:
-        if any(x.size == 0 for x in operands):
-            return plain.run(call, *operands)
-        return call.op.kernels.run(call, platform, *operands)
+        if run and (kernels.takes_empty_operands or all(x.size for x in operands)):
+            return run(*operands)
+        return plain.run(call, *operands)
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:
-        if obstacle:
-            results = sharding.in_plain_jax(call, operands)
-        else:
+        if run:
             results = sharding.partitioned(call, on_device, operands)
+        else:
+            results = sharding.in_plain_jax(call, operands, rule)
         return list(map(sharding.conform, results, ctx.avals_out))
 
     return mlir.lower_fun(lowered, multiple_results=True)(ctx, *values)

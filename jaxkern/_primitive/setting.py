@@ -20,6 +20,8 @@ chosen = jax.make_user_context(
     _checked(os.environ.get("JAXKERN_IMPLEMENTATION") or "auto", "JAXKERN_IMPLEMENTATION")
 )
 explaining = jax.make_user_context(False)
+# "forward" or "reversed": the emulator guards buffers, and runs threads in that order.
+checking = jax.make_user_context("")
 
 
 def implementation(choice: str) -> contextlib.AbstractContextManager[None]:

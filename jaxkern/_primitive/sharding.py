@@ -8,7 +8,7 @@ over the mesh axes of the factors that it lacks.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,12 +19,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxkern._primitive import plain
-from jaxkern._primitive.op import Call
+from jaxkern._primitive.op import Call, OnDevice, Rule
 from jaxkern._primitive.signature import Slot
 
 Factors = tuple[str | None, ...]  # One for each axis of an array; None is a broadcast axis.
 Assignment = Mapping[str, tuple[str, ...]]  # The mesh axes that divide each factor.
-OnDevice = Callable[..., Sequence[jax.Array]]
 
 
 def _mesh_axes(entry: Any) -> tuple[str, ...]:
@@ -145,8 +144,10 @@ def align(operands: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def in_plain_jax(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The results of `call` from its definition, which needs whole items on Explicit axes too."""
+def in_plain_jax(
+    call: Call, operands: Sequence[jax.Array], rule: Rule | None = None
+) -> list[jax.Array]:
+    """The results of `call` from `rule` or the definition, which need whole items."""
     avals = [jax.typeof(x) for x in operands]
     layout = _Layout.of(call, avals)
     mesh, found = _typed_assignment(layout, avals)
@@ -157,7 +158,7 @@ def in_plain_jax(call: Call, operands: Sequence[jax.Array]) -> list[jax.Array]:
     ]
     return [
         _reshard(y, mesh, _spec(factors, found))
-        for y, factors in zip(plain.evaluate(call, *placed), layout.results, strict=True)
+        for y, factors in zip(plain.evaluate(call, *placed, rule=rule), layout.results, strict=True)
     ]
 
 

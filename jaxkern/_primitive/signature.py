@@ -30,6 +30,10 @@ class Slot:
         """The slot of its tangent or cotangent."""
         return dataclasses.replace(self, name=f"d_{self.name}")
 
+    @property
+    def primal_name(self) -> str:
+        return self.name.removeprefix("d_")
+
     def batch_shape(self, array: Any) -> tuple[int, ...]:
         return tuple(array.shape[: array.ndim - len(self.core)])
 

@@ -1,0 +1,109 @@
+// Runs a launch in the emulator, with its blocks spread over XLA's threads.
+
+#include <cstring>
+
+#include "runtime/launch.h"
+#include "runtime/library.h"
+#include "support/handler.h"
+
+namespace jaxkern {
+namespace {
+
+constexpr int64_t kMostTasks = 256;
+constexpr size_t kGuardBytes = 256 << 10;  // Room for a tile's overrun of some rows.
+
+struct Emulation {
+  Launch launch;
+  Library library;
+  bool is_reversed;
+
+  int64_t blocks() const {
+    return int64_t{launch.items} * launch.grid[0] * launch.grid[1] * launch.grid[2];
+  }
+
+  void run(const std::vector<void*>& arrays, int64_t first, int64_t last) const {
+    abi::Block block{};
+    block.arrays = arrays.data(), block.numbers = launch.numbers.data();
+    std::ranges::copy(launch.grid, block.grid), std::ranges::copy(launch.block, block.shape);
+    block.threads = launch.block[0] * launch.block[1] * launch.block[2];
+    block.is_reversed = is_reversed;
+    for (int64_t i = first; i < last; ++i) {
+      int64_t rest = is_reversed ? blocks() - 1 - i : i;
+      for (int axis = 0; axis < 3; ++axis) {
+        block.index[axis] = rest % launch.grid[axis];
+        rest /= launch.grid[axis];
+      }
+      block.item = rest;
+      run_block(library.entry, block, launch.shared_bytes);
+    }
+  }
+};
+
+// A copy of an array with poison on both sides.
+class Guarded {
+ public:
+  Guarded(const Array& array, bool has_values)
+      : array_(array), bytes_(array.bytes + 2 * kGuardBytes, abi::kPoison) {
+    if (has_values && array.bytes) std::memcpy(data(), array.data, array.bytes);
+  }
+
+  unsigned char* data() { return bytes_.data() + kGuardBytes; }
+
+  void finish(bool is_result) {
+    const auto is_intact = [](const unsigned char* guard) {
+      return std::count(guard, guard + kGuardBytes, abi::kPoison) == kGuardBytes;
+    };
+    if (!is_intact(bytes_.data())) reject("before the start of ");
+    if (!is_intact(data() + array_.bytes)) reject("past the end of ");
+    if (!array_.bytes) return;
+    if (is_result) std::memcpy(array_.data, data(), array_.bytes);
+    if (std::memcmp(array_.data, data(), array_.bytes)) reject("to its input ");
+  }
+
+ private:
+  [[noreturn]] void reject(const char* where) const {
+    throw std::invalid_argument("the kernel wrote " + (where + std::string(array_.name)));
+  }
+
+  Array array_;
+  std::vector<unsigned char> bytes_;
+};
+
+// On one thread, so that even atomics repeat.
+void run_guarded(const Emulation& emulation, size_t operands) {
+  const std::vector<Array>& arrays = emulation.launch.arrays;
+  std::vector<Guarded> copies;
+  std::vector<void*> pointers;
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    // A result that starts with values is an operand too.
+    const auto is_same = [&](const Array& operand) { return operand.data == arrays[i].data; };
+    copies.emplace_back(arrays[i], std::any_of(&arrays[0], &arrays[operands], is_same));
+    pointers.push_back(copies.back().data());
+  }
+  emulation.run(pointers, 0, emulation.blocks());
+  for (size_t i = 0; i < copies.size(); ++i) copies[i].finish(i >= operands);
+}
+
+Job emulate(const RawCall& call) {
+  const Launch launch(call);
+  const double threads = 1.0 * launch.block[0] * launch.block[1] * launch.block[2];
+  if (threads > kMostThreads || launch.shared_bytes > kMostSharedBytes) {
+    throw std::invalid_argument("the block has too many threads, or too much shared memory");
+  }
+  const auto check = call.attribute<std::string_view>("check");
+  const auto emulation = std::make_shared<const Emulation>(
+      Emulation{launch, load_library(launch.digest, launch.image), check == "reversed"});
+  if (!check.empty()) {
+    return {
+        {1, [=, operands = call.operands.size()](int64_t) { run_guarded(*emulation, operands); }}};
+  }
+  const int64_t blocks = emulation->blocks(), tasks = std::min(blocks, kMostTasks);
+  return {{tasks, [=, arrays = launch.pointers()](int64_t task) {
+             emulation->run(arrays, blocks * task / tasks, blocks * (task + 1) / tasks);
+           }}};
+}
+
+const Registration<emulate> kLaunch("jaxkern_launch");
+
+}  // namespace
+}  // namespace jaxkern

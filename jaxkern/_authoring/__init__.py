@@ -1,0 +1,1 @@
+"""Users' own CUDA, compiled at run time for a GPU or for the emulator."""

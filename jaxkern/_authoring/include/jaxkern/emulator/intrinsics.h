@@ -1,0 +1,50 @@
+// Bit casts, bit counts, conversions and cache hints.
+#pragma once
+
+#define JAXKERN_BIT_CAST(name, To, From) \
+  inline To name(From x) { return __builtin_bit_cast(To, x); }
+JAXKERN_BIT_CAST(__float_as_int, int, float)
+JAXKERN_BIT_CAST(__float_as_uint, unsigned, float)
+JAXKERN_BIT_CAST(__int_as_float, float, int)
+JAXKERN_BIT_CAST(__uint_as_float, float, unsigned)
+JAXKERN_BIT_CAST(__double_as_longlong, long long, double)
+JAXKERN_BIT_CAST(__longlong_as_double, double, long long)
+#undef JAXKERN_BIT_CAST
+
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
+inline int __ffsll(long long x) { return __builtin_ffsll(x); }
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
+inline int __mulhi(int a, int b) { return (1ll * a * b) >> 32; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return (1ull * a * b) >> 32; }
+inline unsigned __brev(unsigned x) {
+  unsigned reversed = 0;
+  for (int bit = 0; bit < 32; ++bit) reversed |= (x >> bit & 1) << (31 - bit);
+  return reversed;
+}
+
+// These saturate, and take NaN to 0.
+inline int __float2int_rz(float x) {
+  return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? ~0x7fffffff : int(x);
+}
+inline int __float2int_rn(float x) { return __float2int_rz(__builtin_rintf(x)); }
+inline int __float2int_rd(float x) { return __float2int_rz(__builtin_floorf(x)); }
+inline int __float2int_ru(float x) { return __float2int_rz(__builtin_ceilf(x)); }
+inline float __int2float_rn(int x) { return x; }
+
+#define JAXKERN_CACHE_HINT(load, store) \
+  template <class T>                    \
+  T load(const T* from) {               \
+    return *from;                       \
+  }                                     \
+  template <class T>                    \
+  void store(T* to, decltype(T()) x) {  \
+    *to = x;                            \
+  }
+JAXKERN_CACHE_HINT(__ldg, __stwb)
+JAXKERN_CACHE_HINT(__ldcg, __stcg)
+JAXKERN_CACHE_HINT(__ldcs, __stcs)
+JAXKERN_CACHE_HINT(__ldca, __stwt)
+#undef JAXKERN_CACHE_HINT

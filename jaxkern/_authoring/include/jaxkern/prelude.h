@@ -1,0 +1,50 @@
+// Comes before a user's source. It gives both compilers the same small standard library, and makes
+// each kernel a plain function, which a generated entry calls once for every item of a batch.
+#pragma once
+
+#ifdef __CUDACC_RTC__
+#include <jaxkern/device.h>
+#else
+#include <jaxkern/emulator/cuda.h>
+#endif
+
+#undef __launch_bounds__
+#define __launch_bounds__(...)
+#undef __grid_constant__
+#define __grid_constant__
+
+#ifdef JAXKERN_DUAL
+#include <jaxkern/dual_math.h>
+#endif
+
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = jaxkern::Int64;
+using uint64_t = jaxkern::UInt64;
+using intptr_t = int64_t;
+using uintptr_t = uint64_t;
+using ptrdiff_t = long;
+using uint = unsigned;
+
+#include <jaxkern/math_functions.h>
+
+namespace std {
+using ::abs, ::isfinite, ::isinf, ::isnan, ::signbit, ::fma, ::ldexp;
+using ::int8_t, ::uint8_t, ::int16_t, ::uint16_t, ::int32_t, ::uint32_t, ::int64_t, ::uint64_t;
+using ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::size_t, ::memcpy, ::memset;
+using nullptr_t = decltype(nullptr);
+#define JAXKERN_EXPORT(name) using ::name;
+JAXKERN_UNARY_FUNCTIONS(JAXKERN_EXPORT)
+JAXKERN_BINARY_FUNCTIONS(JAXKERN_EXPORT)
+#undef JAXKERN_EXPORT
+
+// clang-format off
+template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
+template <class T> constexpr T clamp(T x, T low, T high) { return std::min(std::max(x, low), high); }
+// clang-format on
+}  // namespace std

@@ -1,0 +1,91 @@
+"""Compiles for a GPU. It needs no driver, so kernels can be compiled and inspected anywhere."""
+
+import dataclasses
+import functools
+import importlib
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxkern._authoring.compiler import INCLUDE_DIR, Compiler, Unsupported
+
+_INSTALL = 'install the extra "cuda", with `pip install ".[cuda]"` in the source folder'
+
+
+@dataclasses.dataclass(frozen=True)
+class Nvrtc(Compiler):
+    capability: int
+
+    def version(self) -> object:
+        return _version(), self.capability, _header_dirs()
+
+    def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
+        nvrtc = _bindings()
+        flags = ["-std=c++20", "-default-device", "--ptxas-options=-v"]
+        flags += [f"-I{path}" for path in (folder, INCLUDE_DIR, *_header_dirs())]
+        if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
+            # The suffix adds the instructions that only this generation has, such as wgmma.
+            flags.append(f"-arch=sm_{self.capability}{'a' * (self.capability >= 90)}")
+        if _version() >= (12, 9):
+            flags.append("--no-cache")  # Its own would hide the count of registers.
+        encoded = [flag.encode() for flag in (*flags, *options)]
+
+        _, program = nvrtc.nvrtcCreateProgram(
+            (folder / "main.cu").read_bytes(), b"main.cu", 0, [], []
+        )
+
+        def fetch(what: str) -> bytes:
+            data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+            getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+            return bytes(data)
+
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if int(status):
+                return b"", log or status.name, ""
+            return fetch("CUBIN"), log, fetch("PTX").rstrip(b"\0").decode()
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def for_this_machine() -> Nvrtc:
+    """For the first GPU, or else for the oldest kind that jaxkern supports."""
+    _version()
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return Nvrtc("sm_80", 163 << 10, 80)
+    driver = importlib.import_module("cuda.bindings.driver")
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    driver.cuInit(0)
+    _, handle = driver.cuDeviceGet(device.local_hardware_id)
+    _, most_shared_bytes = driver.cuDeviceGetAttribute(attribute, handle)
+    major, minor = map(int, device.compute_capability.split("."))
+    return Nvrtc(device.device_kind, most_shared_bytes, 10 * major + minor)
+
+
+def _bindings() -> Any:
+    return importlib.import_module("cuda.bindings.nvrtc")
+
+
+@functools.cache
+def _version() -> tuple[int, ...]:
+    try:
+        return tuple(_bindings().nvrtcVersion()[1:])
+    except (ImportError, RuntimeError) as error:
+        raise Unsupported(f"NVRTC is missing; {_INSTALL}") from error
+
+
+@functools.cache
+def _header_dirs() -> tuple[str, ...]:
+    """Where CUDA's own headers are: in wheels, or in a toolkit."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    found = [find_nvidia_header_directory(part) for part in ("cudart", "cccl", "nvcc")]
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    found += [f"{toolkit}/include", f"{toolkit}/include/cccl"]
+    return tuple(dict.fromkeys(path for path in found if path and os.path.isdir(path)))
