@@ -22,7 +22,7 @@ demo: build
 
 test: build
 	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) -m "not huge" $(ARGS)
-	$(if $(GPU_REQUIREMENTS),$(BIN)/python -m pytest -q -m huge)
+	$(if $(GPU_REQUIREMENTS),XLA_PYTHON_CLIENT_PREALLOCATE=true $(BIN)/python -m pytest -q -m huge)
 
 bench: build
 	$(BIN)/python -m jaxkern bench $(ARGS)

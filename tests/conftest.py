@@ -45,5 +45,5 @@ def release_executables():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("huge"):
         memory = jax.devices()[0].memory_stats() or {}
-        if memory.get("bytes_limit", 0) < 40 * 2**30 or "PYTEST_XDIST_WORKER" in os.environ:
-            pytest.skip("needs a GPU with 40 GiB to itself")
+        if memory.get("bytes_limit", 0) < 52 * 2**30 or "PYTEST_XDIST_WORKER" in os.environ:
+            pytest.skip("needs a GPU with 52 GiB to itself")

@@ -24,6 +24,7 @@ class Entry:
       empty: cores with nothing to do.
       even: a core whose sizes four devices can divide.
       large: a core of which a few thousand fill a card.
+      lean: one to use instead where its states would take more memory than its sequences.
       stress: makes the first argument hard on rounding.
       plain_dtypes: those that have no kernel.
       is_main: whether it gets all tests, or only those that options can affect.
@@ -39,6 +40,7 @@ class Entry:
     empty: Sequence[Any]
     even: Any
     large: Any
+    lean: Any = None
     stress: Callable = lambda x: x
     plain_dtypes: Sequence[str] = ()
     variant: str = ""
@@ -92,7 +94,7 @@ _WIDTHS = [1, 8, 31, 128, 769, 1000, 4096, 8191, 16384, 40000, 65537]
 
 def _norm(name, parameters):
     draw, op, oracle = _rows_and(parameters), getattr(jk, name), getattr(oracles, name)
-    return Entry(name, op, oracle, draw, [0], 33, _WIDTHS, [0], 40, 1024, lambda x: 1000 + x)
+    return Entry(name, op, oracle, draw, [0], 33, _WIDTHS, [0], 40, 1024, stress=lambda x: 1000 + x)
 
 
 RMS_NORM, LAYER_NORM = _norm("rms_norm", 1), _norm("layer_norm", 2)
@@ -187,6 +189,7 @@ SELECTIVE_SCAN = Entry(
     empty=[(0, 3, 2), (3, 0, 2), (3, 2, 0)],
     even=(12, 20, 8),
     large=(34, 36, 6),
+    lean=(127, 250, 2),
     stress=lambda x: 100 + x,
     plain_dtypes=["float64"],
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import (
     ON_GPU,
+    PASSES,
     assert_matches_oracle,
     compile_kernels,
     expected_passes,
@@ -19,6 +20,7 @@ from table import MAIN_OPS, each_core, each_main_op, each_op
 
 import jaxkern as jk
 from jaxkern._checks.compare import assert_close, in_float64, tolerance_for, widened
+from jaxkern._checks.transforms import pullback, pushforward
 
 
 @each_op
@@ -188,7 +190,7 @@ def test_ops_shapes_and_threads_do_not_disturb_each_other():
 @each_main_op
 def test_offsets_past_2_to_the_32(entry):
     """Zeros, but for the first and last items. Those must equal the two run alone."""
-    ends = entry.arguments((2,), entry.large, jnp.bfloat16)
+    ends = entry.arguments((2,), entry.lean or entry.large, jnp.bfloat16)
     items = 2**32 // ends[0][0].size + 16
 
     def spread(x):
@@ -200,5 +202,9 @@ def test_offsets_past_2_to_the_32(entry):
         results = entry.op(*(spread(x) if i in entry.batched else x for i, x in enumerate(args)))
         return jax.tree.map(lambda y: y[:: items - 1], results)
 
-    actual = run_kernels(entry, *ends, op=through_huge_arrays)
-    assert_close(actual, expected_passes(entry, *ends), tolerance_for(ends))
+    # One pass at a time, or their arrays would not fit together.
+    passes = through_huge_arrays, pushforward(through_huge_arrays), pullback(through_huge_arrays)
+    for kind, function, expected in zip(PASSES, passes, expected_passes(entry, *ends), strict=True):
+        compiled = jax.jit(function).lower(*ends).compile()
+        assert kernel_calls(compiled.as_text())[f"{entry.name}_{kind}"]
+        assert_close(compiled(*ends), expected, tolerance_for(ends), kind)

@@ -100,7 +100,7 @@ import sys, jax, jaxkern as jk
 from jaxkern._authoring import emulator, nvrtc
 if sys.argv[1] == "cached":
     emulator.Emulator.run = nvrtc.Nvrtc.run = None
-    jax.monitoring.register_event_listener(lambda event, **_: "cache_hits" in event and print("hit"))
+    jax.monitoring.register_event_listener(lambda name, **_: "cache_hits" in name and print("hit"))
 f, g = (jk.elementwise(f"template <class T> T f(T x) {{ return {n} * x; }}", "f") for n in (2, 3))
 print(jax.jit(f)(7.0), jax.jit(g)(7.0))
 """

@@ -124,6 +124,14 @@ def test_a_constant_that_the_source_fixes_too():
         jk.Module(source).kernel("k", "-> y()", grid=1, block=1, constants={"N": 16})()
 
 
+@needs_nvrtc
+def test_inline_ptx_may_not_read_a_batched_grid():
+    kernel = kernel_of('asm("mov.u32 %0, %ctaid.x;" : "=r"(i)); y[i] = 0;')
+    assert "ctaid" in kernel.inspect(x).ptx
+    with pytest.raises(ValueError, match="use blockIdx and gridDim"):
+        kernel.inspect(np.stack([x, x]))
+
+
 def test_a_barrier_for_the_whole_grid_is_refused():
     with pytest.raises(ValueError, match="split it into two kernels"):
         kernel_of("auto grid = cg::this_grid(); y[i] = 0; grid.sync();")

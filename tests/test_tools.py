@@ -1,6 +1,7 @@
 """`jk.testing.check`, `jk.benchmark` and the command line."""
 
 import dataclasses
+import itertools
 import json
 
 import jax
@@ -51,7 +52,7 @@ def test_check_finds_a_fault(op, message):
 
 
 def test_check_finds_results_that_do_not_repeat():
-    errors = iter([0, 0, 1e-6])
+    errors = itertools.cycle([0, 0, 1e-6])
     with pytest.raises(AssertionError, match="different bits"):
         jk.testing.check(lambda x: x + next(errors), x, reference=lambda x: x, transforms=["eager"])
 

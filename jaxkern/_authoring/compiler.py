@@ -30,7 +30,7 @@ class CompileError(Exception):
 
 
 class Unsupported(Exception):
-    """The code may be right, but it cannot run on this platform. The message completes "because"."""
+    """The code may be right, but this platform cannot run it. The message completes "because"."""
 
 
 @dataclasses.dataclass(frozen=True)

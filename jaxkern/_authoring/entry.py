@@ -15,6 +15,7 @@ from jaxkern._authoring.launch import MOST_BLOCKS, Launch, Shape
 from jaxkern._primitive.signature import Slot
 
 _LONGEST_Y_OR_Z = 65535
+_GRID_REGISTER = re.compile(r'"[^"\n]*%n?ctaid')
 _EMULATED_RANK = 2  # With this many batch axes at least, one slow compile serves most batches.
 
 
@@ -47,6 +48,11 @@ def plan(
 
     values, prologue, grid = instance.values(constants), [], geometry.grid
     if platform == "cuda" and (items > 1 or max(grid[1:]) > _LONGEST_Y_OR_Z):
+        if any(_GRID_REGISTER.search(file.text) for file in declaration.source.files):
+            raise ValueError(
+                f"{declaration.function}: a batch or a very tall grid is launched along x, which "
+                "%ctaid and %nctaid in inline PTX would show; use blockIdx and gridDim"
+            )
         prologue.append(f"#define JAXKERN_GRID {', '.join(map(str, grid))}")
         grid, items = (items * blocks, 1, 1), 1
     if instance.depth:

@@ -168,7 +168,7 @@ def _is_python_scalar(x: jax.Array) -> bool:
 def _shared_dtype(arrays: Mapping[Slot, jax.Array]) -> np.dtype:
     generic = [x for slot, x in arrays.items() if not slot.dtype]
     strong = [x for x in generic if not _is_python_scalar(x)]
-    return jnp.result_type(*(strong[:1] or generic or [float]))
+    return jnp.result_type(*(strong[:1] or generic)) if generic else jnp.result_type(float)
 
 
 def _in_dtype(instance: Instance, slot: Slot, x: jax.Array) -> jax.Array:

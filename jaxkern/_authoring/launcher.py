@@ -82,7 +82,8 @@ class Launcher:
         if needed > compiler.most_shared_bytes:
             raise ValueError(
                 f"{self.instance.declaration.function}: a block needs {needed} bytes of shared "
-                f"memory, but {compiler.device} has {compiler.most_shared_bytes}; lower shared_bytes"
+                f"memory, but {compiler.device} has {compiler.most_shared_bytes}; "
+                "lower shared_bytes"
             )
         return planned, binary
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +55,16 @@ class Nvrtc(Compiler):
 @functools.cache
 def for_this_machine() -> Nvrtc:
     """For the first GPU, or else for the oldest kind that jaxkern supports."""
-    _version()
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:
+        _version()
         return Nvrtc("sm_80", 163 << 10, 80)
+    try:
+        _version()
+    except Unsupported as reason:  # Or a reference would stand in for the kernel unnoticed.
+        warnings.warn(f"your own kernels cannot run, because {reason}", RuntimeWarning, 1)
+        raise
     driver = importlib.import_module("cuda.bindings.driver")
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
     driver.cuInit(0)
