@@ -45,7 +45,7 @@ def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
     True
     """
     args = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), args)
-    compiled = (fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)).lower(*args).compile()
+    compiled = jitted(fn).lower(*args).compile()
     moved = size_in_bytes((args, compiled(*args)))
     seconds = seconds_per_call(compiled, args)
     for loops in (1, _LOOPS) if _is_accelerated(args) else ():
@@ -54,6 +54,11 @@ def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
             seconds = min(seconds, seconds_per_call(repeated, args) / (loops * _CHAIN))
     memory = compiled.memory_analysis()
     return Measurement(seconds, memory.temp_size_in_bytes if memory else 0, moved / seconds)
+
+
+def jitted(fn: Callable[..., Any]) -> Any:
+    """`jax.jit(fn)`, unless it is that already and has its own options and compiled programs."""
+    return fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
 
 
 def size_in_bytes(tree: Any) -> int:

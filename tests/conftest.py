@@ -7,7 +7,10 @@ import tempfile
 os.environ["XLA_FLAGS"] = " ".join(
     [
         "--xla_force_host_platform_device_count=4",
-        "--xla_backend_optimization_level=1",  # Most of the suite's time is XLA's compiler.
+        # Most of the suite's time is XLA's compiler. None of these changes what a kernel gets.
+        "--xla_backend_optimization_level=0",
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
         os.environ.get("XLA_FLAGS", ""),
     ]
 )

@@ -47,11 +47,19 @@ def run_kernels(entry, *args, op=None):
     return jax.device_get(compile_kernels(entry, *args, op=op)(*args))
 
 
+def exactly(fn, *args):
+    """`fn` in float64. Large problems undo conftest.py's flags, which make long scans quadratic."""
+    if sum(np.size(x) for x in jax.tree.leaves(args)) > 2**14:
+        options = {"xla_backend_extra_options": "", "xla_backend_optimization_level": 1}
+        fn = jax.jit(fn, compiler_options=options)
+    return in_float64(fn, *args)
+
+
 def expected_passes(entry, *args):
     """The value from NumPy, and derivatives of the same formula."""
     with np.errstate(all="ignore"):
         value = entry.oracle(np, *map(widened, args))
-    return value, *in_float64(three_passes(entry.reference), *args)[1:]
+    return value, *exactly(three_passes(entry.reference), *args)[1:]
 
 
 def assert_matches_oracle(entry, *args):

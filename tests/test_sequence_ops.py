@@ -15,6 +15,7 @@ import scipy.signal
 from helpers import (
     assert_matches_oracle,
     compiled_text,
+    exactly,
     expected_passes,
     kernel_calls,
     run_kernels,
@@ -24,7 +25,7 @@ from jax import lax
 from table import CAUSAL_CONV1D, LINEAR_SCAN, OPS, SELECTIVE_SCAN
 
 import jaxkern as jk
-from jaxkern._checks.compare import assert_close, in_float64, widened
+from jaxkern._checks.compare import assert_close, widened
 from jaxkern._checks.transforms import pullback
 from jaxkern._ops import selective_scan
 
@@ -69,9 +70,7 @@ def test_two_pieces_through_the_state_equal_one_run(entry, cut):
     def whole(*args):
         return getattr(oracles, entry.name)(jnp, *args[:-1], initial=args[-1])
 
-    assert_close(
-        run_kernels(entry, *args, op=in_pieces), in_float64(three_passes(whole), *args), 3e-5
-    )
+    assert_close(run_kernels(entry, *args, op=in_pieces), exactly(three_passes(whole), *args), 3e-5)
 
 
 def test_linear_scan_in_two_pieces_equals_one_run():
@@ -166,10 +165,10 @@ def test_error_over_a_million_steps():
 
     a = np.exp(dt * A.T)
     a[:, 3] = 1
-    exact = in_float64(lambda a, b: oracles.linear_scan(jnp, a, b, axis=0), a, x)
+    exact = exactly(lambda a, b: oracles.linear_scan(jnp, a, b, axis=0), a, x)
     assert_errors_are_within_three_times(jk.linear_scan(a, x, axis=0), plain(a, x), exact)
 
-    exact, _ = in_float64(lambda *args: oracles.selective_scan(jnp, *args), x, dt, A, ones, ones)
+    exact, _ = exactly(lambda *args: oracles.selective_scan(jnp, *args), x, dt, A, ones, ones)
     ours, _ = jk.selective_scan(x, dt, A, ones, ones)
     assert_errors_are_within_three_times(ours, plain(jnp.exp(dt * A.T), dt * x), exact)
 

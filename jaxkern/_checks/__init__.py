@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxkern._checks.compare import assert_close, in_float64, tolerance_for
 from jaxkern._checks.transforms import TRANSFORMS, is_inexact
+from jaxkern._measure import jitted
 from jaxkern._native import platform_of
 from jaxkern._primitive import setting
 
@@ -89,7 +90,7 @@ def _outcome(name: str, order: str, run: Callable[..., Any], arrays: list[jax.Ar
 
 def _is_emulated(run: Callable[..., Any], arrays: list[jax.Array]) -> bool:
     with setting.checking("forward"):
-        lowered = (run if isinstance(run, jax.stages.Wrapped) else jax.jit(run)).lower(*arrays)
+        lowered = jitted(run).lower(*arrays)
     return platform_of(arrays) == "cpu" and "@jaxkern_kernel_fwd" in lowered.as_text()
 
 

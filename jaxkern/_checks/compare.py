@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._measure import jitted
+
 # By bits of mantissa: a few roundings in 16 bits, where sums are wider; else a long computation's.
 _TOLERANCES = {7: 2**-5, 10: 2**-8, 23: 3e-5, 52: 1e-11}
 
@@ -30,7 +32,7 @@ def in_float64(fn: Callable[..., Any], *args: Any) -> Any:
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
         device = jax.local_devices()[0]
     with jax.enable_x64(True), jax.default_device(device):
-        return jax.device_get(jax.jit(fn)(*jax.tree.map(widened, args)))
+        return jax.device_get(jitted(fn)(*jax.tree.map(widened, args)))
 
 
 def assert_close(actual: Any, expected: Any, tolerance: float, context: str = "") -> None:
