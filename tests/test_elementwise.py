@@ -1,5 +1,7 @@
 """`jk.elementwise`: broadcasting, dtypes, and derivatives of every order."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import jax.scipy.special as special
@@ -8,6 +10,7 @@ import pytest
 from helpers import ON_GPU, compiled_text, kernel_calls, needs_nvrtc, three_passes
 
 import jaxkern as jk
+from jaxkern._authoring.compiler import INCLUDE_DIR
 from jaxkern._checks.compare import assert_close, in_float64, tolerance_for
 
 SOFTSIGN = (
@@ -162,6 +165,16 @@ def test_cudas_functions_and_their_first_three_derivatives():
     )
     for (_, code, _), got, wanted in zip(FUNCTIONS, np.asarray(found), expected, strict=True):
         assert_close(got, wanted, 1e-9, code)
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=needs_nvrtc)])
+def test_every_constant_of_the_c_headers_is_a_constant_expression(platform):
+    names = re.findall(r"#define (\w+)", (INCLUDE_DIR / "jaxkern/constants.h").read_text())
+    source = f"constexpr double all[] = {{{', '.join(f'double({n})' for n in names)}}};"
+    source += "float f(float x) { constexpr float a = all[0], b = all[1]; return x > 0 ? a : b; }"
+    f = jk.elementwise(source, "f")
+    jax.jit(f).trace(1.0).lower(lowering_platforms=(platform,))
+    np.testing.assert_array_equal(f(np.float32([1, 0])), [np.inf, np.nan])
 
 
 def test_float_functions_and_intrinsics_have_derivatives_too():

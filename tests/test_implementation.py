@@ -28,10 +28,19 @@ def without_handlers(monkeypatch):
 
 
 def test_the_choice_is_part_of_jits_cache_key():
-    f = jax.jit(jk.rms_norm)
+    f, large = jax.jit(jk.rms_norm), jax.ShapeDtypeStruct((4096, 1024), jnp.float32)
     for choice, calls in ("auto", 1), ("reference", 0), ("kernel", 1):
         with jk.implementation(choice):
-            assert len(kernel_calls(f.lower(x).compile().as_text())) == calls
+            assert len(kernel_calls(f.lower(large).compile().as_text())) == calls
+
+
+def test_a_gpu_leaves_small_norms_to_xla(monkeypatch):
+    monkeypatch.setitem(_native.TARGETS, ("cuda", "jaxkern_rms_norm_fwd"), lambda sizes: 0)
+    assert "jaxkern" in lowered_for("cuda", jk.rms_norm, x)
+    with jk.implementation("auto"):
+        for platform, rows, has_kernel in ("cuda", 4095, 0), ("cuda", 4096, 1), ("cpu", 1, 1):
+            text = lowered_for(platform, jk.rms_norm, jax.ShapeDtypeStruct((rows, 1024), "f"))
+            assert ("custom_call" in text) == has_kernel
 
 
 def test_a_pullback_keeps_the_choice_that_it_was_made_under():

@@ -83,8 +83,8 @@ def test_a_wrong_declaration(options, error, message):
     [
         ({}, [x, x], TypeError, r"expected 1 operands \(x\), got 2"),
         ({}, [x[0]], ValueError, r"x must have shape \(\.\.\., n\), got \(\)"),
-        ({}, [x.astype("i")], TypeError, r"`const float\* x` gets x, so .* pointer to int32_t"),
-        ({"arguments": "y, x, n"}, [x], TypeError, r"`const float\* x` gets y.*not const"),
+        ({}, [x.astype("i")], TypeError, r"'const float\* x' gets x, so .* pointer to int32_t"),
+        ({"arguments": "y, x, n"}, [x], TypeError, r"'const float\* x' gets y.*not const"),
         ({"arguments": "n, y, x"}, [x], TypeError, "gets n, so it must be int or a wider"),
         ({"signature": "x(n):float16 -> y(n)"}, [x], TypeError, "x must be float16, as the"),
         ({"signature": "x(3) -> y(n)"}, [x[:3]], TypeError, "pass it as n="),
@@ -104,9 +104,9 @@ def test_operands_that_disagree():
     scale = declare("scale", "x(n), by() -> y(n)")
     with pytest.raises(TypeError, match=r"by must be float32, like the other.*'by\(\):int32'"):
         scale(x, np.int32(2))
-    with pytest.raises(TypeError, match="`int by` gets by, so it must be a pointer to float"):
+    with pytest.raises(TypeError, match="'int by' gets by, so it must be a pointer to float"):
         scale(x, 2.5)
-    with pytest.raises(TypeError, match="`short n` gets n"):
+    with pytest.raises(TypeError, match="'short n' gets n"):
         declare("scale", "x(n), by():int32 -> y(n)")(x, 2)
     with pytest.raises(ValueError, match="leading axes must broadcast"):
         scale(x.reshape(2, -1), x[:3])

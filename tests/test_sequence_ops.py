@@ -147,6 +147,12 @@ def test_selective_scan_with_decays_of_0_and_1_and_that_underflow(choice):
     assert_close(actual, expected, 1e-4)
 
 
+def test_steps_of_size_0_keep_the_state_bit_for_bit():
+    x, dt, A, B, C, initial, _ = SELECTIVE_SCAN.arguments((2,), (3000, 6, 5))
+    _, state = jk.selective_scan(x, 0 * dt, A, B, C, initial=initial)
+    np.testing.assert_array_equal(state, initial)
+
+
 def tree_scan(a, b):
     return lax.associative_scan(lambda f, g: (f[0] * g[0], g[0] * f[1] + g[1]), (a, b))[1]
 

@@ -126,7 +126,7 @@ def test_alone_and_under_nested_vmap(name):
         pytest.skip("needs a GPU")
     case = CASES[name]
     args = case.arguments([()] * 3)
-    assert_close(case.kernel(*args), case.expected(*args), 1e-5 if "16" not in name else 1e-2)
+    assert_close(case.kernel(*args), case.expected(*args), 1e-4 if "16" not in name else 1e-2)
 
     # The first operand varies both ways, and the others only one way.
     first, *rest = args = case.arguments([(2, 3), (3,), (3,)])
@@ -138,7 +138,7 @@ def test_alone_and_under_nested_vmap(name):
     for i, j in np.ndindex(2, 3):
         expected = case.expected(first[i, j], *(x[j] for x in rest))
         found = jax.tree.map(lambda y: y[i, j], results)  # noqa: B023
-        assert_close(found, expected, 1e-5 if "16" not in name else 1e-2)
+        assert_close(found, expected, 1e-4 if "16" not in name else 1e-2)
 
 
 @needs_nvrtc

@@ -11,7 +11,8 @@ TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 ENVIRONMENT = {
     # One allocation for each buffer, or an overrun would land inside XLA's pool unseen.
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-    "XLA_FLAGS": "--xla_gpu_enable_command_buffer=",
+    # XLA's autotuner reads memory that it never wrote.
+    "XLA_FLAGS": "--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0",
 }
 
 
@@ -20,6 +21,8 @@ def sanitize(tool: str, op: str) -> bool:
     only_ours = [] if tool == "initcheck" else ["--kernel-name", "kernel_substring=jaxkern"]
     with tempfile.NamedTemporaryFile("r") as log:
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *only_ours]
+        # Following XLA into the compilers that it starts can crash the sanitizer.
+        command += ["--target-processes", "application-only"]
         command += ["--report-api-errors", "no", "--log-file", log.name]
         run = subprocess.run(
             [*command, sys.executable, str(Path(__file__).parent.parent / "tests/exercise.py"), op],

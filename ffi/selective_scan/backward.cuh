@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kStripThreads, kSummary ? kValueBlocks : kDeri
         const auto B = Bs[t][me.swizzle][me.quad];
 #pragma unroll
         for (int i = 0; i < kOwn; ++i) {
-          h[t + 1][i] = fmaf(power_of_two(dt * rate[i]), starts(t) ? 0 : h[t][i], u * B.words[i]);
+          h[t + 1][i] = fmaf(decay_of(dt, rate[i]), starts(t) ? 0 : h[t][i], u * B.words[i]);
         }
       }
       // Or the compiler keeps all that it just read and computed, which spills.
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kStripThreads, kSummary ? kValueBlocks : kDeri
           if constexpr (!kSummary) channel_sums[t] = sum_channels(g, u, h[t + 1], d_y);
 #pragma unroll
           for (int i = 0; i < kOwn; ++i) {
-            g[i] = starts(t) ? 0 : g[i] * power_of_two(dt * rate[i]);
+            g[i] = starts(t) ? 0 : g[i] * decay_of(dt, rate[i]);
             const float z = starts(t) ? 0 : g[i] * h[t][i];
             d_exponent[t % kQuad] += z * rate[i];
             tile_d_A[i] += z * dt;

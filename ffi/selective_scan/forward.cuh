@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kStripThreads, kTangent ? kDerivativeBlocks : 
       float y = -0.0f;
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        const float decay = power_of_two(dt * rate[i]), kept = decay * h[i];
+        const float decay = decay_of(dt, rate[i]), kept = decay * h[i];
         if constexpr (kTangent) {
           const auto [d_u, d_dt] = moved;
           const float d_exponent = d_dt * (1 / kLog2E) * rate[i] + dt * d_A[i];

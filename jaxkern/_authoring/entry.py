@@ -68,7 +68,7 @@ def plan(
             argument, condition, need = _array(instance, parameter, name, buffers, rank)
         declared = declaration.found and declaration.found.parameters
         spelled = declared[position : position + 1] if declared else ()
-        which = f"`{' '.join(spelled[0].split())}`" if spelled else f"parameter {position + 1}"
+        which = f"'{' '.join(spelled[0].split())}'" if spelled else f"parameter {position + 1}"
         arguments.append(argument)
         conditions.append((condition, f"{which} gets {name}, so it must be {need}"))
     count = f"it must take {len(arguments)} parameters: {', '.join(declaration.arguments)}"

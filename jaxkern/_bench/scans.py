@@ -90,23 +90,40 @@ def _linear_scan(shape: tuple[int, int, int], has_loop: bool) -> Iterator[Worklo
     yield dataclasses.replace(value.vjp(), extra_bytes=3 * 4 * math.prod(shape))
 
 
+def _scan_arguments(shape: tuple[int, int, int, int], dtype: Any) -> tuple[jax.Array, ...]:
+    batch, steps, channels, states = shape
+    x, dt = (normal((batch, steps, channels), dtype) for _ in range(2))
+    B, C = (normal((batch, steps, states), dtype) for _ in range(2))
+    return x, jax.nn.softplus(dt), -jnp.exp(normal((channels, states), f32)), B, C
+
+
 def _selective_scan(
     shape: tuple[int, int, int, int], dtype: Any, plain: list[Any]
 ) -> Iterator[Workload]:
-    batch, steps, channels, states = shape
-
-    def arguments() -> tuple[jax.Array, ...]:
-        x, dt = (normal((batch, steps, channels), dtype) for _ in range(2))
-        B, C = (normal((batch, steps, states), dtype) for _ in range(2))
-        return x, jax.nn.softplus(dt), -jnp.exp(normal((channels, states), f32)), B, C
-
     def ours(*args: jax.Array) -> jax.Array:
         return jk.selective_scan(*args)[0]
 
+    arguments = partial(_scan_arguments, shape, dtype)
     value = Workload("selective_scan", "fwd", shape, dtype, ours, plain, arguments)
     yield dataclasses.replace(value, exponentials=math.prod(shape))
-    if steps > 1:
-        yield dataclasses.replace(value.vjp(), exponentials=3 * math.prod(shape))
+    yield dataclasses.replace(value.vjp(), exponentials=3 * math.prod(shape))
+
+
+def _decoding_step(batch: int, channels: int, states: int) -> Workload:
+    def arguments() -> tuple[jax.Array, ...]:
+        shape = batch, 1, channels, states
+        return normal((batch, channels, states), f32), *_scan_arguments(shape, bf16)
+
+    def ours(h: jax.Array, *args: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jk.selective_scan(*args, initial=h)
+
+    def plain(h: jax.Array, *args: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x, dt, A, B, C = (array.astype(f32) for array in args)
+        h = jnp.exp(dt.mT * A) * h + (dt * x).mT * B
+        return (h * C).sum(-1)[:, None].astype(bf16), h
+
+    shape = batch, channels, states
+    return Workload("selective_scan", "decode", shape, bf16, ours, [plain], arguments)
 
 
 def _convolution(shape: tuple[int, int, int], dtype: Any, plain: list[Any]) -> Iterator[Workload]:
@@ -133,7 +150,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     yield from _selective_scan((8, 2048, 1536, 16), bf16, tree_and_loop)
     yield from _selective_scan((1, 16384, 1536, 16), bf16, [tree_selective_scan])
     yield from _selective_scan((1024, 16, 1536, 16), bf16, tree_and_loop)
-    yield from _selective_scan((64, 1, 1536, 16), bf16, [tree_selective_scan])
+    yield _decoding_step(64, 1536, 16)
     # Ten times the length: only a chunked scan fits in memory.
     yield from _selective_scan((8, 20480, 1536, 16), bf16, [_chunked_selective_scan])
     yield from _convolution((8, 4096, 4096), bf16, [shifted_convolution, _grouped_convolution])

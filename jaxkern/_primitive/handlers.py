@@ -24,13 +24,22 @@ class Handlers(Kernels):
 
     Args:
       merged: a name, and the last core axes of every array, which handlers take as that one axis.
+      least_on_gpu: under so many elements XLA's own kernels start sooner. Each pass then chooses
+        for itself, so the op may save nothing but outputs.
     """
 
-    def __init__(self, merged: tuple[str, Sequence[str]] | None = None) -> None:
-        self._merged = merged
+    def __init__(
+        self, merged: tuple[str, Sequence[str]] | None = None, least_on_gpu: int = 0
+    ) -> None:
+        self._merged, self._least_on_gpu = merged, least_on_gpu
 
     def obstacle(self, call: Call, platform: str, avals: Sequence[Any]) -> str | None:
-        return _native.obstacle(call.target, platform)
+        if reason := _native.obstacle(call.target, platform):
+            return reason
+        elements = math.prod(call.batch_shape(avals) + call.inputs[0].core_shape(call.sizes(avals)))
+        if platform == "cuda" and elements < self._least_on_gpu and not call.needs_kernel:
+            return f"XLA is faster under {self._least_on_gpu} elements"
+        return None
 
     def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
         return partial(self._run, call, platform)

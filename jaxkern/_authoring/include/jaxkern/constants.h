@@ -1,10 +1,10 @@
 // Stands in for <cmath>, <cfloat>, <climits> and the other C headers, which NVRTC lacks.
 #pragma once
 
-#define INFINITY __builtin_huge_valf()
-#define NAN __builtin_nanf("0")
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fffffff)
 #define HUGE_VALF INFINITY
-#define HUGE_VAL __builtin_huge_val()
+#define HUGE_VAL double(INFINITY)
 
 #define M_E 2.7182818284590452354
 #define M_LOG2E 1.4426950408889634074
