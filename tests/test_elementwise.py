@@ -170,8 +170,8 @@ def test_cudas_functions_and_their_first_three_derivatives():
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=needs_nvrtc)])
 def test_every_constant_of_the_c_headers_is_a_constant_expression(platform):
     names = re.findall(r"#define (\w+)", (INCLUDE_DIR / "jaxkern/constants.h").read_text())
-    source = f"constexpr double all[] = {{{', '.join(f'double({n})' for n in names)}}};"
-    source += "float f(float x) { constexpr float a = all[0], b = all[1]; return x > 0 ? a : b; }"
+    source = f"constexpr double each[] = {{{', '.join(f'double({n})' for n in names)}}};"
+    source += "float f(float x) { constexpr float a = each[0], b = each[1]; return x > 0 ? a : b; }"
     f = jk.elementwise(source, "f")
     jax.jit(f).trace(1.0).lower(lowering_platforms=(platform,))
     np.testing.assert_array_equal(f(np.float32([1, 0])), [np.inf, np.nan])
