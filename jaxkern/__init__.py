@@ -7,9 +7,13 @@ from jaxkern._authoring.module import Module, cdiv
 from jaxkern._measure import benchmark
 from jaxkern._ops.causal_conv1d import causal_conv1d
 from jaxkern._ops.cross_entropy import cross_entropy
+from jaxkern._ops.linear_cross_entropy import linear_cross_entropy
 from jaxkern._ops.linear_scan import linear_scan
 from jaxkern._ops.norm import layer_norm, rms_norm
+from jaxkern._ops.sample import sample
 from jaxkern._ops.selective_scan import selective_scan
+from jaxkern._ops.softmax import softmax
+from jaxkern._ops.top_k import top_k
 from jaxkern._primitive.explain import explain
 from jaxkern._primitive.setting import implementation
 
@@ -26,8 +30,12 @@ __all__ = [
     "explain",
     "implementation",
     "layer_norm",
+    "linear_cross_entropy",
     "linear_scan",
     "rms_norm",
+    "sample",
     "selective_scan",
+    "softmax",
     "testing",
+    "top_k",
 ]

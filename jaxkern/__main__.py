@@ -29,7 +29,7 @@ def _info() -> None:
         obstacle = _native.obstacle(f"jaxkern_{op}_fwd", where)
         if setting.chosen.value == "reference":
             obstacle = "the implementation is 'reference'"
-        print(f"{op:16}{f'plain JAX, because {obstacle}' if obstacle else f'{where} kernels'}")
+        print(f"{op:22}{f'plain JAX, because {obstacle}' if obstacle else f'{where} kernels'}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

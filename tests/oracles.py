@@ -28,6 +28,28 @@ def cross_entropy(xp, logits, labels, *, label_smoothing=0.0, z_loss=0.0, softca
     return xp.where(labels == -100, 0.0, loss + z_loss * log_total[..., 0] ** 2)
 
 
+def linear_cross_entropy(xp, hidden, weight, labels, **options):
+    return cross_entropy(xp, hidden @ weight, labels, **options)
+
+
+def softmax(xp, x):
+    e = xp.exp(x - xp.max(x, axis=-1, keepdims=True, initial=-np.inf))
+    return e / xp.sum(e, axis=-1, keepdims=True)
+
+
+def top_k(xp, x, k):
+    indices = xp.argsort(-x, axis=-1, stable=True)[..., :k]
+    return xp.take_along_axis(x, indices, axis=-1), indices
+
+
+def token_probabilities(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
+    order = np.argsort(-logits, stable=True)[:top_k]
+    p = softmax(np, logits[order] / temperature)
+    p = p[: np.searchsorted(np.cumsum(p), top_p) + 1]
+    p = p[p >= min_p * p[0]]
+    return np.bincount(order[: len(p)], p / p.sum(), len(logits))
+
+
 def _recur(xp, step, h, series, reverse=False):
     """Runs `h, y = step(h, inputs)` along the first axis of `series`, one step at a time."""
     if xp is not np:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
@@ -27,6 +28,7 @@ class Entry:
       lean: one to use instead where its states would take more memory than its sequences.
       stress: makes the first argument hard on rounding.
       plain_dtypes: those that have no kernel.
+      has_loop: whether XLA runs its kernels a chunk at a time.
       is_main: whether it gets all tests, or only those that options can affect.
     """
 
@@ -43,6 +45,7 @@ class Entry:
     lean: Any = None
     stress: Callable = lambda x: x
     plain_dtypes: Sequence[str] = ()
+    has_loop: bool = False
     variant: str = ""
     is_main: bool = True
 
@@ -82,9 +85,14 @@ def _rows_and(parameters):
     return draw
 
 
-def _logits_and_labels(rng, batch, n):
+def _labels(rng, batch, n):
     labels = rng.integers(n, size=batch)
     labels.flat[:1], labels.flat[1:2], labels.flat[4::7] = 0, n - 1, -100
+    return labels
+
+
+def _logits_and_labels(rng, batch, n):
+    labels = _labels(rng, batch, n)
     return [rng.normal(0, 2, (*batch, n)), labels]
 
 
@@ -110,6 +118,61 @@ CROSS_ENTROPY = Entry(
     even=40,
     large=1031,
     stress=lambda x: 1e4 + 4 * x,
+)
+
+
+def _hidden_weight_and_labels(rng, batch, core):
+    h, v = core
+    return [rng.normal(size=(*batch, h)), rng.normal(0, h**-0.5, core), _labels(rng, batch, v)]
+
+
+LINEAR_CROSS_ENTROPY = Entry(
+    "linear_cross_entropy",
+    jax.default_matmul_precision("highest")(jk.linear_cross_entropy),
+    oracles.linear_cross_entropy,
+    _hidden_weight_and_labels,
+    batched=[0, 2],
+    core=(5, 33),
+    ragged=[(1, 31), (3, 2), (33, 769), (16, 50257)],
+    empty=[],
+    even=(12, 42),
+    large=(40, 103),
+    lean=(1024, 3),
+    has_loop=True,
+)
+SOFTMAX = Entry(
+    "softmax",
+    jk.softmax,
+    oracles.softmax,
+    _rows_and(0),
+    batched=[0],
+    core=33,
+    # Past the widths of one block come those of a cluster, and of two launches.
+    ragged=[*_WIDTHS, 131072, 140_000, 270_001],
+    empty=[0],
+    even=40,
+    large=1024,
+    stress=lambda x: 100 + x,
+)
+
+
+def _some_ranks(top_k):
+    """The values alone, with a k that grows with the width and so takes each of the paths."""
+    return lambda *args: top_k(*args, -(-args[-1].shape[-1] // 16))[0]
+
+
+TOP_K = Entry(
+    "top_k",
+    _some_ranks(jk.top_k),
+    _some_ranks(oracles.top_k),
+    _rows_and(0),
+    batched=[0],
+    core=33,
+    ragged=[1, 8, 31, 250, 769, 4096, 8191, 20_001, 70_001],
+    empty=[],
+    even=40,
+    large=1031,
+    plain_dtypes=["float64"],
 )
 
 
@@ -212,6 +275,10 @@ OPS = [
     CROSS_ENTROPY,
     CROSS_ENTROPY.with_options("smoothed", label_smoothing=0.2, z_loss=0.01),
     CROSS_ENTROPY.with_options("capped", softcap=3.0, label_smoothing=0.1),
+    LINEAR_CROSS_ENTROPY,
+    LINEAR_CROSS_ENTROPY.with_options("all-options", softcap=3.0, label_smoothing=0.1, z_loss=0.01),
+    SOFTMAX,
+    TOP_K,
     LINEAR_SCAN,
     _variant(
         LINEAR_SCAN,

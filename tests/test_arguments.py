@@ -1,5 +1,7 @@
 """What the ops accept, and what they say about the rest."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ import jaxkern as jk
 
 x, labels = np.ones((3, 4), np.float32), np.zeros(3, np.int32)
 A, B = np.ones((4, 2), np.float32), np.ones((3, 2), np.float32)
+key = partial(jax.random.key, 0)
 
 MISTAKES = [
     (lambda: jk.rms_norm(labels), TypeError, "rms_norm: x must be float16.*got int32"),
@@ -35,8 +38,35 @@ MISTAKES = [
         TypeError,
         "ignore_index must be an int",
     ),
+    (
+        lambda: jk.linear_cross_entropy(x, A.T, labels),
+        ValueError,
+        r"\(4, vocabulary\).*got \(2, 4\)",
+    ),
+    (
+        lambda: jk.linear_cross_entropy(x, A, labels, token_weights=x),
+        ValueError,
+        "token_weights must",
+    ),
+    (
+        lambda: jk.linear_cross_entropy(x, A, labels, recompute=1),
+        TypeError,
+        "recompute must be True",
+    ),
+    (lambda: jk.softmax(x, axis=(0, 1)), TypeError, "softmax: axis must be an int"),
+    (lambda: jk.top_k(x, 5), ValueError, r"top_k: k must be in \[0, 4\], got 5"),
+    (lambda: jax.jit(jk.top_k)(x, 2), TypeError, "k must be an int that is known while tracing"),
+    (lambda: jk.top_k(x > 0, 1), TypeError, "float64 or integers, got bool"),
+    (lambda: jk.sample(0, x), TypeError, "sample: key must come from jax.random.key, got int32"),
+    (lambda: jk.sample(jax.random.split(key(), 3), x), ValueError, "use vmap for several"),
+    (lambda: jk.sample(key(), x[:, :0]), ValueError, "1 or more tokens"),
+    (lambda: jk.sample(key(), x, temperature=-1), ValueError, r"in \[0, inf\], got -1"),
+    (lambda: jk.sample(key(), x, top_k=0), ValueError, r"top_k must be in \[1, inf\], got 0"),
+    (lambda: jk.sample(key(), x, top_k=0.5), TypeError, "top_k must be integers"),
+    (lambda: jk.sample(key(), x, top_p=np.array([1, 90, 1])), ValueError, "top_p.*got 90"),
+    (lambda: jk.sample(key(), x, min_p=x[0]), ValueError, r"min_p must broadcast to shape \(3,\)"),
     (lambda: jk.linear_scan(x, x, axis=2), ValueError, r"linear_scan: axis must be in \[-2, 2\)"),
-    (lambda: jk.linear_scan(x, x[:1], axis=0), ValueError, "a must broadcast to b's shape"),
+    (lambda: jk.linear_scan(x, x[:1], axis=0), ValueError, r"a must broadcast to shape \(1, 4\)"),
     (
         lambda: jk.linear_scan(x, x, axis=1, initial=x[0]),
         ValueError,

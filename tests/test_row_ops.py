@@ -1,4 +1,4 @@
-"""What is particular to the norms and to cross_entropy."""
+"""What is particular to the norms, softmax and cross_entropy."""
 
 import hypothesis
 import hypothesis.strategies as st
@@ -9,7 +9,7 @@ import oracles
 import pytest
 import scipy.special
 from helpers import assert_matches_oracle, expected_passes, run_kernels
-from table import CROSS_ENTROPY, LAYER_NORM, RMS_NORM
+from table import CROSS_ENTROPY, LAYER_NORM, RMS_NORM, SOFTMAX
 
 import jaxkern as jk
 from jaxkern._checks.compare import assert_close, widened
@@ -18,7 +18,7 @@ on_both_paths = pytest.mark.parametrize("choice", ["kernel", "reference"])
 
 
 @hypothesis.given(
-    entry=st.sampled_from([RMS_NORM, LAYER_NORM, CROSS_ENTROPY]),
+    entry=st.sampled_from([RMS_NORM, LAYER_NORM, CROSS_ENTROPY, SOFTMAX]),
     batch=st.lists(st.integers(1, 40), max_size=2).map(tuple),
     width=st.integers(8, 3000),
     dtype=st.sampled_from(["float16", "float32"]),
@@ -141,3 +141,19 @@ def test_huge_logits_keep_their_probabilities():
     for z in logits:
         expected = scipy.special.softmax(widened(z)) - [1, 0, 0]
         assert_close(jax.grad(jk.cross_entropy)(z, 0), expected, 1e-6)
+
+
+@pytest.mark.parametrize("width", [20, 40_000, 140_000])
+def test_softmax_of_masked_rows(width):
+    (x,) = SOFTMAX.arguments((3,), width)
+    x = x.at[0, : width - 3].set(-np.inf).at[1, 2:].set(-np.inf).at[2].set(-np.inf)
+    y, _, _ = assert_matches_oracle(SOFTMAX, x)
+    assert np.isnan(y).any(-1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("choice", ["kernel", "auto"])
+def test_softmax_along_any_axis(choice):
+    (x,) = SOFTMAX.arguments((4, 5), 6)
+    with jk.implementation(choice):
+        for axis in (0, -2):
+            assert_close(jk.softmax(x, axis=axis), scipy.special.softmax(widened(x), axis), 1e-6)

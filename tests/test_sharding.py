@@ -113,7 +113,8 @@ def test_shard_map_over_part_of_an_explicit_mesh(entry):
     in_specs = tuple(batch_specs(entry, args, "a"))
     op = jax.shard_map(entry.op, mesh=mesh, in_specs=in_specs, out_specs=P("a"), axis_names={"a"})
     hlo = run_sharded(entry, mesh, args, batch_specs(entry, args, "a", "b"), op)
-    assert_no_data_moves(entry, hlo)
+    if not jax.__version__.startswith("0.10."):  # There shard_map itself gathers the other axis.
+        assert_no_data_moves(entry, hlo)
 
 
 @each_main_op
@@ -130,7 +131,7 @@ def test_a_mixed_mesh_runs_plain_jax_unless_a_kernel_is_demanded(entry, other):
     with jk.implementation("auto"):
         hlo = run_sharded(entry, mesh, args, specs, op)
     assert not kernel_calls(hlo)
-    assert "all-gather" not in collectives(hlo)
+    assert "all-gather" not in collectives(hlo) or entry.name == "top_k"  # lax.top_k gathers.
 
 
 @each_main_op

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from helpers import compiled_text, kernel_calls, three_passes
-from table import each_main_op, each_op
+from table import MAIN_OPS, each_main_op, each_op
 
 import jaxkern as jk
 from jaxkern._checks.compare import assert_close, in_float64
@@ -102,7 +102,11 @@ def test_vmap_over_any_operands_adds_no_loop(entry):
         assert " while(" not in hlo
 
 
-@each_main_op
+@pytest.mark.parametrize(
+    "entry",
+    [entry for entry in MAIN_OPS if len(entry.arguments()) > 1 and not entry.has_loop],
+    ids=lambda entry: entry.name,
+)
 def test_vmap_does_not_copy_an_unmapped_operand(entry):
     first, *rest = entry.arguments(batch=(64,))
     mapped = jax.vmap(lambda last: entry.op(first, *rest[:-1], last))

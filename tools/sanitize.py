@@ -32,7 +32,7 @@ def sanitize(tool: str, op: str) -> bool:
         )
         findings = log.read().strip().splitlines()
     summary = [run.stdout.strip(), *findings[-1:]]
-    print(f"{tool:10} {op:15}", *summary, flush=True)
+    print(f"{tool:10} {op:21}", *summary, flush=True)
     if run.returncode:
         print(*findings[:30], run.stderr[-2000:], sep="\n", flush=True)
     return run.returncode == 0

@@ -5,14 +5,6 @@
 namespace jaxkern {
 namespace {
 
-template <class A>
-A peak_of(const A* z, int count) {
-  A peak = std::numeric_limits<A>::lowest();
-#pragma omp simd reduction(max : peak)
-  for (int i = 0; i < count; ++i) peak = z[i] > peak ? z[i] : peak;
-  return peak;
-}
-
 template <bool kCapped, class T>
 void value_rows(const CrossEntropy<T>& p, int64_t begin, int64_t end) {
   using A = Wide<T>;
@@ -66,7 +58,7 @@ void gradient_rows(const CrossEntropy<T>& p, int64_t begin, int64_t end) {
       std::fill_n(gradient, n, narrow<T>(p.without_class(label)));
       continue;
     }
-    const Wide<T>* z = logits.read(p.logits[at]);
+    const Wide<T>* z = logits.read(p.logits[at]);  // It may be `gradient`.
     const LossSlope<T, kCapped> slope(p, at, *p.cotangent[at]);
 #pragma omp simd
     for (int i = 0; i < n; ++i) gradient[i] = narrow<T>(slope(i, z[i]));
@@ -84,9 +76,25 @@ Job handle(const Call& call) {
   });
 }
 
+// Takes each row through both steps while it is in the cache.
+template <Pass kPass>
+Job handle_chunk(const Call& call) {
+  return dispatch_chunk(call, kPass, []<bool kCapped>(const auto& value, const auto& p) -> Job {
+    return {range_stage(p.batch.size(), p.width, [value, p](int64_t begin, int64_t end) {
+      value_rows<kCapped>(value, begin, end);
+      if constexpr (kPass == Pass::kTangent) tangent_rows<kCapped>(p, begin, end);
+      if constexpr (kPass == Pass::kGradient) gradient_rows<kCapped>(p, begin, end);
+    })};
+  });
+}
+
 const Registration<handle<Pass::kValue>> kValue("jaxkern_cross_entropy_fwd");
 const Registration<handle<Pass::kTangent>> kTangent("jaxkern_cross_entropy_jvp");
 const Registration<handle<Pass::kGradient>> kGradient("jaxkern_cross_entropy_vjp");
+const Registration<handle_chunk<Pass::kValue>> kChunkValue("jaxkern_linear_cross_entropy_fwd");
+const Registration<handle_chunk<Pass::kTangent>> kChunkTangent("jaxkern_linear_cross_entropy_jvp");
+const Registration<handle_chunk<Pass::kGradient>> kChunkGradient(
+    "jaxkern_linear_cross_entropy_vjp");
 
 }  // namespace
 }  // namespace jaxkern

@@ -36,13 +36,16 @@ void value(const Call& call, cudaStream_t stream) {
   });
 }
 
+template <bool kCapped, class T>
+void launch_tangent(const CrossEntropy<T>& p, cudaStream_t stream) {
+  launch(packs_line_up(p, p.tangent) ? cross_entropy_tangent_kernel<T, kCapped, kPackSize<T>>
+                                     : cross_entropy_tangent_kernel<T, kCapped, 1>,
+         team_per_row(p), stream, p);
+}
+
 void tangent(const Call& call, cudaStream_t stream) {
-  dispatch_cross_entropy(
-      call, Pass::kTangent, [&]<bool kCapped, class T>(const CrossEntropy<T>& p) {
-        launch(packs_line_up(p, p.tangent) ? cross_entropy_tangent_kernel<T, kCapped, kPackSize<T>>
-                                           : cross_entropy_tangent_kernel<T, kCapped, 1>,
-               team_per_row(p), stream, p);
-      });
+  dispatch_cross_entropy(call, Pass::kTangent,
+                         [&]<bool kCapped>(const auto& p) { launch_tangent<kCapped>(p, stream); });
 }
 
 void gradient(const Call& call, cudaStream_t stream) {
@@ -58,9 +61,31 @@ void gradient(const Call& call, cudaStream_t stream) {
       });
 }
 
+template <Pass kPass>
+void chunk(const Call& call, cudaStream_t stream) {
+  dispatch_chunk(
+      call, kPass,
+      [&]<bool kCapped, class T>(const CrossEntropy<T>& value, const CrossEntropy<T>& p) {
+        if constexpr (kPass == Pass::kGradient) {
+          if (!packs_line_up(p, p.gradient))
+            throw std::invalid_argument("d_logits must alias logits");
+          // Large teams keep few rows in flight, so that they stay in L2.
+          const dim3 block = block_for(p, kLossThreads / 2);
+          launch(cross_entropy_in_place_kernel<T, kCapped>,
+                 {ceil_div(p.batch.size(), block.y), block}, stream, value, p);
+        } else {
+          launch(cross_entropy_value_kernel<T, kCapped>, team_per_row(value), stream, value);
+          if constexpr (kPass == Pass::kTangent) launch_tangent<kCapped>(p, stream);
+        }
+      });
+}
+
 const Registration<value> kValue("jaxkern_cross_entropy_fwd");
 const Registration<tangent> kTangent("jaxkern_cross_entropy_jvp");
 const Registration<gradient> kGradient("jaxkern_cross_entropy_vjp");
+const Registration<chunk<Pass::kValue>> kChunkValue("jaxkern_linear_cross_entropy_fwd");
+const Registration<chunk<Pass::kTangent>> kChunkTangent("jaxkern_linear_cross_entropy_jvp");
+const Registration<chunk<Pass::kGradient>> kChunkGradient("jaxkern_linear_cross_entropy_vjp");
 
 }  // namespace
 }  // namespace jaxkern

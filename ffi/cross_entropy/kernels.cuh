@@ -9,8 +9,7 @@ namespace jaxkern {
 constexpr int kLossThreads = 1024;
 
 template <class T, bool kCapped>
-__global__ void __launch_bounds__(kLossThreads)
-    cross_entropy_value_kernel(const CrossEntropy<T> p) {
+__device__ __forceinline__ void score_row(const CrossEntropy<T>& p) {
   using A = Wide<T>;
   const bool has_row = team_index() < p.batch.size();
   const Position at = p.batch.locate(team_index());
@@ -39,6 +38,12 @@ __global__ void __launch_bounds__(kLossThreads)
   const A row_peak = team_max(peak);
   const auto sums = team_sum(Values<A, 2>{sum * exponential(peak - row_peak), spread});
   if (has_row && threadIdx.x == 0) p.finish(at, label, target, row_peak, sums[0], sums[1]);
+}
+
+template <class T, bool kCapped>
+__global__ void __launch_bounds__(kLossThreads)
+    cross_entropy_value_kernel(const CrossEntropy<T> p) {
+  score_row<T, kCapped>(p);
 }
 
 template <class T, int N>
@@ -74,14 +79,12 @@ __global__ void __launch_bounds__(kLossThreads)
   if (has_row && threadIdx.x == 0) *p.loss[at] = width ? sum : p.without_class(label);
 }
 
-// Needs no reduction, so a row is cut into `pieces` of `piece_width` columns, one for each team.
+// The gradient may take the logits' place: each is read by the thread that then writes it.
 template <class T, bool kCapped, int kPack>
-__global__ void __launch_bounds__(kLossThreads)
-    cross_entropy_gradient_kernel(const CrossEntropy<T> p, unsigned pieces, int piece_width) {
-  const int64_t row = int64_t{blockIdx.x / pieces} * blockDim.y + threadIdx.y;
+__device__ __forceinline__ void write_gradient(const CrossEntropy<T>& p, int64_t row, int first,
+                                               int width) {
   if (row >= p.batch.size()) return;
   const Position at = p.batch.locate(row);
-  const int first = blockIdx.x % pieces * piece_width, width = min(piece_width, p.width - first);
   const T* logits = p.logits[at] + first;
   T* gradient = p.gradient[at] + first;
   const int32_t label = *p.labels[at];
@@ -99,6 +102,24 @@ __global__ void __launch_bounds__(kLossThreads)
         }
         store(gradient + column, z);
       });
+}
+
+// Needs no reduction, so a row is cut into `pieces` of `piece_width` columns, one for each team.
+template <class T, bool kCapped, int kPack>
+__global__ void __launch_bounds__(kLossThreads)
+    cross_entropy_gradient_kernel(const CrossEntropy<T> p, unsigned pieces, int piece_width) {
+  const int64_t row = int64_t{blockIdx.x / pieces} * blockDim.y + threadIdx.y;
+  const int first = blockIdx.x % pieces * piece_width;
+  write_gradient<T, kCapped, kPack>(p, row, first, min(piece_width, p.width - first));
+}
+
+// A team reads its row again at once, and so finds most of it in L2.
+template <class T, bool kCapped>
+__global__ void __launch_bounds__(kLossThreads)
+    cross_entropy_in_place_kernel(const CrossEntropy<T> value, const CrossEntropy<T> gradient) {
+  score_row<T, kCapped>(value);
+  __syncthreads();
+  write_gradient<T, kCapped, kPackSize<T>>(gradient, team_index(), 0, gradient.width);
 }
 
 }  // namespace jaxkern

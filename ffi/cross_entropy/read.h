@@ -6,8 +6,9 @@
 
 namespace jaxkern {
 
+// A derivative takes logsumexp from `just_saved`, if that is given, and else from the call.
 template <class T>
-CrossEntropy<T> read_cross_entropy(const Call& call, Pass pass) {
+CrossEntropy<T> read_cross_entropy(const Call& call, Pass pass, Items<Wide<T>> just_saved = {}) {
   using A = Wide<T>;
   CrossEntropy<T> p{};
   const int n = p.width = call.size("logits", -1);
@@ -23,7 +24,9 @@ CrossEntropy<T> read_cross_entropy(const Call& call, Pass pass) {
     p.save = call.output<A>("logsumexp", {2}, kOptional);
     return p;
   }
-  p.saved = call.input<A>("logsumexp", {2});
+  p.saved = just_saved
+                ? Items<const A>{just_saved.data, just_saved.group_stride, just_saved.item_stride}
+                : call.input<A>("logsumexp", {2});
   if (pass == Pass::kTangent) {
     p.tangent = call.input<T>("d_logits", {n});
     p.loss = call.output<A>("d_loss", {});
@@ -41,6 +44,17 @@ auto dispatch_cross_entropy(const Call& call, Pass pass, Body body) {
     const CrossEntropy<T> p = read_cross_entropy<T>(call, pass);
     return p.cap > 0 ? body.template operator()<true>(p) : body.template operator()<false>(p);
   });
+}
+
+// A chunk of linear_cross_entropy's logits gets its value and a derivative in one call. Calls
+// `body.operator()<kCapped>(value, derivative)`.
+template <class Body>
+auto dispatch_chunk(const Call& call, Pass pass, Body body) {
+  return dispatch_cross_entropy(call, Pass::kValue,
+                                [&]<bool kCapped, class T>(const CrossEntropy<T>& value) {
+                                  return body.template operator()<kCapped>(
+                                      value, read_cross_entropy<T>(call, pass, value.save));
+                                });
 }
 
 }  // namespace jaxkern

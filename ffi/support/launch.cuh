@@ -32,7 +32,7 @@ inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessor
 // launch it with different sizes from undoing each other's request.
 template <class Kernel>
 void allow_shared_memory(Kernel kernel, size_t dynamic_bytes) {
-  if (dynamic_bytes <= 16 * 1024) return;  // No kernel here has over 32 KiB that is static.
+  if (dynamic_bytes <= 16 * 1024) return;  // None that uses it has over 32 KiB that is static.
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, kernel));
   const int most =
@@ -45,7 +45,16 @@ struct Grid {
   int64_t blocks;
   dim3 block;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  // Blocks that run together and see each other's shared memory.
 };
+
+// Whether this card has clusters, and `kernel` was compiled for one that has.
+template <class Kernel>
+bool has_clusters(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch);
+}
 
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
@@ -54,9 +63,11 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
     throw std::invalid_argument("the batch needs more than 2^31 blocks; split it");
   }
   allow_shared_memory(kernel, grid.shared_bytes);
-  void* pointers[] = {&arguments...};
-  check_cuda(
-      cudaLaunchKernel(kernel, dim3(grid.blocks), grid.block, pointers, grid.shared_bytes, stream));
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {grid.cluster, 1, 1};
+  const cudaLaunchConfig_t config = {dim3(grid.blocks), grid.block,      grid.shared_bytes, stream,
+                                     &cluster,          grid.cluster > 1};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 // How many blocks of `kernel` the card runs at once.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <limits>
 #include <memory>
 
 #include "support/batch.h"
@@ -111,6 +112,15 @@ auto sum_over(int count, Term term) {
   add_runs.template operator()<8>();
   for (; i < count; ++i) total += term(i);
   return static_cast<A>(total);
+}
+
+// The largest element that is not NaN, or the lowest finite value.
+template <class A>
+A peak_of(const A* z, int count) {
+  A peak = std::numeric_limits<A>::lowest();
+#pragma omp simd reduction(max : peak)
+  for (int i = 0; i < count; ++i) peak = z[i] > peak ? z[i] : peak;
+  return peak;
 }
 
 // The second step of partial_sums.h.

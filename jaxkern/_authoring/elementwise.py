@@ -18,7 +18,7 @@ from jaxkern._authoring import checks, launch
 from jaxkern._authoring.compiler import CompileError, Program, Unsupported
 from jaxkern._authoring.source import Source
 from jaxkern._primitive import Op, Signature, apply, setting, wide
-from jaxkern._primitive.op import Call, Kernels, Named, OnDevice, Rule
+from jaxkern._primitive.op import Call, Kernels, Named, OnDevice, Rule, Split
 
 _THREADS = 256
 _PACK_BYTES = 16
@@ -110,7 +110,7 @@ class _Partial(Kernels):
         return None
 
     def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
-        def run(*operands: jax.Array) -> list[jax.Array]:
+        def run(split: Split, *operands: jax.Array) -> list[jax.Array]:
             shape = call.batch_shape(operands)
             types = [jax.ShapeDtypeStruct(shape, dtype) for dtype in _result_dtypes(call)]
             if 0 in shape:

@@ -58,7 +58,7 @@ class Emulator(Compiler):
         return self.command, status.st_size, status.st_mtime, platform.platform(), _FLAGS
 
     def rewrite(self, file: File, program: Program) -> str:
-        text, used = file.text, outline.used_by(program.function, program.source.declarations)
+        text, used = file.text, _needed(program)
         # Another kernel in the file may need a GPU. That must not keep this one from running.
         for other in file.declarations:
             if other.name and other.code.endswith("}") and other not in used:
@@ -110,6 +110,18 @@ def for_this_machine() -> Emulator:
     if not (path := shutil.which(name)):
         raise Unsupported(f"the emulator needs a C++ compiler, and {name} is not on PATH; set CXX")
     return Emulator("the emulator", 227 << 10, (path, *arguments))
+
+
+@functools.lru_cache(maxsize=1)  # Each of a program's files asks.
+def _needed(program: Program) -> set[outline.Declaration]:
+    """What the kernel uses, and what the methods of plain classes do, which are always compiled."""
+    every = program.source.declarations
+    classes = [
+        d.name
+        for d in every
+        if d.name and d.parameters is None and not d.is_template and "#" not in d.head
+    ]
+    return {used for name in (program.function, *classes) for used in outline.used_by(name, every)}
 
 
 def _cannot_run(construct: str) -> Unsupported:

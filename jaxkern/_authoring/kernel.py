@@ -57,7 +57,8 @@ class BoundKernel(Kernels):
 
     def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
         launcher = Launcher(self.instance, platform, self.check)
-        return functools.partial(launcher.run, launcher.choose(_batches(call, avals)))
+        constants = launcher.choose(_batches(call, avals))
+        return lambda split, *operands: launcher.run(constants, *operands)
 
     def rule(self, call: Call, platform: str) -> Rule:
         if call.kind == "jvp":

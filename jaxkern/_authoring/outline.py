@@ -83,7 +83,7 @@ def _classified(start: int, code: str) -> Declaration:
     if template := re.match(r"\s*template\s*<(?:[^<>]|<[^<>]*>)*>", head):
         head = head[template.end() :]
     if kind := re.match(r"\s*(?:struct|class|union)\s+(\w+)[^(]*$", head):
-        return Declaration(start, code, kind[1])
+        return Declaration(start, code, kind[1], None, bool(template))
     function = re.match(rf"[^=(]*?\b(\w+)\s*(?:<[^()]*>\s*)?({_PARENTHESES})", head)
     if not function or re.search(r"\b(?:operator|typedef|static_assert)\b", head):
         return Declaration(start, code)

@@ -1,18 +1,12 @@
 """Softmax cross-entropy with integer labels."""
 
-import numbers
-from functools import partial
-
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
+from jaxkern._ops import losses
+from jaxkern._primitive import Handlers, Op, Signature, apply, arguments
 from jaxkern._primitive.op import Sizes
-
-# What the kernels get in place of `ignore_index`, and of any other label that is no class.
-_IGNORED, _INVALID = -1, -2
 
 
 def cross_entropy(
@@ -45,61 +39,17 @@ def cross_entropy(
     """
     op = "cross_entropy"
     logits = arguments.floats(op, "logits", logits, min_rank=1)
-    labels = arguments.integers(op, "labels", labels)
-    arguments.with_shape(op, "labels", labels, logits.shape[:-1])
-    arguments.one_of(op, "reduction", reduction, "none", "sum", "mean")
+    labels = losses.checked_labels(op, labels, logits.shape[:-1], ignore_index)
+    options = losses.checked_options(op, reduction, label_smoothing, z_loss, softcap)
     if logits.shape[-1] == 0:
         raise ValueError(f"{op}: logits must have 1 or more classes, got shape {logits.shape}")
-    if isinstance(ignore_index, bool) or not isinstance(ignore_index, numbers.Integral | None):
-        raise TypeError(f"{op}: ignore_index must be an int or None, got {ignore_index!r}")
 
-    canonical = _canonical_labels(labels, ignore_index)
-    (losses,) = apply(
-        _CROSS_ENTROPY,
-        {"logits": logits, "labels": canonical},
-        label_smoothing=arguments.number(op, "label_smoothing", label_smoothing, most=1),
-        z_loss=arguments.number(op, "z_loss", z_loss),
-        softcap=0.0 if softcap is None else arguments.number(op, "softcap", softcap, zero=False),
-    )
+    (each,) = apply(_CROSS_ENTROPY, {"logits": logits, "labels": labels}, **options)
     if reduction == "none":
-        return losses
+        return each
     if reduction == "sum":
-        return losses.sum()
-    return losses.sum() / jnp.maximum(jnp.sum(canonical != _IGNORED, dtype=losses.dtype), 1)
-
-
-@partial(jax.jit, static_argnums=1, inline=True)
-def _canonical_labels(labels: jax.Array, ignore_index: int | None) -> jax.Array:
-    """int32 labels, compared in their own dtype so that none wraps around into a class."""
-    limits = jnp.iinfo(labels.dtype)
-    fits = (labels >= 0) & (labels <= min(limits.max, 2**31 - 1))
-    canonical = jnp.where(fits, labels.astype(jnp.int32), _INVALID)
-    if ignore_index is None or not limits.min <= ignore_index <= limits.max:
-        return canonical
-    return jnp.where(labels == labels.dtype.type(ignore_index), _IGNORED, canonical)
-
-
-def _definition(
-    logits: jax.Array, labels: jax.Array, *, label_smoothing: float, z_loss: float, softcap: float
-) -> jax.Array:
-    classes, is_ignored = logits.shape[0], labels == _IGNORED
-    z = jnp.where(is_ignored, 0, logits).astype(wide(logits.dtype))
-    if softcap:
-        z = softcap * jnp.tanh(z / softcap)
-    peak = lax.stop_gradient(z.max())
-    z -= peak
-    loss = remainder = jnp.log(jnp.exp(z).sum())
-    # A term with no weight is left out, since it may be infinite.
-    if label_smoothing < 1:
-        is_label = jnp.arange(classes, dtype=jnp.int32) == labels
-        loss -= (1 - label_smoothing) * jnp.where(is_label, z, 0).sum()
-    if label_smoothing > 0:
-        loss -= label_smoothing * z.mean()
-    if z_loss:
-        loss += z_loss * (peak + remainder) ** 2
-    # As a factor, the NaN reaches the derivatives too.
-    is_invalid = (labels == _INVALID) | (labels >= classes)
-    return jnp.where(is_ignored, 0, loss * jnp.where(is_invalid, jnp.nan, 1.0))
+        return each.sum()
+    return each.sum() / jnp.maximum(jnp.sum(labels != losses.IGNORED, dtype=each.dtype), 1)
 
 
 # One block or thread takes a whole row, while XLA can spread a very wide one over the device.
@@ -113,7 +63,7 @@ def _slow(sizes: Sizes) -> str | None:
 _CROSS_ENTROPY = Op(
     "cross_entropy",
     Signature("logits(v), labels():int32 -> loss():wide", saved="logsumexp(2):wide"),
-    _definition,
+    losses.of_row,
     Handlers(),
     slow=_slow,
 )

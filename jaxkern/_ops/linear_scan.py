@@ -38,15 +38,12 @@ def linear_scan(
     [2.0, 4.0, 8.0]
     """
     op = "linear_scan"
-    b = arguments.floats(op, "b", b, min_rank=1, or_complex=True)
-    a = arguments.floats(op, "a", float(a) if isinstance(a, int) else a, or_complex=True)
+    b = arguments.floats(op, "b", b, min_rank=1, also=["complex"])
+    a = arguments.floats(op, "a", float(a) if isinstance(a, int) else a, also=["complex"])
     axis, reverse = arguments.axis(op, axis, b.ndim), arguments.flag(op, "reverse", reverse)
-    if a.ndim > b.ndim or any(
-        m not in (1, n) for m, n in zip(a.shape[::-1], b.shape[::-1], strict=False)
-    ):
-        raise ValueError(f"{op}: a must broadcast to b's shape {b.shape}, got {a.shape}")
+    arguments.broadcastable(op, "a", a, b.shape)
     if initial is not None:
-        initial = arguments.floats(op, "initial", initial, or_complex=True)
+        initial = arguments.floats(op, "initial", initial, also=["complex"])
         arguments.with_shape(op, "initial", initial, b.shape[:axis] + b.shape[axis + 1 :])
     return _scan(a, b, initial, axis, reverse)
 

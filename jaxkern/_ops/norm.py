@@ -88,7 +88,6 @@ def _definition(
 
 # The widest that the gradient keeps in registers. Wider rows are read twice, as they are by XLA.
 _WIDEST_ROW = 16384
-_LEAST_ON_GPU = 2**22  # A few microseconds of work.
 
 
 def _slow(sizes: Sizes) -> str | None:
@@ -99,13 +98,13 @@ _RMS_NORM = Op(
     "rms_norm",
     Signature("x(n), weight(n) -> y(n)", shared=["weight"]),
     partial(_definition, centered=False),
-    Handlers(least_on_gpu=_LEAST_ON_GPU),
+    Handlers(leaves_small_to_xla=True),
     slow=_slow,
 )
 _LAYER_NORM = Op(
     "layer_norm",
     Signature("x(n), weight(n), bias(n) -> y(n)", shared=["weight", "bias"]),
     partial(_definition, centered=True),
-    Handlers(least_on_gpu=_LEAST_ON_GPU),
+    Handlers(leaves_small_to_xla=True),
     slow=_slow,
 )

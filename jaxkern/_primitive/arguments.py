@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
+_OTHER_KINDS = {"c": "complex", "i": "integers", "u": "integers", "b": "bools"}
 
 
 def array(op: str, name: str, value: Any) -> jax.Array:
@@ -24,14 +26,13 @@ def array(op: str, name: str, value: Any) -> jax.Array:
 
 
 def floats(
-    op: str, name: str, value: Any, *, min_rank: int = 0, or_complex: bool = False
+    op: str, name: str, value: Any, *, min_rank: int = 0, also: Sequence[str] = ()
 ) -> jax.Array:
+    """`also` may hold "complex", "integers" and "bools"."""
     x = array(op, name, value)
-    if x.dtype not in FLOATS and not (or_complex and x.dtype.kind == "c"):
-        kinds = "float16, bfloat16, float32" + (
-            ", float64 or complex" if or_complex else " or float64"
-        )
-        raise TypeError(f"{op}: {name} must be {kinds}, got {x.dtype}")
+    if x.dtype not in FLOATS and _OTHER_KINDS.get(x.dtype.kind) not in also:
+        *first, last = *(dtype.name for dtype in FLOATS), *also
+        raise TypeError(f"{op}: {name} must be {', '.join(first)} or {last}, got {x.dtype}")
     if x.ndim < min_rank:
         raise ValueError(f"{op}: {name} must have {min_rank} or more axes, got shape {x.shape}")
     return x
@@ -47,6 +48,13 @@ def integers(op: str, name: str, value: Any) -> jax.Array:
 def with_shape(op: str, name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if x.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {shape}, got {x.shape}")
+    return x
+
+
+def broadcastable(op: str, name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if x.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
+        raise ValueError(f"{op}: {name} must broadcast to shape {shape}, got {x.shape}")
     return x
 
 
@@ -67,6 +75,35 @@ def number(op: str, name: str, value: Any, *, most: float = math.inf, zero: bool
         interval = f"{'[' if zero else '('}0, {most}{')' if most == math.inf else ']'}"
         raise ValueError(f"{op}: {name} must be in {interval}, got {value}")
     return result
+
+
+def within(op: str, name: str, value: Any, least: float, most: float) -> None:
+    """Checks values that are on the host. Looking at others would wait for the device."""
+    if isinstance(value, np.ndarray | np.generic | numbers.Real):
+        values = np.asarray(value, float).ravel()
+        if (outside := values[~((least <= values) & (values <= most))]).size:
+            raise ValueError(f"{op}: {name} must be in [{least}, {most}], got {outside[0]:g}")
+
+
+def count(op: str, name: str, value: Any, *, most: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{op}: {name} must be an int that is known while tracing, got {value!r}")
+    if value < 0 or (isinstance(most, int) and value > most):
+        raise ValueError(f"{op}: {name} must be in [0, {most}], got {value}")
+    return int(value)
+
+
+def random_key(op: str, value: Any) -> jax.Array:
+    key = array(op, "key", value)
+    if key.dtype == np.uint32 and key.ndim:  # The older kind.
+        key = jax.random.wrap_key_data(key)
+    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise TypeError(
+            f"{op}: key must come from jax.random.key, got {key.dtype}{list(key.shape)}"
+        )
+    if key.ndim:
+        raise ValueError(f"{op}: key must be one key, got shape {key.shape}; use vmap for several")
+    return key
 
 
 def one_of(op: str, name: str, value: Any, *choices: str | None) -> None:

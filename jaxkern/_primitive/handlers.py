@@ -6,7 +6,7 @@ in attributes, so one that is absent, zero or unwanted is simply left out.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _native
-from jaxkern._primitive.op import Call, Kernels, OnDevice, Result
+from jaxkern._primitive.op import Call, Kernels, Named, OnDevice, Result, Split
 from jaxkern._primitive.signature import Slot, wide
+
+_SMALL = 2**22  # Elements: a few microseconds of a GPU.
 
 
 class Handlers(Kernels):
@@ -24,14 +26,14 @@ class Handlers(Kernels):
 
     Args:
       merged: a name, and the last core axes of every array, which handlers take as that one axis.
-      least_on_gpu: under so many elements XLA's own kernels start sooner. Each pass then chooses
+      leaves_small_to_xla: on a GPU, where XLA's own kernels start sooner. Each pass then chooses
         for itself, so the op may save nothing but outputs.
     """
 
     def __init__(
-        self, merged: tuple[str, Sequence[str]] | None = None, least_on_gpu: int = 0
+        self, merged: tuple[str, Sequence[str]] | None = None, leaves_small_to_xla: bool = False
     ) -> None:
-        self._merged, self._least_on_gpu = merged, least_on_gpu
+        self._merged, self._least_on_gpu = merged, _SMALL * leaves_small_to_xla
 
     def obstacle(self, call: Call, platform: str, avals: Sequence[Any]) -> str | None:
         if reason := _native.obstacle(call.target, platform):
@@ -44,10 +46,28 @@ class Handlers(Kernels):
     def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
         return partial(self._run, call, platform)
 
-    def _run(self, call: Call, platform: str, *operands: jax.Array) -> Sequence[jax.Array]:
+    def invoke(
+        self,
+        call: Call,
+        platform: str,
+        split: Split,
+        arrays: Named,
+        types: Mapping[str, jax.ShapeDtypeStruct],
+        sizes: Mapping[str, int],
+    ) -> Named:
+        """The results `types`, from `arrays`. Both are in the handlers' layout."""
+        dtype, wanted = wide(arrays[call.inputs[0].name].dtype), dict(types)
+        facts = {**sizes, "wide_bytes": dtype.itemsize, **dict.fromkeys(types, 1)}
+        if scratch := _native.TARGETS[platform, call.target](facts):
+            wanted["workspace"] = jax.ShapeDtypeStruct((scratch,), dtype)
+        return call_target(call.target, arrays, wanted, dict(call.options))
+
+    def _run(
+        self, call: Call, platform: str, split: Split, *operands: jax.Array
+    ) -> Sequence[jax.Array]:
         batch, sizes = call.batch_shape(operands), call.sizes(operands)
-        split = _first_item_axis(call, operands)
-        groups, items = batch[:split], batch[split:]
+        rank = _first_item_axis(call, operands)
+        groups, items = batch[:rank], batch[rank:]
         counts = {"groups": math.prod(groups), "items": math.prod(items)}
         if self._merged:
             counts[self._merged[0]] = math.prod(sizes[axis] for axis in self._merged[1])
@@ -65,8 +85,8 @@ class Handlers(Kernels):
         def flatten(slot: Slot, x: jax.Array) -> jax.Array:
             if slot.shared and stored != {dtype}:
                 x = x.astype(wide(dtype))
-            if math.prod(x.shape[:split]) != 1:
-                x = jnp.broadcast_to(x, groups + x.shape[split:])
+            if math.prod(x.shape[:rank]) != 1:
+                x = jnp.broadcast_to(x, groups + x.shape[rank:])
             return x.reshape(-1, *group_shape(slot))
 
         def allocate(result: Result) -> jax.ShapeDtypeStruct:
@@ -81,17 +101,27 @@ class Handlers(Kernels):
             return x.reshape(*leading, *slot.core_shape(sizes))
 
         types = {result.slot.name: allocate(result) for result in call.results}
-        workspace_size = _native.TARGETS[platform, call.target]
-        facts = {**sizes, **counts, "wide_bytes": wide(dtype).itemsize, **dict.fromkeys(types, 1)}
-        if scratch := workspace_size(facts):
-            types["workspace"] = jax.ShapeDtypeStruct((scratch,), wide(dtype))
-        flat = jax.ffi.ffi_call(call.target, list(types.values()))(
-            *map(flatten, call.operands, operands),
-            operands=" ".join(slot.name for slot in call.operands),
-            results=" ".join(types),
-            **{name: np.float64(value) for name, value in call.options},
-        )
-        return [restore(result.slot, x) for result, x in zip(call.results, flat, strict=False)]
+        arrays = {s.name: flatten(s, x) for s, x in zip(call.operands, operands, strict=True)}
+        found = self.invoke(call, platform, split, arrays, types, {**sizes, **counts})
+        return [restore(result.slot, found[result.slot.name]) for result in call.results]
+
+
+def call_target(
+    target: str,
+    operands: Named,
+    results: Mapping[str, jax.ShapeDtypeStruct],
+    options: Mapping[str, float],
+    in_place: Mapping[str, str] | None = None,
+) -> Named:
+    """`in_place` names, for an operand, the result that takes over its memory."""
+    aliases = {[*operands].index(a): [*results].index(b) for a, b in (in_place or {}).items()}
+    found = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)(
+        *operands.values(),
+        operands=" ".join(operands),
+        results=" ".join(results),
+        **{name: np.float64(value) for name, value in options.items()},
+    )
+    return dict(zip(results, found, strict=True))
 
 
 def _first_item_axis(call: Call, operands: Sequence[jax.Array]) -> int:

@@ -15,8 +15,9 @@ from jaxkern._primitive.signature import Signature, Slot
 Sizes = Mapping[str, int]
 Pass = Literal["fwd", "jvp", "vjp"]
 Named = Mapping[str, jax.Array]
-# From one device's operands to its results. They may be wider than asked for, and their sums may
-# be left to do.
+Split = Mapping[str, tuple[str, ...]]  # The mesh axes that divide each splittable size.
+# From a Split and one device's operands to its results. They may be wider than asked for, and
+# their sums may be left to do.
 OnDevice = Callable[..., Sequence[jax.Array]]
 
 

@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern._native import platform_of
 from jaxkern._primitive import plain, sharding
-from jaxkern._primitive.op import Call, Result
+from jaxkern._primitive.op import Call, Result, Split
 
 PRIMITIVES = {kind: Primitive(f"jaxkern_{kind}") for kind in ("fwd", "jvp", "vjp")}
 
@@ -118,7 +118,7 @@ def _linear_jvp_rule(
         rule = None if call.declined else call.op.kernels.higher_rule(call, platform_of(), avals)
 
         def at(point: dict[int, jax.Array]) -> list[jax.Array]:
-            moved = [point.get(i, x) for i, x in enumerate(operands)]
+            moved = [jnp.asarray(point.get(i, x)) for i, x in enumerate(operands)]
             return sharding.in_plain_jax(call, moved, rule)
 
         terms.append(jax.jvp(at, ({i: operands[i] for i in d_inputs},), (d_inputs,))[1])
@@ -153,7 +153,8 @@ def _transpose_rule(
         directions=tuple(seeds),
         results=tuple(map(result_for, unknown)),
     )
-    known = _spanning(transposed, batch, [*operands[:fixed], *seeds.values()])
+    known = list(map(jnp.asarray, [*operands[:fixed], *seeds.values()]))  # Some may be literals.
+    known = _spanning(transposed, batch, known)
     found = dict(zip(unknown, bind(transposed, *known), strict=True))
     return [sharding.conform(found[i], a) if i in found else None for i, a in enumerate(avals)]
 
@@ -177,9 +178,9 @@ def _lowering_rule(ctx: Any, *values: Any, call: Call, hint: Any, platform: str)
     kernels = call.op.kernels
     run = None if rule or obstacle else kernels.runner(call, platform, ctx.avals_in)
 
-    def on_device(*operands: jax.Array) -> Sequence[jax.Array]:
+    def on_device(split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
         if run and (kernels.takes_empty_operands or all(x.size for x in operands)):
-            return run(*operands)
+            return run(split, *operands)
         return plain.run(call, *operands)
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:

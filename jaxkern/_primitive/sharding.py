@@ -172,6 +172,12 @@ def unsharded_along(x: jax.Array, axis: int) -> NamedSharding | None:
     return NamedSharding(placed.mesh, PartitionSpec(*spec))
 
 
+def shards_along(x: jax.Array, axis: int) -> int:
+    """How many shares the Explicit mesh axes divide `axis` into."""
+    placed = jax.typeof(x).sharding
+    return math.prod(placed.mesh.shape[name] for name in _mesh_axes(placed.spec[axis]))
+
+
 def would_gather(operands: Sequence[jax.Array]) -> str | None:
     """Why a kernel would need its operands gathered, if it would.
 
@@ -189,7 +195,8 @@ def _on_shard(
     call: Call, on_device: OnDevice, layout: _Layout, assignment: Assignment, *operands: jax.Array
 ) -> list[jax.Array]:
     results = []
-    sums = plain.sum_batch(call, on_device(*operands))
+    split = {size: assignment.get(f"size_{size}", ()) for size in call.op.signature.splittable}
+    sums = plain.sum_batch(call, on_device(split, *operands))
     for result, factors, x in zip(call.results, layout.results, sums, strict=True):
         lacking = sum((axes for f, axes in assignment.items() if f not in factors), ())
         results.append((lax.psum(x, lacking) if lacking else x).astype(result.dtype))

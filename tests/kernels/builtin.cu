@@ -6,6 +6,9 @@
 #include "cross_entropy/kernels.cuh"
 #include "linear_scan/kernels.cuh"
 #include "norm/kernels.cuh"
+#include "sample/kernels.cuh"
+#include "softmax/kernels.cuh"
+#include "top_k/kernels.cuh"
 
 using namespace jaxkern;
 
@@ -46,4 +49,60 @@ __global__ void linear_scan(const float* a, const float* b, float* h, int steps,
   const LinearScan<float> p = {
       .batch = {1, 1}, .steps = steps, .channels = channels, .a = {a}, .source = {b}, .out = {h}};
   linear_scan_kernel<float, Pass::kValue, 0>(p, {channels, 1, gridDim.x});
+}
+
+__global__ void cross_entropy_in_place(float* z, const int* labels, const float* d_loss,
+                                       float* loss, float* saved, int rows, int n) {
+  CrossEntropy<float> p = {.batch = {1, rows},
+                           .width = n,
+                           .logits = {z, 0, n},
+                           .labels = {labels, 0, 1},
+                           .loss = {loss, 0, 1},
+                           .save = {saved, 0, 2},
+                           .saved = {saved, 0, 2},
+                           .cotangent = {d_loss, 0, 1},
+                           .gradient = {z, 0, n}};
+  cross_entropy_in_place_kernel<float, false>(p, p);
+}
+
+// Without clusters, a sliced row takes two launches.
+template <int SPREAD>
+__global__ void softmax_derivative(const float* x, const float* v, float* masses, float* out,
+                                   int rows, int n, int slices, int width, int phase) {
+  softmax_kernel<float, true, Share<4, 4, SPREAD>>(
+      {{1, rows}, n, {x, 0, n}, {v, 0, n}, {out, 0, n}},
+      {unsigned(slices), width, Phase(phase), reinterpret_cast<Mass<float>*>(masses)});
+}
+
+TopK<float> top_k_of(const float* x, float* values, int* indices, int rows, int n, int k) {
+  return {{1, rows}, n, k, {x, 0, n}, {values, 0, k}, {indices, 0, k}};
+}
+
+__global__ void top_k_short(const float* x, float* values, int* indices, int rows, int n, int k) {
+  top_k_short_kernel(top_k_of(x, values, indices, rows, n, k));
+}
+
+__global__ void top_k_first(const float* x, unsigned* winners, int rows, int n, int pieces, int k) {
+  top_k_round_kernel(top_k_of(x, nullptr, nullptr, rows, n, k),
+                     Round<float>{{x, 0, n}, n, unsigned(pieces), reinterpret_cast<Key*>(winners)});
+}
+
+__global__ void top_k_last(const float* x, const unsigned* keys, float* values, int* indices,
+                           int rows, int n, int pieces, int k) {
+  top_k_round_kernel(
+      top_k_of(x, values, indices, rows, n, k),
+      Round<Key>{{reinterpret_cast<const Key*>(keys), 0, pieces * k}, pieces * k, 1, nullptr});
+}
+
+__global__ void top_k_merge(const float* x, const unsigned* from, int run, unsigned* to,
+                            float* values, int* indices, int rows, int n, int k) {
+  top_k_merge_kernel(top_k_of(x, values, indices, rows, n, k), reinterpret_cast<const Key*>(from),
+                     reinterpret_cast<Key*>(to), run);
+}
+
+__global__ void sample(const float* z, const int* seed, const int* top_k, const float* top_p,
+                       int* token, int rows, int n) {
+  const float sharpness = 1;
+  sample_kernel<float>(
+      {{1, rows}, n, {z, 0, n}, {seed, 0, 2}, {top_k}, {&sharpness}, {top_p}, {}, {token, 0, 1}});
 }

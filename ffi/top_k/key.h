@@ -1,0 +1,37 @@
+// An element and its place as one integer. Larger keys come first in a ranking, and no two of a row
+// are equal. Floats are in their total order: -NaN < -inf < -0 < 0 < inf < NaN.
+#pragma once
+
+#include "support/numeric.h"
+
+namespace jaxkern {
+
+using Key = uint64_t;
+constexpr Key kNoKey = 0;  // Below every element's.
+
+template <class T>
+JAXKERN_INLINE uint32_t order_of(T value) {
+  constexpr uint32_t kSign = 1u << 31;
+  if constexpr (std::is_same_v<T, int32_t>) {
+    return uint32_t(value) ^ kSign;
+  } else if constexpr (sizeof(T) == 2) {
+    return order_of(bit_cast<float>(uint32_t{value.bits} << 16));
+  } else {
+    const int32_t bits = bit_cast<int32_t>(value);
+    return uint32_t(bits) ^ (uint32_t(bits >> 31) | kSign);
+  }
+}
+
+template <class T>
+JAXKERN_INLINE Key key_of(T value, int index) {
+  return Key{order_of(value)} << 32 | ~uint32_t(index);
+}
+
+// The winners of one round enter the next as they are.
+JAXKERN_INLINE Key key_of(Key key, int) { return key; }
+
+JAXKERN_INLINE int index_of(Key key) { return ~uint32_t(key); }
+
+JAXKERN_INLINE Key larger(Key a, Key b) { return a > b ? a : b; }
+
+}  // namespace jaxkern
