@@ -99,8 +99,8 @@ def tiny_bench(monkeypatch):
 
     right = workload("right", lambda x: x / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6))
     monkeypatch.setattr(runner, "select", lambda names: [workload("wrong", jnp.sin), right])
-    monkeypatch.setattr(runner, "copy_rate", lambda: 1e9)
-    monkeypatch.setattr(runner, "exponential_rate", lambda: 1e9)
+    for rate in ("copy_rate", "exponential_rate", "product_rate"):
+        monkeypatch.setattr(runner, rate, lambda: 1e9)
 
 
 def test_bench_reports_only_what_agrees(tiny_bench, tmp_path, capsys):

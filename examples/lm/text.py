@@ -23,7 +23,11 @@ _PIECE = re.compile(r" ?[^\W\d_]+| ?\d{1,3}|\n *| ?(?:[^\w\s]|_){1,3}| +|\s")
 
 
 def read(path: Path, encoding: str | None = None) -> str:
-    """The same text however the file was saved. Raises ValueError if that cannot be told."""
+    return decode(path, encoding).strip("\n") + "\n"
+
+
+def decode(path: Path, encoding: str | None = None) -> str:
+    """The same lines however the file was saved. Raises ValueError if that cannot be told."""
     try:
         data = path.read_bytes()
     except OSError as error:
@@ -43,7 +47,7 @@ def read(path: Path, encoding: str | None = None) -> str:
     if "\0" in text:
         raise ValueError(f"{path} has NUL bytes: it is not text, or needs --encoding utf-16-le")
     text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
-    return unicodedata.normalize("NFC", text).strip("\n\x1a") + "\n"
+    return unicodedata.normalize("NFC", text).rstrip("\n\x1a")
 
 
 def bundled(with_library: bool) -> str:

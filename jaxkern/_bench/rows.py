@@ -1,4 +1,4 @@
-"""Workloads for the ops that reduce rows: norms and losses."""
+"""Workloads for the ops that reduce rows: norms, softmax and losses."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -38,6 +38,16 @@ def _norm(op: str, rows: int, width: int, dtype: Any) -> Workload:
     return Workload(op, "fwd", (rows, width), dtype, getattr(jk, op), [plain], arguments)
 
 
+def _softmax(rows: int, width: int, dtype: Any) -> Workload:
+    def plain(x: jax.Array) -> jax.Array:
+        return jax.nn.softmax(x.astype(f32)).astype(x.dtype)
+
+    shape = (rows, width)
+    return Workload(
+        "softmax", "fwd", shape, dtype, jk.softmax, [plain], lambda: (normal(shape, dtype),)
+    )
+
+
 def _loss(rows: int, classes: int, dtype: Any) -> Workload:
     def arguments() -> tuple[jax.Array, ...]:
         return normal((rows, classes), dtype), integers((rows,), classes)
@@ -62,6 +72,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
         near = [(32768, 4095, bf16), (1024, 4096, bf16), (16384, 4096, f32)]
         rms = [(2**20, 128, bf16), (131072, 768, bf16), (32768, 4096, bf16), (8192, 16384, bf16)]
         norms = {"rms_norm": rms + near, "layer_norm": rms[1:3] + near}
+        softmaxes = [(32768, 4096), (4096, 32768), (4096, 131072), (4096, 50257), (2**20, 128)]
         losses = [
             (16384, 50257, bf16),
             (8192, 128256, bf16),
@@ -71,6 +82,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     else:
         shapes = [(16384, 128, f32), (4096, 768, f32), (4096, 768, bf16)]
         norms = {"rms_norm": shapes, "layer_norm": shapes[1:]}
+        softmaxes = [(16384, 128), (64, 50257)]
         losses = [(256, 50257, f32), (256, 50257, bf16)]
 
     for op, shapes in norms.items():
@@ -78,6 +90,9 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
             value = _norm(op, *shape)
             yield from (value, value.vjp())
         yield _norm(op, *rms[2] if on_gpu else shapes[-1]).jvp()
+    for rows, width in softmaxes:
+        value = _softmax(rows, width, bf16 if on_gpu else f32)
+        yield from (value, value.vjp())
     for shape in losses:
         value = _loss(*shape)
         yield from (value, _with_gradient(value))

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from jaxkern._bench import mamba, rows, scans
-from jaxkern._bench.workload import Workload, normal
+from jaxkern._bench import language, mamba, rows, scans
+from jaxkern._bench.workload import Function, Workload, normal
 from jaxkern._checks.compare import tolerance_for
 
 
@@ -40,6 +40,7 @@ class Figures:
     jax_version: str
     copy_bytes_per_second: float
     exponentials_per_second: float
+    flops_per_second: float
     rows: list[Row]
     failures: list[str]
 
@@ -50,7 +51,7 @@ def _on_gpu() -> bool:
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
-    every = [w for family in (mamba, scans, rows) for w in family.workloads(_on_gpu())]
+    every = [w for family in (mamba, scans, rows, language) for w in family.workloads(_on_gpu())]
     for name in names:
         if not any(workload.name.startswith(name) for workload in every):
             ops = ", ".join(dict.fromkeys(workload.op for workload in every))
@@ -75,7 +76,15 @@ def exponential_rate() -> float:
     return depth * x.size / jk.benchmark(several, x).seconds
 
 
-def _relative_error(ours: Any, plain: Any) -> jax.Array:
+def product_rate() -> float:
+    """Flops a second of a large matrix product, in bfloat16 on a GPU."""
+    n, dtype = (8192, jnp.bfloat16) if _on_gpu() else (1024, jnp.float32)
+    return 2 * n**3 / jk.benchmark(jnp.matmul, normal((n, n), dtype), normal((n, n), dtype)).seconds
+
+
+def _relative_error(view: Function, ours: Any, plain: Any, args: tuple[Any, ...]) -> jax.Array:
+    ours, plain = view(ours, *args), view(plain, *args)
+
     def error(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
         return jnp.sqrt(jnp.sum((a - b) ** 2) / (jnp.sum(b**2) + 1e-30))
@@ -88,19 +97,24 @@ class _Programs:
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        self.arguments, self.error = jax.jit(workload.arguments), jax.jit(_relative_error)
+        self.arguments = jax.jit(workload.arguments)
+        self.error = jax.jit(functools.partial(_relative_error, workload.view))
         self.ours, *self.plain = (jax.jit(f) for f in (workload.ours, *workload.plain))
 
     def lower(self) -> list[jax.stages.Lowered]:
         arguments = self.arguments.lower()
         calls = [f.lower(*arguments.out_info) for f in (self.ours, *self.plain)]
-        return [arguments, *calls, self.error.lower(calls[0].out_info, calls[0].out_info)]
+        return [
+            arguments,
+            *calls,
+            self.error.lower(calls[0].out_info, calls[0].out_info, arguments.out_info),
+        ]
 
     def measure(self, figures: Figures) -> Row:
         workload, args = self.workload, self.arguments()
         tolerance = tolerance_for([jnp.zeros((), workload.dtype)]) * (4 if workload.is_model else 1)
         for plain in self.plain:
-            error = float(self.error(self.ours(*args), plain(*args)))
+            error = float(self.error(self.ours(*args), plain(*args), args))
             if not error <= tolerance:
                 raise AssertionError(f"differs from plain JAX by {error:.1e} in relative norm")
         ours = jk.benchmark(self.ours, *args)
@@ -109,6 +123,7 @@ class _Programs:
         floor = max(
             moved / figures.copy_bytes_per_second,
             workload.exponentials / figures.exponentials_per_second,
+            workload.flops / figures.flops_per_second,
         )
         return Row(
             workload.name,
@@ -122,10 +137,13 @@ class _Programs:
 
 def run(workloads: Sequence[Workload]) -> Figures:
     device = jax.devices()[0].device_kind
-    figures = Figures(device, jax.__version__, copy_rate(), exponential_rate(), [], [])
+    figures = Figures(
+        device, jax.__version__, copy_rate(), exponential_rate(), product_rate(), [], []
+    )
     print(
         f"{device}, jax {jax.__version__}: copies {figures.copy_bytes_per_second / 1e9:.0f} GB/s, "
-        f"{figures.exponentials_per_second / 1e9:.0f} G exponentials a second. Compiling...\n",
+        f"{figures.exponentials_per_second / 1e9:.0f} G exponentials and "
+        f"{figures.flops_per_second / 1e12:.2f} T flops a second. Compiling...\n",
         flush=True,
     )
     every = [_Programs(workload) for workload in workloads]

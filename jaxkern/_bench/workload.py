@@ -22,6 +22,8 @@ class Workload:
       arguments: makes the arguments, which take too much memory to keep.
       extra_bytes: what must move besides one pass over the arguments and results.
       exponentials: how many it must evaluate, if they may bound it before memory does.
+      flops: those of its matrix products.
+      view: maps a result and the arguments to what both sides must agree on, if not on all.
       is_model: a whole model has no one limit, and rounding builds up over its layers.
     """
 
@@ -34,6 +36,8 @@ class Workload:
     arguments: Callable[[], tuple[Any, ...]]
     extra_bytes: int = 0
     exponentials: int = 0
+    flops: int = 0
+    view: Function = lambda result, *args: result
     is_model: bool = False
 
     @property

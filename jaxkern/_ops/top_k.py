@@ -32,7 +32,7 @@ def top_k(x: ArrayLike, k: int) -> tuple[jax.Array, jax.Array]:
     x = arguments.floats("top_k", "x", x, min_rank=1, also=["integers"])
     k = arguments.count("top_k", "k", k, most=x.shape[-1])
     if k == 0:
-        return lax.top_k(x, 0)
+        return x[..., :0], jnp.zeros_like(x[..., :0], jnp.int32)
     is_narrow = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize < 4
     values, indices = apply(_top_k(k), {"x": x.astype(jnp.int32) if is_narrow else x}, k=k)
     return values.astype(x.dtype), indices

@@ -1,0 +1,187 @@
+"""Turns lines of JSON into tokens, and marks those to learn."""
+
+import dataclasses
+import datetime
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2.sandbox
+import numpy as np
+import tokenizers
+from lm import text
+
+from llama.checkpoint import read_json
+
+Messages = list[dict[str, Any]]
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    tokens: list[int]
+    is_learned: list[bool]
+
+    @property
+    def prompt(self) -> list[int]:
+        """Up to the first reply, or the first half of a text."""
+        first = self.is_learned.index(True)
+        return self.tokens[: first if first > 1 else max(len(self.tokens) // 2, 1)]
+
+
+def _refuse(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+class Tokenizer:
+    """A checkpoint's own tokens and chat template."""
+
+    def __init__(self, folder: Path) -> None:
+        uncut = {"padding": None, "truncation": None}
+        try:
+            described = json.loads((folder / "tokenizer.json").read_bytes()) | uncut
+            built = tokenizers.Tokenizer.from_str(json.dumps(described))
+        except Exception as error:  # The library raises nothing more specific.
+            raise ValueError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
+        # Version 1 of the library encodes only once it is compiled.
+        self._tokenizer: Any = getattr(built, "compile", lambda: built)()
+        settings = read_json(folder / "tokenizer_config.json", optional=True)
+        self._special = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in ("bos_token", "eos_token")
+            if (token := settings.get(name))
+        }
+        self._end = [None, *self._tokens(self._special.get("eos_token", ""))][-1]
+        ends = read_json(folder / "generation_config.json", optional=True).get("eos_token_id")
+        self.stop_tokens = {*(ends if isinstance(ends, list) else [ends]), self._end} - {None}
+
+        template = settings.get("chat_template")
+        if (folder / "chat_template.jinja").exists():
+            template = text.decode(folder / "chat_template.jinja")
+        elif isinstance(template, list):
+            template = next((t["template"] for t in template if t["name"] == "default"), None)
+        self.template: str | None = template
+        self._compiled: jinja2.Template | None = None
+
+    def decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+    def prompt(self, string: str) -> list[int]:
+        if self.template:
+            string = self._render([{"role": "user", "content": string}], True)
+        return self._tokens(string, add_special_tokens=not self.template)
+
+    def encode(self, record: Any) -> Example:
+        if not isinstance(record, dict) or ("text" in record) == ("messages" in record):
+            raise ValueError('expected an object with either "text" or "messages"')
+        if "messages" in record:
+            return self._encode_chat(record["messages"])
+        if not isinstance(record["text"], str) or not record["text"].strip():
+            raise ValueError('"text" must be a string with something in it')
+        tokens = self._tokens(record["text"], add_special_tokens=True)
+        tokens += [] if self._end is None or tokens[-1] == self._end else [self._end]
+        return Example(tokens, [i > 0 for i in range(len(tokens))])
+
+    def _encode_chat(self, messages: Any) -> Example:
+        if not isinstance(messages, list) or not all(
+            isinstance(m, dict) and m.get("role") in _ROLES and isinstance(m.get("content"), str)
+            for m in messages
+        ):
+            raise ValueError(
+                f'each of "messages" needs a "content" string and a "role" of {_ROLES}'
+            )
+        replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        if not replies or replies[0] == 0:
+            raise ValueError('"messages" must have a prompt, and then a reply from the "assistant"')
+        whole = self._render(messages)
+        tokens = self._tokens(whole)
+
+        def position_after(start: str) -> int:
+            if not whole.startswith(start):
+                raise ValueError(
+                    "the chat template rewrites earlier turns, which hides the replies"
+                )
+            same = [a == b for a, b in zip(self._tokens(start), tokens, strict=False)]
+            return [*same, False].index(False)
+
+        is_reply = np.zeros(len(tokens), bool)
+        for i in replies:
+            before, through = self._render(messages[:i], True), self._render(messages[: i + 1])
+            is_reply[position_after(before) : position_after(through)] = True
+        return Example(tokens, is_reply.tolist())
+
+    def _tokens(self, string: str, add_special_tokens: bool = False) -> list[int]:
+        string.encode()  # Names a lone surrogate, which JSON allows.
+        return list(
+            map(int, self._tokenizer.encode(string, add_special_tokens=add_special_tokens).ids)
+        )
+
+    def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+        if not self.template:
+            raise ValueError('this model has no chat template, so it needs lines of "text"')
+        try:
+            self._compiled = self._compiled or jinja2.sandbox.ImmutableSandboxedEnvironment(
+                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            ).from_string(self.template)
+            return self._compiled.render(
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+                raise_exception=_refuse,
+                strftime_now=datetime.date.today().strftime,
+                **self._special,
+            )
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the chat template says: {error}") from None
+
+
+def read(path: Path, encoding: str | None, tokenizer: Tokenizer, length: int) -> list[Example]:
+    examples = []
+    for number, line in enumerate(text.decode(path, encoding).split("\n"), 1):
+        try:
+            if line.strip():
+                examples.append(tokenizer.encode(json.loads(line)))
+                if not any(examples[-1].is_learned[1 : length + 1]):
+                    raise ValueError(f"nothing to learn in its first {length} tokens; see --length")
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{path}, line {number}: not JSON at column {error.colno}: {error.msg}. "
+                "Each line must hold one whole object"
+            ) from None
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from None
+    if len(examples) < 2:
+        raise ValueError(f"{path} needs 2 or more lines, since some are held out")
+    return examples
+
+
+def default(tokenizer: Tokenizer) -> Iterator[Example]:
+    """Made-up orders, each to be answered with a record in one exact form."""
+    counts = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    things = ["lamp", "chair", "kettle", "pencil", "blanket", "ladder", "mirror", "basket", "clock"]
+    cities = ["Lisbon", "Osaka", "Nairobi", "Quito", "Oslo", "Perth", "Denver", "Cairo", "Hanoi"]
+    forms = [
+        "Please send {0} {1}s to {2}.",
+        "Our office in {2} needs {0} more {1}s.",
+        "Could I get {0} {1}s? I live in {2}.",
+        "We ran out of {1}s in {2}, so ship {0}.",
+    ]
+    sizes = [len(choices) for choices in (counts, things, cities, forms)]
+    picks = np.random.default_rng(0).permutation(np.prod(sizes))[:200]
+    for count, thing, city, form in zip(*np.unravel_index(picks, sizes), strict=True):
+        order = forms[form].format(counts[count], things[thing], cities[city])
+        record = json.dumps({"item": things[thing], "count": int(count) + 2, "to": cities[city]})
+        chat = [{"role": "user", "content": order}, {"role": "assistant", "content": record}]
+        yield tokenizer.encode(
+            {"messages": chat} if tokenizer.template else {"text": f"{order}\n{record}"}
+        )
+
+
+def pack(examples: list[Example], length: int) -> np.ndarray:
+    """`[examples, 2, steps]`: the inputs, and labels that are -100 where nothing is learned."""
+    steps = min(max(len(example.tokens) - 1 for example in examples), length)
+    packed = np.full((len(examples), 2, steps), [[0], [-100]], np.int32)
+    for row, example in zip(packed, examples, strict=True):
+        labels = np.where(example.is_learned, example.tokens, -100)[1 : steps + 1]
+        row[:, : len(labels)] = example.tokens[: len(labels)], labels
+    return packed
