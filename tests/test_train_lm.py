@@ -12,7 +12,7 @@ from lm.transformer import Transformer
 
 from jaxkern._checks.compare import assert_close
 
-POEM = "Café au lait,\n  naïve_words: 12345!\n"
+POEM = "Café au lait,\n\n  naïve_words: 12345!\n"
 
 
 @pytest.mark.parametrize("model", ["mamba", "transformer"])

@@ -46,7 +46,7 @@ def decode(path: Path, encoding: str | None = None) -> str:
         ) from None
     if "\0" in text:
         raise ValueError(f"{path} has NUL bytes: it is not text, or needs --encoding utf-16-le")
-    text = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
+    text = re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", ""))
     return unicodedata.normalize("NFC", text).rstrip("\n\x1a")
 
 

@@ -10,12 +10,12 @@ void softmax_rows(const Softmax<T>& p, int64_t begin, int64_t end) {
   using A = Wide<T>;
   const int n = p.width;
   RowReader<A> xs(n), directions(n);
-  const std::unique_ptr<A[]> buffer(new A[n]);
-  A* const e = buffer.get();
+  const std::unique_ptr<A[]> buffer(new A[std::is_same_v<T, A> ? 0 : n]);
   for (int64_t row = begin; row < end; ++row) {
     const Position at = p.batch.locate(row);
     const A* x = xs.read(p.x[at]);
     T* out = p.out[at];
+    A* const e = std::is_same_v<T, A> ? reinterpret_cast<A*>(out) : buffer.get();
     const A peak = peak_of(x, n);
     const A scale = 1 / sum_over(n, [=](int i) { return e[i] = exponential(x[i] - peak); });
     if (p.direction) {
