@@ -67,7 +67,7 @@ void chunk(const Call& call, cudaStream_t stream) {
       call, kPass,
       [&]<bool kCapped, class T>(const CrossEntropy<T>& value, const CrossEntropy<T>& p) {
         if constexpr (kPass == Pass::kGradient) {
-          if (!packs_line_up(p, p.gradient))
+          if (p.gradient.data != p.logits.data)
             throw std::invalid_argument("d_logits must alias logits");
           // Large teams keep few rows in flight, so that they stay in L2.
           const dim3 block = block_for(p, kLossThreads / 2);

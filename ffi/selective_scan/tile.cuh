@@ -34,7 +34,7 @@ constexpr float kDropsState = -1;
 // 2^(dt * rate). Near 1 the hardware's result is off by 3e-8 on average, always the same way, which
 // a long memory adds up. The offset cancels that at no cost, and is too small to move 2^0.
 __device__ inline float decay_of(float dt, float rate) {
-  return power_of_two(fmaf(dt, rate, -4e-8f));
+  return power_of_two(fmaf(dt, rate, 4e-8f));
 }
 
 // A thread's place in the problem.
