@@ -28,7 +28,7 @@ def without_handlers(monkeypatch):
 
 
 def test_the_choice_is_part_of_jits_cache_key():
-    f, large = jax.jit(jk.rms_norm), jax.ShapeDtypeStruct((4096, 1024), jnp.float32)
+    f, large = jax.jit(jk.rms_norm), jax.ShapeDtypeStruct((8192, 1024), jnp.float32)
     for choice, calls in ("auto", 1), ("reference", 0), ("kernel", 1):
         with jk.implementation(choice):
             assert len(kernel_calls(f.lower(large).compile().as_text())) == calls
@@ -38,7 +38,7 @@ def test_a_gpu_leaves_small_norms_to_xla(monkeypatch):
     monkeypatch.setitem(_native.TARGETS, ("cuda", "jaxkern_rms_norm_fwd"), lambda sizes: 0)
     assert "jaxkern" in lowered_for("cuda", jk.rms_norm, x)
     with jk.implementation("auto"):
-        for platform, rows, has_kernel in ("cuda", 4095, 0), ("cuda", 4096, 1), ("cpu", 1, 1):
+        for platform, rows, has_kernel in ("cuda", 8191, 0), ("cuda", 8192, 1), ("cpu", 1, 1):
             text = lowered_for(platform, jk.rms_norm, jax.ShapeDtypeStruct((rows, 1024), "f"))
             assert ("custom_call" in text) == has_kernel
 

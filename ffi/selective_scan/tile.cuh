@@ -31,8 +31,8 @@ struct Division {
 // A summary's decay where a segment starts inside the chunk, so that the state is dropped.
 constexpr float kDropsState = -1;
 
-// 2^(dt * rate). Near 1 the hardware's result is off by 3e-8 on average, always the same way, which
-// a long memory adds up. The offset cancels that at no cost, and is too small to move 2^0.
+// 2^(dt * rate). Just under 1 the hardware's result is 3e-8 too low on average, which a long memory
+// adds up. The offset cancels that at no cost, and is too small to move 2^0.
 __device__ inline float decay_of(float dt, float rate) {
   return power_of_two(fmaf(dt, rate, 4e-8f));
 }

@@ -69,7 +69,7 @@ def _with_gradient(loss: Workload) -> Workload:
 def workloads(on_gpu: bool) -> Iterator[Workload]:
     """Common model shapes first, then an odd width, a small batch and float32."""
     if on_gpu:
-        near = [(32768, 4095, bf16), (1024, 4096, bf16), (16384, 4096, f32)]
+        near = [(32768, 4095, bf16), (2048, 4096, bf16), (16384, 4096, f32)]
         rms = [(2**20, 128, bf16), (131072, 768, bf16), (32768, 4096, bf16), (8192, 16384, bf16)]
         norms = {"rms_norm": rms + near, "layer_norm": rms[1:3] + near}
         softmaxes = [(32768, 4096), (4096, 32768), (4096, 131072), (4096, 50257), (2**20, 128)]

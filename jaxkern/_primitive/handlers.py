@@ -18,7 +18,7 @@ from jaxkern import _native
 from jaxkern._primitive.op import Call, Kernels, Named, OnDevice, Result, Split
 from jaxkern._primitive.signature import Slot, wide
 
-_SMALL = 2**22  # Elements: a few microseconds of a GPU.
+_SMALL = 2**23  # Elements. About what stays in L2, which XLA's kernels make better use of.
 
 
 class Handlers(Kernels):
@@ -26,7 +26,7 @@ class Handlers(Kernels):
 
     Args:
       merged: a name, and the last core axes of every array, which handlers take as that one axis.
-      leaves_small_to_xla: on a GPU, where XLA's own kernels start sooner. Each pass then chooses
+      leaves_small_to_xla: on a GPU, where XLA is faster on them. Each pass then chooses
         for itself, so the op may save nothing but outputs.
     """
 
