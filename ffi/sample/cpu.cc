@@ -19,9 +19,9 @@ class Sampler {
     if (draw.is_decided(peak)) return index_of(kept_[0]);
     draw_ = draw;
     for_each_lane(width_, [=](int i) { weights[i] = draw.weight(z[i], best); });
-    if (draw.top_k >= width_) return draw.token(*this, kNoKey);
-    keep_largest(z, width_, draw.top_k, kept_);
-    return draw.token(*this, kept_.back());
+    if (draw.top_k < width_) keep_largest(z, width_, draw.top_k, kept_);
+    const Key floor = draw.top_k < width_ ? kept_.back() : kNoKey;
+    return draw.token(*this, floor, weigh(floor));
   }
 
   float logit(int i) const { return logits_[i]; }

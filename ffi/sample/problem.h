@@ -19,12 +19,20 @@ namespace jaxkern {
 constexpr int kTokenGroups = 1024;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// NaN is masked, the largest float stands in for infinity, and the two zeros tie.
+// NaN is masked, and the largest float stands in for infinity.
+JAXKERN_INLINE float clamped(float z) {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+#ifdef __CUDA_ARCH__
+  return fminf(fmaxf(z, -kInfinity), kLargest);
+#else
+  return z != z ? -kInfinity : z < kLargest ? z : kLargest;
+#endif
+}
+
+// The two zeros get the same key.
 template <class T>
 JAXKERN_INLINE float usable(T logit) {
-  constexpr float kLargest = std::numeric_limits<float>::max();
-  const float z = widen(logit);
-  return z != z ? -kInfinity : (z < kLargest ? z : kLargest) + 0.0f;
+  return clamped(widen(logit)) + 0.0f;
 }
 
 // The times of group i, and of a group's i-th token, in one round.
@@ -60,10 +68,10 @@ struct Draw {
   }
 
   // `row` knows its weights: weigh(floor) sums those of the keys from `floor` up, for each group
-  // and in all, and race(floor, round) then draws one of these keys.
+  // and in all, and race(floor, round) then draws one of these keys. `total` is weigh(floor).
   template <class Row>
-  JAXKERN_INLINE int token(Row& row, Key floor) const {
-    const float nucleus = top_p * row.weigh(floor);
+  JAXKERN_INLINE int token(Row& row, Key floor, float total) const {
+    const float nucleus = top_p * total;
     for (uint32_t round = 0;; ++round) {
       const int drawn = row.race(floor, round);
       const float z = row.logit(drawn);

@@ -80,8 +80,8 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   const int first = slice * slices.width;
   const Share share = {row < p.batch.size() ? min(slices.width, p.width - first) : 0};
   const Position at = p.batch.locate(row);
-  const Row<T, Share> x(p.x[at] + first, share);
-  const Row<T, Share> v(p.direction[at] + first, Share{kDirected ? share.width : 0});
+  Row<T, Share> x(p.x[at] + first, share);
+  Row<T, Share> v(p.direction[at] + first, Share{kDirected ? share.width : 0});
 
   // Each thread works under a peak of its own, so that no reduction comes before the exponentials.
   Mass<A> own = Mass<A>::none();
@@ -92,6 +92,9 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
       if (share.has(column, i)) own.peak = fmax(own.peak, z[i]);
     }
   });
+  // Wide exponentials take x's registers. 16-bit ones would double them, so they are found again.
+  constexpr bool kKept = sizeof(T) == sizeof(A);
+  if constexpr (!kKept) x.forget_widening();
   Values<A, Share::kPack> exponentials[Share::kHeld];
   share.for_each([&](int slot, int column) {
     const auto z = x(slot, column), direction = v(slot, column);
@@ -116,14 +119,18 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   }
 
   const A inverse = 1 / total.sum, mean = total.directed * inverse;
-  const A scale = exponential(own.peak - total.peak) * inverse;
+  const A scale = kKept ? exponential(own.peak - total.peak) * inverse : inverse;
+  if constexpr (!kKept) x.forget_widening();
+  if constexpr (!kKept && kDirected) v.forget_widening();
   T* const out = pinned(p.out[at] + first);
   share.for_each([&](int slot, int column) {
-    auto y = exponentials[slot];
+    auto y = kKept ? exponentials[slot] : x(slot, column);
     const auto direction = v(slot, column);
 #pragma unroll
-    for (int i = 0; i < Share::kPack; ++i)
+    for (int i = 0; i < Share::kPack; ++i) {
+      if constexpr (!kKept) y[i] = exponential(y[i] - total.peak);
       y[i] *= kDirected ? scale * (direction[i] - mean) : scale;
+    }
     share.write(out, column, y);
   });
 }

@@ -166,6 +166,14 @@ class Row {
 
   __device__ const T* data() const { return data_; }
 
+  // Stops the compiler from keeping the last pass's widened values, in twice the registers.
+  __device__ void forget_widening() {
+#pragma unroll
+    for (auto& pack : held_) {
+      for (uint32_t& word : pack.words) asm volatile("" : "+r"(word));
+    }
+  }
+
   __device__ Values<Wide<T>, Share::kPack> operator()(int slot, int column) const {
     if (Share::kHeld || share_.width == 0) return held_[slot].values();
     return share_.read(data_, column).values();

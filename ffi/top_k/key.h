@@ -32,6 +32,11 @@ JAXKERN_INLINE Key key_of(Key key, int) { return key; }
 
 JAXKERN_INLINE int index_of(Key key) { return ~uint32_t(key); }
 
+JAXKERN_INLINE float float_of(Key key) {
+  const uint32_t order = key >> 32;
+  return bit_cast<float>(order >> 31 ? order << 1 >> 1 : ~order);
+}
+
 JAXKERN_INLINE Key larger(Key a, Key b) { return a > b ? a : b; }
 
 }  // namespace jaxkern
