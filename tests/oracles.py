@@ -42,6 +42,47 @@ def top_k(xp, x, k):
     return xp.take_along_axis(x, indices, axis=-1), indices
 
 
+def _by_segment(xp, reduction, terms, ids, segments):
+    """`terms [..., n, f]`, by NumPy's own scatter or by jax.ops."""
+    batch, width = terms.shape[:-2], terms.shape[-1]
+    ids, items = xp.broadcast_to(ids, terms.shape[:-1]), int(np.prod(batch))
+    offsets = segments * xp.arange(items).reshape(*batch, 1)
+    flat = xp.where((ids >= 0) & (ids < segments), ids + offsets, items * segments).ravel()
+    terms = terms.reshape(ids.size, width)
+    if xp is np:
+        ufunc, start = {
+            "sum": (np.add, 0),
+            "max": (np.maximum, -np.inf),
+            "min": (np.minimum, np.inf),
+        }[reduction]
+        totals = np.full((items * segments + 1, width), start, float)
+        ufunc.at(totals, flat, terms)
+    else:
+        totals = getattr(jax.ops, f"segment_{reduction}")(terms, flat, items * segments + 1)
+    return totals[:-1].reshape(*batch, segments, width)
+
+
+def segment(xp, data, ids, segments, reduction="sum"):
+    if reduction != "mean":
+        return _by_segment(xp, reduction, data, ids, segments)
+    counts = segment(xp, xp.ones((*data.shape[:-1], 1)), ids, segments)
+    return segment(xp, data, ids, segments) / xp.maximum(counts, 1)
+
+
+def aggregate(xp, features, weights, senders, receivers, *, reduce="sum"):
+    nodes = features.shape[-2]
+    receivers = xp.where((senders >= 0) & (senders < nodes), receivers, -1)
+    messages = features[..., xp.clip(senders, 0, nodes - 1), :] * weights[..., None]
+    degrees = segment(xp, xp.ones((len(senders), 1)), receivers, nodes)
+    return xp.where(degrees > 0, segment(xp, messages, receivers, nodes, reduce), 0.0)
+
+
+def nearest_centroid(xp, points, centroids):
+    squared = xp.sum((points[..., None, :] - centroids) ** 2, -1)
+    labels = xp.argmin(squared, -1)
+    return labels, xp.take_along_axis(squared, labels[..., None], -1)[..., 0]
+
+
 def token_probabilities(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
     order = np.argsort(-logits, stable=True)[:top_k]
     p = softmax(np, logits[order] / temperature)

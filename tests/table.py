@@ -1,7 +1,7 @@
 """The table of ops. An entry here puts an op through every transform and edge case."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ class Entry:
       stress: makes the first argument hard on rounding.
       plain_dtypes: those that have no kernel.
       has_loop: whether XLA runs its kernels a chunk at a time.
+      calls: how many custom calls a pass takes at most, where that is not one.
+      splits_rows: whether devices may divide an item, so that their shares are not whole items.
       is_main: whether it gets all tests, or only those that options can affect.
     """
 
@@ -46,6 +48,8 @@ class Entry:
     stress: Callable = lambda x: x
     plain_dtypes: Sequence[str] = ()
     has_loop: bool = False
+    calls: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    splits_rows: bool = False
     variant: str = ""
     is_main: bool = True
 
@@ -62,6 +66,9 @@ class Entry:
             jnp.asarray(np.asarray(x, jnp.dtype(d) if x.dtype.kind in "fc" else np.int32))
             for x, d in zip(drawn, dtypes, strict=True)
         ]
+
+    def targets(self, *passes):
+        return {f"{self.name}_{p}" for p in passes if self.calls.get(p, 1)}
 
     def items_for(self, elements):
         """The batch of `large` items that has about this many elements."""
@@ -267,7 +274,159 @@ CAUSAL_CONV1D = Entry(
     stress=lambda x: 30 + x,
 )
 
+
+def _over_batch(function, *ranks):
+    """Maps over the leading axes of the first argument, as the other ops do by themselves."""
+
+    def mapped(*args):
+        lifted = function
+        for _ in range(args[0].ndim - ranks[0]):
+            lifted = jax.vmap(lifted)
+        return lifted(*args)
+
+    return mapped
+
+
+def _segments_for(rows):
+    """Few and many, so that both ways of adding are taken."""
+    return 1 + rows // 5
+
+
+def _segment_op(reduction, is_sorted=False, **options):
+    def draw(rng, batch, core):
+        # Each segment has a row, since an empty maximum is infinite, and some are dropped.
+        ids = rng.integers(-1, _segments_for(core[0]) + 1, (*batch, core[0]))
+        ids[..., ::5] = np.arange(-(-core[0] // 5))
+        ids[..., -1:], ids[..., 3:4] = _segments_for(core[0]) - 1, 0
+        return [rng.normal(0.5, 2, (*batch, *core)), np.sort(ids) if is_sorted else ids]
+
+    def op(data, ids):
+        if is_sorted:  # The transforms roll their arguments.
+            ids = jnp.sort(ids)
+        reduce = getattr(jk, f"segment_{reduction}")
+        return reduce(data, ids, _segments_for(len(ids)), indices_are_sorted=is_sorted, **options)
+
+    def oracle(xp, data, ids):
+        ids = xp.sort(ids) if is_sorted else ids
+        totals = oracles.segment(xp, data, ids, _segments_for(ids.shape[-1]), reduction)
+        return xp.where(xp.isinf(totals), 0.0, totals)
+
+    def finite(data, ids):
+        totals = op(data, ids)
+        return jnp.where(jnp.isinf(totals), 0, totals)
+
+    return {
+        "name": f"segment_{reduction}",
+        "op": _over_batch(finite, 2),
+        "oracle": oracle,
+        "draw": draw,
+    }
+
+
+SEGMENT_SUM = Entry(
+    **_segment_op("sum", deterministic=True),
+    batched=[0, 1],
+    core=(11, 4),
+    ragged=[(1, 300), (16, 1), (63, 3), (257, 40), (4099, 1), (9000, 5), (1001, 33)],
+    empty=[(0, 3), (3, 0)],
+    even=(12, 20),
+    large=(700, 12),
+    stress=lambda x: 1000 + x,
+    splits_rows=True,
+)
+SEGMENT_MAX = dataclasses.replace(
+    SEGMENT_SUM,
+    **_segment_op("max", is_sorted=True),
+    stress=lambda x: x,
+    calls={"jvp": 2, "vjp": 2},
+    is_main=False,
+)
+
+
+def _edges_for(nodes):
+    """A fixed graph, with nodes that receive nothing, a hub, and edges to drop."""
+    senders, receivers = np.random.default_rng(nodes).integers(-1, nodes + 1, (2, 3 * nodes))
+    receivers[::3], senders[3:4], receivers[3:4] = nodes // 2, 3, 0
+    return senders, receivers
+
+
+def _graph_op(reduce, is_weighted=True):
+    def draw(rng, batch, core):
+        # Powers of two, so that no message is rounded into a tie.
+        edges = np.arange(3 * core[0])
+        weights = (-1) ** edges * 2.0 ** (edges // 2 % 11 - 8)
+        return [rng.normal(size=(*batch, *core)), weights][: 1 + is_weighted]
+
+    def op(features, weights=None):
+        with (
+            jax.ensure_compile_time_eval(),
+            jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        ):
+            nodes = features.shape[-2]
+            graph = jax.device_get(jk.Graph.from_edges(*_edges_for(nodes), nodes))
+        return jk.aggregate(graph, features, reduce=reduce, edge_weights=weights)
+
+    def oracle(xp, features, weights=None):
+        edges = _edges_for(features.shape[-2])
+        weights = xp.ones(len(edges[0])) if weights is None else weights
+        return oracles.aggregate(xp, features, weights, *edges, reduce=reduce)
+
+    return {"name": "aggregate", "op": op, "oracle": oracle, "draw": draw}
+
+
+AGGREGATE = Entry(
+    **_graph_op("sum"),
+    batched=[0],
+    core=(7, 4),
+    ragged=[(1, 300), (16, 1), (63, 3), (257, 40), (4099, 1), (1001, 128), (300, 33)],
+    empty=[(3, 0)],
+    even=(12, 20),
+    large=(140, 40),
+    lean=(64, 256),
+    stress=lambda x: 1000 + x,
+    calls={"jvp": 2, "vjp": 2},
+    splits_rows=True,
+)
+
+
+def _points_and_centroids(rng, batch, core):
+    n, d, k = core
+    return [rng.normal(size=(*batch, n, d)), rng.normal(size=(k, d))]
+
+
+NEAREST_CENTROID = Entry(
+    "nearest_centroid",
+    lambda points, centroids: jk.nearest_centroid(points, centroids)[1],
+    lambda xp, points, centroids: oracles.nearest_centroid(xp, points, centroids)[1],
+    _points_and_centroids,
+    batched=[0],
+    core=(5, 4, 3),
+    ragged=[(1, 8, 300), (16, 1, 1), (63, 3, 9), (513, 5, 17)],
+    empty=[(0, 3, 2)],
+    even=(12, 8, 20),
+    large=(140, 8, 10),
+    calls={"jvp": 0},
+    splits_rows=True,
+)
+
 OPS = [
+    SEGMENT_SUM,
+    _variant(SEGMENT_SUM, "unordered", [0, 1], **_segment_op("sum")),
+    _variant(
+        SEGMENT_SUM,
+        "sorted",
+        [0, 1],
+        **_segment_op("mean", is_sorted=True),
+        calls=dict.fromkeys(("fwd", "jvp", "vjp"), 2),
+    ),
+    SEGMENT_MAX,
+    _variant(SEGMENT_MAX, "unsorted", [0, 1], **_segment_op("min")),
+    AGGREGATE,
+    _variant(AGGREGATE, "mean", [0], **_graph_op("mean", is_weighted=False), calls={}),
+    _variant(
+        AGGREGATE, "max", [0], **_graph_op("max"), calls={"jvp": 3, "vjp": 3}, stress=lambda x: x
+    ),
+    NEAREST_CENTROID,
     RMS_NORM,
     RMS_NORM.with_options("bare", draw=_rows_and(0), eps=0.25),
     LAYER_NORM,

@@ -12,6 +12,7 @@ import jaxkern as jk
 x, labels = np.ones((3, 4), np.float32), np.zeros(3, np.int32)
 A, B = np.ones((4, 2), np.float32), np.ones((3, 2), np.float32)
 key = partial(jax.random.key, 0)
+graph = partial(jk.Graph.from_edges, labels, labels, 3)
 
 MISTAKES = [
     (lambda: jk.rms_norm(labels), TypeError, "rms_norm: x must be float16.*got int32"),
@@ -93,6 +94,27 @@ MISTAKES = [
     (lambda: jk.causal_conv1d(x, x, activation="relu"), ValueError, "activation.*'silu'.*'relu'"),
     (lambda: jk.causal_conv1d(x, x, initial=x), ValueError, r"initial must have shape \(2, 4\)"),
     (lambda: jk.causal_conv1d(x, np.ones((17, 4))), ValueError, "over 16 taps"),
+    (lambda: jk.segment_sum(x, labels[:2], 2), ValueError, r"segment_ids must have shape \(3,\)"),
+    (
+        lambda: jk.segment_mean(x, x[:, 0], 2),
+        TypeError,
+        "segment_mean: segment_ids must be integers",
+    ),
+    (lambda: jk.segment_max(x * 1j, labels, 2), TypeError, "segment_max: data must be.*complex64"),
+    (lambda: jk.segment_min(x, labels, None), TypeError, "num_segments must be an int"),
+    (lambda: jk.Graph.from_edges(labels, labels[:2], 2), ValueError, r"receivers must have shape"),
+    (lambda: jk.aggregate((labels, labels), x), TypeError, "graph must come from Graph.from_edges"),
+    (
+        lambda: jk.aggregate(graph(), x.T),
+        ValueError,
+        r"features must have shape \(\.\.\., 3, width",
+    ),
+    (lambda: jk.aggregate(graph(), x, reduce="min"), ValueError, "reduce must be one of"),
+    (lambda: jk.aggregate(graph(), x, edge_weights=x), ValueError, "edge_weights must have shape"),
+    (lambda: jk.nearest_centroid(x, A), ValueError, r"centroids must have shape \(k, 4\)"),
+    (lambda: jk.kmeans(key(), x, 4), ValueError, r"kmeans: k must be in \[1, 3\], got 4"),
+    (lambda: jk.kmeans(key(), x, 2, init="random"), ValueError, "init must be one of"),
+    (lambda: jk.kmeans(key(), x, 2, init=x), ValueError, r"init must have shape \(2, 4\)"),
     (lambda: jk.implementation("fast"), ValueError, "'auto', 'kernel' or 'reference', got 'fast'"),
 ]
 

@@ -206,5 +206,5 @@ def test_offsets_past_2_to_the_32(entry):
     passes = through_huge_arrays, pushforward(through_huge_arrays), pullback(through_huge_arrays)
     for kind, function, expected in zip(PASSES, passes, expected_passes(entry, *ends), strict=True):
         compiled = jax.jit(function).lower(*ends).compile()
-        assert kernel_calls(compiled.as_text())[f"{entry.name}_{kind}"]
+        assert entry.targets(kind) <= set(kernel_calls(compiled.as_text()))
         assert_close(compiled(*ends), expected, tolerance_for(ends), kind)

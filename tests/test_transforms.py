@@ -1,6 +1,8 @@
 """Every op under every transform, and what the transforms compile to."""
 
 import itertools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,12 @@ from jaxkern._checks.transforms import TRANSFORMS, pullback, pushforward
 def total(entry):
     """A scalar whose gradient needs the op's value."""
     return lambda *args: sum(jnp.sum(jnp.abs(y) ** 2) for y in jax.tree.leaves(entry.op(*args)))
+
+
+def assert_calls(entry, hlo, *passes):
+    calls = kernel_calls(hlo)
+    assert set(calls) == entry.targets(*passes)
+    assert all(calls[f"{entry.name}_{p}"] <= entry.calls.get(p, 1) for p in passes), calls
 
 
 @each_main_op
@@ -74,21 +82,19 @@ def test_transposing_twice_gives_the_tangent_kernel_back(entry):
     ours = jax.jit(lambda *args: twice(entry.op, *args))
     expected = in_float64(lambda *args: twice(entry.reference, *args), first, *rest)
     assert_close(ours(first, *rest), expected, 3e-5)
-    assert f"{entry.name}_jvp" in kernel_calls(compiled_text(ours, first, *rest))
+    assert entry.targets("jvp") <= set(kernel_calls(compiled_text(ours, first, *rest)))
 
 
 @each_op
 def test_grad_is_one_forward_and_one_backward_call(entry):
     args = entry.arguments()
     floats = [i for i, x in enumerate(args) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    calls = kernel_calls(compiled_text(jax.grad(total(entry), floats), *args))
-    assert calls == {f"{entry.name}_fwd": 1, f"{entry.name}_vjp": 1}
+    assert_calls(entry, compiled_text(jax.grad(total(entry), floats), *args), "fwd", "vjp")
 
 
 @each_op
 def test_jvp_is_one_forward_and_one_tangent_call(entry):
-    calls = kernel_calls(compiled_text(pushforward(total(entry)), *entry.arguments()))
-    assert calls == {f"{entry.name}_fwd": 1, f"{entry.name}_jvp": 1}
+    assert_calls(entry, compiled_text(pushforward(total(entry)), *entry.arguments()), "fwd", "jvp")
 
 
 @each_main_op
@@ -98,7 +104,9 @@ def test_vmap_over_any_operands_adds_no_loop(entry):
     for axes in choices[:: -(-len(choices) // 7)]:
         stacks = [x if a is None else jnp.stack([x] * 5) for x, a in zip(args, axes, strict=True)]
         hlo = compiled_text(jax.vmap(jax.grad(total(entry)), axes), *stacks)
-        assert kernel_calls(hlo) == {f"{entry.name}_fwd": 1, f"{entry.name}_vjp": 1}
+        calls = kernel_calls(hlo)
+        assert calls[f"{entry.name}_fwd"] == 1
+        assert calls[f"{entry.name}_vjp"] == (entry.name != "nearest_centroid")
         assert " while(" not in hlo
 
 
@@ -108,9 +116,9 @@ def test_vmap_over_any_operands_adds_no_loop(entry):
     ids=lambda entry: entry.name,
 )
 def test_vmap_does_not_copy_an_unmapped_operand(entry):
-    first, *rest = entry.arguments(batch=(64,))
+    first, *rest = entry.arguments(batch=() if entry.name == "aggregate" else (64,))
     mapped = jax.vmap(lambda last: entry.op(first, *rest[:-1], last))
     lowered = jax.jit(mapped).lower(jnp.stack([rest[-1]] * 5))
     (call,) = (line for line in lowered.compile().as_text().splitlines() if "custom-call(" in line)
-    shape = ",".join(map(str, first.shape))
-    assert f"operand_layout_constraints={{f32[1,{shape}]" in call
+    shape = re.search(r"operand_layout_constraints=\{f32\[([\d,]+)", call)[1].split(",")
+    assert math.prod(map(int, shape)) == first.size

@@ -35,15 +35,15 @@ Call::Call(RawCall raw) : raw_(std::move(raw)) {
   }
 }
 
-DType Call::dtype(std::string_view operand) const {
-  return find(raw_.operands, operand, kRequired)->dtype;
+DType Call::dtype(std::string_view name) const {
+  return find(has(name) ? raw_.operands : raw_.results, name, kRequired)->dtype;
 }
 
-int Call::size(std::string_view operand, int axis) const {
-  const Array& array = *find(raw_.operands, operand, kRequired);
+int Call::size(std::string_view name, int axis) const {
+  const Array& array = *find(has(name) ? raw_.operands : raw_.results, name, kRequired);
   if (std::ssize(array.shape) <= -axis) reject(array, "more axes");
   const int64_t length = array.shape.end()[axis];
-  if (length > kLongestAxis) reject(array, "no core axis longer than 2^30");
+  if (length < 1 || length > kLongestAxis) reject(array, "core axes from 1 to 2^30 long");
   return static_cast<int>(length);
 }
 

@@ -89,9 +89,11 @@ class Call {
 
   Batch batch() const { return batch_; }
   double option(std::string_view name) const { return raw_.attribute<double>(name); }
-  DType dtype(std::string_view operand) const;
-  // The length of an operand's axis, counted back from -1. It fits an int with room to step past.
-  int size(std::string_view operand, int axis) const;
+  bool has(std::string_view operand) const { return find(raw_.operands, operand, kOptional); }
+  // These two look at the operands, and then at the results.
+  DType dtype(std::string_view name) const;
+  // The length of an axis, counted back from -1. It fits an int with room to step past.
+  int size(std::string_view name, int axis) const;
 
   // [groups or 1, items, core...]
   template <class T>

@@ -32,11 +32,13 @@ using BoundHandler = std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)>;
 BoundHandler bind_handler(const char* name, CpuHandler handler);
 BoundHandler bind_handler(const char* name, CudaHandler handler);
 
-// A static Registration adds its handler to the table when the module loads.
-template <auto kHandler>
+inline int64_t no_workspace(const Sizes&) { return 0; }
+
+// A static Registration adds its handler to the table when the module loads. One handler can take
+// several names under different tags.
+template <auto kHandler, int kTag = 0>
 struct Registration {
-  explicit Registration(
-      const char* name, WorkspaceSize workspace = [](const Sizes&) { return int64_t{0}; }) {
+  explicit Registration(const char* name, WorkspaceSize workspace = no_workspace) {
     // Never freed: XLA's threads may outlive static destructors.
     static const BoundHandler* bound = new BoundHandler(bind_handler(name, kHandler));
     targets().push_back({std::is_invocable_v<decltype(kHandler), RawCall> ? "cpu" : "cuda", name,

@@ -176,6 +176,18 @@ JAXKERN_INLINE A sigmoid(A x) {
   return 1 / (1 + exponential(-x));
 }
 
+// Correctly rounded unless a is close to overflow or underflow, in a few instructions and no call.
+template <class A>
+JAXKERN_INLINE A quotient(A a, A b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<A, float>) {
+    const float inverse = __fdividef(1, b), guess = a * inverse;
+    return isfinite(guess) ? fmaf(fmaf(-guess, b, a), inverse, guess) : guess;
+  }
+#endif
+  return a / b;
+}
+
 template <class A>
 JAXKERN_INLINE A inverse_sqrt(A x) {
 #ifdef __CUDA_ARCH__

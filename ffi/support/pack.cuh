@@ -94,6 +94,14 @@ template <class T>
 struct Unwidened {
   std::conditional_t<sizeof(T) == 2, uint32_t, T> word;
 
+  __device__ static Unwidened of(T value) {
+    if constexpr (sizeof(T) == 2) {
+      return {value.bits};
+    } else {
+      return {value};
+    }
+  }
+
   __device__ static Unwidened load(const T* from) {
     if constexpr (sizeof(T) == 2) {
       Unwidened loaded;

@@ -60,12 +60,14 @@ class Emulator(Compiler):
     def rewrite(self, file: File, program: Program) -> str:
         text, used = file.text, _needed(program)
         # Another kernel in the file may need a GPU. That must not keep this one from running.
-        for other in file.declarations:
+        # It stays declared, since an unused template may name it.
+        for other in reversed(file.declarations):
             if other.name and other.code.endswith("}") and other not in used:
                 is_function = other.parameters is not None
                 if is_function and _gpu_only(program.source.code_of(other.name)):
-                    blank = re.sub(r"[^\n]", " ", other.code)
-                    text = text[: other.start] + blank + text[other.start + len(blank) :]
+                    start, end = other.start + other.body_offset, other.start + len(other.code)
+                    lines = "\n" * text.count("\n", start, end)
+                    text = f"{text[:start]}{{ __builtin_trap();{lines}}}{text[end:]}"
         return replace_includes(_with_shared_memory(text), _stand_in)
 
     def epilogue(self, program: Program) -> str:

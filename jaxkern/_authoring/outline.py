@@ -56,6 +56,16 @@ class Declaration:
         return " ".join(re.split("[{;]", self.code)[0].split())
 
     @property
+    def body_offset(self) -> int:
+        """Of the brace that the last one closes."""
+        depth = 0
+        for offset in reversed(range(len(self.code))):
+            depth += (self.code[offset] == "}") - (self.code[offset] == "{")
+            if depth == 0:
+                break
+        return offset
+
+    @property
     def is_kernel(self) -> bool:
         return self.parameters is not None and "__global__" in self.head
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from jaxkern._bench import language, mamba, rows, scans
+from jaxkern._bench import language, mamba, rows, scans, segments
 from jaxkern._bench.workload import Function, Workload, normal
 from jaxkern._checks.compare import tolerance_for
 
@@ -51,7 +51,8 @@ def _on_gpu() -> bool:
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
-    every = [w for family in (mamba, scans, rows, language) for w in family.workloads(_on_gpu())]
+    families = mamba, scans, rows, language, segments
+    every = [w for family in families for w in family.workloads(_on_gpu())]
     for name in names:
         if not any(workload.name.startswith(name) for workload in every):
             ops = ", ".join(dict.fromkeys(workload.op for workload in every))
@@ -113,6 +114,7 @@ class _Programs:
     def measure(self, figures: Figures) -> Row:
         workload, args = self.workload, self.arguments()
         tolerance = tolerance_for([jnp.zeros((), workload.dtype)]) * (4 if workload.is_model else 1)
+        tolerance = workload.tolerance or tolerance
         for plain in self.plain:
             error = float(self.error(self.ours(*args), plain(*args), args))
             if not error <= tolerance:

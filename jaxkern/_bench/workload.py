@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 Function = Callable[..., Any]
 
-_SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+_SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Workload:
       flops: those of its matrix products.
       view: maps a result and the arguments to what both sides must agree on, if not on all.
       is_model: a whole model has no one limit, and rounding builds up over its layers.
+      tolerance: of the comparison, where plain JAX is far less exact than its dtype.
     """
 
     op: str
@@ -39,6 +40,7 @@ class Workload:
     flops: int = 0
     view: Function = lambda result, *args: result
     is_model: bool = False
+    tolerance: float | None = None
 
     @property
     def name(self) -> str:
@@ -90,6 +92,10 @@ def normal(shape: Sequence[int], dtype: Any) -> jax.Array:
 
 def integers(shape: Sequence[int], below: int) -> jax.Array:
     return jax.random.randint(_key(), shape, 0, below)
+
+
+def uniform(shape: Sequence[int]) -> jax.Array:
+    return jax.random.uniform(_key(), shape)
 
 
 def _normal_like(tree: Any) -> Any:

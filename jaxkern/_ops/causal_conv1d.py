@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._ops import segments
+from jaxkern._ops import documents
 from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 from jaxkern._primitive.sharding import unsharded_along
@@ -56,7 +56,7 @@ def causal_conv1d(
         arguments.optional_floats(
             op, "initial", initial, (*x.shape[:-2], len(weight) - 1, channels)
         ),
-        segments.checked_ids(op, segment_ids, x.shape[:-1]),
+        documents.checked_ids(op, segment_ids, x.shape[:-1]),
         silu=activation == "silu",
     )
 
@@ -90,7 +90,7 @@ def _convolve(
 
 def _reach(ids: jax.Array, most: int) -> jax.Array:
     """How many earlier steps, up to `most`, share each step's segment."""
-    starts, reach = segments.starts(ids), jnp.full_like(ids, most)
+    starts, reach = documents.starts(ids), jnp.full_like(ids, most)
     for lag in reversed(range(most)):
         started = jnp.pad(starts, [(0, 0)] * (ids.ndim - 1) + [(lag, 0)])[..., : ids.shape[-1]]
         reach = jnp.where(started, lag, reach)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops import segments
+from jaxkern._ops import documents
 from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 
@@ -73,7 +73,7 @@ def selective_scan(
             **{name: s.astype(dtype) for name, s in series.items()},
             "A": A,
             "initial": None if initial is None else initial.astype(wide(dtype)),
-            "segment_ids": segments.checked_ids(op, segment_ids, x.shape[:-1]),
+            "segment_ids": documents.checked_ids(op, segment_ids, x.shape[:-1]),
         },
     )
     return y.astype(x.dtype), state
@@ -98,7 +98,7 @@ def _definition(
     A = jnp.where(A < _LEAST_RATE, _LEAST_RATE, A.astype(dtype))
     # Made from the operands, the state is sharded as they are.
     h = jnp.zeros_like(A) + jnp.zeros_like(x.sum(0), dtype)[:, None] if initial is None else initial
-    series = x, dt, B, C, None if segment_ids is None else segments.starts(segment_ids)
+    series = x, dt, B, C, None if segment_ids is None else documents.starts(segment_ids)
     scan_chunk = jax.checkpoint(partial(_chunk_scanner(), A))
 
     chunks, rest = divmod(len(x), _CHUNK_STEPS)

@@ -45,6 +45,15 @@ def integers(op: str, name: str, value: Any) -> jax.Array:
     return x
 
 
+def indices(op: str, name: str, value: Any) -> jax.Array:
+    """int32 indices, of which those that were too large for it are still out of range."""
+    is_on_host = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"
+    x = value if is_on_host else integers(op, name, value)  # JAX would wrap an int64 around.
+    if (limits := jnp.iinfo(x.dtype)).max >= 2**31:
+        x = x.clip(max(limits.min, -1), x.dtype.type(2**31 - 1))
+    return jnp.asarray(x.astype(np.int32))
+
+
 def with_shape(op: str, name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if x.shape != shape:
         raise ValueError(f"{op}: {name} must have shape {shape}, got {x.shape}")
@@ -85,11 +94,11 @@ def within(op: str, name: str, value: Any, least: float, most: float) -> None:
             raise ValueError(f"{op}: {name} must be in [{least}, {most}], got {outside[0]:g}")
 
 
-def count(op: str, name: str, value: Any, *, most: Any) -> int:
+def count(op: str, name: str, value: Any, *, most: Any, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{op}: {name} must be an int that is known while tracing, got {value!r}")
-    if value < 0 or (isinstance(most, int) and value > most):
-        raise ValueError(f"{op}: {name} must be in [0, {most}], got {value}")
+    if value < least or (isinstance(most, int) and value > most):
+        raise ValueError(f"{op}: {name} must be in [{least}, {most}], got {value}")
     return int(value)
 
 

@@ -8,7 +8,7 @@ over the mesh axes of the factors that it lacks.
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -170,6 +170,26 @@ def unsharded_along(x: jax.Array, axis: int) -> NamedSharding | None:
         return None
     spec[axis] = None
     return NamedSharding(placed.mesh, PartitionSpec(*spec))
+
+
+def inferring(function: Callable[..., Any], spec: Sequence[Any]) -> Callable[..., Any]:
+    """`function`, with XLA left to shard its insides on an Explicit mesh. Its results get `spec`.
+
+    JAX cannot tell how a gather or a scatter is sharded.
+    """
+
+    def inferred(*args: Any) -> Any:
+        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        if mesh is None:
+            return function(*args)
+        placed = NamedSharding(mesh, PartitionSpec(*spec))
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=placed)(
+                *args
+            )
+
+    return inferred
 
 
 def shards_along(x: jax.Array, axis: int) -> int:

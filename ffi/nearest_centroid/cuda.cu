@@ -1,0 +1,43 @@
+#include "nearest_centroid/kernels.cuh"
+#include "nearest_centroid/read.h"
+#include "support/handler.h"
+#include "support/launch.cuh"
+
+namespace jaxkern {
+namespace {
+
+template <class T, int kWidth>
+void launch_narrow(const NearestNarrow<T, kWidth>& p, cudaStream_t stream) {
+  if (!are_pack_aligned(p.centroids.data)) throw std::invalid_argument("centroids is not aligned");
+  constexpr int kFewer = kWidth * 3 / 4;
+  const int64_t blocks = ceil_div(p.points, kNearestThreads * kNarrowPoints);
+  launch(p.width <= kFewer ? nearest_narrow_kernel<T, kWidth, kFewer>
+                           : nearest_narrow_kernel<T, kWidth, kWidth>,
+         {p.batch.size() * blocks, kNearestThreads}, stream, p, blocks);
+}
+
+template <class T>
+void launch_wide(const NearestWide<T>& p, cudaStream_t stream) {
+  if (!are_pack_aligned(p.centroids.data, p.bias.data, p.centre.data)) {
+    throw std::invalid_argument("centroids, bias or centre is not aligned");
+  }
+  // One block's search runs beside another's products, so two must fit.
+  const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / 2 / sizeof(Chunk<T>);
+  const int point_slots = p.chunks <= std::max(room - 2, 2) ? p.chunks : 2;
+  const int64_t blocks = ceil_div(p.points, kPointTile);
+  launch(nearest_wide_kernel<T>,
+         {p.batch.size() * blocks, kNearestThreads, (2 + point_slots) * sizeof(Chunk<T>)}, stream,
+         p, blocks, point_slots, p.width % kPackSize<T> == 0 && are_pack_aligned(p.x.data));
+}
+
+void handle(const Call& call, cudaStream_t stream) {
+  if (!call.has("bias"))
+    return dispatch_narrow(call, [&](const auto& p) { launch_narrow(p, stream); });
+  dispatch<Float16, BFloat16, float>(call.dtype("points"),
+                                     [&]<class T>() { launch_wide(read_wide<T>(call), stream); });
+}
+
+const Registration<handle> kValue("jaxkern_nearest_centroid_fwd");
+
+}  // namespace
+}  // namespace jaxkern

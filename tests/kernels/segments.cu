@@ -1,0 +1,44 @@
+// The kernels of segments and centroids behind plain arguments, for the emulator.
+#define volatile(...) ("")
+
+#include "nearest_centroid/kernels.cuh"
+#include "segments/atomics.cuh"
+
+using namespace jaxkern;
+
+Reduce<float> sum_of(const float* values, const int* ids, float* totals, int n, int f, int k) {
+  Reduce<float> p = {{{1, 1}, n, k, n, f, {ids}, {}, {values}}};
+  p.totals.data = totals;
+  return p;
+}
+
+template <int COLUMNS, int PACKED>
+__global__ void runs(const float* values, const int* ids, float* totals, float* carried,
+                     int* carried_ids, unsigned char* is_written, int* ascents, int n, int f, int k,
+                     int span) {
+  using Lane = Columns<COLUMNS, PACKED>;
+  segment_runs_kernel<float, Lane, false>(sum_of(values, ids, totals, n, f, k), Sum<float>{},
+                                          Tiling::of<Lane>(n, f, span),
+                                          {carried, carried_ids, is_written, ascents});
+}
+
+__global__ void tables(const float* values, const int* ids, float* parts, int n, int f, int k,
+                       int span) {
+  segment_tables_kernel<float, false>(sum_of(values, ids, nullptr, n, f, k), Sum<float>{},
+                                      Tiling::of<OneColumn>(n, f, span), parts);
+}
+
+__global__ void atomics(const float* values, const int* ids, float* totals, int n, int f, int k,
+                        int span) {
+  segment_atomics_kernel<float, false>(sum_of(values, ids, totals, n, f, k), Sum<float>{},
+                                       Tiling::of<OneColumn>(n, f, span), SumCells<float>{totals},
+                                       16);
+}
+
+__global__ void nearest(const float* x, const float* centroids, const float* bias,
+                        const float* centre, int* labels, int n, int d, int k, int padded,
+                        int slots) {
+  nearest_wide_kernel<float>(
+      {{1, 1}, n, d, k, padded / 32, {x}, {centroids}, {bias}, {centre}, {labels}}, gridDim.x,
+      slots, d % 4 == 0);
+}
