@@ -55,7 +55,11 @@ if(nvcc)
   if(NOT architectures)
     set(architectures 80-real 90) # Newer cards compile the PTX of the last.
   endif()
-  set(CMAKE_CUDA_ARCHITECTURES ${architectures})
+  # Code for sm_90a has wgmma. Its PTX is for no later card, so those get that of sm_90.
+  set(targets ${architectures})
+  list(TRANSFORM targets REPLACE "^90-real$" "90a-real")
+  list(TRANSFORM targets REPLACE "^90$" "90a-real;90-virtual")
+  set(CMAKE_CUDA_ARCHITECTURES ${targets})
   set(CMAKE_CUDA_COMPILER "${nvcc}")
   if(nvcc MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
     # The wheels have lib/ where nvcc expects lib64/, and no unversioned libcudart.
@@ -69,7 +73,7 @@ if(nvcc)
   target_sources(_ffi PRIVATE ${cuda_sources})
   target_compile_options(_ffi PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   # A static runtime opens the driver only when first used, so the module imports without one.
-  set_target_properties(_ffi PROPERTIES CUDA_ARCHITECTURES "${architectures}"
+  set_target_properties(_ffi PROPERTIES CUDA_ARCHITECTURES "${targets}"
                                         CUDA_RUNTIME_LIBRARY Static)
   message(STATUS "jaxkern: CUDA kernels for ${architectures}, by ${nvcc}")
 else()

@@ -6,6 +6,7 @@ from jaxkern._authoring.elementwise import elementwise
 from jaxkern._authoring.module import Module, cdiv
 from jaxkern._measure import benchmark
 from jaxkern._ops.aggregate import aggregate
+from jaxkern._ops.attention import dot_product_attention
 from jaxkern._ops.causal_conv1d import causal_conv1d
 from jaxkern._ops.cross_entropy import cross_entropy
 from jaxkern._ops.graph import Graph
@@ -33,6 +34,7 @@ __all__ = [
     "causal_conv1d",
     "cdiv",
     "cross_entropy",
+    "dot_product_attention",
     "elementwise",
     "explain",
     "implementation",

@@ -26,7 +26,7 @@ def _info() -> None:
     print(f"devices         {len(devices)} x {devices[0].device_kind} ({where})")
     print(f"implementation  {setting.chosen.value}\n")
     for op in _native.OPS:
-        obstacle = _native.obstacle(f"jaxkern_{op}_fwd", where)
+        obstacle = _native.obstacle(f"jaxkern_{op}_{'jvp' if 'attention' in op else 'fwd'}", where)
         if setting.chosen.value == "reference":
             obstacle = "the implementation is 'reference'"
         print(f"{op:22}{f'plain JAX, because {obstacle}' if obstacle else f'{where} kernels'}")

@@ -83,6 +83,42 @@ def nearest_centroid(xp, points, centroids):
     return labels, xp.take_along_axis(squared, labels[..., None], -1)[..., 0]
 
 
+def dot_product_attention(
+    xp,
+    q,
+    k,
+    v,
+    bias=0.0,
+    mask=True,
+    *,
+    scale=None,
+    is_causal=False,
+    local_window_size=None,
+    query_seq_lengths=np.inf,
+    key_value_seq_lengths=np.inf,
+):
+    k, v = (xp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    scores = scale * xp.einsum("...thd,...shd->...hts", q, k) + bias
+    t, s = xp.arange(q.shape[-3])[:, None], xp.arange(k.shape[-3])
+    left, right = np.broadcast_to(np.inf if local_window_size is None else local_window_size, 2)
+    ends = [
+        xp.asarray(x)[..., None, None, None] for x in (query_seq_lengths, key_value_seq_lengths)
+    ]
+    sees = (
+        mask
+        & (t < ends[0])
+        & (s < ends[1])
+        & (t - s <= left)
+        & (s - t <= right)
+        & (scores != -np.inf)
+    )
+    sees &= (s <= t) | (not is_causal)
+    sees_any = xp.any(sees, -1, keepdims=True)
+    p = softmax(xp, xp.where(sees, scores, xp.where(sees_any, -np.inf, 0.0))) * sees_any
+    return xp.einsum("...hts,...shd->...thd", p, v)
+
+
 def token_probabilities(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
     order = np.argsort(-logits, stable=True)[:top_k]
     p = softmax(np, logits[order] / temperature)

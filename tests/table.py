@@ -409,7 +409,33 @@ NEAREST_CENTROID = Entry(
     splits_rows=True,
 )
 
+
+def _queries_keys_and_values(rng, batch, core):
+    t, s, heads, key_heads, width = core
+    return [
+        rng.normal(size=(*batch, *sizes, width)) for sizes in [(t, heads), *[(s, key_heads)] * 2]
+    ]
+
+
+# Head sizes that run blockwise everywhere. test_attention.py has cuDNN and the kernel.
+ATTENTION = Entry(
+    "dot_product_attention",
+    jax.default_matmul_precision("highest")(partial(jk.dot_product_attention, is_causal=True)),
+    partial(oracles.dot_product_attention, is_causal=True),
+    _queries_keys_and_values,
+    batched=[0, 1, 2],
+    core=(5, 6, 4, 2, 4),
+    ragged=[(1, 300, 1, 1, 3), (4, 2, 1, 1, 2), (1100, 33, 2, 1, 5)],
+    empty=[(0, 3, 2, 1, 4), (3, 0, 2, 1, 4), (3, 3, 2, 1, 0)],
+    even=(12, 20, 4, 4, 4),
+    large=(40, 36, 2, 1, 12),
+    has_loop=True,
+    calls={"fwd": 0, "jvp": 0, "vjp": 0},
+    splits_rows=True,
+)
+
 OPS = [
+    ATTENTION,
     SEGMENT_SUM,
     _variant(SEGMENT_SUM, "unordered", [0, 1], **_segment_op("sum")),
     _variant(

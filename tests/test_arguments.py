@@ -12,6 +12,7 @@ import jaxkern as jk
 x, labels = np.ones((3, 4), np.float32), np.zeros(3, np.int32)
 A, B = np.ones((4, 2), np.float32), np.ones((3, 2), np.float32)
 key = partial(jax.random.key, 0)
+q, attend = np.stack([x, x]), jk.dot_product_attention
 graph = partial(jk.Graph.from_edges, labels, labels, 3)
 
 MISTAKES = [
@@ -115,6 +116,14 @@ MISTAKES = [
     (lambda: jk.kmeans(key(), x, 4), ValueError, r"kmeans: k must be in \[1, 3\], got 4"),
     (lambda: jk.kmeans(key(), x, 2, init="random"), ValueError, "init must be one of"),
     (lambda: jk.kmeans(key(), x, 2, init=x), ValueError, r"init must have shape \(2, 4\)"),
+    (lambda: attend(x, x, x), ValueError, "query must have 3 or more axes"),
+    (lambda: attend(q, q[..., :2], q), ValueError, r"key must have shape \(2, 3, 4\)"),
+    (lambda: attend(q, q[:, :2], q[:, :2]), ValueError, "heads must divide the query's 3, got 2"),
+    (lambda: attend(q, q, np.float16(q)), TypeError, "one dtype, got float32, float32 and float16"),
+    (lambda: attend(q, q, q, x), ValueError, r"bias must broadcast to shape \(3, 2, 2\)"),
+    (lambda: attend(q, q, q, mask=x), TypeError, "mask must be bools"),
+    (lambda: attend(q, q, q, local_window_size=0.5), TypeError, "must be an int or two"),
+    (lambda: attend(q, q, q, query_seq_lengths=labels), ValueError, "query_seq_lengths must"),
     (lambda: jk.implementation("fast"), ValueError, "'auto', 'kernel' or 'reference', got 'fast'"),
 ]
 

@@ -172,9 +172,8 @@ def test_twenty_runs_give_the_same_bits(entry):
 
 
 def test_ops_shapes_and_threads_do_not_disturb_each_other():
-    problems = [
-        (entry, entry.arguments((items,), entry.large)) for entry in MAIN_OPS for items in (3, 70)
-    ]
+    entries = [entry for entry in MAIN_OPS if entry.targets("fwd")]
+    problems = [(e, e.arguments((items,), e.large)) for e in entries for items in (3, 70)]
     programs = [jax.jit(three_passes(e.op)).lower(*args).compile() for e, args in problems]
     assert all(kernel_calls(program.as_text()) for program in programs)
     expected = [expected_passes(entry, *args) for entry, args in problems]
@@ -190,6 +189,8 @@ def test_ops_shapes_and_threads_do_not_disturb_each_other():
 @each_main_op
 def test_offsets_past_2_to_the_32(entry):
     """Zeros, but for the first and last items. Those must equal the two run alone."""
+    if not entry.targets("fwd"):
+        pytest.skip("it has a test of its own")
     ends = entry.arguments((2,), entry.lean or entry.large, jnp.bfloat16)
     items = 2**32 // ends[0][0].size + 16
 

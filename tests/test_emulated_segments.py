@@ -79,7 +79,7 @@ def test_unsorted(name, result, width):
 
 
 @pytest.mark.parametrize(
-    ("width", "slots"), [(33, 2), (72, 2)], ids=["points stay", "points stream"]
+    ("width", "slots"), [(33, 2), (100, 3)], ids=["points stay", "points stream"]
 )
 def test_nearest_centroid(width, slots):
     points, centroids = (np.float32(1000 + rng(n).integers(-9, 9, (n, width))) for n in (131, 140))
@@ -88,11 +88,19 @@ def test_nearest_centroid(width, slots):
         "nearest",
         "x(n,d), centroids(k,p), bias(k), centre(p) -> labels(n):int32",
         grid=2,
-        block=128,
-        shared_bytes=(2 + slots) * 128 * 144,
+        block=256,
+        shared_bytes=(3 + slots) * 128 * 128,
         constants={"slots": slots},
         arguments="x, centroids, bias, centre, labels, n, d, k, p, slots",
     )
     prepared = centroid_search._for_tensor_cores(points.dtype, jnp.asarray(centroids))
     labels = kernel(points, *(prepared[name] for name in ("centroids", "bias", "centre")))
+    np.testing.assert_array_equal(labels, oracles.nearest_centroid(np, points, centroids)[0])
+
+
+def test_nearest_of_narrow_points():
+    points, centroids = (np.float32(rng(n).integers(-9, 9, (n, 3))) for n in (1100, 600))
+    signature = "x(n,d), centroids(k,4) -> labels(n):int32"
+    kernel = module.kernel("nearest_narrow", signature, grid=2, block=128)
+    labels = kernel(points, np.pad(centroids, [(0, 0), (0, 1)]))
     np.testing.assert_array_equal(labels, oracles.nearest_centroid(np, points, centroids)[0])

@@ -129,7 +129,7 @@ def test_a_mixed_mesh_runs_plain_jax_unless_a_kernel_is_demanded(entry, other):
     if other == "manual":
         in_specs = tuple(batch_specs(entry, args, "a"))
         op = jax.shard_map(op, mesh=mesh, in_specs=in_specs, out_specs=P("a"), axis_names={"a"})
-    assert len(kernel_calls(run_sharded(entry, mesh, args, specs, op))) >= 2
+    assert set(kernel_calls(run_sharded(entry, mesh, args, specs, op))) == entry.targets(*PASSES)
     with jk.implementation("auto"):
         hlo = run_sharded(entry, mesh, args, specs, op)
     assert not kernel_calls(hlo)

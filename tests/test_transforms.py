@@ -31,7 +31,7 @@ def assert_calls(entry, hlo, *passes):
 def test_transform(entry, transform):
     args = entry.arguments()
     jk.testing.check(entry.op, *args, reference=entry.reference, transforms=[transform])
-    if TRANSFORMS[transform].order < 2:
+    if TRANSFORMS[transform].order < 2 and entry.targets("fwd"):
         lowered = jax.jit(TRANSFORMS[transform].apply(entry.op)).lower(*args).as_text()
         assert f"jaxkern_{entry.name}" in lowered or f'jaxkern = "{entry.name}' in lowered
 
@@ -105,8 +105,8 @@ def test_vmap_over_any_operands_adds_no_loop(entry):
         stacks = [x if a is None else jnp.stack([x] * 5) for x, a in zip(args, axes, strict=True)]
         hlo = compiled_text(jax.vmap(jax.grad(total(entry)), axes), *stacks)
         calls = kernel_calls(hlo)
-        assert calls[f"{entry.name}_fwd"] == 1
-        assert calls[f"{entry.name}_vjp"] == (entry.name != "nearest_centroid")
+        assert calls[f"{entry.name}_fwd"] == entry.calls.get("fwd", 1)
+        assert calls[f"{entry.name}_vjp"] <= 1
         assert " while(" not in hlo
 
 

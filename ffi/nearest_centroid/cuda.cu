@@ -1,5 +1,6 @@
-#include "nearest_centroid/kernels.cuh"
+#include "nearest_centroid/narrow.cuh"
 #include "nearest_centroid/read.h"
+#include "nearest_centroid/wide.cuh"
 #include "support/handler.h"
 #include "support/launch.cuh"
 
@@ -10,10 +11,10 @@ template <class T, int kWidth>
 void launch_narrow(const NearestNarrow<T, kWidth>& p, cudaStream_t stream) {
   if (!are_pack_aligned(p.centroids.data)) throw std::invalid_argument("centroids is not aligned");
   constexpr int kFewer = kWidth * 3 / 4;
-  const int64_t blocks = ceil_div(p.points, kNearestThreads * kNarrowPoints);
+  const int64_t blocks = ceil_div(p.points, kNarrowThreads * kNarrowPoints<kWidth>);
   launch(p.width <= kFewer ? nearest_narrow_kernel<T, kWidth, kFewer>
                            : nearest_narrow_kernel<T, kWidth, kWidth>,
-         {p.batch.size() * blocks, kNearestThreads}, stream, p, blocks);
+         {p.batch.size() * blocks, kNarrowThreads}, stream, p, blocks);
 }
 
 template <class T>
@@ -23,11 +24,11 @@ void launch_wide(const NearestWide<T>& p, cudaStream_t stream) {
   }
   // One block's search runs beside another's products, so two must fit.
   const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / 2 / sizeof(Chunk<T>);
-  const int point_slots = p.chunks <= std::max(room - 2, 2) ? p.chunks : 2;
+  const int point_slots = p.chunks <= std::max(room - kStages, kStages) ? p.chunks : kStages;
   const int64_t blocks = ceil_div(p.points, kPointTile);
   launch(nearest_wide_kernel<T>,
-         {p.batch.size() * blocks, kNearestThreads, (2 + point_slots) * sizeof(Chunk<T>)}, stream,
-         p, blocks, point_slots, p.width % kPackSize<T> == 0 && are_pack_aligned(p.x.data));
+         {p.batch.size() * blocks, kWideThreads, (kStages + point_slots) * sizeof(Chunk<T>)},
+         stream, p, blocks, point_slots, p.width % kPackSize<T> == 0 && are_pack_aligned(p.x.data));
 }
 
 void handle(const Call& call, cudaStream_t stream) {

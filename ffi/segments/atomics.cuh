@@ -3,8 +3,8 @@
 // registers, and a block keeps a sample of its segments in shared memory.
 #pragma once
 
-#include "segments/runs.cuh"
 #include "segments/tables.cuh"
+#include "segments/walk.cuh"
 #include "top_k/key.h"
 
 namespace jaxkern {
@@ -98,15 +98,15 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
   const int voter = reduce_teams(votes * kWarp + lane, 1, [](int a, int b) { return max(a, b); });
   const int commonest = __shfl_sync(kAllLanes, sampled[0], voter % kWarp);
 
-  const auto element_of = [&](int id) {
-    return (tile.item * p.segments + id) * p.width + column.first;
-  };
-  const auto add = [&](int id, Wide<T> total) {
-    if (id == kDropped || column.first >= p.width) return;
+  const int64_t first = tile.item * p.segments * p.width + column.first;
+  Cell* const own_cells = pinned(cells.cells + first);
+  const unsigned width = p.width;
+  const auto add = [&](unsigned id, Wide<T> total) {
+    if (int(id) == kDropped || column.first >= p.width) return;
     const int slot = id & (slots - 1);
-    const Cell cell = cells.encode(total, element_of(id));
+    const Cell cell = cells.encode(total, first + uint64_t{id} * width);
     if (tags[slot] == id) return Cells::add(cached + slot * tiling.lanes + own_column, cell);
-    Cells::add(cells.cells + element_of(id), cell);
+    Cells::add(own_cells + uint64_t{id} * width, cell);
   };
 
   const int step = kWarp * OneColumn::kRows, warps = blockDim.x / kWarp;
@@ -114,17 +114,17 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
   if (skipped < count) {
     Wide<T> of_commonest = combine.identity();
     const int begin = tile.begin + skipped;
-    walk_runs(terms, combine, tiling, begin, begin + min(share, count - skipped),
-              [&](int id, const auto& total) {
-                id == commonest ? void(of_commonest = combine(of_commonest, total[0]))
-                                : add(id, total[0]);
-              });
+    walk_by_warp(terms, combine, tiling, begin, begin + min(share, count - skipped),
+                 [&](int id, const auto& total) {
+                   id == commonest ? void(of_commonest = combine(of_commonest, total[0]))
+                                   : add(id, total[0]);
+                 });
     of_commonest = reduce_teams(of_commonest, tiling.lanes, combine);
     if (lane < tiling.lanes) add(commonest, of_commonest);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < slots * tiling.lanes; i += blockDim.x) {
-    if (cached[i] != 0) Cells::add(cells.cells + element_of(tags[tiling.team_of(i)]), cached[i]);
+    if (cached[i] != 0) Cells::add(own_cells + int64_t{tags[tiling.team_of(i)]} * width, cached[i]);
   }
 }
 

@@ -8,6 +8,7 @@ namespace jaxkern {
 namespace {
 
 constexpr int64_t kTasksWanted = 16;
+constexpr size_t kMostKeptCells = 1 << 20;
 constexpr int kWideRow = 16;  // From here on, passing over another task's entry costs little.
 constexpr int kAhead = 8;     // Entries between asking for a gathered row and using it.
 
@@ -114,7 +115,7 @@ Job reduce(const Reduce<T>& p, Combine combine, bool zeroes_empty) {
   if (zeroes_empty && !is_sorted) throw std::invalid_argument("a graph's entries must be sorted");
 
   // Tables pay if clearing and adding them is little beside the entries.
-  const int64_t shares = is_sorted ? 1 : std::min(wanted, work / (8 * cells));
+  const int64_t shares = is_sorted ? 1 : std::min(wanted, work / (32 * cells));
   if (shares > 1) {
     const std::shared_ptr<Cell[]> tables(new Cell[items * shares * cells]);
     const auto fill = [=](int64_t task) {
@@ -140,7 +141,9 @@ Job reduce(const Reduce<T>& p, Combine combine, bool zeroes_empty) {
                                              : 1;
   const int64_t ranges = std::min<int64_t>(most, p.segments);
   const auto own_ranges = [=](int64_t first, int64_t last) {
-    std::vector<Cell> table;
+    // Kept for the next call, since fresh pages can cost more than the sums.
+    thread_local std::vector<Cell> kept_table;
+    std::vector<Cell> table = std::move(kept_table);
     for (int64_t task = first; task < last; ++task) {
       const int64_t item = task / ranges, range = task % ranges;
       const Position at = p.batch.locate(item);
@@ -156,6 +159,7 @@ Job reduce(const Reduce<T>& p, Combine combine, bool zeroes_empty) {
       add_entries<kContested>(p, at, combine, begin, end, low, high, table.data());
       write_totals(p.totals, at, item * p.segments + low, low, high, p.width, table.data());
     }
+    if (table.capacity() <= kMostKeptCells) kept_table = std::move(table);
   };
   return {range_stage(items * ranges, (work + cells) / ranges, own_ranges)};
 }

@@ -8,7 +8,7 @@ template <class T>
 void launch_transposed(const Spread<T>& p, cudaStream_t stream) {
   const auto run = [&]<class Lane>() {
     const int teams = kWarp / Tiling::of<Lane>(p.count, p.width, 1).lanes;
-    const Tiling tiling = Tiling::of<Lane>(p.count, p.width, teams * Lane::kRows);
+    const Tiling tiling = Tiling::of<Lane>(p.count, p.width, teams * kSpreadRows<Lane>);
     launch(p.contest ? segment_spread_kernel<T, Lane, true> : segment_spread_kernel<T, Lane, false>,
            warps(tiling.workers(p.batch)), stream, p, tiling);
   };

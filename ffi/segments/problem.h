@@ -91,10 +91,13 @@ struct Totals {
   }
 
   // Calls use(pointer) with the element's address in its own type.
-  template <class Use>
+  // Totals of 16-bit values are wide, or of the values' type.
+  template <class Value = A, class Use>
   JAXKERN_INLINE void at(int64_t element, Use use) const {
-    if constexpr (std::is_same_v<A, float>) {
+    if constexpr (std::is_same_v<A, float> && !std::is_same_v<Value, BFloat16>) {
       if (storage == kFloat16) return use(static_cast<Float16*>(data) + element);
+    }
+    if constexpr (std::is_same_v<A, float> && !std::is_same_v<Value, Float16>) {
       if (storage == kBFloat16) return use(static_cast<BFloat16*>(data) + element);
     }
     use(static_cast<A*>(data) + element);

@@ -1,79 +1,14 @@
-// Reduces sorted entries. Every warp takes an equal span of them, so skew costs nothing.
+// Reduces sorted entries. Every worker takes an equal span of them, so skew costs nothing.
 //
 // A span's first and last runs may go on in its neighbours. Their partial totals are the entries of
 // a smaller problem of the same kind, so no atomics are needed and results repeat.
 #pragma once
 
-#include "segments/terms.cuh"
+#include "segments/walk.cuh"
 
 namespace jaxkern {
 
 constexpr int kRunThreads = 128;
-
-// Calls emit(id, total) once for each run of equal ids, on one team. The first is the run of the
-// entry before `begin`, of which this span may hold nothing. Returns how often ids fell.
-//
-// A team adds up a few consecutive entries. A segmented scan then joins runs across the teams.
-template <class Terms, class Combine, class Emit>
-__device__ int walk_runs(const Terms& terms, Combine combine, const Tiling& tiling, int begin,
-                         int end, Emit emit) {
-  using Total = typename Terms::Total;
-  constexpr int kCount = sizeof(Total) / sizeof(typename Terms::A);
-  const int lanes = tiling.lanes, lane = threadIdx.x % kWarp, team = tiling.team_of(lane);
-  const auto clear = [&](Total& total) {
-    for (auto& value : total.at) value = combine.identity();
-  };
-  Total total;
-  clear(total);
-  int id = begin ? terms.id(begin - 1) : kDropped, falls = 0;
-
-  for (int base = begin; base < end; base += tiling.team_of(kWarp) * Terms::kRows) {
-    typename Terms::Entry entries[Terms::kRows];
-    terms.fetch(base + team * Terms::kRows, 1, end, entries);
-    const int last_of_previous = __shfl_up_sync(kAllLanes, entries[Terms::kRows - 1].id, lanes);
-    if (team) id = last_of_previous, clear(total);
-
-    const int head_id = id;
-    Total head = total;
-    bool is_cut = false;
-#pragma unroll
-    for (const auto& entry : entries) {
-      if (entry.id != id) {
-        falls += unsigned(entry.id) < unsigned(id);
-        is_cut ? emit(id, total) : void(head = total);
-        is_cut = true, id = entry.id, clear(total);
-      }
-      const Total term = terms(entry);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (entry.has_row) total[i] = combine(total[i], term[i]);
-      }
-    }
-
-    if (lanes < kWarp) {
-      const unsigned cuts = __ballot_sync(kAllLanes, is_cut && lane == team * lanes);
-      const int reach = __clz((cuts | 1) << (kWarp - 1 - lane));  // Back to the nearest cut.
-#pragma unroll 1
-      for (int distance = lanes; distance < kWarp; distance *= 2) {
-#pragma unroll
-        for (auto& value : total.at) {
-          const auto earlier = __shfl_up_sync(kAllLanes, value, distance);
-          if (distance <= reach) value = combine(earlier, value);
-        }
-      }
-      // The first team gets the last one's total, which it carries on.
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        total[i] = __shfl_sync(kAllLanes, total[i], (lane + kWarp - lanes) % kWarp);
-        if (team) head[i] = combine(total[i], head[i]);
-      }
-      id = __shfl_sync(kAllLanes, id, kWarp - 1);
-    }
-    if (is_cut) emit(head_id, head);
-  }
-  if (team == 0) emit(id, total);
-  return falls;
-}
 
 template <class A>
 struct Ledger {
@@ -84,11 +19,18 @@ struct Ledger {
 };
 
 template <class T, class Lane, bool kContested, class Combine>
-__global__ void __launch_bounds__(kRunThreads)
+__global__ void __launch_bounds__(kRunThreads, kContested || sizeof(T) == 8 ? 3
+                                               : Lane::kPacked              ? 4
+                                                                            : 6)
     segment_runs_kernel(const __grid_constant__ Reduce<T> p, const Combine combine,
                         const Tiling tiling, const Ledger<Wide<T>> ledger) {
-  const Tiling::Tile tile = tiling.tile(warp_index(), p.count);
-  if (tile.item >= p.batch.size()) return;
+  // A worker is a warp for single columns, and otherwise a team. One with no tile stays, since
+  // its warp's shuffles need it.
+  constexpr bool kByWarp = Lane::kCount == 1;
+  const int team = tiling.team_of(threadIdx.x % kWarp);
+  const int64_t worker = kByWarp ? warp_index() : warp_index() * tiling.team_of(kWarp) + team;
+  const bool has_tile = worker < tiling.workers(p.batch);
+  const Tiling::Tile tile = tiling.tile(has_tile ? worker : 0, p.count);
   const Position at = p.batch.locate(tile.item);
   const Lane columns(p.width, tiling.lanes, tile.strip);
   const Terms<T, Lane, kContested, true> terms(p, at, columns);
@@ -97,10 +39,10 @@ __global__ void __launch_bounds__(kRunThreads)
   constexpr int kNone = -2;
   const int64_t slot = 2 * (tile.item * tiling.spans + tile.span);
   int first_id = kNone, last_id = kNone;
-  if (ledger.carried) {
+  if (ledger.carried && has_tile) {
     first_id = tile.begin ? terms.id(tile.begin - 1) : kDropped;
     last_id = terms.id(tile.end - 1);
-    if (threadIdx.x % kWarp < tiling.lanes) {
+    if (!kByWarp || team == 0) {
       if (columns.first == 0) {
         ledger.carried_ids[slot] = first_id, ledger.carried_ids[slot + 1] = last_id;
       }
@@ -110,21 +52,27 @@ __global__ void __launch_bounds__(kRunThreads)
     }
   }
 
-  const int falls =
-      walk_runs(terms, combine, tiling, tile.begin, tile.end, [&](int id, Total total) {
-        if (id == first_id || id == last_id) {
-          return columns.write(ledger.carried + (slot + (id != first_id)) * p.width, total);
-        }
-        if (id == kDropped) return;
-        if (!std::is_integral_v<T> && p.totals.divisors) {
-          const Wide<T> divisor = p.totals.divisor(at, id);
+  const int64_t segments_before = tile.item * p.segments;
+  const auto emit = [&](int id, Total total) {
+    if (id == first_id || id == last_id) {
+      return columns.write(ledger.carried + (slot + (id != first_id)) * p.width, total);
+    }
+    if (id == kDropped) return;
+    if (!std::is_integral_v<T> && p.totals.divisors) {
+      const Wide<T> divisor = p.totals.divisor(at, id);
 #pragma unroll
-          for (auto& value : total.at) value = quotient(value, divisor);
-        }
-        const int64_t segment = tile.item * p.segments + id;
-        p.totals.at(segment * p.width, [&](auto* row) { columns.write(row, total); });
-        if (columns.first == 0) ledger.is_written[segment] = 1;
-      });
+      for (auto& value : total.at) value = quotient(value, divisor);
+    }
+    p.totals.template at<T>((segments_before + id) * p.width,
+                            [&](auto* row) { columns.write(row, total); });
+    if (columns.first == 0) ledger.is_written[segments_before + id] = 1;
+  };
+  int falls = 0;
+  if constexpr (kByWarp) {
+    if (has_tile) falls = walk_by_warp(terms, combine, tiling, tile.begin, tile.end, emit);
+  } else {
+    falls = walk_by_team(terms, combine, tiling, tile.begin, has_tile ? tile.end : 0, emit);
+  }
   if (falls && ledger.ascents && columns.first == 0) atomicAdd(ledger.ascents + tile.item, falls);
 }
 

@@ -5,13 +5,13 @@ namespace jaxkern {
 namespace {
 
 // Several waves of a card. Longer spans carry less, and shorter ones leave a shorter last wave.
-constexpr int64_t kWarpsWanted = 1 << 15;
+constexpr int64_t kWorkersWanted = 1 << 15;
 constexpr int64_t kShortestSpan = 32, kLongestSpan = 512;  // For rows of a warp's width or more.
 
 int64_t span_for(int64_t items, int64_t count, int64_t width) {
   const int64_t rows_in_warp = std::bit_ceil<uint64_t>(ceil_div(kWarp, width));
   const int64_t strips = ceil_div(width, kWarp * SpreadColumns::kCount);
-  const int64_t even = std::bit_floor<uint64_t>(items * count * strips / kWarpsWanted);
+  const int64_t even = std::bit_floor<uint64_t>(items * count * strips / kWorkersWanted);
   return std::clamp(even, kShortestSpan * rows_in_warp, kLongestSpan * rows_in_warp);
 }
 
@@ -33,8 +33,9 @@ void reduce_level(const Reduce<T>& p, Ledger<Wide<T>> ledger, Scratch<Wide<T>>& 
   p.dispatch([&]<bool kContested, class Combine>(Combine combine) {
     const auto run = [&]<class Lane>() {
       const Tiling tiling = Tiling::of<Lane>(p.count, p.width, span);
-      launch(segment_runs_kernel<T, Lane, kContested, Combine>, warps(tiling.workers(p.batch)),
-             stream, p, combine, tiling, ledger);
+      const int in_warp = Lane::kCount == 1 ? 1 : kWarp / tiling.lanes;
+      launch(segment_runs_kernel<T, Lane, kContested, Combine>,
+             warps(ceil_div(tiling.workers(p.batch), in_warp)), stream, p, combine, tiling, ledger);
     };
     dispatch_columns(p, run, p.totals.data, ledger.carried);
   });

@@ -22,12 +22,12 @@ struct Tiling {
   template <class Columns>
   static Tiling of(int count, int width, int64_t span) {
     const int packs = ceil_div(width, Columns::kPacked ? Columns::kCount : 1);
-    const int lanes = std::bit_ceil<unsigned>(std::min(packs, kWarp));
+    const int lanes = std::bit_ceil<unsigned>(std::clamp(packs, Columns::kFewestLanes, kWarp));
     return {lanes, int(ceil_div(width, lanes * Columns::kCount)), int(span),
             int(ceil_div(count, span))};
   }
 
-  int64_t workers(Batch batch) const { return batch.size() * spans * strips; }
+  JAXKERN_INLINE int64_t workers(Batch batch) const { return batch.size() * spans * strips; }
 
   __device__ Tile tile(int64_t worker, int count) const {
     const int64_t row = worker / strips, item = row / spans;
@@ -47,7 +47,8 @@ template <int kColumns, bool kInOnePack>
 struct Columns {
   static constexpr int kCount = kColumns;
   static constexpr bool kPacked = kInOnePack;
-  static constexpr int kRows = kCount == 1 ? 8 : 4;  // In flight at once.
+  static constexpr int kFewestLanes = kCount == 1 ? 1 : 4;
+  static constexpr int kRows = kCount == 1 || kPacked ? 8 : 4;  // In flight at once.
 
   template <class T>
   using Loaded = std::conditional_t<kPacked, Pack<T, kCount>, Values<Unwidened<T>, kCount>>;
@@ -58,18 +59,22 @@ struct Columns {
       : width(width),
         first(strip * lanes * kCount + (threadIdx.x & (lanes - 1)) * (kPacked ? kCount : 1)) {}
 
-  // A column past the width reads the last, which needs no branch.
+  // Where this lane reads the first row. A column past the width reads the last, with no branch.
   template <class T>
-  __device__ Loaded<T> read(const T* rows, int row) const {
-    const T* const from = rows + int64_t{row} * width;
+  __device__ const T* in(const T* rows) const {
+    return pinned(rows + min(first, width - (kPacked ? kCount : 1)));
+  }
+
+  template <class T>
+  __device__ Loaded<T> read(const T* own, unsigned row) const {
+    const T* const from = own + uint64_t{row} * unsigned(width);
     if constexpr (kPacked) {
-      return load<kCount>(from + min(first, width - kCount));
+      return load<kCount>(from);
     } else {
       Loaded<T> loaded;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        loaded[i] = Unwidened<T>::load(from + min(first + i * kWarp, width - 1));
-      }
+      for (int i = 0; i < kCount; ++i)
+        loaded[i] = Unwidened<T>::load(from + (first + i * kWarp < width ? i * kWarp : 0));
       return loaded;
     }
   }
@@ -111,12 +116,15 @@ class Terms {
   using A = Wide<T>;
   using Total = Values<A, Lane::kCount>;
   using Loaded = typename Lane::template Loaded<T>;
-  static constexpr int kRows = Lane::kRows;
+  static constexpr int kRows = Lane::kRows / (kContested && Lane::kPacked ? 2 : 1);
+  static constexpr bool kHasContest = kContested;
 
-  struct Entry {
-    int id;
-    bool has_row = true;
+  struct Index {
+    int id, row;  // The row is negative if there is none.
     A weight = 1, entrant_weight = 1;
+  };
+
+  struct Entry : Index {
     Loaded value = {}, entrant, peak;
   };
 
@@ -125,9 +133,9 @@ class Terms {
         columns_(columns),
         ids_(p.ids[at]),
         rows_(kIndirect ? or_null(p.rows, at) : nullptr),
-        values_(or_null(p.values, at)),
-        entrants_(p.contest.entrants[at]),
-        peaks_(p.contest.peaks[at]),
+        values_(columns.in(p.values[at])),
+        entrants_(kContested ? columns.in(p.contest.entrants[at]) : nullptr),
+        peaks_(kContested ? columns.in(p.contest.peaks[at]) : nullptr),
         weights_(kIndirect ? or_null(p.weights, at) : nullptr),
         entrant_weights_(kIndirect ? or_null(p.contest.weights, at) : nullptr) {}
 
@@ -139,29 +147,45 @@ class Terms {
     if constexpr (Lane::kCount == 1 && !kContested && N == kRows) {
       if (step == 1 && N <= end - first && are_packed_scalars()) return fetch_packs(first, entries);
     }
-    int rows[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) static_cast<Index&>(entries[i]) = request(first + i * step, end);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const int j = min(first + i * step, end - 1);
-      entries[i].id = __ldg(ids_ + j);
-      rows[i] = rows_ ? __ldg(rows_ + j) : j;
-      if (weights_) entries[i].weight = __ldg(weights_ + j);
-      if (kContested && entrant_weights_) entries[i].entrant_weight = __ldg(entrant_weights_ + j);
+      check(entries[i], first + i * step, end);
+      read(entries[i]);
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      entries[i].has_row = !kIndirect || unsigned(rows[i]) < unsigned(p_.row_count);
-      const int row = entries[i].has_row ? rows[i] : 0;
-      if (has_values()) entries[i].value = columns_.read(values_, row);
-      if constexpr (kContested) {
-        const int id = max(p_.checked(entries[i].id), 0);
-        entries[i].entrant = columns_.read(entrants_, p_.contest.is_reversed ? id : row);
-        entries[i].peak = columns_.read(peaks_, p_.contest.is_reversed ? row : id);
-      }
+  }
+
+  // Apart from `check`, so that nothing waits for these loads.
+  __device__ Index request(int j, int end) const {
+    j = max(min(j, end - 1), 0);
+    Index index = {__ldg(ids_ + j), rows_ ? __ldg(rows_ + j) : j};
+    if (weights_) index.weight = __ldg(weights_ + j);
+    if (kContested && entrant_weights_) index.entrant_weight = __ldg(entrant_weights_ + j);
+    return index;
+  }
+
+  __device__ void check(Index& index, int j, int end) const {
+    index.id = j < end ? p_.checked(index.id) : kDropped;
+    if (kIndirect && index.row >= p_.row_count) index.row = -1;
+  }
+
+  __device__ void read(Entry& entry) const {
+    const int row = kIndirect ? max(entry.row, 0) : entry.row;
+    if (has_values()) entry.value = columns_.read(values_, row);
+    if constexpr (kContested) {
+      const int id = max(entry.id, 0);
+      entry.entrant = columns_.read(entrants_, p_.contest.is_reversed ? id : row);
+      entry.peak = columns_.read(peaks_, p_.contest.is_reversed ? row : id);
     }
+  }
+
+  template <class Combine>
+  __device__ void add(Total& total, const Entry& entry, Combine combine) const {
+    const Total term = (*this)(entry);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      entries[i].id = first + i * step < end ? p_.checked(entries[i].id) : kDropped;
+    for (int i = 0; i < Lane::kCount; ++i) {
+      if (!kIndirect || entry.row >= 0) total[i] = combine(total[i], term[i]);
     }
   }
 
@@ -181,7 +205,7 @@ class Terms {
 
  private:
   // Only counts go without, and they are of integers or of winners.
-  __device__ bool has_values() const { return !(kContested || std::is_integral_v<T>) || values_; }
+  __device__ bool has_values() const { return !(kContested || std::is_integral_v<T>) || p_.values; }
 
   __device__ bool are_packed_scalars() const {
     const auto addresses = reinterpret_cast<uintptr_t>(ids_) | reinterpret_cast<uintptr_t>(values_);
@@ -194,7 +218,7 @@ class Terms {
     if (has_values()) values = bit_cast<Values<T, kRows>>(load<kRows>(values_ + first));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      entries[i].id = p_.checked(ids.words[i]);
+      entries[i].id = p_.checked(ids.words[i]), entries[i].row = 0;
       entries[i].value[0] = Unwidened<T>::of(values[i]);
     }
   }

@@ -5,6 +5,9 @@
 
 namespace jaxkern {
 
+template <class Lane>
+constexpr int kSpreadRows = Lane::kCount == 1 ? 8 : 4;
+
 // A span is what the teams of one warp have in flight.
 template <class T, class Lane, bool kContested>
 __global__ void segment_spread_kernel(const __grid_constant__ Spread<T> p, const Tiling tiling) {
@@ -14,23 +17,24 @@ __global__ void segment_spread_kernel(const __grid_constant__ Spread<T> p, const
   const Lane columns(p.width, tiling.lanes, tile.strip);
   const int first = tile.begin + tiling.team_of(threadIdx.x % kWarp), step = tiling.team_of(kWarp);
 
-  int ids[Lane::kRows];
-  typename Lane::template Loaded<T> cotangents[Lane::kRows], entrants[Lane::kRows],
-      peaks[Lane::kRows];
+  int ids[kSpreadRows<Lane>];
+  typename Lane::template Loaded<T> cotangents[kSpreadRows<Lane>], entrants[kSpreadRows<Lane>],
+      peaks[kSpreadRows<Lane>];
 #pragma unroll
-  for (int i = 0; i < Lane::kRows; ++i) {
+  for (int i = 0; i < kSpreadRows<Lane>; ++i) {
     const int j = min(first + i * step, tile.end - 1);
     ids[i] = __ldg(p.ids[at] + j);
-    if constexpr (kContested) entrants[i] = columns.read(p.contest.entrants[at], j);
+    if constexpr (kContested) entrants[i] = columns.read(columns.in(p.contest.entrants[at]), j);
   }
 #pragma unroll
-  for (int i = 0; i < Lane::kRows; ++i) {
+  for (int i = 0; i < kSpreadRows<Lane>; ++i) {
     ids[i] = p.checked(ids[i]);
-    cotangents[i] = columns.read(p.cotangents[at], max(ids[i], 0));
-    if constexpr (kContested) peaks[i] = columns.read(p.contest.peaks[at], max(ids[i], 0));
+    cotangents[i] = columns.read(columns.in(p.cotangents[at]), max(ids[i], 0));
+    if constexpr (kContested)
+      peaks[i] = columns.read(columns.in(p.contest.peaks[at]), max(ids[i], 0));
   }
 #pragma unroll
-  for (int i = 0; i < Lane::kRows; ++i) {
+  for (int i = 0; i < kSpreadRows<Lane>; ++i) {
     auto values = Lane::template widened<T>(cotangents[i]);
 #pragma unroll
     for (int c = 0; c < Lane::kCount; ++c) {
@@ -62,10 +66,12 @@ __global__ void segment_dots_kernel(const __grid_constant__ Dots<T> p, const Til
   Wide<T> dot = 0;
   for (int strip = 0; counts && strip < tiling.strips; ++strip) {
     const Lane columns(p.width, tiling.lanes, strip);
-    const auto value = Lane::template widened<T>(columns.read(p.values[at], row));
-    const auto cotangent = Lane::template widened<T>(columns.read(p.cotangents[at], id));
+    const auto value = Lane::template widened<T>(columns.read(columns.in(p.values[at]), row));
+    const auto cotangent =
+        Lane::template widened<T>(columns.read(columns.in(p.cotangents[at]), id));
     auto peak = value;
-    if (p.contest) peak = Lane::template widened<T>(columns.read(p.contest.peaks[at], id));
+    if (p.contest)
+      peak = Lane::template widened<T>(columns.read(columns.in(p.contest.peaks[at]), id));
 #pragma unroll
     for (int c = 0; c < Lane::kCount; ++c) {
       const bool has = columns.first + (Lane::kPacked ? 0 : c * kWarp) < p.width;

@@ -6,23 +6,21 @@
 namespace jaxkern {
 namespace {
 
-constexpr int kHeldPacks = 4;   // A derivative keeps 64 values of them in registers.
+// Half of a thread's registers. The more it holds, the fewer rows need a cluster.
+template <Pass kPass>
+constexpr int kHeldPacks = kPass == Pass::kValue ? 8 : 4;
 constexpr int kNarrowTeam = 4;  // The smallest whose loads still fill the sectors that they touch.
 constexpr int kMassSize = sizeof(Mass<float>) / sizeof(float);
 
-// Smaller blocks overlap more loads with reductions, as long as a cluster of them holds the row.
+template <Pass kPass>
 int64_t count_slices(int64_t width, int64_t pack) {
-  const int64_t threads = ceil_div(width, kHeldPacks * pack);
-  if (threads <= kSoftmaxThreads) return 1;
-  const int64_t of_half_blocks = ceil_div(threads, kSoftmaxThreads / 2);
-  return of_half_blocks <= kLargestCluster ? of_half_blocks : ceil_div(threads, kSoftmaxThreads);
+  return ceil_div(width, kSoftmaxThreads * kHeldPacks<kPass> * pack);
 }
 
+template <Pass kPass>
 int64_t workspace(const Sizes& sizes) {
-  const int64_t widest = count_slices(sizes.at("n"), kPackBytes / sizes.at("wide_bytes"));
-  if (widest == 1) return 0;
-  const int64_t slices = std::max<int64_t>(widest, kLargestCluster);
-  return sizes.at("groups") * sizes.at("items") * slices * kMassSize;
+  const int64_t slices = count_slices<kPass>(sizes.at("n"), kPackBytes / sizes.at("wide_bytes"));
+  return slices == 1 ? 0 : sizes.at("groups") * sizes.at("items") * slices * kMassSize;
 }
 
 template <class T, bool kDirected, class Share>
@@ -31,7 +29,7 @@ void launch_softmax(const Softmax<T>& p, Slices<Wide<T>> slices, const Call& cal
   const auto kernel = softmax_kernel<T, kDirected, Share>;
   const int64_t packs = ceil_div(slices.width, Share::kPack);
   const int64_t least = std::max<int64_t>(std::min<int64_t>(packs, kNarrowTeam), Share::kSpread);
-  const dim3 block = team_block(std::max(ceil_div(packs, kHeldPacks), least), kSoftmaxThreads);
+  const dim3 block = team_block(std::max(ceil_div(packs, Share::kHeld), least), kSoftmaxThreads);
   Grid grid = {ceil_div(p.batch.size(), block.y) * slices.count, block};
   if (slices.count == 1 || (slices.count <= kLargestCluster && has_clusters(kernel))) {
     grid.cluster = slices.count;
@@ -48,12 +46,12 @@ void launch_softmax(const Softmax<T>& p, Slices<Wide<T>> slices, const Call& cal
 template <Pass kPass>
 void handle(const Call& call, cudaStream_t stream) {
   dispatch_float(call.dtype("x"), [&]<class T>() {
-    constexpr int kPack = kPackSize<T>, kWarpWidth = kWarp * kHeldPacks * kPack;
+    constexpr int kPack = kPackSize<T>, kWarpWidth = kWarp * kHeldPacks<kPass> * kPack;
     const Softmax<T> p = read_softmax<T>(call, kPass);
-    const unsigned count = count_slices(p.width, kPack);
+    const unsigned count = count_slices<kPass>(p.width, kPack);
     const int even = ceil_div(p.width, int64_t{count} * kWarpWidth) * kWarpWidth;
     const auto use = [&]<int kSpread>() {
-      launch_softmax<T, kPass != Pass::kValue, Share<kPack, kHeldPacks, kSpread>>(
+      launch_softmax<T, kPass != Pass::kValue, Share<kPack, kHeldPacks<kPass>, kSpread, false>>(
           p, {count, std::min(even, p.width), Phase::kBoth}, call, stream);
     };
     if (p.width % kPack == 0 && are_pack_aligned(p.x.data, p.direction.data, p.out.data)) {
@@ -64,9 +62,11 @@ void handle(const Call& call, cudaStream_t stream) {
   });
 }
 
-const Registration<handle<Pass::kValue>> kValue("jaxkern_softmax_fwd", workspace);
-const Registration<handle<Pass::kTangent>> kTangent("jaxkern_softmax_jvp", workspace);
-const Registration<handle<Pass::kGradient>> kGradient("jaxkern_softmax_vjp", workspace);
+const Registration<handle<Pass::kValue>> kValue("jaxkern_softmax_fwd", workspace<Pass::kValue>);
+const Registration<handle<Pass::kTangent>> kTangent("jaxkern_softmax_jvp",
+                                                    workspace<Pass::kTangent>);
+const Registration<handle<Pass::kGradient>> kGradient("jaxkern_softmax_vjp",
+                                                      workspace<Pass::kGradient>);
 
 }  // namespace
 }  // namespace jaxkern

@@ -16,6 +16,13 @@ __device__ inline void copy_async(void* to, const void* from, bool exists) {
 // Waits for this thread's copies.
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Ends a batch of copies, and waits for all batches but the last kPending.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+__device__ void await_commits() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Loads four matrices of 8 packs. Lane i gives the address of row i % 8 of matrix i / 8, and gets
 // word i % 4 of row i / 4 of each. Transposed ones have 16-bit elements.
 template <bool kTransposed = false>

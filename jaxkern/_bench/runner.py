@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from jaxkern._bench import language, mamba, rows, scans, segments
+from jaxkern._bench import attention, language, mamba, rows, scans, segments
 from jaxkern._bench.workload import Function, Workload, normal
 from jaxkern._checks.compare import tolerance_for
 
@@ -24,6 +24,7 @@ class Row:
     floor_seconds: float | None
     scratch_bytes: int
     plain_scratch_bytes: int
+    each_plain_seconds: list[float]
 
     @property
     def speedup(self) -> float:
@@ -51,7 +52,7 @@ def _on_gpu() -> bool:
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
-    families = mamba, scans, rows, language, segments
+    families = mamba, scans, rows, language, segments, attention
     every = [w for family in families for w in family.workloads(_on_gpu())]
     for name in names:
         if not any(workload.name.startswith(name) for workload in every):
@@ -120,7 +121,8 @@ class _Programs:
             if not error <= tolerance:
                 raise AssertionError(f"differs from plain JAX by {error:.1e} in relative norm")
         ours = jk.benchmark(self.ours, *args)
-        best = min((jk.benchmark(plain, *args) for plain in self.plain), key=lambda m: m.seconds)
+        each = [jk.benchmark(plain, *args) for plain in self.plain]
+        best = min(each, key=lambda m: m.seconds)
         moved = ours.bytes_per_second * ours.seconds + workload.extra_bytes
         floor = max(
             moved / figures.copy_bytes_per_second,
@@ -134,6 +136,7 @@ class _Programs:
             None if workload.is_model else floor,
             ours.scratch_bytes,
             best.scratch_bytes,
+            [measured.seconds for measured in each],
         )
 
 

@@ -72,7 +72,10 @@ def _graph(nodes: int, width: int, dtype: Any, mode: str) -> Workload:
     def gradient(f: Any) -> Any:
         return lambda x, graph: jax.vjp(lambda x: f(x, graph), x)[1](x)
 
-    functions = [ours, *(partial(plain, kept) for kept in {f32, f32 if is_skewed else dtype})]
+    functions: Any = [
+        ours,
+        *(partial(plain, kept) for kept in dict.fromkeys([f32 if is_skewed else dtype, f32])),
+    ]
     first, *others = map(gradient, functions) if "vjp" in mode else functions
     row_bytes = width * jnp.dtype(dtype).itemsize
     return Workload(
@@ -127,7 +130,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
         yield _segments(rows, bf16, mode)
     yield _segments(rows, f32, "unsorted")
     yield _segments((2**22, 127, 2**16), bf16, "sorted")
-    yield _segments((2**14, 64, 2**10), f32, "unsorted")
+    yield _segments((2**15, 64, 2**10), f32, "unsorted")
     yield _segments(rows, bf16, "unsorted", "max")
     for dtype in f32, bf16:
         yield from (_graph(2**20, 128, dtype, mode) for mode in ("fwd", "vjp"))

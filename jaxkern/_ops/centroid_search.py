@@ -39,26 +39,30 @@ def best_of(points: jax.Array, centroids: jax.Array, centre: jax.Array, precisio
     return scores.min(-1), lax.argmin(scores, 1, jnp.int32)
 
 
+def reason_for_blocks(platform: str, points: Any, centroids: Any, precision: str) -> str | None:
+    if points.shape[-1] <= _NARROW:
+        return None
+    if platform != "cuda" or points.dtype == jnp.float64:
+        return f"only tensor cores take over {_NARROW} coordinates"
+    is_exact = points.dtype.itemsize == 2 and centroids.dtype == points.dtype
+    if is_exact or precision in _TENSOR_CORE_PRECISIONS:
+        return None
+    return f"the matmul precision is {precision!r}"
+
+
 def search(platform: str, points: jax.Array, centroids: jax.Array, precision: str) -> jax.Array:
     """Labels `[groups, 1, n]` of `[groups or 1, 1, n, d]` among `[groups or 1, 1, k, d]`."""
     groups, (n, d), dtype = max(len(points), len(centroids)), points.shape[2:], points.dtype
-    is_exact = dtype.itemsize == 2 and centroids.dtype == dtype
-    if d <= _NARROW:
-        padded = _padded(
-            centroids.astype(wide(dtype)), [(_RUN, jnp.inf), (_NARROW // (1 + (d <= 4)), 0)]
-        )
-        operands = {"centroids": padded}
-    elif (
-        platform == "cuda"
-        and dtype.itemsize < 8
-        and (is_exact or precision in _TENSOR_CORE_PRECISIONS)
-    ):
-        operands = jax.vmap(jax.vmap(functools.partial(_for_tensor_cores, dtype)))(centroids)
-    else:
+    if reason_for_blocks(platform, points, centroids, precision):
         in_blocks = functools.partial(_in_blocks, _BLOCK_SCORES[platform] // groups, precision)
         return jnp.vectorize(in_blocks, signature="(n,d),(k,d)->(n)")(
             points, centroids.astype(wide(dtype))
         )
+    if d <= _NARROW:
+        multiples = [(_RUN, jnp.inf), (_NARROW if d > 4 else 4, 0)]
+        operands = {"centroids": _padded(centroids.astype(wide(dtype)), multiples)}
+    else:
+        operands = jax.vmap(jax.vmap(functools.partial(_for_tensor_cores, dtype)))(centroids)
     labels = jax.ShapeDtypeStruct((groups, 1, n), jnp.int32)
     return call_target(_TARGET, {"points": points, **operands}, {"labels": labels}, {})["labels"]
 

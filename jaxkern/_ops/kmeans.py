@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops.entries import shared_among
 from jaxkern._ops.nearest_centroid import nearest_centroid
-from jaxkern._ops.segments import reduce_segments
+from jaxkern._ops.segments import means_and_counts
 from jaxkern._primitive import arguments, wide
 from jaxkern._primitive.sharding import inferring, unsharded_along
 
@@ -124,9 +123,8 @@ def _fit(key: Any, points: Any, initial: Any, k: int, max_steps: int, tol: float
 def lloyd_step(points: jax.Array, centroids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The labels, and the centroids that they give."""
     labels, k = nearest_centroid(points, centroids)[0], len(centroids)
-    sums = reduce_segments(points, labels, "sum", k, False, True, True)
-    counts = reduce_segments(jnp.ones_like(labels), labels, "sum", k, False, False)[:, None]
-    return labels, jnp.where(counts > 0, shared_among(sums, counts), centroids)
+    means, counts = means_and_counts(points, labels, k)
+    return labels, jnp.where(counts[:, None] > 0, means, centroids)
 
 
 def _spread_out(k: int, key: jax.Array, points: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ def nearest_centroid(points: ArrayLike, centroids: ArrayLike) -> tuple[jax.Array
 
     Points of up to 8 coordinates are compared by their differences. Wider ones are centred and
     compared by products, at JAX's matmul precision. The distance to the winner is always found
-    from differences, in float32 or wider. The lower index wins a tie, and a NaN centroid never wins.
+    from differences, in float32 or wider. The lower index wins a tie, and NaN never wins.
 
     Args:
       points: `[..., width]` floats.
@@ -97,6 +97,15 @@ class _Centroids(Handlers):
 
     def obstacle(self, call: Call, platform: str, avals: Any) -> str | None:
         return super().obstacle(dataclasses.replace(call, kind="fwd"), platform, avals)
+
+    def path(self, call: Call, platform: str, avals: Any) -> str:
+        if call.kind == "fwd":
+            precision = dict(call.options)["precision"]
+            if reason := centroid_search.reason_for_blocks(platform, avals[0], avals[1], precision):
+                return f"blockwise JAX, because {reason}"
+        elif not any(result.slot.name == "d_centroids" for result in call.results):
+            return "a gather by the saved labels"
+        return super().path(call, platform, avals)
 
     def invoke(
         self,

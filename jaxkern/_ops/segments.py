@@ -111,23 +111,28 @@ def _checked(
     segments = arguments.count(op, "num_segments", segments, most=2**30)
     is_sorted = arguments.flag(op, "indices_are_sorted", is_sorted)
     deterministic = arguments.flag(op, "deterministic", deterministic)
-    return reduce_segments(data, ids, reduction, segments, is_sorted, deterministic)
+    return _reduce(data, ids, reduction, segments, is_sorted, deterministic)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6), inline=True)
-def reduce_segments(
+def means_and_counts(data: jax.Array, ids: jax.Array, segments: int) -> list[jax.Array]:
+    """For k-means: means that repeat and are not rounded. They have no derivatives."""
+    op = _op("mean", segments, 1, gives_counts=True)
+    return apply(op, {"data": data, "ids": ids}, is_sorted=False, deterministic=True)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+def _reduce(
     data: jax.Array,
     ids: jax.Array,
     reduction: str,
     segments: int,
     is_sorted: bool,
     deterministic: bool,
-    stays_wide: bool = False,
 ) -> jax.Array:
     """Brings every dtype to one that has a kernel."""
 
     def reduce(data: jax.Array) -> jax.Array:
-        op = _op(reduction, max(segments, 1), data.ndim - 1, stays_wide)
+        op = _op(reduction, max(segments, 1), data.ndim - 1)
         options = {"is_sorted": is_sorted, "deterministic": deterministic}
         return apply(op, {"data": data, "ids": ids}, **options)[0][:segments]
 
@@ -151,22 +156,22 @@ def reduce_segments(
 
 
 def _definition(
-    reduction: str, segments: int, stays_wide: bool, data: jax.Array, ids: jax.Array, **_: bool
-) -> jax.Array:
-    def of(data: jax.Array, ids: jax.Array) -> jax.Array:
-        reduce = {"max": jax.ops.segment_max, "min": jax.ops.segment_min}
-        totals = reduce.get(reduction, jax.ops.segment_sum)(data, ids, segments)
-        if reduction != "mean":
-            return totals
-        counts = jax.ops.segment_sum(jnp.ones_like(ids), ids, segments)
-        return shared_among(totals, lax.expand_dims(counts, range(1, totals.ndim)))
+    reduction: str, segments: int, gives_counts: bool, data: jax.Array, ids: jax.Array, **_: bool
+) -> Any:
+    def of(reduce: Any, data: jax.Array) -> jax.Array:
+        spec = (None, *jax.typeof(data).sharding.spec[1:])
+        return inferring(functools.partial(reduce, num_segments=segments), spec)(data, ids)
 
-    spec = (None, *jax.typeof(data).sharding.spec[1:])
-    totals = inferring(of, spec)(data.astype(wide(data.dtype)), ids)
-    return totals if stays_wide else totals.astype(data.dtype)
+    extremes = {"max": jax.ops.segment_max, "min": jax.ops.segment_min}
+    totals = of(extremes.get(reduction, jax.ops.segment_sum), data.astype(wide(data.dtype)))
+    if reduction == "mean":
+        counts = of(jax.ops.segment_sum, jnp.ones_like(ids))
+        totals = shared_among(totals, lax.expand_dims(counts, range(1, totals.ndim)))
+    return (totals, counts) if gives_counts else totals.astype(data.dtype)
 
 
-_SMALL = 2**14  # Elements. XLA's scatter of them ends before our launches do.
+# XLA's scatter of so few ends before our launches do, even if they all go to one segment.
+_FEW_ROWS, _FEW_ELEMENTS = 2**15, 2**23
 
 
 class _Segments(Handlers):
@@ -176,9 +181,12 @@ class _Segments(Handlers):
 
     def obstacle(self, call: Call, platform: str, avals: Sequence[Any]) -> str | None:
         may_vary = not (call.needs_kernel or any(value for _, value in call.options))
-        elements = math.prod(call.batch_shape(avals) + call.inputs[0].core_shape(call.sizes(avals)))
-        if platform == "cuda" and may_vary and elements < _SMALL:
-            return f"XLA is faster under {_SMALL} elements"
+        shape = call.inputs[0].core_shape(call.sizes(avals))
+        is_small = (
+            shape[0] < _FEW_ROWS and math.prod(call.batch_shape(avals) + shape) < _FEW_ELEMENTS
+        )
+        if platform == "cuda" and may_vary and is_small:
+            return f"XLA is faster under {_FEW_ROWS} rows"
         return super().obstacle(call, platform, avals)
 
     def invoke(
@@ -190,7 +198,7 @@ class _Segments(Handlers):
         types: Mapping[str, jax.ShapeDtypeStruct],
         sizes: Mapping[str, int],
     ) -> Named:
-        options, (result,) = dict(call.options), call.results
+        options, result = dict(call.options), call.results[0]
         axes, ids = split["n"], arrays["ids"]
         rows = {name: x.reshape(*x.shape[:3], -1) for name, x in arrays.items()}
         entries = Entries(
@@ -198,21 +206,22 @@ class _Segments(Handlers):
             *(options["is_sorted"], options["deterministic"]),
         )
         dtype = wide(result.dtype) if axes else result.dtype
+        found, divisors = {}, {}
+        if self._reduction == "mean":
+            found["counts"] = entries.counts()
+            divisors["divisors"] = lax.psum(found["counts"], axes)
         if self._reduction in ("sum", "mean"):
-            found = self._linear(call.kind, entries, axes, dtype, rows)
+            found[result.slot.name] = self._linear(call.kind, entries, divisors, dtype, rows)
         else:
-            found = self._extreme(call.kind, entries, axes, dtype, rows)
+            found[result.slot.name] = self._extreme(call.kind, entries, axes, dtype, rows)
         return {
-            name: jnp.broadcast_to(found, (t.shape[0], *found.shape[1:]))
+            name: jnp.broadcast_to(found[name], (t.shape[0], *found[name].shape[1:]))
             for name, t in types.items()
         }
 
     def _linear(
-        self, kind: str, entries: Entries, axes: tuple[str, ...], dtype: Any, rows: Named
+        self, kind: str, entries: Entries, divisors: Named, dtype: Any, rows: Named
     ) -> jax.Array:
-        divisors = (
-            {"divisors": lax.psum(entries.counts(), axes)} if self._reduction == "mean" else {}
-        )
         if kind != "vjp":
             return entries.reduce(dtype, {"values": rows.get("d_data", rows["data"]), **divisors})
         cotangents = rows["d_out"]
@@ -247,9 +256,9 @@ def _unsupported(dtype: np.dtype, sizes: Sizes) -> str | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _op(reduction: str, segments: int, column_axes: int, stays_wide: bool) -> Op:
+def _op(reduction: str, segments: int, column_axes: int, gives_counts: bool = False) -> Op:
     f = " ".join(f"f{i}" for i in range(column_axes))
-    out = f"out(k {f}){':wide' * stays_wide}"
+    out = f"out(k {f}){':wide, counts(k):int32' * gives_counts}"
     return Op(
         f"segment_{reduction}",
         Signature(
@@ -257,7 +266,7 @@ def _op(reduction: str, segments: int, column_axes: int, stays_wide: bool) -> Op
             saved=out if reduction in ("max", "min") else "",
             splittable=f"n {f}",
         ),
-        functools.partial(_definition, reduction, segments, stays_wide),
+        functools.partial(_definition, reduction, segments, gives_counts),
         _Segments(reduction),
         derived_sizes=lambda _: {"k": segments},
         unsupported=_unsupported,

@@ -67,4 +67,4 @@ def _outcome(call: Call, platform: str, avals: Sequence[Any]) -> str:
         return f"{'raises' if call.needs_kernel else 'plain JAX'}, because {obstacle}"
     if not call.op.kernels.takes_empty_operands and any(aval.size == 0 for aval in avals):
         return "plain JAX, because an operand is empty"
-    return f"{call.target} on {platform}"
+    return call.op.kernels.path(call, platform, avals)

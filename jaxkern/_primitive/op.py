@@ -45,6 +45,10 @@ class Kernels(abc.ABC):
     def runner(self, call: "Call", platform: str, avals: Sequence[Any]) -> OnDevice:
         """What each device runs."""
 
+    def path(self, call: "Call", platform: str, avals: Sequence[Any]) -> str:
+        """What `runner` runs, in words."""
+        return f"{call.target} on {platform}"
+
     def rule(self, call: "Call", platform: str) -> Rule | None:
         """What runs in place of a derivative kernel, if anything does."""
         return None

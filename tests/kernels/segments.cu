@@ -1,8 +1,11 @@
 // The kernels of segments and centroids behind plain arguments, for the emulator.
 #define volatile(...) ("")
+#define __builtin_assume(condition)
 
-#include "nearest_centroid/kernels.cuh"
+#include "nearest_centroid/narrow.cuh"
+#include "nearest_centroid/wide.cuh"
 #include "segments/atomics.cuh"
+#include "segments/runs.cuh"
 
 using namespace jaxkern;
 
@@ -41,4 +44,9 @@ __global__ void nearest(const float* x, const float* centroids, const float* bia
   nearest_wide_kernel<float>(
       {{1, 1}, n, d, k, padded / 32, {x}, {centroids}, {bias}, {centre}, {labels}}, gridDim.x,
       slots, d % 4 == 0);
+}
+
+__global__ void nearest_narrow(const float* x, const float* centroids, int* labels, int n, int d,
+                               int k) {
+  nearest_narrow_kernel<float, 4, 3>({{1, 1}, n, d, k, {x}, {centroids}, {labels}}, gridDim.x);
 }

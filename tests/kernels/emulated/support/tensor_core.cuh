@@ -10,6 +10,9 @@ __device__ inline void copy_async(void* to, const void* from, bool exists) {
 }
 
 __device__ inline void await_copies() {}
+__device__ inline void commit_copies() {}
+template <int kPending>
+__device__ void await_commits() {}
 
 // Every lane's value, as the whole warp sees it.
 template <class Value>

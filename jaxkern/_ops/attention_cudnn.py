@@ -1,0 +1,137 @@
+"""Attention's value and gradient by cuDNN, through `jax.nn`. Arrays have one batch axis."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import partial_eval
+
+from jaxkern._primitive.op import Named
+from jaxkern._primitive.sharding import call_invariant, trace_invariant
+
+_MOST_SEQUENCES, _MOST_ELEMENTS = 2**16 - 1, 2**31 - 1  # In one call.
+
+
+def obstacle(
+    queries: int, keys: int, heads: int, width: int, has_lengths: bool, options: Any
+) -> str | None:
+    left, right = _window(queries, keys, options)
+    if right not in (0, None) or (left is not None and (right is None or left < 0)):
+        return "cuDNN has only causal windows"
+    if left is not None and (has_lengths or queries > keys):
+        return "cuDNN's window needs a key for every query"
+    if min(queries, keys) == 1:
+        return "a sequence has one position"
+    if max(queries, keys) * heads * width > _MOST_ELEMENTS or heads > _MOST_SEQUENCES:
+        return "a sequence is too large for cuDNN"
+    try:
+        jax.eval_shape(
+            _fused({"left": math.inf, "right": 0, "scale": 1.0}),
+            *[jax.ShapeDtypeStruct((1, 2, 1, 8), jnp.float16)] * 3,
+            None,
+        )
+    except (NotImplementedError, RuntimeError) as error:
+        return f"JAX cannot use cuDNN: {error}"
+    return None
+
+
+def _window(queries: int, keys: int, options: Any) -> tuple[int | None, int | None]:
+    """None for a side that hides nothing."""
+    left, right = options["left"], options["right"]
+    return None if left >= queries - 1 else left, None if right >= keys - 1 else right
+
+
+def _fused(options: Any) -> Callable[..., jax.Array]:
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, lengths: Any) -> jax.Array:
+        left, right = _window(query.shape[1], key.shape[1], options)
+        return jax.nn.dot_product_attention(
+            *(query, key, value),
+            scale=options["scale"],
+            is_causal=right == 0,
+            local_window_size=None if left is None else (left, 0),
+            query_seq_lengths=lengths and lengths[0],
+            key_value_seq_lengths=lengths and lengths[1],
+            implementation="cudnn",
+        )
+
+    return attend
+
+
+def _results_among_residuals(attend: Callable[..., jax.Array], *args: Any) -> list[int]:
+    """The places of the output and the float32 logsumexp among the leaves of the pullback.
+
+    `return_residual` would round the second to 16 bits.
+    """
+    jaxpr = trace_invariant(
+        lambda *a: jax.vjp(functools.partial(attend, lengths=a[3]), *a[:3])[1], *args
+    ).jaxpr
+    places = range(len(jaxpr.outvars))
+    found = [
+        i for i in places if all(partial_eval.dce_jaxpr(jaxpr, [j == i for j in places])[1][:2])
+    ]
+    found.sort(key=lambda i: jaxpr.outvars[i].aval.dtype.itemsize)
+    batch, queries, heads, _ = args[0].shape
+    expected = [args[0].shape, (batch, heads, queries)]
+    return found if [jaxpr.outvars[i].aval.shape for i in found] == expected else []
+
+
+def run(arrays: Named, options: Any, saves: bool) -> Named:
+    """The gradients if there is a `d_out`, and else `out`, with `logsumexp` if it `saves`."""
+    size = max(arrays["query"][0].size, arrays["key"][0].size)
+    each, count = min(_MOST_SEQUENCES, _MOST_ELEMENTS // size), len(arrays["query"])
+    parts = [
+        _run({name: x[i : i + each] for name, x in arrays.items()}, options, saves)
+        for i in range(0, count, each)
+    ]
+    return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+
+
+def _run(arrays: Named, options: Any, saves: bool) -> Named:
+    attend, inputs = _fused(options), [arrays[name] for name in ("query", "key", "value")]
+    (count, queries, heads, _), keys = inputs[0].shape, inputs[1].shape[1]
+    lengths: Any = None
+    if arrays.keys() & {"query_length", "key_length"}:
+        given = [
+            jnp.clip(arrays.get(name, jnp.full(count, most, jnp.int32)), 0, most)
+            for name, most in (("query_length", queries), ("key_length", keys))
+        ]
+        visible = [jnp.where(jnp.minimum(*given) > 0, length, 0) for length in given]
+        lengths = [jnp.maximum(length, 1) for length in given]
+
+    def unpadded(x: jax.Array, side: int) -> jax.Array:
+        """cuDNN may leave anything past a length, and a length of 0 may give it NaN."""
+        if lengths is None:
+            return x
+        return jnp.where((jnp.arange(x.shape[1]) < visible[side][:, None])[..., None, None], x, 0)
+
+    if not saves and "d_out" not in arrays:
+        return {"out": unpadded(call_invariant(attend, *inputs, lengths)[0], 0)}
+    places = _results_among_residuals(attend, *inputs, lengths)
+
+    def forward(inputs: Any, lengths: Any) -> Any:
+        out, pull = jax.vjp(functools.partial(attend, lengths=lengths), *inputs)
+        zeros = jnp.zeros((count, heads, queries), jnp.float32)
+        return out, jax.tree.leaves(pull)[places[1]] if places else zeros
+
+    def backward(inputs: Any, lengths: Any, saved: Any, d_out: jax.Array) -> Any:
+        # With the saved results in their places, the forward pass traced here is dead code.
+        leaves, tree = jax.tree.flatten(
+            jax.vjp(functools.partial(attend, lengths=lengths), *inputs)[1]
+        )
+        for place, x in zip(places, saved, strict=False):
+            leaves[place] = x
+        return jax.tree.unflatten(tree, leaves)(d_out)
+
+    if "d_out" not in arrays:
+        out, logsumexp = call_invariant(forward, inputs, lengths)
+        return {"out": unpadded(out, 0), "logsumexp": logsumexp}
+    saved = arrays["out"], arrays["logsumexp"]
+    d_query, d_key, d_value = call_invariant(backward, inputs, lengths, saved, unpadded(arrays["d_out"], 0))
+    return {
+        "d_query": unpadded(d_query, 0),
+        "d_key": unpadded(d_key, 1),
+        "d_value": unpadded(d_value, 1),
+    }
