@@ -40,14 +40,15 @@ if _release(jaxlib.version.__version__) < _release(BUILT_AGAINST):
     )
 
 # One handler launches whatever was compiled at run time.
-_RUN_TIME_TARGETS = [
+RUN_TIME_TARGETS = [
     "jaxkern_kernel_fwd",
+    "jaxkern_fuse_fwd",
     *(f"jaxkern_elementwise_{p}" for p in ("fwd", "jvp", "vjp")),
 ]
 # For each platform and built-in target, the function that says how much scratch a call needs.
 TARGETS: dict[tuple[str, str], Callable[[dict[str, int]], int]] = {}
 for _platform, _target, _handler, _workspace in _ffi.handlers():
-    for _name in _RUN_TIME_TARGETS if _target == "jaxkern_launch" else [_target]:
+    for _name in RUN_TIME_TARGETS if _target == "jaxkern_launch" else [_target]:
         jax.ffi.register_ffi_target(_name, _handler, {"cuda": "CUDA"}.get(_platform, _platform))
     if _target != "jaxkern_launch":
         TARGETS[_platform, _target] = _workspace

@@ -124,6 +124,13 @@ MISTAKES = [
     (lambda: attend(q, q, q, mask=x), TypeError, "mask must be bools"),
     (lambda: attend(q, q, q, local_window_size=0.5), TypeError, "must be an int or two"),
     (lambda: attend(q, q, q, query_seq_lengths=labels), ValueError, "query_seq_lengths must"),
+    (lambda: jk.fuse(x), TypeError, "fuse: fn must be a function, got ndarray"),
+    (lambda: jk.fixed_point(jnp.cos, labels), TypeError, "fixed_point: initial must be.*int32"),
+    (lambda: jk.fixed_point(jnp.sum, x), TypeError, r"step must give float32\[3, 4\].*float32\[\]"),
+    (lambda: jk.fixed_point(jnp.cos, x, tol=-1), ValueError, "tol must be in"),
+    (lambda: jk.solve(x, x), ValueError, "solve: it needs float64"),
+    (lambda: jax.enable_x64()(jk.solve)(x, x), ValueError, r"a must have shape \(3, 3\)"),
+    (lambda: jax.enable_x64()(jk.solve)(B[:2], x), ValueError, r"b must have shape \(2,\)"),
     (lambda: jk.implementation("fast"), ValueError, "'auto', 'kernel' or 'reference', got 'fast'"),
 ]
 

@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 from jaxkern._checks.compare import assert_close, tolerance_for, widened
-from jaxkern._checks.transforms import TRANSFORMS, pushforward
+from jaxkern._checks.transforms import TRANSFORMS, pullback, pushforward
 from jaxkern._primitive import setting
 
 rng = np.random.default_rng
@@ -259,6 +259,18 @@ def test_sharded_batch_and_heads_need_no_gather(kind, key_heads):
         compiled = jax.jit(passes(jk.dot_product_attention)).lower(*placed).compile()
         assert_close(compiled(*placed), expected, 3e-5)
     assert set(collectives(compiled.as_text())) <= {"all-reduce"}
+
+
+def test_several_blocks_inside_shard_map():
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    args = jax.device_put(operands(2100, 9, 1, 1, 2, "float32"), NamedSharding(mesh, P("a")))
+    attend = jax.shard_map(jk.dot_product_attention, mesh=mesh, in_specs=P("a"), out_specs=P("a"))
+
+    def second_order(f):
+        return pullback(pushforward(f))
+
+    expected = exactly(second_order(reference), *jax.device_get(args))
+    assert_close(jax.jit(second_order(attend))(*args), expected, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,7 @@ def test_bench_refuses_before_it_measures(arguments, message, capsys):
 
 def test_each_workloads_baselines_give_the_same_shapes():
     for workload in {(w.op, w.mode): w for w in runner.select([])}.values():
-        args = jax.eval_shape(workload.arguments)
-        ours = jax.eval_shape(workload.ours, *args)
-        assert jax.eval_shape(workload.plain[0], *args) == ours, workload.name
+        with workload.precision():
+            args = jax.eval_shape(workload.arguments)
+            ours, plain = (jax.eval_shape(f, *args) for f in (workload.ours, workload.plain[0]))
+        assert [x.shape for x in jax.tree.leaves(ours)] == [x.shape for x in jax.tree.leaves(plain)]

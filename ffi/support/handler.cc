@@ -88,6 +88,11 @@ BoundHandler share(std::unique_ptr<Handler> handler) {
   };
 }
 
+std::map<std::string_view, CudaHandler>& capturable_handlers() {
+  static auto& table = *new std::map<std::string_view, CudaHandler>;
+  return table;
+}
+
 }  // namespace
 
 std::vector<Target>& targets() {
@@ -95,7 +100,7 @@ std::vector<Target>& targets() {
   return table;
 }
 
-BoundHandler bind_handler(const char* name, CpuHandler handler) {
+BoundHandler bind_handler(const char* name, CpuHandler handler, Capture) {
   // Waiting for the pool would deadlock under shard_map, whose shards occupy its threads.
   auto start = [=](ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary attributes) {
@@ -120,7 +125,8 @@ BoundHandler bind_handler(const char* name, CpuHandler handler) {
       ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs().To(start));
 }
 
-BoundHandler bind_handler(const char* name, CudaHandler handler) {
+BoundHandler bind_handler(const char* name, CudaHandler handler, Capture capture) {
+  if (capture == Capture::kAllowed) capturable_handlers()[name] = handler;
   auto enqueue = [=](CUstream_st* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                      ffi::Dictionary attributes) {
     try {
@@ -130,12 +136,22 @@ BoundHandler bind_handler(const char* name, CudaHandler handler) {
       return to_error(name, error);
     }
   };
-  return share(ffi::Ffi::Bind()
-                   .Ctx<ffi::PlatformStream<CUstream_st*>>()
-                   .RemainingArgs()
-                   .RemainingRets()
-                   .Attrs()
-                   .To(enqueue, {ffi::Traits::kCmdBufferCompatible}));
+  auto binding = ffi::Ffi::Bind()
+                     .Ctx<ffi::PlatformStream<CUstream_st*>>()
+                     .RemainingArgs()
+                     .RemainingRets()
+                     .Attrs();
+  return share(capture == Capture::kAllowed
+                   ? std::move(binding).To(enqueue, {ffi::Traits::kCmdBufferCompatible})
+                   : std::move(binding).To(enqueue));
+}
+
+const CudaHandler& capturable_handler(std::string_view name) {
+  const auto found = capturable_handlers().find(name);
+  if (found == capturable_handlers().end()) {
+    throw std::invalid_argument("there is no handler " + std::string(name) + " to record");
+  }
+  return found->second;
 }
 
 }  // namespace jaxkern

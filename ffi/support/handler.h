@@ -29,8 +29,12 @@ struct Target {
 std::vector<Target>& targets();
 
 using BoundHandler = std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)>;
-BoundHandler bind_handler(const char* name, CpuHandler handler);
-BoundHandler bind_handler(const char* name, CudaHandler handler);
+// Whether a CUDA handler may run while its stream is recorded into a graph.
+enum class Capture { kAllowed, kRefused };
+BoundHandler bind_handler(const char* name, CpuHandler handler, Capture);
+BoundHandler bind_handler(const char* name, CudaHandler handler, Capture capture);
+
+const CudaHandler& capturable_handler(std::string_view name);
 
 inline int64_t no_workspace(const Sizes&) { return 0; }
 
@@ -38,9 +42,10 @@ inline int64_t no_workspace(const Sizes&) { return 0; }
 // several names under different tags.
 template <auto kHandler, int kTag = 0>
 struct Registration {
-  explicit Registration(const char* name, WorkspaceSize workspace = no_workspace) {
+  explicit Registration(const char* name, WorkspaceSize workspace = no_workspace,
+                        Capture capture = Capture::kAllowed) {
     // Never freed: XLA's threads may outlive static destructors.
-    static const BoundHandler* bound = new BoundHandler(bind_handler(name, kHandler));
+    static const BoundHandler* bound = new BoundHandler(bind_handler(name, kHandler, capture));
     targets().push_back({std::is_invocable_v<decltype(kHandler), RawCall> ? "cpu" : "cuda", name,
                          [](XLA_FFI_CallFrame* frame) { return (*bound)(frame); }, workspace});
   }

@@ -18,10 +18,10 @@ from jaxkern._authoring import cache, duals, launch
 from jaxkern._authoring.compiler import Unsupported
 from jaxkern._authoring.instance import Instance
 from jaxkern._authoring.launcher import Launcher
-from jaxkern._primitive import Op, Signature, apply, plain
+from jaxkern._primitive import Op, apply, plain
 from jaxkern._primitive.explain import describe
 from jaxkern._primitive.op import Call, Kernels, Named, OnDevice, Rule
-from jaxkern._primitive.signature import Slot
+from jaxkern._primitive.signature import Slot, for_arrays
 
 Function = Callable[..., Any]
 
@@ -217,23 +217,12 @@ def _batches(call: Call, avals: Sequence[Any]) -> list[tuple[int, ...]]:
 
 @functools.lru_cache(maxsize=1024)
 def _op(kernel: BoundKernel) -> Op:
-    """Each axis gets a name of its own, since a sharding rule may not repeat one in an array."""
     instance, declaration = kernel.instance, kernel.instance.declaration
-    inputs = _named("x", Launcher(instance, "").input_types())
-    outputs = _named("y", [instance.type_of(slot) for slot in declaration.outputs])
-    sizes = {
-        f"{name}_{i}": n for name, t in (inputs | outputs).items() for i, n in enumerate(t.shape)
-    }
-
-    def slots(types: dict[str, Any]) -> str:
-        return ", ".join(
-            f"{name}({', '.join(f'{name}_{i}' for i in range(t.ndim))}):{t.dtype.name}"
-            for name, t in types.items()
-        )
-
+    outputs = map(instance.type_of, declaration.outputs)
+    signature, sizes = for_arrays(Launcher(instance, "").input_types(), outputs)
     return Op(
         declaration.function,
-        Signature(f"{slots(inputs)} -> {slots(outputs)}"),
+        signature,
         kernel.by_reference if kernel.reference else None,
         kernel,
         derived_sizes=lambda _: sizes,

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from jaxkern._bench import attention, language, mamba, rows, scans, segments
+from jaxkern._bench import attention, language, loops, mamba, rows, scans, segments
 from jaxkern._bench.workload import Function, Workload, normal
 from jaxkern._checks.compare import tolerance_for
+from jaxkern._measure import jitted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ def _on_gpu() -> bool:
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
-    families = mamba, scans, rows, language, segments, attention
+    families = mamba, scans, rows, language, segments, attention, loops
     every = [w for family in families for w in family.workloads(_on_gpu())]
     for name in names:
         if not any(workload.name.startswith(name) for workload in every):
@@ -88,7 +89,7 @@ def _relative_error(view: Function, ours: Any, plain: Any, args: tuple[Any, ...]
     ours, plain = view(ours, *args), view(plain, *args)
 
     def error(a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        a, b = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, b))
         return jnp.sqrt(jnp.sum((a - b) ** 2) / (jnp.sum(b**2) + 1e-30))
 
     return jnp.stack(list(map(error, jax.tree.leaves(ours), jax.tree.leaves(plain)))).max()
@@ -101,7 +102,7 @@ class _Programs:
         self.workload = workload
         self.arguments = jax.jit(workload.arguments)
         self.error = jax.jit(functools.partial(_relative_error, workload.view))
-        self.ours, *self.plain = (jax.jit(f) for f in (workload.ours, *workload.plain))
+        self.ours, *self.plain = (jitted(f) for f in (workload.ours, *workload.plain))
 
     def lower(self) -> list[jax.stages.Lowered]:
         arguments = self.arguments.lower()
@@ -133,7 +134,7 @@ class _Programs:
             workload.name,
             ours.seconds,
             best.seconds,
-            None if workload.is_model else floor,
+            None if workload.is_model or not workload.has_floor else floor,
             ours.scratch_bytes,
             best.scratch_bytes,
             [measured.seconds for measured in each],
@@ -155,14 +156,16 @@ def run(workloads: Sequence[Workload]) -> Figures:
     # All compiling ends before any timing starts. What fails here is reported when it is measured.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for programs in every:
-            for lowered in programs.lower():
-                pool.submit(lowered.compile)
+            with programs.workload.precision():
+                for lowered in programs.lower():
+                    pool.submit(lowered.compile)
 
     width = max(len(workload.name) for workload in workloads)
     print(f"{'':{width}}  jaxkern ms  plain ms  speed-up  of limit  scratch MiB  plain MiB")
     for programs in every:
         try:
-            row = programs.measure(figures)
+            with programs.workload.precision():
+                row = programs.measure(figures)
         except (AssertionError, jax.errors.JaxRuntimeError) as error:
             figures.failures.append(f"{programs.workload.name}: {str(error).splitlines()[0]}")
             print(f"FAILED {figures.failures[-1]}", flush=True)

@@ -26,6 +26,7 @@ class Workload:
       view: maps a result and the arguments to what both sides must agree on, if not on all.
       is_model: a whole model has no one limit, and rounding builds up over its layers.
       tolerance: of the comparison, where plain JAX is far less exact than its dtype.
+      has_floor: False where latency bounds it, and no rate does.
     """
 
     op: str
@@ -41,6 +42,10 @@ class Workload:
     view: Function = lambda result, *args: result
     is_model: bool = False
     tolerance: float | None = None
+    has_floor: bool = True
+
+    def precision(self) -> Any:
+        return jax.enable_x64(self.dtype == jnp.float64)
 
     @property
     def name(self) -> str:

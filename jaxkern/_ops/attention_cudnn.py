@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
 from jaxkern._primitive.op import Named
-from jaxkern._primitive.sharding import call_invariant, trace_invariant
 
 _MOST_SEQUENCES, _MOST_ELEMENTS = 2**16 - 1, 2**31 - 1  # In one call.
 
@@ -65,9 +64,11 @@ def _results_among_residuals(attend: Callable[..., jax.Array], *args: Any) -> li
 
     `return_residual` would round the second to 16 bits.
     """
-    jaxpr = trace_invariant(
-        lambda *a: jax.vjp(functools.partial(attend, lengths=a[3]), *a[:3])[1], *args
-    ).jaxpr
+
+    def pullback(query: jax.Array, key: jax.Array, value: jax.Array, lengths: Any) -> Any:
+        return jax.vjp(functools.partial(attend, lengths=lengths), query, key, value)[1]
+
+    jaxpr: Any = jax.make_jaxpr(pullback)(*args).jaxpr
     places = range(len(jaxpr.outvars))
     found = [
         i for i in places if all(partial_eval.dce_jaxpr(jaxpr, [j == i for j in places])[1][:2])
@@ -108,28 +109,19 @@ def _run(arrays: Named, options: Any, saves: bool) -> Named:
         return jnp.where((jnp.arange(x.shape[1]) < visible[side][:, None])[..., None, None], x, 0)
 
     if not saves and "d_out" not in arrays:
-        return {"out": unpadded(call_invariant(attend, *inputs, lengths)[0], 0)}
+        return {"out": unpadded(attend(*inputs, lengths), 0)}
     places = _results_among_residuals(attend, *inputs, lengths)
 
-    def forward(inputs: Any, lengths: Any) -> Any:
-        out, pull = jax.vjp(functools.partial(attend, lengths=lengths), *inputs)
-        zeros = jnp.zeros((count, heads, queries), jnp.float32)
-        return out, jax.tree.leaves(pull)[places[1]] if places else zeros
-
-    def backward(inputs: Any, lengths: Any, saved: Any, d_out: jax.Array) -> Any:
-        # With the saved results in their places, the forward pass traced here is dead code.
-        leaves, tree = jax.tree.flatten(
-            jax.vjp(functools.partial(attend, lengths=lengths), *inputs)[1]
-        )
-        for place, x in zip(places, saved, strict=False):
-            leaves[place] = x
-        return jax.tree.unflatten(tree, leaves)(d_out)
-
+    out, pull = jax.vjp(functools.partial(attend, lengths=lengths), *inputs)
+    leaves, tree = jax.tree.flatten(pull)
     if "d_out" not in arrays:
-        out, logsumexp = call_invariant(forward, inputs, lengths)
+        logsumexp = leaves[places[1]] if places else jnp.zeros((count, heads, queries), jnp.float32)
         return {"out": unpadded(out, 0), "logsumexp": logsumexp}
-    saved = arrays["out"], arrays["logsumexp"]
-    d_query, d_key, d_value = call_invariant(backward, inputs, lengths, saved, unpadded(arrays["d_out"], 0))
+
+    # With the saved results in their places, the forward pass above is dead code.
+    for place, name in zip(places, ("out", "logsumexp"), strict=False):
+        leaves[place] = arrays[name]
+    d_query, d_key, d_value = jax.tree.unflatten(tree, leaves)(unpadded(arrays["d_out"], 0))
     return {
         "d_query": unpadded(d_query, 0),
         "d_key": unpadded(d_key, 1),

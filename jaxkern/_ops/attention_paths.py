@@ -12,7 +12,6 @@ from jaxkern._ops import attention_cudnn
 from jaxkern._primitive import Handlers, plain
 from jaxkern._primitive.handlers import call_target
 from jaxkern._primitive.op import Call, Named, OnDevice, Split
-from jaxkern._primitive.sharding import call_invariant
 
 _WIDEST_HEAD, _LONGEST = 128, 2**29
 
@@ -28,7 +27,7 @@ class Paths(Handlers):
 
     def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
         if _reason_for_blocks(call, platform, avals):
-            return lambda split, *operands: call_invariant(functools.partial(plain.run, call), *operands)
+            return lambda split, *operands: plain.run(call, *operands)
         return super().runner(call, platform, avals)
 
     def invoke(

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import subjaxprs
 from jax.interpreters import partial_eval
 
@@ -13,6 +14,7 @@ from jaxkern import _native
 from jaxkern._primitive import plain, rules, setting
 from jaxkern._primitive.op import Call
 
+_NOTE = "jaxkern: "
 _PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "gradient"}
 
 
@@ -43,7 +45,8 @@ def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iter
     """A line for each call that `fn(*args)` needs. Like lowering, it raises if one has no rule."""
     jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    for call, avals in _calls_in(live):
+    yield from _notes_in(jaxpr)
+    for call, avals in rules.calls_in(live):
         rule = call.rule(platform)
         outcome = f"by {rule.name}" if rule else _outcome(call, platform, avals)
         shape = ",".join(map(str, avals[0].shape))
@@ -54,12 +57,19 @@ def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iter
             yield from (f"  {line}" for line in inner)
 
 
-def _calls_in(jaxpr: Any) -> Iterator[tuple[Call, list[Any]]]:
-    for eqn in jaxpr.eqns:
-        if eqn.primitive in rules.PRIMITIVES.values():
-            yield eqn.params["call"], [operand.aval for operand in eqn.invars]
+def note(op: str, operand: Any, path: str, results: Any) -> Any:
+    """`results`, marked for `explain` by an op that is plain JAX throughout."""
+    if not setting.explaining.value:
+        return results
+    line = f"{op} value {operand.dtype}[{','.join(map(str, operand.shape))}]: {path}"
+    return jax.tree.map(lambda x: checkpoint_name(x, _NOTE + line), results)
+
+
+def _notes_in(jaxpr: Any) -> Iterator[str]:
+    names = (eqn.params["name"] for eqn in jaxpr.eqns if eqn.primitive.name == "name")
+    yield from dict.fromkeys(name.removeprefix(_NOTE) for name in names if name.startswith(_NOTE))
     for inner in subjaxprs(jaxpr):
-        yield from _calls_in(inner)
+        yield from _notes_in(inner)
 
 
 def _outcome(call: Call, platform: str, avals: Sequence[Any]) -> str:

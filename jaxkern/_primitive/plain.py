@@ -25,7 +25,7 @@ def run(call: Call, *operands: jax.Array, rule: Rule | None = None) -> list[jax.
         for slot, operand in zip(call.operands, operands, strict=True)
     ]
     batches = [slot.batch_shape(x) for slot, x in zip(call.operands, operands, strict=True)]
-    return _over_batch(partial(_one_item, call, rule), batches, *widened)
+    return over_batch(partial(_one_item, call, rule), batches, *widened)
 
 
 def finish(call: Call, results: Sequence[jax.Array]) -> list[jax.Array]:
@@ -41,13 +41,13 @@ def sum_batch(call: Call, results: Sequence[jax.Array]) -> list[jax.Array]:
     return summed
 
 
-def _over_batch(
+def over_batch(
     function: Callable[..., list[jax.Array]], batches: Sequence[tuple[int, ...]], *arrays: jax.Array
 ) -> list[jax.Array]:
     """Maps `function` over batch axes, of which those of size 1 broadcast."""
     if not batches[0]:
         return function(*arrays)
-    inner = partial(_over_batch, function, [batch[1:] for batch in batches])
+    inner = partial(over_batch, function, [batch[1:] for batch in batches])
     in_axes = [None if batch[0] == 1 else 0 for batch in batches]
     arrays = tuple(
         x if a == 0 else lax.squeeze(x, [0]) for x, a in zip(arrays, in_axes, strict=True)

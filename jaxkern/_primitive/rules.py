@@ -10,18 +10,19 @@ The JVP of `value` binds `tangent`, and `tangent` and `gradient` are each other'
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, subjaxprs
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern._native import platform_of
 from jaxkern._primitive import plain, sharding
+from jaxkern._primitive.closure import invariant_type
 from jaxkern._primitive.op import Call, Result, Split
 
 PRIMITIVES = {kind: Primitive(f"jaxkern_{kind}") for kind in ("fwd", "jvp", "vjp")}
@@ -29,6 +30,15 @@ PRIMITIVES = {kind: Primitive(f"jaxkern_{kind}") for kind in ("fwd", "jvp", "vjp
 
 def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
     return PRIMITIVES[call.kind].bind(*operands, call=call, hint=sharding.devices_hint())
+
+
+def calls_in(jaxpr: Any) -> Iterator[tuple[Call, list[Any]]]:
+    """Each call, with its operands' types."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive in PRIMITIVES.values():
+            yield eqn.params["call"], [operand.aval for operand in eqn.invars]
+    for inner in subjaxprs(jaxpr):
+        yield from calls_in(inner)
 
 
 def _abstract_eval(*avals: Any, call: Call, hint: Any) -> list[Any]:
@@ -190,6 +200,8 @@ def _lowering_rule(ctx: Any, *values: Any, call: Call, hint: Any, platform: str)
             results = sharding.in_plain_jax(call, operands, rule)
         return list(map(sharding.conform, results, ctx.avals_out))
 
+    # What varies over manual axes matters only to derivatives, and not all that runs tracks it.
+    ctx = ctx.replace(avals_in=list(map(invariant_type, ctx.avals_in)))
     return mlir.lower_fun(lowered, multiple_results=True)(ctx, *values)
 
 

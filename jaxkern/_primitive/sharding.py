@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxkern._primitive import plain
@@ -143,17 +142,6 @@ def align(operands: Sequence[jax.Array]) -> list[jax.Array]:
         lax.pcast(x, axes, to="varying") if axes else x
         for x, axes in zip(operands, lacking, strict=True)
     ]
-
-
-def trace_invariant(function: Callable[..., Any], *args: Any) -> Any:
-    """The jaxpr, for arguments that vary over no manual axis."""
-    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
-    return jax.make_jaxpr(function)(*types)
-
-
-def call_invariant(function: Callable[..., Any], *args: Any) -> list[jax.Array]:
-    """The flat results. Inside a runner, not all rules track what varies, and `vjp` would mind."""
-    return jaxpr_as_fun(trace_invariant(function, *args))(*jax.tree.leaves(args))
 
 
 def in_plain_jax(

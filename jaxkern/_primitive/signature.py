@@ -75,3 +75,22 @@ class Signature:
         self.outputs = parse_slots(outputs)
         self.saved = parse_slots(saved)
         self.splittable = frozenset(splittable.split())
+
+
+def for_arrays(inputs: Iterable[Any], outputs: Iterable[Any]) -> tuple[Signature, dict[str, int]]:
+    """The signature `x0, x1... -> y0, y1...` of items of exactly these types, and its sizes.
+
+    Each axis gets a name of its own, since a sharding rule may not repeat one in an array.
+    """
+    sizes: dict[str, int] = {}
+
+    def slot(name: str, x: Any) -> str:
+        axes = {f"{name}_{i}": size for i, size in enumerate(x.shape)}
+        sizes.update(axes)
+        return f"{name}({', '.join(axes)}):{x.dtype.name}"
+
+    sides = (
+        ", ".join(slot(f"{p}{i}", x) for i, x in enumerate(xs))
+        for p, xs in (("x", inputs), ("y", outputs))
+    )
+    return Signature(" -> ".join(sides)), sizes

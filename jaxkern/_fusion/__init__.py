@@ -1,0 +1,1 @@
+"""`jk.fuse`: from a jaxpr to the C++ of one thread."""

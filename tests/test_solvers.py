@@ -1,0 +1,300 @@
+"""`jk.fixed_point` and `jk.solve`."""
+
+import glob
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+from helpers import ON_GPU, collectives, compiled_text, kernel_calls
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxkern as jk
+from jaxkern._checks.compare import assert_close
+
+rng = np.random.default_rng
+module = jk.Module("""
+template <class T>
+__global__ void relax(const T* x, const T* b, T* y, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = T(0.3f) * (sin(x[(i + 1) % n]) + x[(i + n - 1) % n]) + b[i];
+}
+__global__ void gather(const float* x, float* y, int n) {
+  if (threadIdx.x < n) atomicAdd(y + threadIdx.x / 2, 0.25f * x[threadIdx.x] + 1);
+}
+""")
+
+
+def plain_relax(x, b):
+    return 0.3 * (jnp.sin(jnp.roll(x, -1, -1)) + jnp.roll(x, 1, -1)) + b
+
+
+relax = module.kernel(
+    "relax<T>",
+    "x(n), b(n) -> y(n)",
+    grid=lambda d: jk.cdiv(d.n, 64),
+    block=64,
+    reference=plain_relax,
+)
+gather = module.kernel("gather", "x(n) -> y(n)", grid=1, block=64, zeroed=("y",))
+damped = jk.elementwise("template <class T> __device__ T f(T x, T a) { return a * cos(x); }", "f")
+
+
+def by_python(step, x, *params, tol=1e-6, max_steps=1000):
+    step = jax.jit(step)
+    for steps in range(1, max_steps + 1):  # noqa: B007
+        before, x = jax.device_get((x, step(x, *params)))
+        old, new = (
+            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float)
+            for tree in (before, x)
+        )
+        if converged := np.abs(new - old).max() <= tol * (1 + np.abs(new).max()):
+            break
+    return jk.Solution(x, np.abs(new - old).max(), steps, converged)
+
+
+def assert_same_iteration(found, expected):
+    assert (found.steps, found.converged) == (expected.steps, expected.converged)
+    assert_close(
+        (found.value, found.residual),
+        (expected.value, expected.residual),
+        1e-2 * (found.residual > 0),
+    )
+    assert_close(found.value, expected.value, 1e-6)
+
+
+STEPS = {
+    "a kernel": (relax, lambda b: b),
+    "three kinds of kernel": (
+        lambda x, b: damped(jk.rms_norm(relax(x, 2 * b).reshape(1, -1), eps=9.0)[0], 0.8),
+        lambda b: b,
+    ),
+    "a zeroed output": (lambda x, b: gather(x), lambda b: b),
+    "leaves that swap": (lambda s, b: (relax(s[1], b), s[0], b), lambda b: (b, -b, 0 * b)),
+    "a fused function": (
+        jk.fuse(lambda s, b: {"x": jnp.tanh(s["x"] @ b / 99 * b + 1)}),
+        lambda b: {"x": b},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("limits", [{"tol": 1e-3}, {"tol": 0, "max_steps": 3}], ids=str)
+def test_kernels_iterate_as_a_python_loop_does(name, limits):
+    (step, start), b = STEPS[name], jnp.asarray(rng(0).normal(size=40), jnp.float32)
+
+    def solve(b):
+        return jk.fixed_point(step, start(b), b, **limits)
+
+    compiled = jax.jit(solve).lower(b).compile()
+    assert ("fixed_point_fwd" in kernel_calls(compiled.as_text())) == ON_GPU
+    assert ("one CUDA graph" if ON_GPU else "lax.while_loop, because this is no GPU") in jk.explain(
+        solve, b
+    )
+    for _ in range(2):
+        assert_same_iteration(compiled(b), by_python(step, start(b), b, **limits))
+
+
+@pytest.mark.parametrize(("dtype", "n"), [("bfloat16", 3), ("float32", 70_001), ("float64", 2049)])
+def test_each_item_stops_on_its_own(dtype, n):
+    with jax.enable_x64(dtype == "float64"):
+        x, strengths = (
+            jnp.asarray(rng(0).random(n), dtype),
+            jnp.asarray([0, 0.5, 0.9, 1.5, np.nan], dtype),
+        )
+        solve = partial(jk.fixed_point, damped, x, tol=4e-3 if n == 3 else 1e-5, max_steps=50)
+        found = jax.device_get(jax.jit(jax.vmap(solve))(strengths))
+        for i in range(4):
+            own = jax.tree.map(lambda leaf, i=i: leaf[i], found)
+            assert_same_iteration(own, by_python(damped, x, strengths[i], **solve.keywords))
+    assert found.converged.tolist() == [True, True, True, False, False]
+    assert (found.steps[3:].tolist(), found.residual[4]) == ([50, 1], np.inf)
+
+
+def test_any_other_step_is_a_while_loop():
+    def solve(b):
+        return jk.fixed_point(lambda x, b: relax(x, b) / 2, b, b)
+
+    assert "lax.while_loop, because the step needs XLA for div" in jk.explain(solve, jnp.ones(4))
+    assert solve(jnp.ones(4)).converged
+    assert_close(jk.fixed_point(lambda z: z / 2 + 1j, 0j).value, 2j, 1e-5)
+    assert not jk.fixed_point(lambda x: x * x, 2.0).converged
+    assert jk.fixed_point(damped, 2.0, 0.5, max_steps=0).value == 2
+
+
+@pytest.mark.parametrize("step", [relax, plain_relax], ids=["a kernel", "plain JAX"])
+def test_derivatives_are_those_of_the_unrolled_iteration(step):
+    def ours(b, scale):
+        return jk.fixed_point(lambda x, b: step(x, b * scale), jnp.zeros(6), b).value
+
+    def unrolled(b, scale):
+        return lax.fori_loop(0, 60, lambda _, x: plain_relax(x, b * scale), jnp.zeros_like(b))
+
+    transforms = ["jvp", "grad", "vmap_of_grad", "hessian", "grad_of_grad", "shard_map"]
+    jk.testing.check(
+        ours,
+        np.float32(rng(0).normal(size=6)),
+        np.float32(0.7),
+        reference=unrolled,
+        transforms=transforms,
+    )
+
+
+def test_a_tiny_cotangent_and_a_derivative_that_does_not_converge():
+    def solve(b, start, rate):
+        return jk.fixed_point(lambda x: rate * x + b, start, max_steps=300).value
+
+    assert_close(jax.grad(lambda b: 1e-20 * solve(b, 0.0, 0.9))(1.0), 1e-19, 1e-4)
+    assert jax.grad(solve, 1)(1.0, 0.0, 0.9) == 0
+    assert np.isnan(jax.grad(solve)(1.0, -1.0, 2.0))
+
+
+def test_the_gradients_memory_does_not_grow_with_the_steps():
+    def shapes(max_steps):
+        loss = lambda b: jk.fixed_point(relax, b, b, max_steps=max_steps).value.sum()  # noqa: E731
+        return (
+            jax.jit(jax.grad(loss))
+            .lower(jnp.ones(999))
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert shapes(100) == shapes(100_000)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    "step", [damped, lambda x, a: a * jnp.cos(x)], ids=["a kernel", "plain JAX"]
+)
+def test_a_sharded_state_is_not_gathered(kind, step):
+    mesh = jax.make_mesh((4,), ("a",), (kind,), devices=jax.devices("cpu"))
+    x = jax.device_put(np.zeros(8, np.float32), NamedSharding(mesh, P("a")))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(lambda x: jk.fixed_point(step, x, 1.0).value).lower(x).compile()
+        assert_close(compiled(x), np.full(8, 0.739085), 1e-5)
+    assert set(collectives(compiled.as_text())) == {"all-reduce"}
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU has the graph")
+def test_a_profile_shows_no_return_to_the_host(tmp_path):
+    b = jnp.ones(64)
+    run = jax.jit(lambda b: jk.fixed_point(damped, b, 3 * b, max_steps=500)).lower(b).compile()
+    jax.block_until_ready(run(b))
+    with jax.profiler.trace(str(tmp_path)):
+        found = jax.block_until_ready(run(b))
+    (path,) = glob.glob(f"{tmp_path}/**/*.xplane.pb", recursive=True)
+    planes = jax.profiler.ProfileData.from_file(path).planes
+    names = [event.name for plane in planes for line in plane.lines for event in line.events]
+    assert found.steps == 500
+    assert any("GraphLaunch" in name or "fixed_point" in name for name in names)
+    assert not [name for name in names if "MemcpyD2H" in name or "DtoH" in name]
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+N = 1500 if ON_GPU else 200
+
+
+def conditioned(condition, seed=0, n=N, spacing=np.geomspace):
+    left, right = (np.linalg.qr(rng(seed + i).normal(size=(n, n)))[0] for i in (0, 1000))
+    return left * spacing(1, 1 / condition, n) @ right.T
+
+
+def backward_error(a, x, b):
+    a, x = a.astype(np.longdouble), np.asarray(x).astype(np.longdouble)
+    return np.max(
+        np.abs(b - a @ x).max(0) / (np.abs(a).sum(1).max() * np.abs(x).max(0) + np.abs(b).max(0))
+    )
+
+
+def assert_as_good_as_lapack(a, b):
+    solution = jk.solve(a, b)
+    lapack = scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b)
+    assert solution.converged and solution.residual < 1e-14
+    assert backward_error(a, solution.value, b) <= 10 * backward_error(a, lapack, b)
+    return solution
+
+
+@pytest.mark.parametrize("condition", [1e2, 1e4, 1e6, 1e10, 1e14])
+@pytest.mark.parametrize("spacing", [np.geomspace, np.linspace])
+@pytest.mark.parametrize("choice", ["kernel", "reference"])
+def test_backward_error(x64, condition, spacing, choice):
+    with jk.implementation(choice):
+        solution = assert_as_good_as_lapack(
+            conditioned(condition, spacing=spacing), rng(2).normal(size=(N, 2))
+        )
+    assert (solution.steps > 0) == (choice == "kernel")
+    if condition == 1e10 and spacing is np.geomspace and choice == "kernel":
+        assert solution.steps == 8  # It gives up at the first verdict.
+
+
+def test_refinement_alone_solves_a_well_conditioned_system(x64, monkeypatch):
+    lu = lax.linalg.lu
+    monkeypatch.setattr(lax.linalg, "lu", lambda a: lu(a * (np.nan if a.dtype == float else 1)))
+    scales = 10.0 ** rng(0).uniform(-100, 100, (2, N + 1))
+    a = conditioned(1e2, n=N + 1)
+    for rows, columns in (1, 1), (1e-30, 1), (scales[0][:, None], 1), (1e20, scales[1] ** 0.1):
+        assert_as_good_as_lapack(rows * a * columns, (rows * rng(1).normal(size=(N + 1, 1)))[:, 0])
+
+
+@pytest.mark.parametrize("choice", ["kernel", "reference"])
+def test_singular_and_broken_matrices_do_not_converge(x64, choice):
+    low_rank = rng(0).normal(size=(N, N - 1)) @ rng(1).normal(size=(N - 1, N))
+    repeated, poisoned = conditioned(10), conditioned(10)
+    repeated[5], poisoned[3, 3] = repeated[6], np.nan
+    with jk.implementation(choice):
+        for a in low_rank, repeated, poisoned, np.zeros((N, N)):
+            assert not jk.solve(a, np.stack([np.ones(N), a @ np.ones(N)], 1)).converged
+            assert not jk.solve(a, np.zeros((N, 2))).converged
+
+
+def test_a_zero_right_hand_side_a_batch_and_no_rows(x64):
+    a, b = np.stack([np.eye(5), conditioned(1e12, n=5)]), np.stack([np.zeros(5), np.ones(5)])
+    solution = jk.solve(a, b)
+    assert solution.converged.all() and not solution.value[0].any()
+    assert_close(solution.value[1], np.linalg.solve(a[1], b[1]), 1e-3)
+    assert jk.solve(np.zeros((0, 0)), np.zeros(0)).converged
+
+
+@pytest.mark.parametrize(
+    ("choice", "condition"), [("kernel", 10), ("kernel", 1e7), ("reference", 10)]
+)
+def test_derivatives_of_solve(x64, choice, condition):
+    args = conditioned(condition, n=64), rng(0).normal(size=64)
+
+    def derivatives(solve):
+        def of(a, b):
+            loss = lambda a, b: jnp.sum(solve(a, b) ** 2)  # noqa: E731
+            return jax.jvp(jax.grad(loss, (0, 1)), (a, b), (a.T, b))
+
+        return jax.jit(of)
+
+    with jk.implementation(choice):
+        found = derivatives(lambda a, b: jk.solve(a, b).value)(*args)
+    assert_close(found, derivatives(jnp.linalg.solve)(*args), 1e-12 * condition)
+
+
+def test_the_gradient_reuses_the_factors(x64):
+    value = lambda a, b: jk.solve(a, b).value.sum()  # noqa: E731
+    with jk.implementation("reference"):
+        assert compiled_text(jax.grad(value), jnp.eye(8), jnp.ones(8)).count('getrf_ffi"') == 1
+    hlo = compiled_text(jax.grad(value), jnp.eye(8), jnp.ones(8))
+    assert len([line for line in hlo.splitlines() if 'getrf_ffi"' in line and "(f32" in line]) == 4
+
+
+def test_explain_names_the_factorisation(x64):
+    args = jax.ShapeDtypeStruct((20_000, 20_000), float), jax.ShapeDtypeStruct((20_000,), float)
+    with jk.implementation("auto"):
+        assert ("a 16-bit LU" if ON_GPU else "because this is no GPU") in jk.explain(
+            jk.solve, *args
+        )
+        assert "a float64 LU" in jk.explain(jk.solve, jnp.eye(3), jnp.ones(3))
