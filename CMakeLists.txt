@@ -35,6 +35,13 @@ target_include_directories(_ffi SYSTEM PRIVATE "${jaxlib_dir}/include")
 target_compile_options(_ffi PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
 
+option(JAXKERN_SANITIZE "Check the CPU handlers with AddressSanitizer and UBSan" OFF)
+if(JAXKERN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_ffi PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O1;${sanitizers}>")
+  target_link_options(_ffi PRIVATE ${sanitizers})
+endif()
+
 set(toolchain "${PROJECT_SOURCE_DIR}/tools/cuda_toolchain.py")
 string(TOUPPER "${JAXKERN_CUDA}" cuda_mode)
 set(nvcc "")

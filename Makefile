@@ -15,7 +15,7 @@ BUILT := $(VENV)/.built-$(JAXKERN_CUDA)
 # Each worker has its own JAX, which takes about a gigabyte.
 TEST_WORKERS ?= auto --maxprocesses 8
 
-.PHONY: demo test bench build lint format cuda-check sanitize clean
+.PHONY: demo test bench build lint format install-check cpu-sanitize sanitize leak-check clean
 
 demo: build
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -55,10 +55,21 @@ format: $(VENV)/.linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-# Compiles the kernels as `pip install .` would, with no need for a GPU.
-cuda-check: $(VENV)/.ready
-	JAXKERN_CUDA=ON JAXKERN_CUDA_ARCHITECTURES=80-real \
-		$(BIN)/pip wheel -q --no-deps -w build/wheels -Cbuild-dir=build/cuda-check .
+# Builds a wheel for every architecture from the sdist, and tests it on the oldest and newest jax.
+install-check: $(VENV)/.ready
+	$(BIN)/python tools/check_install.py $(ARGS)
+
+# The extension in .venv is the instrumented one until the next `make build`.
+cpu-sanitize: build
+	rm -f $(VENV)/.built-*
+	JAXKERN_CUDA=OFF $(BIN)/pip install -q --no-build-isolation --no-deps -Cbuild-dir=build/sanitized \
+		-Ccmake.define.JAXKERN_SANITIZE=ON -e .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n $(TEST_WORKERS) \
+		-k "off_the_tile or disturb or every_route or ties_share or test_raw_calls or test_top_k"
+
+leak-check: build
+	$(BIN)/python tools/many_kernels.py
 
 sanitize: build
 	$(BIN)/python tools/sanitize.py

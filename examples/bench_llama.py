@@ -18,7 +18,7 @@ from llama import model
 import jaxkern as jk
 
 FREQUENCIES = tuple(5e5 ** (-i / 32) for i in range(32))
-LLAMA_1B = model.Config(128_256, 2048, 8192, 16, 32, 8, 64, 1e-5, FREQUENCIES, "cudnn")
+LLAMA_1B = model.Config(128_256, 2048, 8192, 16, 32, 8, 64, 1e-5, FREQUENCIES)
 SMALL = model.Config(8192, 128, 256, 2, 2, 1, 64, 1e-5, FREQUENCIES)
 OPTIMIZER = optax.adamw(1e-6)
 TIMED_STEPS = 3
@@ -120,6 +120,10 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     print(f"width {config.width}, {batch} x {length} tokens, on {device.device_kind}")
     losses = []
     for label, choice in ("jaxkern", "auto"), ("plain JAX", "reference"):
+        if choice == "reference":
+            fastest = "xla" if device.platform == "cpu" else "cudnn"
+            attention = functools.partial(jax.nn.dot_product_attention, implementation=fastest)
+            config = dataclasses.replace(config, attention=attention)
         step = Step(config, length, choice)
         compiled = step.compile(batch)
         (seconds, loss), peak = step.run(compiled, batch), peak_bytes(compiled) / 2**30

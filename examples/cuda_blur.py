@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import files
 import jax
 import jax.numpy as jnp
 import numpy as np
-from PIL import Image, ImageOps
 from timing import ON_GPU, compare, normal
 
 import jaxkern as jk
@@ -82,11 +82,7 @@ def read(path: Path | None) -> jax.Array:
     if path is None:  # Rings that get closer outwards, a little differently in each colour.
         y, x = np.mgrid[-128:128, -192:192]
         return jnp.asarray(0.5 + 0.5 * np.cos((x**2 + y**2)[..., None] / [200, 220, 240]))
-    with Image.open(path) as opened:
-        upright = ImageOps.exif_transpose(opened)
-        if upright.mode.startswith("I"):  # 16 bits of grey, which convert() would clip.
-            return jnp.asarray(np.asarray(upright)[..., None].repeat(3, -1) / 65535)
-        return jnp.asarray(np.asarray(upright.convert("RGB")) / 255)
+    return jnp.asarray(files.read_image(path))
 
 
 def main(argv: Sequence[str] | None = None) -> float:
@@ -97,12 +93,11 @@ def main(argv: Sequence[str] | None = None) -> float:
     args = parser.parse_args(argv)
     if not 0.5 <= args.sigma <= 3.5:
         parser.error(f"--sigma must be from 0.5 to 3.5, to fit {2 * RADIUS + 1} taps")
-    if args.output.exists():
-        parser.error(f"{args.output} exists; remove it, or choose another --output")
     try:
+        files.check_new_picture(args.output)
         image = read(args.image)
         blurred = blur(image, gaussian(args.sigma))
-        Image.fromarray(np.asarray(jnp.rint(255 * blurred), np.uint8)).save(args.output)
+        files.save_image(blurred, args.output)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     sigma = float(find_sigma(image, blurred))

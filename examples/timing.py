@@ -1,4 +1,4 @@
-"""Times a kernel beside plain JAX, for the cuda_*.py examples."""
+"""Times a kernel beside plain JAX, for the examples."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -48,3 +48,9 @@ def compare(
         f"({best / measured.seconds:.2f}x), {where}",
         flush=True,
     )
+
+
+def race(label: str, ours: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> None:
+    """Prints both times, for functions whose results need not agree to the last digits."""
+    mine, theirs = (jk.benchmark(function, *args).seconds for function in (ours, plain))
+    print(f"{label}: {mine * 1e3:.3f} ms, plain JAX {theirs * 1e3:.3f} ms ({theirs / mine:.2f}x)")

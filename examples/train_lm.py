@@ -1,13 +1,17 @@
 """Trains a small language model on jaxkern's kernels, then again in plain JAX to compare.
 
-Sizes suit the machine, and the batch is divided over all local devices.
+Sizes suit the machine. The batch is divided over all devices, of one process or of many.
 """
 
 import argparse
+import contextlib
 import dataclasses
+import math
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from lm import text
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from lm import cluster, text
+from lm.checkpoints import Checkpoints
 from lm.mamba import MambaLM
 from lm.transformer import Transformer
 
@@ -73,63 +78,80 @@ def split(tokens: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
     return sequences[~is_held_out], sequences[is_held_out]
 
 
-def batches(sequences: np.ndarray, size: int, sharding: NamedSharding) -> Iterator[jax.Array]:
-    rng = np.random.default_rng(0)
-    while True:
-        yield jax.device_put(sequences[rng.integers(len(sequences), size=size)], sharding)
+def batch_at(step: int, sequences: np.ndarray, size: int, mesh: Mesh) -> jax.Array:
+    """The same for any number of processes, and after a restart."""
+    chosen = sequences[np.random.default_rng(step).integers(len(sequences), size=size)]
+    divided = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    return jax.make_array_from_callback(chosen.shape, divided, chosen.__getitem__)
 
 
-def train(config: Config, training: np.ndarray, held_out: np.ndarray) -> Run:
-    devices = jax.local_devices()
-    mesh = jax.make_mesh((len(devices),), ("data",), (AxisType.Auto,), devices=devices)
-    replicated, divided = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("data",)))
-    feed = batches(training, config.batch * len(devices), divided)
-    held_out_feed = batches(held_out, config.batch * len(devices), divided)
-    held_out_batches = [next(held_out_feed) for _ in range(HELD_OUT_BATCHES)]
-
+def train(
+    config: Config,
+    mesh: Mesh,
+    training: np.ndarray,
+    held_out: np.ndarray,
+    saves: Checkpoints | None = None,
+) -> Run:
+    size = config.batch * mesh.size
+    held_out_batches = [batch_at(i, held_out, size, mesh) for i in range(HELD_OUT_BATCHES)]
     sizes = config.vocabulary, config.width, config.layers, config.length
     graph, params = nnx.split(config.model(*sizes, config.dtype, nnx.Rngs(0)))
     schedule = optax.warmup_cosine_decay_schedule(
         0.0, config.learning_rate, config.steps // 10, config.steps + 1, config.learning_rate / 10
     )
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
-    params, moments = jax.device_put((params, jax.jit(optimizer.init)(params)), replicated)
+    state = cluster.place((params, jax.jit(optimizer.init)(params)), mesh)
 
     def loss_of(params: Any, batch: jax.Array) -> jax.Array:
-        logits = nnx.merge(graph, params)(batch[:, :-1])
-        return jk.cross_entropy(logits, batch[:, 1:], reduction="mean")
+        model = nnx.merge(graph, cluster.gathered(params, mesh))
+        head = model.embed.embedding[...].T.astype(config.dtype)
+        return jk.linear_cross_entropy(
+            model.hidden(batch[:, :-1]), head, batch[:, 1:], reduction="mean"
+        )
 
-    def update(params: Any, moments: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
-        loss, gradients = jax.value_and_grad(loss_of)(params, batch)
-        updates, moments = optimizer.update(gradients, moments, params)
-        return optax.apply_updates(params, updates), moments, loss
+    def update(state: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
+        loss, gradients = jax.value_and_grad(loss_of)(state[0], batch)
+        updates, moments = optimizer.update(gradients, state[1], state[0])
+        return (optax.apply_updates(state[0], updates), moments), loss
 
-    example = params, moments, held_out_batches[0]
-    print(jk.explain(update, *example), end="\n\n", flush=True)
+    print(jk.explain(update, state, held_out_batches[0]), end="\n\n", flush=True)
+    placed = jax.tree.map(lambda x: x.sharding, state), NamedSharding(mesh, PartitionSpec())
     step = (
-        jax.jit(update, donate_argnums=(0, 1), out_shardings=replicated).lower(*example).compile()
+        jax.jit(update, donate_argnums=0, out_shardings=placed)
+        .lower(state, held_out_batches[0])
+        .compile()
     )
     evaluate = jax.jit(loss_of)
 
-    held_out_losses, seconds, done = [], [], 0
-    for stop in report_steps(config.steps):
+    done, seconds = 0, []
+    held_out_losses: list[float] = []
+    if saves and (latest := saves.restore(state)):
+        done, state, held_out_losses = latest
+        print(f"resumed after step {done}", flush=True)
+    reports = report_steps(config.steps)
+    stops = {*reports, *(range(saves.every, config.steps, saves.every) if saves else ())}
+    for stop in sorted(stop for stop in stops if stop > done):
         start = time.perf_counter()
-        for _ in range(done, stop):
-            params, moments, loss = step(params, moments, next(feed))
+        for i in range(done, stop):
+            state, loss = step(state, batch_at(i, training, size, mesh))
         loss.block_until_ready()
         seconds.append((time.perf_counter() - start) / (stop - done))
-        held_out_losses.append(
-            statistics.mean(float(evaluate(params, b)) for b in held_out_batches)
-        )
-        print(f"step {stop:5}  loss {loss:6.3f}  held out {held_out_losses[-1]:6.3f}", flush=True)
-        done = stop
+        if (done := stop) in reports:
+            held_out_losses.append(
+                statistics.mean(float(evaluate(state[0], b)) for b in held_out_batches)
+            )
+            print(
+                f"step {stop:5}  loss {loss:7.4f}  held out {held_out_losses[-1]:7.4f}", flush=True
+            )
+        if saves and (stop % saves.every == 0 or stop == config.steps):
+            saves.save(stop, state, held_out_losses)
 
     memory = step.memory_analysis()
     return Run(
         held_out_losses,
-        statistics.median(seconds),
+        statistics.median(seconds or [math.nan]),
         memory.temp_size_in_bytes + memory.argument_size_in_bytes if memory else 0,
-        nnx.merge(graph, params),
+        nnx.merge(graph, cluster.local_copy(state[0], mesh)),
     )
 
 
@@ -138,13 +160,12 @@ def report_steps(steps: int) -> list[int]:
 
 
 def generate(model: Any, prompt: np.ndarray, known_tokens: int) -> list[int]:
-    decode, cache = nnx.jit(type(model).decode), model.init_cache(1)
-    rng, tokens = np.random.default_rng(0), prompt.tolist()
+    decode, cache, tokens = nnx.jit(type(model).decode), model.init_cache(1), prompt.tolist()
     for position in range(len(prompt) + SAMPLE_TOKENS):
         logits, cache = decode(model, jnp.array([tokens[position]]), cache)
         if position + 1 == len(tokens):
-            scores = np.asarray(logits[0], np.float32)[:known_tokens] / TEMPERATURE
-            tokens.append(int(np.argmax(scores + rng.gumbel(size=known_tokens))))
+            key = jax.random.key(position)
+            tokens.append(int(jk.sample(key, logits[0, :known_tokens], temperature=TEMPERATURE)))
     return tokens
 
 
@@ -152,7 +173,7 @@ def compare(config: Config, ours: Run, plain: Run) -> None:
     def row(label: str, digits: int, values: Iterable[float]) -> None:
         print(f"{label:24}", *(f"{value:11,.{digits}f}" for value in values))
 
-    runs, tokens = (ours, plain), config.batch * config.length * jax.local_device_count()
+    runs, tokens = (ours, plain), config.batch * config.length * jax.device_count()
     print(f"\n{'':24}{'jaxkern':>12}{'plain JAX':>12}")
     for i, step in enumerate(report_steps(config.steps)):
         row(f"held-out loss, step {step}", 3, (run.held_out_losses[i] for run in runs))
@@ -168,8 +189,7 @@ def positive(value: str) -> int:
     return int(value)
 
 
-def main(argv: Sequence[str] | None = None) -> tuple[Run, Run]:
-    on_gpu = jax.default_backend() != "cpu"
+def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
     sizes = ("steps", "batch", "length", "width", "layers", "vocabulary")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=list(ON_CPU), default="mamba")
@@ -177,7 +197,18 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, Run]:
     parser.add_argument("--encoding", help="of FILE, if it is not UTF-8 and has no byte-order mark")
     for size in sizes:
         parser.add_argument(f"--{size}", type=positive, help="default: to suit the machine")
+    parser.add_argument(
+        "--checkpoints", type=Path, metavar="FOLDER", help="to save in, and resume from"
+    )
+    parser.add_argument("--save-every", type=positive, default=100, metavar="STEPS")
+    parser.add_argument("--no-comparison", action="store_true", help="skip the run in plain JAX")
+    cluster.add_options(parser)
     args = parser.parse_args(argv)
+    try:
+        mesh = cluster.join(args)
+    except ValueError as error:
+        parser.error(str(error))
+    on_gpu = jax.default_backend() != "cpu"
     given = {size: getattr(args, size) for size in sizes if getattr(args, size)}
     config = dataclasses.replace((ON_GPU if on_gpu else ON_CPU)[args.model], **given)
     if config.vocabulary < 256:
@@ -189,20 +220,29 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, Run]:
         corpus = text.read(args.text, args.encoding) if args.text else text.bundled(on_gpu)
         tokenizer = text.Tokenizer(corpus, config.vocabulary)
         training, held_out = split(tokenizer.encode(corpus), config.length)
+        saves = None
+        if args.checkpoints:
+            run = {size: getattr(config, size) for size in sizes} | {"model": args.model}
+            run |= {"batch": config.batch * mesh.size, "text": zlib.crc32(training.tobytes())}
+            saves = Checkpoints(args.checkpoints, args.save_every, run)
     except ValueError as error:
         parser.error(str(error))
-    print(
-        f"{args.model}: {config.layers} layers of width {config.width}, "
-        f"vocabulary {config.vocabulary}, "
-        f"{training.size:,} training tokens, on {jax.local_device_count()} x "
-        f"{jax.devices()[0].device_kind}\n\n--- jaxkern"
-    )
-    ours = train(config, training, held_out)
-    sample = generate(ours.model, held_out[0, :8], len(tokenizer.pieces))
-    print(f"\n--- sample\n{tokenizer.decode(sample)}\n\n--- plain JAX")
-    with jk.implementation("reference"):
-        plain = train(config, training, held_out)
-    compare(config, ours, plain)
+
+    with contextlib.redirect_stdout(sys.stdout if jax.process_index() == 0 else None):
+        print(
+            f"{args.model}: {config.layers} layers of width {config.width}, "
+            f"vocabulary {config.vocabulary}, {training.size:,} training tokens, "
+            f"on {mesh.size} x {jax.devices()[0].device_kind}\n\n--- jaxkern"
+        )
+        ours = train(config, mesh, training, held_out, saves)
+        sample = generate(ours.model, held_out[0, :8], len(tokenizer.pieces))
+        print(f"\n--- sample\n{tokenizer.decode(sample)}")
+        if args.no_comparison:
+            return (ours,)
+        print("\n--- plain JAX")
+        with jk.implementation("reference"):
+            plain = train(config, mesh, training, held_out)
+        compare(config, ours, plain)
     return ours, plain
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from helpers import kernel_calls
 from rankings import hard_rows
 from table import OPS
@@ -35,12 +36,56 @@ def selections(name):
     ]
 
 
+def other_paths(name):
+    """What the table's entries leave out."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, dtype="bfloat16"):
+        return jnp.asarray(np.asarray(rng.normal(size=shape), jnp.dtype(dtype)))
+
+    def tangent(options, *args):
+        return jax.jvp(partial(jk.dot_product_attention, **options), args, args)[1]
+
+    def attention(queries, keys, width, **options):
+        return partial(tangent, options), [
+            normal(2, queries, 4, width),
+            *[normal(2, keys, 2, width)] * 2,
+        ]
+
+    def iterate(x):
+        return jax.vmap(lambda x: jk.fixed_point(jk.softmax, x, max_steps=20))(x)
+
+    if name == "dot_product_attention":
+        return [
+            attention(
+                257, 131, 72, local_window_size=(200, 0), key_value_seq_lengths=np.array([0, 99])
+            ),
+            attention(65, 391, 40, local_window_size=(7, 150)),
+        ]
+    if name == "nearest_centroid":
+        sizes = (129, 33, 130, "bfloat16"), (300, 128, 257, "float32"), (131, 777, 3, "float32")
+        return [
+            (jk.nearest_centroid, [normal(n, d, dtype=t), normal(k, d, dtype=t)])
+            for n, d, k, t in sizes
+        ]
+    return [(iterate, [normal(3, 2051, dtype="float32")])] if name == "fixed_point" else []
+
+
 def main(name):
-    problems = selections(name) + [
-        (partial(passes, entry), entry.arguments((3,), core, ("bfloat16", "float32")[(i + j) % 2]))
-        for i, entry in enumerate(entry for entry in OPS if entry.name == name)
-        for j, core in enumerate(entry.ragged)
-    ]
+    problems = (
+        selections(name)
+        + other_paths(name)
+        + [
+            (
+                partial(passes, entry),
+                entry.arguments((3,), core, ("bfloat16", "float32")[(i + j) % 2]),
+            )
+            for i, entry in enumerate(
+                entry for entry in OPS if entry.name == name and entry.targets("fwd")
+            )
+            for j, core in enumerate(entry.ragged)
+        ]
+    )
     # One program, since under a sanitizer compiling takes longer than running.
     program = jax.jit(lambda every: [run(*a) for (run, _), a in zip(problems, every, strict=True)])
     arguments = [args for _, args in problems]

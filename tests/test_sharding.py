@@ -1,5 +1,6 @@
 """Every op on four CPU devices, on each kind of mesh."""
 
+import math
 import re
 
 import jax
@@ -8,12 +9,13 @@ import pytest
 from helpers import PASSES, collectives, expected_passes, kernel_calls, run_python, three_passes
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from table import CAUSAL_CONV1D, LINEAR_SCAN, SELECTIVE_SCAN, each_main_op
+from table import CAUSAL_CONV1D, LINEAR_SCAN, OPS, SELECTIVE_SCAN, each_main_op
 
 import jaxkern as jk
 from jaxkern._checks.compare import assert_close, in_float64
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+SEQUENCE_OPS = ("linear_scan", "selective_scan", "causal_conv1d")
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +100,26 @@ def test_sequences_sharded_over_batch_and_channels(entry, kind):
     assert f"operand_layout_constraints={{f32[1,1,12,{channels // 2}]" in hlo
 
 
+def largest_exchange(hlo):
+    lines = re.findall(r"= (.*) (?:all-\w+|all-to-all|collective-permute|reduce-scatter)\(", hlo)
+    shapes = re.findall(r"f32\[([\d,]+)\]", " ".join(lines))  # Segment ids may be gathered.
+    return max(math.prod(map(int, shape.split(","))) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    "entry", [e for e in OPS if e.name in SEQUENCE_OPS], ids=lambda e: f"{e.name}-{e.variant}"
+)
+@pytest.mark.parametrize(
+    ("kind", "steps"), [(AUTO, 400), (EXPLICIT, 400), (AUTO, 8)], ids=["auto", "explicit", "short"]
+)
+def test_sharded_time_exchanges_only_states(entry, kind, steps):
+    args = entry.arguments((2,), (steps, *entry.core[1:]))
+    specs = [P(None, ("b", "a")) if x.shape[:2] == (2, steps) else P() for x in args]
+    hlo = run_sharded(entry, mesh_of(kind, kind), args, specs)
+    assert re.search(rf"operand_layout_constraints={{f32\[\d,\d,{steps // 4},", hlo)
+    assert largest_exchange(hlo) <= 4 * 2 * 4 * 5  # Devices x batch x state.
+
+
 @each_main_op
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_replicated_parameters_inside_shard_map(entry, check_vma):
@@ -145,7 +167,8 @@ def test_sharded_core_axis(entry, kind, items):
     specs = [P(None, "a") if x.shape[:2] == args[0].shape[:2] else P() for x in args]
     hlo = run_sharded(entry, mesh_of(kind), args, specs)
     # Where the batch divides, each device gets whole items of its own and not all of them.
-    assert entry.splits_rows or items_per_device(hlo) == {2 if items == 8 else 3}
+    is_divided = entry.splits_rows or entry.name in SEQUENCE_OPS
+    assert is_divided or items_per_device(hlo) == {2 if items == 8 else 3}
 
 
 @each_main_op

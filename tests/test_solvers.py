@@ -234,7 +234,7 @@ def test_backward_error(x64, condition, spacing, choice):
         )
     assert (solution.steps > 0) == (choice == "kernel")
     if condition == 1e10 and spacing is np.geomspace and choice == "kernel":
-        assert solution.steps == 8  # It gives up at the first verdict.
+        assert solution.steps == 4  # It gives up at the first verdict.
 
 
 def test_refinement_alone_solves_a_well_conditioned_system(x64, monkeypatch):

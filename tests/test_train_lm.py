@@ -35,7 +35,7 @@ def test_the_loss_falls_and_follows_the_reference(model, tmp_path, capsys):
     ours, plain = train_lm.main(["--model", model, "--text", str(path), *sizes])
     assert ours.held_out_losses[-1] < ours.held_out_losses[0] - 0.5
     np.testing.assert_allclose(ours.held_out_losses, plain.held_out_losses, rtol=0.02)
-    assert "jaxkern_cross_entropy_vjp" in capsys.readouterr().out
+    assert "jaxkern_linear_cross_entropy_vjp" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("model_type", [MambaLM, Transformer])

@@ -12,7 +12,7 @@ from pathlib import Path
 # The compiler's parts only work at one common version.
 COMPILER_WHEELS = [
     f"nvidia-{part}==13.0.*"
-    for part in ("cuda-nvcc", "cuda-runtime", "cuda-crt", "cuda-cccl", "nvvm")
+    for part in ("cuda-nvcc", "cuda-runtime", "cuda-crt", "cuda-cccl", "nvtx", "nvvm")
 ]
 OLDEST_ARCHITECTURE = 80
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute

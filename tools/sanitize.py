@@ -11,8 +11,15 @@ TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 ENVIRONMENT = {
     # One allocation for each buffer, or an overrun would land inside XLA's pool unseen.
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-    # XLA's autotuner reads memory that it never wrote.
-    "XLA_FLAGS": "--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0",
+    "XLA_FLAGS": " ".join(
+        [
+            "--xla_gpu_enable_command_buffer=",
+            "--xla_gpu_autotune_level=0",  # The autotuner reads memory that it never wrote.
+            # initcheck does not see what cuBLAS's kernels write, so products become plain loops.
+            "--xla_gpu_enable_triton_gemm=false",
+            f"--xla_gpu_gemm_rewrite_size_threshold={2**40}",
+        ]
+    ),
 }
 
 

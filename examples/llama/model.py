@@ -5,6 +5,7 @@ Parameters keep a checkpoint's names and its `[out, in]` layout. The layers' are
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ class Config:
     head_width: int
     eps: float
     frequencies: tuple[float, ...]  # Of the rotary embedding, in radians a position.
-    attention: Any = None  # The implementation of jax.nn.dot_product_attention.
+    attention: Callable[..., jax.Array] = jk.dot_product_attention
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
@@ -108,15 +109,13 @@ def hidden_states(
         )
         q, k = _rotate(q, angles), _rotate(k, angles)
         if cache is None:
-            h = jax.nn.dot_product_attention(
-                q, k, v, is_causal=True, implementation=config.attention
-            )
+            h = config.attention(q, k, v, is_causal=True)
         else:
             cache = lax.dynamic_update_slice(
                 cache, jnp.stack([k, v])[None], (index, 0, 0, start, 0, 0)
             )
             is_visible = jnp.arange(cache.shape[3]) <= positions[:, None]
-            h = jax.nn.dot_product_attention(q, cache[index, 0], cache[index, 1], mask=is_visible)
+            h = config.attention(q, cache[index, 0], cache[index, 1], mask=is_visible)
         x += project("self_attn.o_proj", h.reshape(*tokens.shape, -1))
 
         h = jk.rms_norm(x, weights["post_attention_layernorm.weight"], eps=config.eps)

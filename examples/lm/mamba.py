@@ -29,12 +29,14 @@ class MambaLM(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits `[batch, time, vocabulary]` for the token after each of `[batch, time]`."""
+        return self.embed.attend(self.hidden(tokens))
 
+    def hidden(self, tokens: jax.Array) -> jax.Array:
         @nnx.scan(out_axes=nnx.Carry, in_axes=(nnx.Carry, 0, 0))
         def layer(x: jax.Array, norm: RMSNorm, block: Mamba) -> jax.Array:
             return x + block(norm(x))
 
-        return self.embed.attend(self.norm(layer(self.embed(tokens), self.norms, self.blocks)))
+        return self.norm(layer(self.embed(tokens), self.norms, self.blocks))
 
     def init_cache(self, batch: int) -> Any:
         return nnx.vmap(lambda block: block.init_cache((batch,)))(self.blocks)

@@ -1,5 +1,7 @@
 """A decoder-only transformer with float32 parameters and activations of any precision."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import jaxkern as jk
 from jaxkern.nnx import LayerNorm
 
 _HEAD_SIZE = 64
+_CAUSAL = functools.partial(jk.dot_product_attention, is_causal=True)
 _INIT = nnx.initializers.normal(0.02)
 
 
@@ -27,18 +30,12 @@ class Block(nnx.Module):
         self.query, self.key, self.value, self.out = (linear(width, width) for _ in range(4))
         self.up, self.down = linear(width, 4 * width), linear(4 * width, width)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, attend: Callable[..., jax.Array] = _CAUSAL) -> jax.Array:
         h = self.attention_norm(x)
         heads = (*x.shape[:-1], -1, min(_HEAD_SIZE, x.shape[-1]))
         q, k, v = (project(h).reshape(heads) for project in (self.query, self.key, self.value))
-        on_cudnn = jax.default_backend() == "gpu" and x.dtype == jnp.bfloat16
-        attended = jax.nn.dot_product_attention(
-            jk.rms_norm(q),  # Normalised queries and keys allow a high learning rate.
-            jk.rms_norm(k),
-            v,
-            is_causal=True,
-            implementation="cudnn" if on_cudnn else "xla",
-        )
+        # Normalised queries and keys allow a high learning rate.
+        attended = attend(jk.rms_norm(q), jk.rms_norm(k), v)
         x += self.out(attended.reshape(x.shape))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
 
@@ -54,11 +51,14 @@ class Transformer(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits `[batch, time, vocabulary]` for the token after each of `[batch, time]`."""
+        return self.embed.attend(self.hidden(tokens))
+
+    def hidden(self, tokens: jax.Array) -> jax.Array:
         x = self.embed(tokens)
         x += self.positions[: tokens.shape[1]].astype(x.dtype)
         for block in self.blocks:
             x = block(x)
-        return self.embed.attend(self.norm(x))
+        return self.norm(x)
 
     def init_cache(self, batch: int) -> tuple[jax.Array, jax.Array]:
         """The latest tokens, padded on the right, and how many there are."""

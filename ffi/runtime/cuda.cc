@@ -12,9 +12,11 @@
 namespace jaxkern {
 namespace {
 
-using Handle = void*;                       // A CUcontext, CUmodule or CUfunction.
+using Handle = void*;                       // A CUcontext, CUmodule, CUfunction or CUevent.
 constexpr int kMostDynamicSharedBytes = 8;  // A CUfunction_attribute.
 constexpr int kRelaxedCapture = 2;          // A CUstreamCaptureMode.
+constexpr unsigned kUntimed = 2;            // A CUevent_flags.
+constexpr size_t kMostLoaded = 256;         // On each device.
 
 void* driver_symbol(const char* name) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
@@ -51,6 +53,11 @@ struct Driver {
   Api<Handle*, const void*> load_module{"cuModuleLoadData"};
   Api<Handle*, Handle, const char*> find_function{"cuModuleGetFunction"};
   Api<Handle, int, int> set_attribute{"cuFuncSetAttribute"};
+  Api<Handle> unload_module{"cuModuleUnload"};
+  Api<CUstream_st*, int*> is_capturing{"cuStreamIsCapturing"};
+  Api<Handle*, u> create_event{"cuEventCreate"};
+  Api<Handle, CUstream_st*> record_event{"cuEventRecord"};
+  Api<Handle> query_event{"cuEventQuery"}, destroy_event{"cuEventDestroy_v2"};
   Api<Handle, u, u, u, u, u, u, u, CUstream_st*, void**, void**> launch{"cuLaunchKernel"};
 };
 
@@ -78,42 +85,68 @@ class OnStream {
   int mode_ = kRelaxedCapture;
 };
 
-// Modules stay loaded: a command buffer may launch one long after its handler last ran.
-Handle function_for(const Launch& launch, Handle context) {
-  struct Loaded {
-    Handle function = nullptr;
-    unsigned shared_bytes = 0;
-  };
-  static std::mutex mutex;
-  static auto& table = *new std::map<std::pair<Handle, std::string>, Loaded>;
+struct Loaded {
+  Handle module = nullptr, function = nullptr, last_launch = nullptr;  // The last is an event.
+  unsigned shared_bytes = 0;
+  uint64_t last_use = 0;
+  bool is_in_graph = false;  // Which may launch it long after its handler last ran.
+};
+using Table = std::map<std::pair<Handle, std::string>, Loaded>;
 
-  const std::lock_guard lock(mutex);
-  Loaded& loaded = table[{context, std::string(launch.digest)}];
-  if (!loaded.function) {
-    std::vector<uint64_t> aligned(launch.image.size() / 8 + 1);
-    std::memcpy(aligned.data(), launch.image.data(), launch.image.size());
-    Handle module;
-    driver().load_module(&module, aligned.data());
-    driver().find_function(&loaded.function, module, std::string(launch.symbol).c_str());
+// Unloads the module of this context that has been idle longest, if there are too many.
+void make_room(Table& table, Handle context) {
+  auto oldest = table.end();
+  size_t count = 0;
+  for (auto entry = table.begin(); entry != table.end(); ++entry) {
+    if (entry->first.first != context || entry->second.is_in_graph) continue;
+    ++count;
+    if (oldest == table.end() || entry->second.last_use < oldest->second.last_use) oldest = entry;
   }
-  // The limit only grows, so no thread undoes another's request.
-  if (launch.shared_bytes > loaded.shared_bytes) {
-    driver().set_attribute(loaded.function, kMostDynamicSharedBytes, launch.shared_bytes);
-    loaded.shared_bytes = launch.shared_bytes;
-  }
-  return loaded.function;
+  if (count < kMostLoaded || driver().query_event.unchecked(oldest->second.last_launch)) return;
+  driver().destroy_event.unchecked(oldest->second.last_launch);
+  driver().unload_module.unchecked(oldest->second.module);
+  table.erase(oldest);
+}
+
+Loaded load(const Launch& launch) {
+  std::vector<uint64_t> aligned(launch.image.size() / 8 + 1);
+  std::memcpy(aligned.data(), launch.image.data(), launch.image.size());
+  Loaded loaded;
+  driver().load_module(&loaded.module, aligned.data());
+  driver().find_function(&loaded.function, loaded.module, std::string(launch.symbol).c_str());
+  driver().create_event(&loaded.last_launch, kUntimed);
+  return loaded;
 }
 
 void enqueue(const RawCall& call, CUstream_st* stream) {
+  static std::mutex mutex;
+  static Table& table = *new Table;
+  static uint64_t uses = 0;
+
   Launch launch(call);
   std::vector<void*> pointers = launch.pointers(), parameters;
   for (void*& pointer : pointers) parameters.push_back(&pointer);
   parameters.push_back(launch.numbers.data());
-
   const OnStream current(stream);
+  int is_recorded = 0;
+  driver().is_capturing(stream, &is_recorded);
+
+  const std::lock_guard lock(mutex);
+  const Table::key_type key = {current.context, std::string(launch.digest)};
+  if (!table.contains(key)) {
+    if (!is_recorded) make_room(table, current.context);
+    table.emplace(key, load(launch));
+  }
+  Loaded& loaded = table.at(key);
+  loaded.last_use = ++uses, loaded.is_in_graph |= is_recorded;
+  if (launch.shared_bytes > loaded.shared_bytes) {
+    driver().set_attribute(loaded.function, kMostDynamicSharedBytes, launch.shared_bytes);
+    loaded.shared_bytes = launch.shared_bytes;
+  }
   const auto [x, y, z] = launch.block;
-  driver().launch(function_for(launch, current.context), launch.grid[0], launch.grid[1],
-                  launch.grid[2], x, y, z, launch.shared_bytes, stream, parameters.data(), nullptr);
+  driver().launch(loaded.function, launch.grid[0], launch.grid[1], launch.grid[2], x, y, z,
+                  launch.shared_bytes, stream, parameters.data(), nullptr);
+  if (!loaded.is_in_graph) driver().record_event(loaded.last_launch, stream);
 }
 
 const Registration<enqueue> kLaunch("jaxkern_launch");

@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
     Cells::add(own_cells + uint64_t{id} * width, cell);
   };
 
-  const int step = kWarp * OneColumn::kRows, warps = blockDim.x / kWarp;
+  const int step = tiling.team_of(kWarp) * OneColumn::kRows, warps = blockDim.x / kWarp;
   const int share = ceil_div(count, warps * step) * step, skipped = threadIdx.x / kWarp * share;
   if (skipped < count) {
     Wide<T> of_commonest = combine.identity();

@@ -5,7 +5,7 @@ namespace jaxkern {
 namespace {
 
 // Several waves of a card. Longer spans carry less, and shorter ones leave a shorter last wave.
-constexpr int64_t kWorkersWanted = 1 << 15;
+constexpr int64_t kWorkersWanted = 1 << 14;
 constexpr int64_t kShortestSpan = 32, kLongestSpan = 512;  // For rows of a warp's width or more.
 
 int64_t span_for(int64_t items, int64_t count, int64_t width) {

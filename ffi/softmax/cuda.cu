@@ -10,6 +10,7 @@ namespace {
 template <Pass kPass>
 constexpr int kHeldPacks = kPass == Pass::kValue ? 8 : 4;
 constexpr int kNarrowTeam = 4;  // The smallest whose loads still fill the sectors that they touch.
+constexpr int kShortRowPacks = 512;  // Up to here, more threads with fewer packs are faster.
 constexpr int kMassSize = sizeof(Mass<float>) / sizeof(float);
 
 template <Pass kPass>
@@ -50,11 +51,12 @@ void handle(const Call& call, cudaStream_t stream) {
     const Softmax<T> p = read_softmax<T>(call, kPass);
     const unsigned count = count_slices<kPass>(p.width, kPack);
     const int even = ceil_div(p.width, int64_t{count} * kWarpWidth) * kWarpWidth;
-    const auto use = [&]<int kSpread>() {
-      launch_softmax<T, kPass != Pass::kValue, Share<kPack, kHeldPacks<kPass>, kSpread, false>>(
+    const auto use = [&]<int kSpread, int kHeld = kHeldPacks<kPass>>() {
+      launch_softmax<T, kPass != Pass::kValue, Share<kPack, kHeld, kSpread, false>>(
           p, {count, std::min(even, p.width), Phase::kBoth}, call, stream);
     };
     if (p.width % kPack == 0 && are_pack_aligned(p.x.data, p.direction.data, p.out.data)) {
+      if (p.width <= kShortRowPacks * kPack) return use.template operator()<1, 4>();
       return use.template operator()<1>();
     }
     if (p.width <= kWarpWidth / 2) return use.template operator()<kNarrowTeam>();

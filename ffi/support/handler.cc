@@ -130,7 +130,8 @@ BoundHandler bind_handler(const char* name, CudaHandler handler, Capture capture
   auto enqueue = [=](CUstream_st* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                      ffi::Dictionary attributes) {
     try {
-      handler(read_call(operands, results, attributes), stream);
+      const auto run = [&] { handler(read_call(operands, results, attributes), stream); };
+      in_profiler_range ? in_profiler_range(name, run) : run();
       return ffi::Error::Success();
     } catch (const std::exception& error) {
       return to_error(name, error);

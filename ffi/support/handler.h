@@ -34,6 +34,9 @@ enum class Capture { kAllowed, kRefused };
 BoundHandler bind_handler(const char* name, CpuHandler handler, Capture);
 BoundHandler bind_handler(const char* name, CudaHandler handler, Capture capture);
 
+// Runs `enqueue` inside a named range for profilers. The CUDA build fills it in.
+inline void (*in_profiler_range)(const char* name, const std::function<void()>& enqueue) = nullptr;
+
 const CudaHandler& capturable_handler(std::string_view name);
 
 inline int64_t no_workspace(const Sizes&) { return 0; }

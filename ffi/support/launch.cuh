@@ -16,6 +16,15 @@ inline void check_cuda(cudaError_t status) {
   if (status == cudaErrorNoKernelImageForDevice) {
     message += "; reinstall jaxkern with this card in JAXKERN_CUDA_ARCHITECTURES";
   }
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    const auto dotted = [](int n) {
+      return std::to_string(n / 1000) + "." + std::to_string(n % 1000 / 10);
+    };
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    message += "; jaxkern was built with CUDA " + dotted(CUDART_VERSION) + " and the driver has " +
+               dotted(driver) + ": upgrade the driver, or reinstall jaxkern with an older toolkit";
+  }
   throw std::runtime_error(message);
 }
 

@@ -1,7 +1,6 @@
 """Attention's value and gradient by cuDNN, through `jax.nn`. Arrays have one batch axis."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,11 +23,11 @@ def obstacle(
         return "cuDNN's window needs a key for every query"
     if min(queries, keys) == 1:
         return "a sequence has one position"
-    if max(queries, keys) * heads * width > _MOST_ELEMENTS or heads > _MOST_SEQUENCES:
+    if (max(queries, keys) + 1) * heads * width > _MOST_ELEMENTS or heads > _MOST_SEQUENCES:
         return "a sequence is too large for cuDNN"
     try:
         jax.eval_shape(
-            _fused({"left": math.inf, "right": 0, "scale": 1.0}),
+            _fused(1.0, None, 0),
             *[jax.ShapeDtypeStruct((1, 2, 1, 8), jnp.float16)] * 3,
             None,
         )
@@ -43,12 +42,11 @@ def _window(queries: int, keys: int, options: Any) -> tuple[int | None, int | No
     return None if left >= queries - 1 else left, None if right >= keys - 1 else right
 
 
-def _fused(options: Any) -> Callable[..., jax.Array]:
+def _fused(scale: float, left: int | None, right: int | None) -> Callable[..., jax.Array]:
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, lengths: Any) -> jax.Array:
-        left, right = _window(query.shape[1], key.shape[1], options)
         return jax.nn.dot_product_attention(
             *(query, key, value),
-            scale=options["scale"],
+            scale=scale,
             is_causal=right == 0,
             local_window_size=None if left is None else (left, 0),
             query_seq_lengths=lengths and lengths[0],
@@ -81,17 +79,40 @@ def _results_among_residuals(attend: Callable[..., jax.Array], *args: Any) -> li
 
 def run(arrays: Named, options: Any, saves: bool) -> Named:
     """The gradients if there is a `d_out`, and else `out`, with `logsumexp` if it `saves`."""
+    given, (queries, keys) = arrays, (arrays[name].shape[1] for name in ("query", "key"))
+    # JAX refuses the gradient at odd lengths. A key that is added must stay hidden.
+    arrays = {
+        name: _resized(name, x, queries + queries % 2, keys + keys % 2) for name, x in given.items()
+    }
+    if keys % 2 and not (options["right"] == 0 and queries <= keys):
+        arrays["key_length"] = jnp.minimum(
+            given.get("key_length", keys), jnp.full(len(given["key"]), keys, jnp.int32)
+        )
+    attend = _fused(options["scale"], *_window(queries, keys, options))
+
     size = max(arrays["query"][0].size, arrays["key"][0].size)
     each, count = min(_MOST_SEQUENCES, _MOST_ELEMENTS // size), len(arrays["query"])
     parts = [
-        _run({name: x[i : i + each] for name, x in arrays.items()}, options, saves)
+        _run({name: x[i : i + each] for name, x in arrays.items()}, attend, saves)
         for i in range(0, count, each)
     ]
-    return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+    found = jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+    return {name: _resized(name, x, queries, keys) for name, x in found.items()}
 
 
-def _run(arrays: Named, options: Any, saves: bool) -> Named:
-    attend, inputs = _fused(options), [arrays[name] for name in ("query", "key", "value")]
+def _resized(name: str, x: jax.Array, queries: int, keys: int) -> jax.Array:
+    if name.endswith("length"):
+        return x
+    axis, length = (
+        2 if name == "logsumexp" else 1,
+        keys if name.endswith(("key", "value")) else queries,
+    )
+    widths = [(0, (length - size) * (i == axis), 0) for i, size in enumerate(x.shape)]
+    return x if x.shape[axis] == length else jax.lax.pad(x, x.dtype.type(0), widths)
+
+
+def _run(arrays: Named, attend: Callable[..., jax.Array], saves: bool) -> Named:
+    inputs = [arrays[name] for name in ("query", "key", "value")]
     (count, queries, heads, _), keys = inputs[0].shape, inputs[1].shape[1]
     lengths: Any = None
     if arrays.keys() & {"query_length", "key_length"}:

@@ -1,6 +1,7 @@
 """The short depthwise causal convolution."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkern._ops import documents
-from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
+from jaxkern._ops.time_shares import AlongTime, Shares
+from jaxkern._primitive import Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 from jaxkern._primitive.sharding import unsharded_along
 
@@ -126,6 +128,15 @@ def _definition(
     return (jax.nn.silu(z) if silu else z).astype(x.dtype)
 
 
+def _of_share(shares: Shares, silu: bool, initial: Any = None, **inputs: jax.Array) -> jax.Array:
+    x, past = inputs["x"], len(inputs["weight"]) - 1
+    if recent := min(past, len(x)):
+        tails = jax.lax.collapse(shares.of_all(x[-recent:]), 0, 2)
+        earlier = _extended(tails, initial, past)
+        inputs["initial"] = jax.lax.dynamic_slice_in_dim(earlier, shares.own * recent, past)
+    return apply(_CAUSAL_CONV1D, inputs, silu=silu)[0]
+
+
 _MOST_TAPS = 16  # A GPU thread holds the window in registers.
 
 
@@ -142,10 +153,10 @@ _CAUSAL_CONV1D = Op(
     Signature(
         "x(t, c), weight(k, c), bias(c), initial(past, c), reach(t):int32 -> y(t, c)",
         shared=["weight", "bias"],
-        splittable="c",
+        splittable="c t",
     ),
     _definition,
-    Handlers(),
+    AlongTime(_of_share),
     unsupported=_unsupported,
     slow=_slow,
 )

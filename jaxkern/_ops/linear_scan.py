@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
+from jaxkern._ops.time_shares import AlongTime, Shares
+from jaxkern._primitive import Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 
 
@@ -85,6 +86,25 @@ def _definition(
     return (h if initial is None else h + scale * initial).astype(b.dtype)
 
 
+def _of_share(
+    shares: Shares,
+    b: jax.Array,
+    a: jax.Array | None = None,
+    decay: jax.Array | None = None,
+    initial: jax.Array | None = None,
+    *,
+    reverse: bool,
+) -> jax.Array:
+    # The state that is handed on must not be rounded to 16 bits.
+    dtype, op = wide(b.dtype), _linear_scan(b.ndim - 1)
+    factors = jnp.broadcast_to(jnp.asarray(decay if a is None else a, dtype), b.shape)
+    inputs = {"b": b.astype(dtype), "a": None if a is None else factors, "decay": decay}
+    added = apply(op, inputs, reverse=reverse)[0][0 if reverse else -1]
+    passed = lax.integer_pow(factors[0], len(b)) if a is None else factors.prod(0)
+    inputs["initial"] = shares.entering(initial, passed, added)
+    return apply(op, inputs, reverse=reverse)[0].astype(b.dtype)
+
+
 def _unsupported(dtype: np.dtype, sizes: Sizes) -> str | None:
     return "there is no kernel for complex128" if dtype == np.complex128 else None
 
@@ -97,8 +117,12 @@ def _linear_scan(channel_axes: int) -> Op:
     signature = Signature(
         f"b(t, {c}), a(t, {c}), decay({c}):wide, initial({c}):wide -> h(t, {c})",
         saved=f"h(t, {c})",
-        splittable=" ".join(axes),
+        splittable=" ".join([*axes, "t"]),
     )
     return Op(
-        "linear_scan", signature, _definition, Handlers(("c", axes)), unsupported=_unsupported
+        "linear_scan",
+        signature,
+        _definition,
+        AlongTime(_of_share, ("c", axes)),
+        unsupported=_unsupported,
     )

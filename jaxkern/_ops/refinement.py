@@ -15,7 +15,7 @@ Map = Callable[[jax.Array], jax.Array]
 
 _ROUNDING = 2.0**-53
 _AIM, _ENOUGH = _ROUNDING / 4, 4 * _ROUNDING  # Backward errors. The second, once gains end.
-_FIRST_VERDICT = 8  # Steps before the rate so far may end the attempt.
+_FIRST_VERDICT = 4  # Steps before the rate so far may end the attempt.
 _PATIENCE = 2  # GMRES gathers speed, so that rate may overshoot the budget by this much.
 _BASIS_COLUMNS = 1024  # Over all right-hand sides.
 

@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._ops import documents
-from jaxkern._primitive import Handlers, Op, Signature, apply, arguments, wide
+from jaxkern._ops.time_shares import AlongTime, Shares
+from jaxkern._primitive import Op, Signature, apply, arguments, wide
 from jaxkern._primitive.op import Sizes
 
 
@@ -152,6 +153,26 @@ def _in_parallel(A: jax.Array, h: jax.Array, series: Any) -> tuple[jax.Array, ja
     return hs[-1], (hs * C[:, None].astype(h.dtype)).sum(-1).astype(x.dtype)
 
 
+def _of_share(
+    shares: Shares, initial: jax.Array | None = None, **inputs: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    _, added = apply(_SELECTIVE_SCAN, inputs)
+    A, ids = inputs["A"].astype(added.dtype), inputs.get("segment_ids")
+    decay = jnp.exp(
+        inputs["dt"].sum(0, A.dtype)[:, None] * jnp.where(A < _LEAST_RATE, _LEAST_RATE, A)
+    )
+    if ids is None:
+        entering = shares.entering(initial, decay, added)
+    else:
+        own = jnp.stack([ids[0], ids[-1], documents.starts(ids).any().astype(ids.dtype)])
+        first, last, changes = shares.of_all(own).T
+        is_new = first != jnp.append(first[0], last[:-1])
+        entering = shares.entering(initial, decay, added, is_new | (changes != 0))
+        entering = jnp.where(is_new[shares.own], 0, entering)
+    y, state = apply(_SELECTIVE_SCAN, {**inputs, "initial": entering})
+    return y, jnp.where(shares.own == shares.count - 1, state, 0)
+
+
 _TILE_STEPS = 16  # The kernels save the state this often.
 
 
@@ -170,10 +191,10 @@ _SELECTIVE_SCAN = Op(
         " -> y(t, d), state(d, n):wide",
         saved="checkpoints(tiles, n, d):wide",
         shared=["A"],
-        splittable="d",
+        splittable="d t",
     ),
     _definition,
-    Handlers(),
+    AlongTime(_of_share),
     derived_sizes=lambda sizes: {"tiles": -(-sizes["t"] // _TILE_STEPS)},
     unsupported=_unsupported,
     slow=_slow,

@@ -19,7 +19,7 @@ from jaxkern._primitive.explain import note
 
 _SMALLEST_MIXED = 12288  # Under this, pivoting takes most of either factorisation's time.
 _ROWS_FOR_A_COLUMN = 256  # With more right-hand sides, refining costs more than it saves.
-_ROWS_FOR_A_STEP, _FEWEST_STEPS = 128, 40  # So many steps cost what a float64 LU does.
+_ROWS_FOR_A_STEP, _FEWEST_STEPS = 512, 24  # So many steps cost what a float64 LU does.
 # Random right-hand sides, whose solutions are huge only if the matrix is singular.
 _PROBES, _SINGULAR = 3, 0.05 / np.finfo(np.float64).eps
 
@@ -84,7 +84,7 @@ class _Factors(NamedTuple):
 
     rows: jax.Array
     columns: jax.Array
-    half: list[half_lu.Block] | None
+    half: half_lu.Blocks | None
     full: tuple[jax.Array, jax.Array]  # The float64 LU and its order, if `has_full`.
     has_full: jax.Array
 
@@ -151,7 +151,7 @@ def _with_factors(a: jax.Array, factors: _Factors, b: jax.Array, is_transposed: 
     matrix, half = a.T if is_transposed else a, factors.half
     inverse: Any = functools.partial(half_lu.apply, half)
     if is_transposed:
-        transposed = jax.linear_transpose(inverse, b.astype(jnp.float32))
+        _, transposed = jax.vjp(inverse, jnp.zeros_like(b, jnp.float32))
         inverse = lambda v: transposed(v)[0]  # noqa: E731
     sums = (
         (jnp.abs(matrix) / rows).sum(1, keepdims=True),

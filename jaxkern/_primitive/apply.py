@@ -40,7 +40,8 @@ def _apply(
         raise call.refusal(declined)
     if declined and not setting.explaining.value:
         return sharding.in_plain_jax(call, operands)
-    return rules.bind(dataclasses.replace(call, declined=declined), *operands)
+    with jax.named_scope(f"jaxkern.{op.name}"):
+        return rules.bind(dataclasses.replace(call, declined=declined), *operands)
 
 
 def _reason_for_plain_jax(call: Call, operands: Sequence[jax.Array]) -> str | None:

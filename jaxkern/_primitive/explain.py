@@ -15,7 +15,6 @@ from jaxkern._primitive import plain, rules, setting
 from jaxkern._primitive.op import Call
 
 _NOTE = "jaxkern: "
-_PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "gradient"}
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
@@ -50,7 +49,7 @@ def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iter
         rule = call.rule(platform)
         outcome = f"by {rule.name}" if rule else _outcome(call, platform, avals)
         shape = ",".join(map(str, avals[0].shape))
-        yield f"{call.op.name} {_PASSES[call.kind]} {avals[0].dtype}[{shape}]: {outcome}"
+        yield f"{call.op.name} {rules.PASSES[call.kind]} {avals[0].dtype}[{shape}]: {outcome}"
         if rule:
             types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
             inner = describe(partial(plain.evaluate, call, rule=rule), types, platform)

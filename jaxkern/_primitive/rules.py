@@ -25,7 +25,8 @@ from jaxkern._primitive import plain, sharding
 from jaxkern._primitive.closure import invariant_type
 from jaxkern._primitive.op import Call, Result, Split
 
-PRIMITIVES = {kind: Primitive(f"jaxkern_{kind}") for kind in ("fwd", "jvp", "vjp")}
+PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "gradient"}
+PRIMITIVES = {kind: Primitive(f"jaxkern_{kind}") for kind in PASSES}
 
 
 def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
@@ -205,9 +206,20 @@ def _lowering_rule(ctx: Any, *values: Any, call: Call, hint: Any, platform: str)
     return mlir.lower_fun(lowered, multiple_results=True)(ctx, *values)
 
 
+def _eager_rule(*operands: jax.Array, call: Call, hint: Any) -> list[jax.Array]:
+    """`jax_debug_nans` runs a program again this way, and would name only the shared primitive."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        results = xla.apply_primitive(PRIMITIVES[call.kind], *operands, call=call, hint=hint)
+    for flaw, has_it in ("nan", jnp.isnan), ("inf", jnp.isinf):
+        if getattr(jax.config, f"jax_debug_{flaw}s") and any(has_it(x).any() for x in results):
+            where = f"jaxkern's {call.op.name} {PASSES[call.kind]}"
+            raise FloatingPointError(f"invalid value ({flaw}) encountered in {where}")
+    return results
+
+
 for _kind, _primitive in PRIMITIVES.items():
     _primitive.multiple_results = True
-    _primitive.def_impl(partial(xla.apply_primitive, _primitive))
+    _primitive.def_impl(_eager_rule)
     _primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[_primitive] = _batching_rule
     ad.primitive_jvps[_primitive] = _value_jvp_rule if _kind == "fwd" else _linear_jvp_rule
