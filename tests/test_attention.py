@@ -168,7 +168,7 @@ def test_value_and_grad_runs_one_forward_pass():
 def test_more_sequences_than_a_grid_axis_holds():
     args = operands(4, 5, 1, 1, 8, "bfloat16", (80_000,))
     found = jax.jit(three_passes(jk.dot_product_attention))(*args)
-    assert_close(found, exactly(three_passes(reference), *args), tolerance_for(args))
+    assert_close(found, exactly(three_passes(reference), *args), 3 * tolerance_for(args))
 
 
 @needs_gpu

@@ -153,6 +153,7 @@ def test_ties_share_the_gradient(reduction, width, segments):
 
     def derivatives(module):
         reduce = getattr(module, f"segment_{reduction}")
+        reduce = partial(reduce, deterministic=True) if module is jk and width > 3 else reduce
         f = lambda data, ids: jnp.nan_to_num(reduce(data, ids, segments))  # noqa: E731
         return lambda *args: (pushforward(f)(*args), pullback(f)(*args))
 

@@ -183,7 +183,7 @@ def test_a_sharded_state_is_not_gathered(kind, step):
 @pytest.mark.skipif(not ON_GPU, reason="only a GPU has the graph")
 def test_a_profile_shows_no_return_to_the_host(tmp_path):
     b = jnp.ones(64)
-    run = jax.jit(lambda b: jk.fixed_point(damped, b, 3 * b, max_steps=500)).lower(b).compile()
+    run = jax.jit(lambda b: jk.fixed_point(damped, b, 1.5 * b, max_steps=500)).lower(b).compile()
     jax.block_until_ready(run(b))
     with jax.profiler.trace(str(tmp_path)):
         found = jax.block_until_ready(run(b))
@@ -230,7 +230,8 @@ def assert_as_good_as_lapack(a, b):
 def test_backward_error(x64, condition, spacing, choice):
     with jk.implementation(choice):
         solution = assert_as_good_as_lapack(
-            conditioned(condition, spacing=spacing), rng(2).normal(size=(N, 2))
+            conditioned(condition, spacing=spacing),
+            rng(2).normal(size=(N, 2 if spacing is np.geomspace else 9)),
         )
     assert (solution.steps > 0) == (choice == "kernel")
     if condition == 1e10 and spacing is np.geomspace and choice == "kernel":

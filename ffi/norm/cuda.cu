@@ -30,9 +30,10 @@ void dispatch_share(const Norm<T>& p, Body body) {
   constexpr int kMostHeld = kPass == Pass::kValue ? kHeldPacks : kHeldPacks * sizeof(T) / 2;
 
   const int64_t packs = ceil_div(p.width, kPack), threads = ceil_div(packs, kHeldPacks);
-  const auto use = [&]<int kHeld, int kSpread, bool kWholeLines = true>(int64_t team) {
+  // Hints to the caches help the derivatives, and cost the value a few percent.
+  const auto use = [&]<int kHeld, int kSpread, bool kHinted = kPass != Pass::kValue>(int64_t team) {
     const dim3 block = team_block(std::max<int64_t>(team, kSpread), kMostThreads, kSmallBlock);
-    body.template operator()<Share<kPack, kHeld, kSpread, kWholeLines>>(block);
+    body.template operator()<Share<kPack, kHeld, kSpread, kHinted>>(block);
   };
   if constexpr (!std::is_same_v<T, double>) {  // Rare enough to get only the general kernel.
     const bool is_packed = is_packable(p);

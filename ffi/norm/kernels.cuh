@@ -256,7 +256,7 @@ __global__ void __launch_bounds__(kNormDerivativeThreads)
     const Share share = {row < end ? p.width : 0};
     const Row<T, Share> x(xs + row, share), d_y(d_ys + row, share);
     T* const d_x = pinned(d_xs + row);
-    if (Share::kHeld && Share::kWholeLines && row + step < end) {
+    if (Share::kHeld && Share::kHinted && row + step < end) {
       prefetch_row(xs + row + step, p.width);
       prefetch_row(d_ys + row + step, p.width);
     }

@@ -52,7 +52,7 @@ void handle(const Call& call, cudaStream_t stream) {
     const unsigned count = count_slices<kPass>(p.width, kPack);
     const int even = ceil_div(p.width, int64_t{count} * kWarpWidth) * kWarpWidth;
     const auto use = [&]<int kSpread, int kHeld = kHeldPacks<kPass>>() {
-      launch_softmax<T, kPass != Pass::kValue, Share<kPack, kHeld, kSpread, false>>(
+      launch_softmax<T, kPass != Pass::kValue, Share<kPack, kHeld, kSpread>>(
           p, {count, std::min(even, p.width), Phase::kBoth}, call, stream);
     };
     if (p.width % kPack == 0 && are_pack_aligned(p.x.data, p.direction.data, p.out.data)) {

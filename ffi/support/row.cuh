@@ -77,10 +77,10 @@ __device__ inline int64_t team_index() { return int64_t{blockIdx.x} * blockDim.y
 // instruction, but needs aligned rows of whole packs. Otherwise kSpread threads interleave their
 // packs, so that single elements are still coalesced.
 // Hints to the caches help only if a team's loads cover whole lines.
-template <int kPackSize, int kHeldPacks, int kSpreadSize = 1, bool kCoversLines = true>
+template <int kPackSize, int kHeldPacks, int kSpreadSize = 1, bool kHintsCaches = false>
 struct Share {
   static constexpr int kPack = kPackSize, kHeld = kHeldPacks, kSpread = kSpreadSize;
-  static constexpr bool kWholeLines = kCoversLines;
+  static constexpr bool kHinted = kHintsCaches;
   static constexpr int kSlots = kHeld ? kHeld : 1;
 
   int width;
@@ -111,8 +111,8 @@ struct Share {
 
   template <class T>
   __device__ Pack<T, kPack> read(const T* row, int column) const {
-    if constexpr (kSpread == 1)
-      return load < kPack, kHeld && kWholeLines ? Reuse::kNone : Reuse::kLikely > (row + column);
+    constexpr Reuse kReuse = kHeld && kHinted ? Reuse::kNone : Reuse::kLikely;
+    if constexpr (kSpread == 1) return load<kPack, kReuse>(row + column);
     const T* first = pinned(row + column);
     Values<T, kPack> elements = {};
 #pragma unroll

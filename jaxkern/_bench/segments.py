@@ -130,7 +130,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
         yield _segments(rows, bf16, mode)
     yield _segments(rows, f32, "unsorted")
     yield _segments((2**22, 127, 2**16), bf16, "sorted")
-    yield _segments((2**15, 64, 2**10), f32, "unsorted")
+    yield _segments((2**18, 64, 2**14), f32, "unsorted")
     yield _segments(rows, bf16, "unsorted", "max")
     for dtype in f32, bf16:
         yield from (_graph(2**20, 128, dtype, mode) for mode in ("fwd", "vjp"))

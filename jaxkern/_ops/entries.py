@@ -20,7 +20,7 @@ from jaxkern._primitive.op import Named
 _REDUCTIONS = ("sum", "max", "min")
 _TABLE_BYTES = 512  # Of totals, that a thread can have for itself.
 _WIDE_ROW = 32
-_WORTH_SORTING = 2**23  # Elements of wide rows, whose atomics would take longer than the sort.
+_WORTH_SORTING = 2**26  # Elements of wide rows, whose atomics would take longer than the sort.
 
 
 @dataclasses.dataclass(frozen=True)

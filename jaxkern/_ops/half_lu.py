@@ -12,6 +12,7 @@ from jax import lax
 
 # Wider blocks do more work in float32. Narrower ones pass over the matrix, and compile, more often.
 _WIDEST_BLOCK, _FEWEST_BLOCKS = 2048, 4
+_FEW_COLUMNS = 8
 
 
 class Blocks(NamedTuple):
@@ -83,6 +84,13 @@ def factor(a: jax.Array) -> Blocks:
     return jax.tree.map(lambda *x: jnp.stack(x), *blocks)
 
 
+def _times(matrix: jax.Array, x: jax.Array) -> jax.Array:
+    """For a few columns, XLA's sums read a block where it lies, and its products copy it first."""
+    if x.shape[1] > _FEW_COLUMNS:
+        return jnp.matmul(matrix, x, precision="highest")
+    return jnp.stack([jnp.sum(matrix * column, 1) for column in x.T], 1)
+
+
 def apply(blocks: Blocks, b: jax.Array) -> jax.Array:
     """About `inverse(a) @ b`. It is linear, so JAX can transpose it."""
     count, size, width = blocks.columns.shape
@@ -92,8 +100,8 @@ def apply(blocks: Blocks, b: jax.Array) -> jax.Array:
         x: jax.Array, k: jax.Array, column: jax.Array, inverse: jax.Array, rows: Any
     ) -> Any:
         own = lax.dynamic_slice_in_dim(x, k * width, width)
-        solved = jnp.matmul(inverse, own, precision="highest")
-        x -= jnp.where(rows, jnp.matmul(column, solved, precision="highest"), 0)
+        solved = _times(inverse, own)
+        x -= jnp.where(rows, _times(column, solved), 0)
         return lax.dynamic_update_slice_in_dim(x, solved, k * width, 0), None
 
     def down(x: jax.Array, step: Any) -> Any:

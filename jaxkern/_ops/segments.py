@@ -170,8 +170,8 @@ def _definition(
     return (totals, counts) if gives_counts else totals.astype(data.dtype)
 
 
-# XLA's scatter of so few ends before our launches do, even if they all go to one segment.
-_FEW_ROWS, _FEW_ELEMENTS = 2**15, 2**23
+# XLA's scatter of so few ends before our launches do, unless most go to one segment.
+_FEW_ROWS, _FEW_ELEMENTS = 2**16, 2**23
 
 
 class _Segments(Handlers):
