@@ -4,6 +4,7 @@ Prints the time and the peak memory at one batch size, and the largest batch tha
 """
 
 import argparse
+import bisect
 import dataclasses
 import functools
 import time
@@ -64,22 +65,22 @@ class Step:
         updates, moments = OPTIMIZER.update(gradients, state[1], state[0])
         return (optax.apply_updates(state[0], updates), moments), loss
 
-    def compile(self, batch: int) -> Any:
+    def compile(self, batch: int, **options: Any) -> Any:
         types = jax.eval_shape(self.initial_state), jax.ShapeDtypeStruct((batch, self.length), "i")
         with jk.implementation(self.choice):
-            return jax.jit(self.update, donate_argnums=0).lower(*types).compile()
+            return jax.jit(self.update, donate_argnums=0).lower(*types).compile(options or None)
 
-    def run(self, compiled: Any, batch: int) -> tuple[float, float]:
+    def run(self, compiled: Any, batch: int, steps: int = TIMED_STEPS) -> tuple[float, float]:
         """The seconds of a step, and the first one's loss."""
         tokens = jax.random.randint(
             jax.random.key(1), (batch, self.length), 0, self.config.vocabulary
         )
         state, first = jax.block_until_ready(compiled(jax.jit(self.initial_state)(), tokens))
         start = time.perf_counter()
-        for _ in range(TIMED_STEPS):
-            state, loss = compiled(state, tokens)
-        loss.block_until_ready()
-        return (time.perf_counter() - start) / TIMED_STEPS, float(first)
+        for _ in range(steps):
+            state, _ = compiled(state, tokens)
+        jax.block_until_ready(state)
+        return (time.perf_counter() - start) / max(steps, 1), float(first)
 
 
 def peak_bytes(compiled: Any) -> int:
@@ -88,12 +89,12 @@ def peak_bytes(compiled: Any) -> int:
 
 
 def largest_batch(step: Step, batch: int, compiled: Any, limit: int) -> int:
-    """Guesses from the memory of a smaller batch, then runs its way down and up from there."""
+    """Guesses from the memory of a smaller batch, brackets the answer, and bisects."""
 
     @functools.cache
     def fits(size: int) -> bool:
         try:
-            step.run(step.compile(size), size)
+            step.run(step.compile(size, xla_gpu_autotune_level=0), size, 0)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -102,11 +103,12 @@ def largest_batch(step: Step, batch: int, compiled: Any, limit: int) -> int:
 
     memory = compiled.memory_analysis()
     size = max(batch * (limit - memory.argument_size_in_bytes) // memory.temp_size_in_bytes, batch)
-    while not fits(size):
-        size -= 1
-    while fits(size + 1):
-        size += 1
-    return size
+    low, high, stride = size, size + 1, 1
+    while not fits(low):
+        low, high, stride = max(low - stride, batch), low, 2 * stride
+    while fits(high):
+        low, high, stride = high, high + stride, 2 * stride
+    return low + bisect.bisect(range(low + 1, high), False, key=lambda size: not fits(size))
 
 
 def main(argv: Sequence[str] | None = None) -> list[float]:

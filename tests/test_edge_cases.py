@@ -38,7 +38,9 @@ def test_dtype(entry, dtype):
     assert [g.dtype for g in gradients] == [x.dtype for x in args if x.dtype != jnp.int32]
 
 
-@each_main_op
+@pytest.mark.parametrize(
+    "entry", [e for e in MAIN_OPS if len(e.batched) < len(e.arguments())], ids=lambda e: e.name
+)
 @pytest.mark.parametrize(
     ("dtype", "parameter_dtype"),
     [("bfloat16", "float32"), ("float16", "bfloat16"), ("float32", "float16")],
@@ -52,8 +54,10 @@ def test_parameters_of_another_dtype(entry, dtype, parameter_dtype):
 
 
 @each_core("ragged")
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_sizes_off_the_tile(entry, core, dtype):
+@pytest.mark.parametrize("turn", range(1 + ON_GPU))
+def test_sizes_off_the_tile(entry, core, turn):
+    """Only on a GPU does the dtype change the layout, so a CPU takes one for each size."""
+    dtype = ("bfloat16", "float32")[(entry.ragged.index(core) + turn) % 2]
     args = entry.arguments((5,), core, dtype)
     actual, expected = run_kernels(entry, *args), expected_passes(entry, *args)
     if core == 1:  # Derivatives in x cancel to almost 0, so their error is measured against 1.
@@ -111,7 +115,8 @@ def test_operands_that_start_one_element_into_a_buffer(entry):
         return three_passes(entry.op)(*operands)
 
     actual = jax.jit(from_buffers)(*(jnp.pad(x.ravel(), (1, 0)) for x in args))
-    assert_close(actual, run_kernels(entry, *args), 0)
+    # Unaligned rows are added up in another order, which may move the last bit.
+    assert_close(actual, run_kernels(entry, *args), 2**-7 * ON_GPU)
 
 
 @each_op
@@ -134,7 +139,7 @@ def test_a_poisoned_item_spoils_no_other(entry):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_error_is_within_three_times_that_of_plain_jax(entry, dtype):
     """Values far from 0, and parameter gradients that sum over many items."""
-    first, *rest = entry.arguments(entry.items_for(2**18), entry.large, dtype)
+    first, *rest = entry.arguments(entry.items_for(2**18 if ON_GPU else 2**16), entry.large, dtype)
     args = entry.stress(first), *rest
     expected = jax.tree.leaves(expected_passes(entry, *args))
 

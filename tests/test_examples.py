@@ -10,6 +10,7 @@ import numpy as np
 import poisson
 import price_option
 import pytest
+import save_memory
 from PIL import Image
 
 
@@ -74,6 +75,11 @@ def test_the_option_agrees_with_black_and_scholes():
 def test_poisson():
     error, slope = poisson.main()
     assert error < 5e-3 and slope == pytest.approx(1, abs=0.02)
+
+
+def test_each_way_to_save_memory_takes_the_same_step():
+    first, *others = save_memory.main()
+    assert first > 0 and others == pytest.approx([first] * 3, rel=1e-2)
 
 
 def test_a_torch_model_gets_the_gradient_and_no_copy():

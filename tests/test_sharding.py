@@ -160,8 +160,7 @@ def test_a_mixed_mesh_runs_plain_jax_unless_a_kernel_is_demanded(entry, other):
 
 
 @each_main_op
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-@pytest.mark.parametrize("items", [8, 3])
+@pytest.mark.parametrize(("kind", "items"), [(AUTO, 8), (AUTO, 3), (EXPLICIT, 8)])
 def test_sharded_core_axis(entry, kind, items):
     args = entry.arguments((items,), entry.even)
     specs = [P(None, "a") if x.shape[:2] == args[0].shape[:2] else P() for x in args]

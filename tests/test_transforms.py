@@ -7,7 +7,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import compiled_text, kernel_calls, three_passes
+from helpers import ON_GPU, compiled_text, kernel_calls, three_passes
 from table import MAIN_OPS, each_main_op, each_op
 
 import jaxkern as jk
@@ -40,7 +40,13 @@ def test_transform(entry, transform):
 def test_the_plain_definition(entry):
     args = entry.arguments()
     with jk.implementation("reference"):
-        jk.testing.check(entry.op, *args, reference=entry.reference, transforms=["jit", "hessian"])
+        jk.testing.check(
+            entry.op,
+            *args,
+            reference=entry.reference,
+            transforms=["jit", "hessian"],
+            deterministic=not ON_GPU,
+        )
         assert "custom_call" not in jax.jit(three_passes(entry.op)).lower(*args).as_text()
 
 

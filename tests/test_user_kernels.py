@@ -286,3 +286,12 @@ def test_inspect():
     assert (found.shared_bytes, found.spill_bytes) == (4 * 64, 0)
     assert 4 < found.registers < 64
     assert re.search(r"\.entry jaxkern_histogram\b", found.ptx)
+
+
+def test_an_unused_template_may_name_a_function_that_needs_a_gpu():
+    module = jk.Module("""
+    __device__ int lane() { int i; asm("mov.u32 %0, %%laneid;" : "=r"(i)); return i; }
+    template <class T> struct Unused { __device__ T get() { return lane(); } };
+    __global__ void twice(const float* x, float* y) { *y = 2 * *x; }
+    """)
+    assert module.kernel("twice", "x(1) -> y(1)", grid=1, block=1)(jnp.ones(1)) == 2

@@ -38,16 +38,12 @@ AttentionTangent<T> read_tangent(const Call& call) {
   if (n % k || d % kPackSize<T> || d > 128 || std::max(t, s) > kLongest || !(p.scale > 0)) {
     throw std::invalid_argument("there is no kernel for these heads, lengths or scale");
   }
-  if (!are_pack_aligned(p.query.data, p.key.data, p.value.data, p.out.data, p.d_query.data,
-                        p.d_key.data, p.d_value.data, p.d_out.data)) {
-    throw std::invalid_argument("an array is not aligned to 16 bytes");
-  }
   return p;
 }
 
-template <int kPanels, class T>
+template <int kPanels, bool kAligned = true, class T>
 void launch_tangent(const AttentionTangent<T>& p, cudaStream_t stream) {
-  const auto kernel = attention_tangent_kernel<T, kPanels>;
+  const auto kernel = attention_tangent_kernel<T, kPanels, kAligned>;
   cudaFuncAttributes loaded;  // The tile depends on which of its builds the driver chose.
   check_cuda(cudaFuncGetAttributes(&loaded, kernel));
   const unsigned threads = loaded.maxThreadsPerBlock, tile = threads / kThreadsPerQuery;
@@ -58,6 +54,10 @@ void launch_tangent(const AttentionTangent<T>& p, cudaStream_t stream) {
 void tangent(const Call& call, cudaStream_t stream) {
   dispatch<Float16, BFloat16>(call.dtype("query"), [&]<class T>() {
     const AttentionTangent<T> p = read_tangent<T>(call);
+    if (!are_pack_aligned(p.query.data, p.key.data, p.value.data, p.out.data, p.d_query.data,
+                          p.d_key.data, p.d_value.data, p.d_out.data)) {
+      return launch_tangent<2, false>(p, stream);
+    }
     p.width <= 64 ? launch_tangent<1>(p, stream) : launch_tangent<2>(p, stream);
   });
 }

@@ -24,7 +24,8 @@ constexpr int kAttentionMatrices = 6;
 // Their keys fit in L2 together. Within them, the tiles that see the most keys start first.
 constexpr int kHeadsTogether = 8;
 
-template <class T, int kPanels>
+// Unless kAligned, arrays may start at any element, and move one element at a time.
+template <class T, int kPanels, bool kAligned = true>
 __global__ void __launch_bounds__(kAttentionThreads, 1)
     attention_tangent_kernel(const __grid_constant__ AttentionTangent<T> p) {
   constexpr int kTile = kAttentionTile;
@@ -60,8 +61,9 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     const T* const rows = (from ? from[at] : p.query.data) + first * stride + own * p.width;
 #pragma unroll
     for (int i = 0; i < kPanels; ++i) {
-      to[i].template request<kAttentionThreads>(rows + 64 * i, stride, from ? count - first : 0,
-                                                p.width - 64 * i);
+      const int present = from ? count - first : 0, columns = p.width - 64 * i;
+      kAligned ? to[i].template request<kAttentionThreads>(rows + 64 * i, stride, present, columns)
+               : to[i].template fill<kAttentionThreads>(rows + 64 * i, stride, present, columns);
     }
   };
   const int key_head = head / (p.heads / p.key_heads);
@@ -188,7 +190,10 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
     Pack<T, 2> outs[total.kCount / 2];
 #pragma unroll
     for (int i = 0; i < total.kCount; i += 2) {
-      if (Scores::offset(i) < p.width) outs[i / 2] = load<2>(p.out[at] + row + Scores::offset(i));
+      if (Scores::offset(i) >= p.width) continue;
+      const T* const from = p.out[at] + row + Scores::offset(i);
+      outs[i / 2] =
+          kAligned ? load<2>(from) : Pack<T, 2>{from[0].bits | uint32_t{from[1].bits} << 16};
     }
 #pragma unroll
     for (int i = 0; i < total.kCount; i += 2) {
@@ -196,7 +201,8 @@ __global__ void __launch_bounds__(kAttentionThreads, 1)
       auto pair = outs[i / 2].values();
       for (int j = 0; j < 2; ++j)
         pair[j] = sees_keys ? (total.at(half, i + j) - slope * pair[j]) * inverse : 0;
-      store(p.d_out[at] + row + Scores::offset(i), pair);
+      T* const to = p.d_out[at] + row + Scores::offset(i);
+      kAligned ? store(to, pair) : void((to[0] = narrow<T>(pair[0]), to[1] = narrow<T>(pair[1])));
     }
   }
 }

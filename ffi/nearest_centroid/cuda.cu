@@ -9,7 +9,6 @@ namespace {
 
 template <class T, int kWidth>
 void launch_narrow(const NearestNarrow<T, kWidth>& p, cudaStream_t stream) {
-  if (!are_pack_aligned(p.centroids.data)) throw std::invalid_argument("centroids is not aligned");
   constexpr int kFewer = kWidth * 3 / 4;
   const int64_t blocks = ceil_div(p.points, kNarrowThreads * kNarrowPoints<kWidth>);
   launch(p.width <= kFewer ? nearest_narrow_kernel<T, kWidth, kFewer>
@@ -19,8 +18,8 @@ void launch_narrow(const NearestNarrow<T, kWidth>& p, cudaStream_t stream) {
 
 template <class T>
 void launch_wide(const NearestWide<T>& p, cudaStream_t stream) {
-  if (!are_pack_aligned(p.centroids.data, p.bias.data, p.centre.data)) {
-    throw std::invalid_argument("centroids, bias or centre is not aligned");
+  if (!are_pack_aligned(p.bias.data, p.centre.data)) {
+    throw std::invalid_argument("bias or centre is not aligned");
   }
   // One block's search runs beside another's products, so two must fit.
   const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) / 2 / sizeof(Chunk<T>);
@@ -28,7 +27,9 @@ void launch_wide(const NearestWide<T>& p, cudaStream_t stream) {
   const int64_t blocks = ceil_div(p.points, kPointTile);
   launch(nearest_wide_kernel<T>,
          {p.batch.size() * blocks, kWideThreads, (kStages + point_slots) * sizeof(Chunk<T>)},
-         stream, p, blocks, point_slots, p.width % kPackSize<T> == 0 && are_pack_aligned(p.x.data));
+         stream, p, blocks, point_slots,
+         {p.width % kPackSize<T> == 0 && are_pack_aligned(p.x.data),
+          are_pack_aligned(p.centroids.data)});
 }
 
 void handle(const Call& call, cudaStream_t stream) {

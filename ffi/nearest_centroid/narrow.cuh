@@ -58,9 +58,10 @@ __global__ void __launch_bounds__(kNarrowThreads)
   for (int base = 0; base < p.count; base += kChunk) {
     const int count = min(kChunk, p.count - base);
     __syncthreads();
-    for (int j = threadIdx.x; j < count; j += kNarrowThreads) {
-      runs[j / kCentroidRun][j % kCentroidRun] =
-          load<kWidth>(p.centroids[at] + int64_t{base + j} * kWidth);
+    for (int i = threadIdx.x; i < count * kWidth; i += kNarrowThreads) {
+      const int j = i / kWidth;
+      runs[j / kCentroidRun][j % kCentroidRun].words[i % kWidth] =
+          p.centroids[at][int64_t{base} * kWidth + i];
     }
     __syncthreads();
     int best_runs[kPoints];

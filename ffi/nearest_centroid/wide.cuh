@@ -16,12 +16,16 @@ template <class T>
 using Chunk = Panel<T, kCentroidTile>;
 static_assert(kChunkBytes == kPanelPacks * kPackBytes);
 
+struct Alignment {
+  bool points, centroids;
+};
+
 // Shared memory has kStages chunks of centroids, then `point_slots` of points. If those are all of
 // the points' chunks they are read once, and otherwise again for each tile of centroids.
 template <class T>
 __global__ void __launch_bounds__(kWideThreads, 2)
     nearest_wide_kernel(const __grid_constant__ NearestWide<T> p, unsigned blocks, int point_slots,
-                        bool is_aligned) {
+                        Alignment aligned) {
   using Scores = Product<kCentroidTile>;
   constexpr int kColumns = Chunk<T>::kColumns;
   extern __shared__ __align__(1024) char panel_memory[];
@@ -40,17 +44,20 @@ __global__ void __launch_bounds__(kWideThreads, 2)
   const auto points_of = [&](Step step) {
     return chunks + kStages + (points_stay ? step.chunk : step.stage);
   };
+  const auto bring = [](Chunk<T>& to, const T* from, int64_t stride, int rows, int columns,
+                        bool is_aligned) {
+    is_aligned ? to.template request<kWideThreads>(from, stride, rows, columns)
+               : to.template fill<kWideThreads>(from, stride, rows, columns);
+  };
   const auto request_ahead = [&] {
     const int64_t padded = int64_t{p.chunks} * kColumns;
     const int column = ahead.chunk * kColumns;
     if (ahead.tile < p.count) {
-      chunks[ahead.stage].template request<kWideThreads>(
-          p.centroids[at] + ahead.tile * padded + column, padded, kCentroidTile, kColumns);
+      bring(chunks[ahead.stage], p.centroids[at] + ahead.tile * padded + column, padded,
+            kCentroidTile, kColumns, aligned.centroids);
       if (ahead.tile == 0 || !points_stay) {
-        const T* const from = p.x[at] + int64_t{first} * p.width + column;
-        const int rows = p.points - first, columns = p.width - column;
-        is_aligned ? points_of(ahead)->template request<kWideThreads>(from, p.width, rows, columns)
-                   : points_of(ahead)->template fill<kWideThreads>(from, p.width, rows, columns);
+        bring(*points_of(ahead), p.x[at] + int64_t{first} * p.width + column, p.width,
+              p.points - first, p.width - column, aligned.points);
       }
     }
     commit_copies();

@@ -58,16 +58,15 @@ class Emulator(Compiler):
         return self.command, status.st_size, status.st_mtime, platform.platform(), _FLAGS
 
     def rewrite(self, file: File, program: Program) -> str:
-        text, used = file.text, _needed(program)
+        text, (emptied, named) = file.text, _left_out(program)
         # Another kernel in the file may need a GPU. That must not keep this one from running.
-        # It stays declared, since an unused template may name it.
         for other in reversed(file.declarations):
-            if other.name and other.code.endswith("}") and other not in used:
-                is_function = other.parameters is not None
-                if is_function and _gpu_only(program.source.code_of(other.name)):
-                    start, end = other.start + other.body_offset, other.start + len(other.code)
-                    lines = "\n" * text.count("\n", start, end)
-                    text = f"{text[:start]}{{ __builtin_trap();{lines}}}{text[end:]}"
+            if other in emptied:
+                # It stays declared only if what is left names it, since its types may need a GPU.
+                start = other.start + other.body_offset * (other.name in named)
+                end = other.start + len(other.code)
+                body = "{ __builtin_trap(); }" * (other.name in named)
+                text = text[:start] + body + "\n" * text.count("\n", start, end) + text[end:]
         return replace_includes(_with_shared_memory(text), _stand_in)
 
     def epilogue(self, program: Program) -> str:
@@ -115,6 +114,19 @@ def for_this_machine() -> Emulator:
 
 
 @functools.lru_cache(maxsize=1)  # Each of a program's files asks.
+def _left_out(program: Program) -> tuple[set[outline.Declaration], set[str]]:
+    """The unused functions that need a GPU, and the names in all other declarations."""
+    source, used = program.source, _needed(program)
+    emptied = {
+        d
+        for d in source.declarations
+        if d.name and d.parameters is not None and d.code.endswith("}") and d not in used
+        if _gpu_only(source.code_of(d.name))
+    }
+    rest = " ".join(d.code for d in source.declarations if d not in emptied)
+    return emptied, set(outline.IDENTIFIER.findall(rest))
+
+
 def _needed(program: Program) -> set[outline.Declaration]:
     """What the kernel uses, and what the methods of plain classes do, which are always compiled."""
     every = program.source.declarations

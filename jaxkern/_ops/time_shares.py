@@ -63,6 +63,9 @@ class AlongTime(Handlers):
         super().__init__(merged)
         self._of_share = of_share
 
+    def divided(self, call: Call) -> frozenset[str]:
+        return super().divided(call) - {"t"}
+
     def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
         whole, sizes = super().runner(call, platform, avals), call.sizes(avals)
 

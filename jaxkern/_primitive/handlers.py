@@ -46,6 +46,10 @@ class Handlers(Kernels):
     def runner(self, call: Call, platform: str, avals: Sequence[Any]) -> OnDevice:
         return partial(self._run, call, platform)
 
+    def divided(self, call: Call) -> frozenset[str]:
+        """The sizes of which a handler may get only a share."""
+        return call.op.signature.splittable
+
     def invoke(
         self,
         call: Call,
@@ -93,7 +97,7 @@ class Handlers(Kernels):
             slot = result.slot
             shape = (counts["groups"], *group_shape(slot))
             # What may still be summed over groups or devices is not rounded yet.
-            is_partial = slot.shared or not call.op.signature.splittable <= set(slot.core)
+            is_partial = slot.shared or not self.divided(call) <= set(slot.core)
             return jax.ShapeDtypeStruct(shape, wide(dtype) if is_partial else result.dtype)
 
         def restore(slot: Slot, x: jax.Array) -> jax.Array:

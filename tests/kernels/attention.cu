@@ -16,23 +16,24 @@ __global__ void tangent(const uint16_t* queries, const uint16_t* keys, const int
   const auto* const q = reinterpret_cast<const BFloat16*>(queries);
   const auto* const kv = reinterpret_cast<const BFloat16*>(keys);
   const int rows = t * n * d, columns = s * k * d;
-  attention_tangent_kernel<BFloat16, PANELS>({.batch = {1, 1},
-                                              .queries = t,
-                                              .keys = s,
-                                              .heads = n,
-                                              .key_heads = k,
-                                              .width = d,
-                                              .left = left,
-                                              .right = right,
-                                              .scale = 1 / sqrtf(d),
-                                              .query = {q},
-                                              .key = {kv},
-                                              .value = {kv + columns},
-                                              .out = {q + 2 * rows},
-                                              .d_query = {q + rows},
-                                              .d_key = {kv + 2 * columns},
-                                              .d_value = {kv + 3 * columns},
-                                              .query_length = {lengths},
-                                              .key_length = {lengths + 1},
-                                              .d_out = {reinterpret_cast<BFloat16*>(d_out)}});
+  attention_tangent_kernel<BFloat16, PANELS, PANELS == 1>(
+      {.batch = {1, 1},
+       .queries = t,
+       .keys = s,
+       .heads = n,
+       .key_heads = k,
+       .width = d,
+       .left = left,
+       .right = right,
+       .scale = 1 / sqrtf(d),
+       .query = {q},
+       .key = {kv},
+       .value = {kv + columns},
+       .out = {q + 2 * rows},
+       .d_query = {q + rows},
+       .d_key = {kv + 2 * columns},
+       .d_value = {kv + 3 * columns},
+       .query_length = {lengths},
+       .key_length = {lengths + 1},
+       .d_out = {reinterpret_cast<BFloat16*>(d_out)}});
 }

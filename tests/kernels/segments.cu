@@ -43,7 +43,7 @@ __global__ void nearest(const float* x, const float* centroids, const float* bia
                         int slots) {
   nearest_wide_kernel<float>(
       {{1, 1}, n, d, k, padded / 32, {x}, {centroids}, {bias}, {centre}, {labels}}, gridDim.x,
-      slots, d % 4 == 0);
+      slots, {d % 4 == 0, d % 4 == 0});
 }
 
 __global__ void nearest_narrow(const float* x, const float* centroids, int* labels, int n, int d,
