@@ -107,16 +107,25 @@ def test_more_groups_than_a_grid_axis_holds(entry):
 
 
 @each_main_op
-def test_operands_that_start_one_element_into_a_buffer(entry):
+def test_arrays_that_start_one_element_into_a_buffer(entry):
     args = entry.arguments((4,), entry.large, jnp.bfloat16)
 
-    def from_buffers(*buffers):
-        operands = [b[1:].reshape(x.shape) for b, x in zip(buffers, args, strict=True)]
-        return three_passes(entry.op)(*operands)
+    expected = run_kernels(entry, *args)
 
-    actual = jax.jit(from_buffers)(*(jnp.pad(x.ravel(), (1, 0)) for x in args))
+    def shifted(tree):
+        return jax.tree.map(lambda x: jnp.pad(x.ravel(), (1, 0)), tree)
+
+    def write(buffer, y):
+        return jax.lax.dynamic_update_slice(buffer, y.ravel(), [1])
+
+    def between_buffers(sources, targets):
+        operands = [b[1:].reshape(x.shape) for b, x in zip(sources, args, strict=True)]
+        return jax.tree.map(write, targets, three_passes(entry.op)(*operands))
+
+    targets = jax.tree.map(jnp.zeros_like, shifted(expected))
+    actual = jax.jit(between_buffers, donate_argnums=1)(shifted(args), targets)
     # Unaligned rows are added up in another order, which may move the last bit.
-    assert_close(actual, run_kernels(entry, *args), 2**-7 * ON_GPU)
+    assert_close(actual, shifted(expected), 2**-7 * ON_GPU)
 
 
 @each_op

@@ -26,6 +26,10 @@ __global__ void relax(const T* x, const T* b, T* y, int n) {
 __global__ void gather(const float* x, float* y, int n) {
   if (threadIdx.x < n) atomicAdd(y + threadIdx.x / 2, 0.25f * x[threadIdx.x] + 1);
 }
+__global__ void blend(const float* x, const float* b, float* y) {
+  const float2 v = ((const float2*)x)[threadIdx.x], w = ((const float2*)b)[threadIdx.x];
+  ((float2*)y)[threadIdx.x] = {v.y / 2 + w.x, v.x / 2 + w.y};
+}
 """)
 
 
@@ -41,6 +45,7 @@ relax = module.kernel(
     reference=plain_relax,
 )
 gather = module.kernel("gather", "x(n) -> y(n)", grid=1, block=64, zeroed=("y",))
+blend = module.kernel("blend", "x(38), b(38) -> y(38)", grid=1, block=19)
 damped = jk.elementwise("template <class T> __device__ T f(T x, T a) { return a * cos(x); }", "f")
 
 
@@ -74,6 +79,7 @@ STEPS = {
         lambda b: b,
     ),
     "a zeroed output": (lambda x, b: gather(x), lambda b: b),
+    "vectors from a slice": (lambda x, b: blend(x, b[1:39]), lambda b: b[:38]),
     "leaves that swap": (lambda s, b: (relax(s[1], b), s[0], b), lambda b: (b, -b, 0 * b)),
     "a fused function": (
         jk.fuse(lambda s, b: {"x": jnp.tanh(s["x"] @ b / 99 * b + 1)}),

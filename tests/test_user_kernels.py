@@ -167,6 +167,18 @@ def test_three_batch_axes_that_each_broadcast():
     assert_close(saxpy(a, x, y), a[..., None] * x + y, 1e-6)
 
 
+def test_a_kernel_that_moves_vectors_reads_and_writes_slices():
+    negate = CASES["float4"].kernel
+
+    @jax.jit
+    def on_slices(x):
+        rows = jax.lax.map(negate, x.reshape(-1, 63))
+        return negate(x[1:]), x.at[3:66].set(negate(x[:63])), rows.ravel()
+
+    x = np.arange(4 * 63, dtype=np.float32)
+    assert_close(on_slices(x), (-x[1:], np.r_[x[:3], -x[:63], x[66:]], -x), 0)
+
+
 def test_an_unmapped_operand_is_not_copied():
     hlo = compiled_text(jax.vmap(multiply_add, (None, 0)), np.ones(50, "f"), np.ones(7, "f"))
     assert "operand_layout_constraints={f32[1,50]" in hlo

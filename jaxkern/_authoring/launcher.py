@@ -106,7 +106,9 @@ class Launcher:
         sources = [buffer for buffer in buffers if not buffer.is_result]
         results = [buffer for buffer in buffers if buffer.is_result]
         values = given | {b.slot.name: initial(b.slot) for b in sources if b.slot.name not in given}
-        arrays = [(b.slot.name, self._padded(b, values[b.slot.name])) for b in sources]
+        arrays = [
+            (b.slot.name, self._own_buffer(self._padded(b, values[b.slot.name]))) for b in sources
+        ]
         outputs = [slot.name for slot in declaration.outputs]
         flat = self.compile(constants, batches)[0](
             "jaxkern_kernel_fwd",
@@ -121,18 +123,25 @@ class Launcher:
         )
         items = map(instance.type_of, declaration.outputs)
         return [
-            x[..., : item.size].reshape(batch + item.shape)
+            self._own_buffer(x)[..., : item.size].reshape(batch + item.shape)
             for x, item in zip(flat, items, strict=True)
         ]
+
+    @property
+    def _needs_alignment(self) -> bool:
+        return bool(_MOVES_VECTORS.search(self.instance.declaration.code))
+
+    def _own_buffer(self, x: jax.Array) -> jax.Array:
+        """XLA would otherwise hand the kernel a slice of a larger array, at any offset."""
+        return jax.lax.optimization_barrier(x) if self._needs_alignment else x
 
     def _buffers(self, batches: Sequence[Shape]) -> list[entry.Buffer]:
         """The inputs that stay intact, the outputs' initial values, and the outputs."""
         declaration, whole = self.instance.declaration, jnp.broadcast_shapes(*batches)
-        is_aligned = _MOVES_VECTORS.search(declaration.code)
 
         def buffer(slot: Slot, batch: Shape, is_result: bool = False) -> entry.Buffer:
             pitch = math.prod(slot.core_shape(dict(self.instance.sizes)))
-            if is_aligned and slot.core and math.prod(batch) > 1:
+            if self._needs_alignment and slot.core and math.prod(batch) > 1:
                 element_bytes = self.instance.dtype_of(slot).itemsize * self.instance.parts_of(slot)
                 pitch += -pitch % max(_ALIGNMENT // element_bytes, 1)
             return entry.Buffer(slot, batch, pitch, is_result)

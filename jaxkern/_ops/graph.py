@@ -78,5 +78,5 @@ def _lay_out(senders: jax.Array, receivers: jax.Array, nodes: int) -> tuple[Any,
     receivers, given_order = sort(receivers)
     senders = senders[given_order]
     back_senders, back_order = sort(senders)
-    degrees = jax.ops.segment_sum(jnp.ones_like(receivers), receivers, nodes)
+    degrees = jnp.diff(jnp.searchsorted(receivers, lax.iota(jnp.int32, nodes + 1)))
     return senders, receivers, given_order, degrees, back_senders, receivers[back_order], back_order

@@ -72,6 +72,8 @@ class _Trace:
             return found if eqn.primitive.multiple_results else [found]
         if name == "jit":
             return self.follow(eqn.params["jaxpr"], operands)
+        if name == "optimization_barrier":
+            return operands
         if name in _VIEWS and _moves_nothing(eqn):
             return operands[:1]
         is_kernel = eqn.primitive is rules.PRIMITIVES["fwd"]
