@@ -25,9 +25,14 @@ def test_docstring(thing):
     assert attempted and not failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/own-cuda.md"])
+PAGES = [
+    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks
     with jk.implementation("auto"):
         exec("\n".join(blocks), {})
