@@ -43,6 +43,22 @@ def test_a_gpu_leaves_small_norms_to_xla(monkeypatch):
             assert ("custom_call" in text) == has_kernel
 
 
+@pytest.mark.parametrize(
+    ("platform", "rows", "segments"), [("cuda", 2**16 - 1, 64), ("cpu", 2**20, 2**18)]
+)
+def test_xla_keeps_the_segment_sums_that_it_wins(monkeypatch, platform, rows, segments):
+    monkeypatch.setitem(_native.TARGETS, ("cuda", "jaxkern_segment_sum_fwd"), lambda sizes: 0)
+
+    def has_kernel(rows, **options):
+        types = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (np.float32, np.int32)]
+        text = lowered_for(platform, lambda *a: jk.segment_sum(*a, segments, **options), *types)
+        return "jaxkern_segment_sum" in text
+
+    with jk.implementation("auto"):
+        assert not has_kernel(rows)
+        assert has_kernel(16 * rows) and has_kernel(rows, deterministic=True)
+
+
 def test_a_pullback_keeps_the_choice_that_it_was_made_under():
     _, pull = jax.vjp(jk.rms_norm, jnp.asarray(x))
     with jk.implementation("reference"):

@@ -15,7 +15,7 @@ from jax import lax
 from jaxkern._primitive import wide
 from jaxkern._primitive.sharding import inferring
 
-_MOST_SCORES = 2**24  # Of one sequence's block.
+_MOST_SCORES, _MOST_ON_A_CPU = 2**24, 2**20  # Of one sequence's block. A CPU's stays in its cache.
 _FEWEST_QUERIES, _MOST_QUERIES = 128, 1024  # Each block reads all of its keys again.
 _BANDS = 4  # Runs of blocks that are compiled apart, each for the keys that it can see.
 
@@ -42,7 +42,8 @@ def _in_blocks(arrays: dict[str, jax.Array], *, left: float, right: float, **opt
         side if abs(side) < 2**30 else math.copysign(math.inf, side) for side in (left, right)
     )
     reach = min(keys, max(left + right + 1, 1))
-    each = _MOST_SCORES // max(heads * reach, 1) if reach == keys else reach
+    scores = _MOST_ON_A_CPU if jax.default_backend() == "cpu" else _MOST_SCORES
+    each = scores // max(heads * reach, 1) if reach == keys else reach
     each = min(max(1 << int(each).bit_length() - 1 if each else 1, _FEWEST_QUERIES), _MOST_QUERIES)
     if queries <= each or keys == 0:
         return _block(arrays, 0, 0, left=left, right=right, **options)

@@ -172,6 +172,8 @@ def _definition(
 
 # XLA's scatter of so few ends before our launches do, unless most go to one segment.
 _FEW_ROWS, _FEW_ELEMENTS = 2**16, 2**23
+# A CPU's threads cannot share narrow rows with so many totals, and ours take twice the cache.
+_NARROW_ROW, _MANY_TOTALS, _ROWS_FOR_A_TABLE = 16, 2**15, 64
 
 
 class _Segments(Handlers):
@@ -181,12 +183,17 @@ class _Segments(Handlers):
 
     def obstacle(self, call: Call, platform: str, avals: Sequence[Any]) -> str | None:
         may_vary = not (call.needs_kernel or any(value for _, value in call.options))
-        shape = call.inputs[0].core_shape(call.sizes(avals))
+        sizes = call.sizes(avals)
+        shape = call.inputs[0].core_shape(sizes)
         is_small = (
             shape[0] < _FEW_ROWS and math.prod(call.batch_shape(avals) + shape) < _FEW_ELEMENTS
         )
         if platform == "cuda" and may_vary and is_small:
             return f"XLA is faster under {_FEW_ROWS} rows"
+        width, k = math.prod(shape[1:]), sizes["k"]
+        is_sparse = k * width >= _MANY_TOTALS and shape[0] < _ROWS_FOR_A_TABLE * k
+        if platform == "cpu" and may_vary and is_sparse and width < _NARROW_ROW:
+            return "XLA is faster on a CPU for narrow rows and so many segments"
         return super().obstacle(call, platform, avals)
 
     def invoke(
