@@ -360,6 +360,8 @@ def _graph_op(reduce, is_weighted=True):
     def op(features, weights=None):
         with (
             jax.ensure_compile_time_eval(),
+            # The layout is XLA's code alone, in which initcheck finds reads that it cannot explain.
+            jax.default_device(jax.devices("cpu")[0]),
             jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
         ):
             nodes = features.shape[-2]

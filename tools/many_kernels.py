@@ -1,6 +1,7 @@
 """Runs 1,000 different user kernels, and fails if memory still grows once the caches are full."""
 
 import gc
+import statistics
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 import jaxkern as jk
 
-COUNT, SETTLED = 1000, 700
+COUNT, SETTLED, WINDOW = 1000, 700, 100
 MOST_BYTES_A_KERNEL = 20_000  # Less than the smallest kernel would hold.
 
 
@@ -25,10 +26,12 @@ def main() -> None:
         add = jk.elementwise(f"__device__ float f(float x) {{ return x + {i}; }}", "f")
         if add(x)[0] != 1 + i:
             sys.exit(f"kernel {i} gave {add(x)[0]}")
-        if i % 100 == 0:
+        if i % WINDOW == 0:
             resident[i] = resident_bytes()
             print(f"{i:5} kernels: {resident[i] / 2**20:.0f} MiB", flush=True)
-    if resident[COUNT] - resident[SETTLED] > MOST_BYTES_A_KERNEL * (COUNT - SETTLED):
+    # A leak shows in every window, and an allocator that takes a new arena in only one.
+    growths = (resident[i + WINDOW] - resident[i] for i in range(SETTLED, COUNT, WINDOW))
+    if statistics.median(growths) > MOST_BYTES_A_KERNEL * WINDOW:
         sys.exit("memory still grows")
 
 
