@@ -50,6 +50,35 @@ def test_a_random_program(seed):
         assert_close(found, jax.jit(passes(one_by_one))(*args), 1e-3)
 
 
+NEWER_MATH = {
+    "sinpi": lambda x: np.sin(np.pi * x),
+    "cospi": lambda x: np.cos(np.pi * x),
+    "tanpi": lambda x: np.tan(np.pi * x),
+    "asinpi": lambda x: np.arcsin(x) / np.pi,
+    "acospi": lambda x: np.arccos(x) / np.pi,
+    "atanpi": lambda x: np.arctan(x) / np.pi,
+    "atan2pi": lambda x: np.arctan2(x, 2 - x) / np.pi,
+    "exp2m1": lambda x: 2**x - 1,
+    "log2p1": lambda x: np.log2(1 + x),
+    "polynomial": lambda x: 1 + 5 * x + 2 * x**3,
+}
+
+
+@pytest.mark.skipif(not all(hasattr(lax, name) for name in NEWER_MATH), reason="needs a newer jax")
+def test_the_math_functions_of_newer_jax():
+    def every(x):
+        more = {"atan2pi": [2 - x], "polynomial": [[1.0, 5.0, 0.0, 2.0]]}
+        return {name: getattr(lax, name)(x, *more.get(name, [])) for name in NEWER_MATH}
+
+    x = np.linspace(-0.9, 0.9, 7)
+    found = run_fused(
+        lambda x: jax.jvp(jax.vmap(jk.fuse(every)), (x,), (0 * x + 1,)), np.float32(x)
+    )
+    values = {name: f(x) for name, f in NEWER_MATH.items()}
+    slopes = {name: (f(x + 1e-6) - f(x - 1e-6)) / 2e-6 for name, f in NEWER_MATH.items()}
+    assert_close(found, (values, slopes), 1e-5)
+
+
 def edge_values(dtype):
     if jnp.issubdtype(dtype, jnp.integer):
         info = jnp.iinfo(dtype)
@@ -182,7 +211,7 @@ def test_the_tests_use_every_rule():
         "lt_to",
         "one_minus_square",
     }
-    assert RULES.keys() & of_lax <= used | others
+    assert RULES.keys() & of_lax <= used | others | NEWER_MATH.keys()
 
 
 def lorenz(y, rho, steps=200):

@@ -15,8 +15,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST_JAX = "jax==0.10.2"
-# `make test` runs them all on a build of its own.
-TESTS_ON_OLDEST = "test_dtype or test_docs or test_user_kernels or test_implementation"
+# `make test` runs them all on a build of its own. The second lot lean most on JAX's internals.
+OF_THE_BUILD = "test_dtype or test_docs or test_user_kernels or test_implementation"
+OF_JAX = "test_transforms or test_sharding or test_fuse or test_solvers or test_integration"
 TRAINING = "--steps=3 --width=64 --layers=1 --vocabulary=256 --length=16"
 OWN_KERNEL = """
 import jaxkern as jk
@@ -57,13 +58,14 @@ class Environment:
         self.python("-m", "jaxkern", "bench", "rms_norm fwd")
         self.python("examples/train_lm.py", *TRAINING.split())
 
-    def test(self, *selection: str) -> None:
-        self.python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *selection)
+    def test(self, selection: str) -> None:
+        self.python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "-k", selection)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--git", action="store_true", help="install HEAD by its git URL instead")
+    parser.add_argument("--all", action="store_true", help="run the whole suite on both")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         user = Environment(Path(name))
@@ -82,10 +84,10 @@ def main() -> None:
 
         user.install(f"{wheel}[test]", OLDEST_JAX)
         user.use()
-        user.test("-k", TESTS_ON_OLDEST)
+        user.test("" if args.all else OF_THE_BUILD)
         user.install("--upgrade", "jax", "flax", "optax", "orbax-checkpoint")
         user.use()
-        user.test()
+        user.test("" if args.all else f"{OF_THE_BUILD} or {OF_JAX}")
 
 
 if __name__ == "__main__":

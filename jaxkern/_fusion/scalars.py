@@ -1,6 +1,7 @@
 """Rules that work element by element. `lax::` is in the header fusion.h."""
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from jaxkern._fusion.translate import element_rule, expansion
 
 _SAME_IN_CUDA = (
     "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh exp2 expm1 log2 log1p cbrt rsqrt"
-    " erf erfc lgamma floor ceil"
+    " erf erfc lgamma floor ceil sinpi cospi"
 )
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -66,6 +67,7 @@ FORMULAS: dict[str, dict[str, str]] = {
     "sqrt": {"f": "sqrt({0})"},
     "pow": {"f": "pow({0}, decltype({0})({1}))"},
     "atan2": {"f": "atan2({0}, {1})"},
+    "tanpi": {"f": "sinpi({0}) / cospi({0})"},
     "logistic": {"f": "1 / (1 + exp(-{0}))"},
     "erf_inv": {"f": "erfinv({0})"},
     "digamma": {"f": "lax::digamma({0})"},
@@ -177,4 +179,17 @@ def _next_after(params: Any, x: Any, toward: Any) -> Any:
     )
 
 
+@expansion("polynomial")
+def _by_horners_rule(params: Any, x: Any, *coefficients: Any) -> Any:
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+
+
 expansion("fma", "fmuladd")(lambda params, a, b, c: a * b + c)
+expansion("asinpi")(lambda params, x: lax.asin(x) / math.pi)
+expansion("acospi")(lambda params, x: lax.acos(x) / math.pi)
+expansion("atanpi")(lambda params, x: lax.atan(x) / math.pi)
+expansion("atan2pi")(lambda params, y, x: lax.atan2(y, x) / math.pi)
+expansion("exp2m1")(
+    lambda params, x: jnp.where(abs(x) < 1, lax.expm1(x * math.log(2)), lax.exp2(x) - 1)
+)
+expansion("log2p1")(lambda params, x: lax.log1p(x) / math.log(2))
