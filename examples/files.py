@@ -12,6 +12,8 @@ from PIL import Image, ImageOps
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# What a spreadsheet or NumPy writes for a number that it lacks. It is no comment, and no heading.
+_NO_NUMBER = re.compile(r"#(N/[AD]|NV|[^\s#]+[!?])|nan|NaN|-?inf")
 _MARKS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u200b": ""})
 
 
@@ -58,7 +60,15 @@ def _cells(content: str) -> list[tuple[int, list[str]]]:
     common = (mark for mark in "\t;|," if 2 * sum(mark in line for line in unquoted) > len(lines))
     reader = csv.reader(io.StringIO(content), delimiter=next(common, " "), skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    return [(line, row) for line, row in rows if any(row) and not row[0].startswith("#")]
+    return [(line, row) for line, row in rows if any(row) and not _is_comment(row[0])]
+
+
+def _is_comment(cell: str) -> bool:
+    return cell.startswith("#") and not _NO_NUMBER.fullmatch(cell)
+
+
+def _is_data(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell) or _NO_NUMBER.fullmatch(cell))
 
 
 def _parsed(path: Path, content: str) -> np.ndarray:
@@ -66,7 +76,7 @@ def _parsed(path: Path, content: str) -> np.ndarray:
         rows = _cells(content)
     except csv.Error as error:
         raise ValueError(f"{path}: {error}") from None
-    start = next((i for i, (_, row) in enumerate(rows) if any(map(_NUMBER.fullmatch, row))), None)
+    start = next((i for i, (_, row) in enumerate(rows) if any(map(_is_data, row))), None)
     if start is None:
         raise ValueError(f"{path} has no numbers; write them plainly, as in -1234.5")
     counted = [str(i) for i in range(len(rows[start][1]))]

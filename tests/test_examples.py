@@ -129,6 +129,8 @@ def test_a_table_reads_the_same_however_it_was_saved(content, tmp_path):
         ("x,y\n", "has no numbers"),
         ("1,2\n3\n4,5", "line 2, column 2: it is empty"),
         ("1,2\n3,n/a", "line 2, column 2: 'n/a' is not plainly a number"),
+        ("x,y\n#DIV/0!,2\n3,4", "line 2, column 1: '#DIV/0!' is not plainly"),
+        ("x\nnan\n3", "line 2, column 1: 'nan' is not plainly"),
         ("1;1,234\n2;5,000", "line 1, column 2: '1,234' is not plainly"),
         ("1,5%\n2,6%", "'5%' is not plainly"),
         ("a,1\nb,2\nTotal,3", "line 3: this sums up the others"),
