@@ -35,15 +35,16 @@ def plot(figures: Figures, path: Path) -> None:
     rows = figures.rows
     figure = Figure(figsize=(9, 0.9 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([row.name for row in rows], [row.speedup for row in rows], color="#2a7f62")
-    labels = [
-        f"{r.speedup:.1f}x  ({r.seconds * 1e3:.3g} ms, was {r.plain_seconds * 1e3:.3g})"
-        for r in rows
-    ]
-    axes.bar_label(bars, labels, padding=4, fontsize=8)
+    names, gains = [row.name for row in rows], [row.speedup - 1 for row in rows]
+    axes.barh(names, gains, left=1, color="#2a7f62", log=True)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    for y, r in enumerate(rows):
+        label = f"  {r.speedup:.1f}x  ({r.seconds * 1e3:.3g} ms, was {r.plain_seconds * 1e3:.3g})"
+        axes.text(max(r.speedup, 1), y, label, fontsize=8, verticalalignment="center")
     axes.axvline(1, color="#777777", linewidth=0.8)
     axes.set_xlabel(f"speed-up over plain JAX on {figures.device}")
-    axes.margins(x=0.4, y=0.01)
+    axes.margins(y=0.01)
+    axes.set_xlim(0.8 * (1 + min([0, *gains])), 20 * (1 + max([0, *gains])))
     axes.invert_yaxis()
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)
