@@ -1,5 +1,9 @@
 """The examples of graphs, clusters, attention, loops and other frameworks, and their files."""
 
+import importlib.util
+import re
+from pathlib import Path
+
 import files
 import fit_lorenz
 import graphsage
@@ -11,6 +15,7 @@ import poisson
 import price_option
 import pytest
 import save_memory
+from helpers import run_python
 from PIL import Image
 
 
@@ -100,11 +105,13 @@ def test_a_torch_model_gets_the_gradient_and_no_copy():
     assert losses[-1] < losses[0] / 3
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jax2onnx"), reason="needs jax2onnx")
 def test_onnx_runtime_gives_the_same_logits(tmp_path):
-    pytest.importorskip("jax2onnx")
-    import export_onnx
-
-    assert export_onnx.main(["--output", str(tmp_path / "model.onnx")]) < 1e-5
+    # In a process of its own, since jax2onnx leaves parts of jax.numpy replaced.
+    script = Path(files.__file__).with_name("export_onnx.py")
+    result = run_python(str(script), "--output", str(tmp_path / "model.onnx"))
+    assert result.returncode == 0, result.stderr
+    assert float(re.search(r"within (\S+)", result.stdout)[1]) < 1e-5
 
 
 @pytest.mark.parametrize(

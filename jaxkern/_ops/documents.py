@@ -19,7 +19,7 @@ def checked_ids(op: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None
     if whole := unsharded_along(ids, -1):
         ids = jax.sharding.reshard(ids, whole)
     if ids.dtype.itemsize > 4:  # Narrowing could make neighbours equal.
-        return jnp.cumsum(starts(ids), -1, jnp.int32)
+        return jnp.cumsum(starts(ids), axis=-1, dtype=jnp.int32)
     return ids.astype(jnp.int32)
 
 
