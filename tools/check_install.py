@@ -70,7 +70,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         user = Environment(Path(name))
         if args.git:
-            user.install(f"jaxkern[examples] @ git+{ROOT.as_uri()}", JAXKERN_CUDA="OFF")
+            url = ROOT.as_uri().replace("://", "://localhost")  # An older pip needs a host.
+            user.install(f"jaxkern[examples] @ git+{url}", JAXKERN_CUDA="OFF")
             return user.use()
 
         built = ROOT / "build/dist"
