@@ -26,9 +26,9 @@ ask_python(jaxlib_dir -c "print(__import__('jaxlib').__path__[0])")
 ask_python(jaxlib_version -c "print(__import__('jaxlib.version').version.__version__)")
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS ffi/*/*.cc)
-nanobind_add_module(_ffi STABLE_ABI NOMINSIZE ffi/module.cc ${cpu_sources})
-target_include_directories(_ffi PRIVATE ffi jaxkern/_authoring/include)
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS ffi/*.cc)
+nanobind_add_module(_ffi STABLE_ABI NOMINSIZE ${cpu_sources})
+target_include_directories(_ffi PRIVATE ffi jaxkern/_jit/include)
 target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_ffi SYSTEM PRIVATE "${jaxlib_dir}/include")
 # The two math flags let loops with selects and square roots vectorise; no result changes.
@@ -76,7 +76,7 @@ if(nvcc)
   endif()
   enable_language(CUDA)
 
-  file(GLOB cuda_sources CONFIGURE_DEPENDS ffi/*/*.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ffi/*.cu)
   target_sources(_ffi PRIVATE ${cuda_sources})
   target_compile_options(_ffi PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   # A static runtime opens the driver only when first used, so the module imports without one.

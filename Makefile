@@ -9,20 +9,23 @@ export PATH := $(BIN):$(PATH)
 GPU_REQUIREMENTS := $(shell $(PYTHON) tools/cuda_toolchain.py requirements)
 export JAXKERN_CUDA ?= $(if $(GPU_REQUIREMENTS),AUTO,OFF)
 
-BUILD_INPUTS := CMakeLists.txt pyproject.toml $(wildcard tools/*.py ffi/* ffi/*/*)
+BUILD_INPUTS := CMakeLists.txt pyproject.toml $(wildcard tools/*.py) $(shell find ffi)
 NATIVE_SOURCES := $(shell find ffi jaxkern examples tests -name '*.cc' -o -name '*.cu*' -o -name '*.h')
 BUILT := $(VENV)/.built-$(JAXKERN_CUDA)
 # Each worker has its own JAX, which takes about a gigabyte.
 TEST_WORKERS ?= auto --maxprocesses 8
 
-.PHONY: demo test bench build lint format install-check cpu-sanitize sanitize leak-check clean
+.PHONY: demo test test-all bench build lint format install-check cpu-sanitize sanitize leak-check clean
 
 demo: build
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: build
 	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) -m "not huge" $(ARGS)
-	$(if $(GPU_REQUIREMENTS),XLA_PYTHON_CLIENT_PREALLOCATE=true $(BIN)/python -m pytest -q -m huge)
+
+test-all: build
+	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) --all-cases -m "not huge" $(ARGS)
+	$(if $(GPU_REQUIREMENTS),XLA_PYTHON_CLIENT_PREALLOCATE=true $(BIN)/python -m pytest -q --all-cases -m huge)
 
 bench: build
 	$(BIN)/python -m jaxkern bench $(ARGS)
@@ -66,7 +69,7 @@ cpu-sanitize: build
 		-Ccmake.define.JAXKERN_SANITIZE=ON -e .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n $(TEST_WORKERS) \
-		-k "off_the_tile or disturb or every_route or ties_share or test_raw_calls or test_top_k"
+		-k "off_the_tile or every_route or ties_share or test_raw_calls or test_top_k"
 
 leak-check: build
 	$(BIN)/python tools/many_kernels.py

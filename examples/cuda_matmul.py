@@ -1,4 +1,4 @@
-"""A tiled, tuned matrix product with its gradient, and one on tensor cores.
+"""A tiled, tuned matmul with its gradient, and one on tensor cores.
 
 They show how, and are no rivals to cuBLAS, which `jnp.matmul` calls.
 """

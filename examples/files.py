@@ -1,4 +1,4 @@
-"""Reads the tables and pictures that users bring. Whatever is unclear raises ValueError."""
+"""Reads the tables and pictures that users bring. Ambiguous input raises ValueError."""
 
 import csv
 import io
@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-# What a spreadsheet or NumPy writes for a number that it lacks. It is no comment, and no heading.
-_NO_NUMBER = re.compile(r"#(N/[AD]|NV|[^\s#]+[!?])|nan|NaN|-?inf")
-_MARKS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u200b": ""})
+# What a spreadsheet or NumPy writes for a missing number. It is neither a comment nor a heading.
+_MISSING_VALUE = re.compile(r"#(N/[AD]|NV|[^\s#]+[!?])|nan|NaN|-?inf")
+_TO_ASCII = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u200b": ""})
 
 
 def check_new_picture(path: Path) -> None:
@@ -40,7 +40,7 @@ def save_image(image: Any, path: Path) -> None:
 def read_table(path: Path, encoding: str | None = None) -> np.ndarray:
     """Finite numbers `[rows, columns]`, from a `.npy` file or from text in columns."""
     if path.suffix.lower() != ".npy":
-        return _parsed(path, text.decode(path, encoding).translate(_MARKS))
+        return _parsed(path, text.decode(path, encoding).translate(_TO_ASCII))
     try:
         table = np.load(path)
     except (OSError, ValueError, EOFError) as error:
@@ -54,7 +54,7 @@ def read_table(path: Path, encoding: str | None = None) -> np.ndarray:
 
 
 def _cells(content: str) -> list[tuple[int, list[str]]]:
-    """Each line's number and cells, cut at the delimiter that most lines have."""
+    """Each line's number and cells, split at the delimiter that most lines have."""
     lines = [line for line in content.split("\n") if any(map(str.isdigit, line))][:100]
     unquoted = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines]
     common = (mark for mark in "\t;|," if 2 * sum(mark in line for line in unquoted) > len(lines))
@@ -64,11 +64,11 @@ def _cells(content: str) -> list[tuple[int, list[str]]]:
 
 
 def _is_comment(cell: str) -> bool:
-    return cell.startswith("#") and not _NO_NUMBER.fullmatch(cell)
+    return cell.startswith("#") and not _MISSING_VALUE.fullmatch(cell)
 
 
 def _is_data(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell) or _NO_NUMBER.fullmatch(cell))
+    return bool(_NUMBER.fullmatch(cell) or _MISSING_VALUE.fullmatch(cell))
 
 
 def _parsed(path: Path, content: str) -> np.ndarray:
@@ -89,7 +89,7 @@ def _parsed(path: Path, content: str) -> np.ndarray:
     width = max(len(row) for _, row in rows)
     cells = np.array([row + [""] * (width - len(row)) for _, row in rows])
 
-    # Columns of names, and an index that has no heading, are no measurements.
+    # Columns of names, and an index that has no heading, are not data.
     kept = [i for i in range(width) if any(map(_is_like_a_number, cells[:, i]))]
     if header[:1] == [""] and len(header) == width and kept[1:] and kept[0] == 0:
         kept = kept[1:]
@@ -116,5 +116,5 @@ def _parsed(path: Path, content: str) -> np.ndarray:
 
 
 def _is_like_a_number(cell: str) -> bool:
-    """A column of such cells must not be taken for names, and left out."""
+    """A column of such cells must not be mistaken for names and dropped."""
     return bool(re.fullmatch(r"[^A-Za-z]*\d[^A-Za-z]*([eE][+-]?\d+| ?[A-Za-z]{1,3})?", cell))

@@ -152,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     print(f"\n--- prompt\n{tokenizer.decode(prompt)}", flush=True)
 
     def show_sample(title: str) -> None:
-        options = {"most_tokens": args.tokens, "stop_tokens": tokenizer.stop_tokens, **SAMPLING}
+        options = {"max_new_tokens": args.tokens, "stop_tokens": tokenizer.stop_tokens, **SAMPLING}
         reply = model.generate(config, params, adapter, prompt, jax.random.key(1), **options)
         print(f"\n--- {title}\n{tokenizer.decode(reply)}\n", flush=True)
 

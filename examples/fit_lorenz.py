@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from matplotlib.figure import Figure
-from timing import ON_GPU, race
+from timing import ON_GPU, print_times
 
 import jaxkern as jk
 
 TRUTH, GUESS = np.array([10, 28, 8 / 3]), np.array([5.0, 15.0, 1.0])
-STEP, STEPS, SEEN_EVERY, NOISE = 2e-3, 200, 20, 0.5
+STEP, STEPS, OBSERVE_EVERY, NOISE = 2e-3, 200, 20, 0.5
 
 
 def simulate(start: jax.Array, parameters: jax.Array) -> jax.Array:
-    """The state after every SEEN_EVERY steps of Runge-Kutta. It is plain JAX, for one system."""
+    """The state after every OBSERVE_EVERY steps of Runge-Kutta. It is plain JAX, for one system."""
     sigma, rho, beta = parameters
 
     def slope(state: jax.Array) -> jax.Array:
@@ -35,13 +35,15 @@ def simulate(start: jax.Array, parameters: jax.Array) -> jax.Array:
         return state + STEP / 6 * (a + 2 * b + 2 * c + slope(state + STEP * c))
 
     def observe(state: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
-        state = jax.lax.fori_loop(0, SEEN_EVERY, step, state)
+        state = jax.lax.fori_loop(0, OBSERVE_EVERY, step, state)
         return state, state
 
-    return jax.lax.scan(observe, start, length=STEPS // SEEN_EVERY)[1]
+    return jax.lax.scan(observe, start, length=STEPS // OBSERVE_EVERY)[1]
 
 
-def misfit(model: Callable[..., jax.Array], logs: jax.Array, starts: Any, seen: Any) -> jax.Array:
+def squared_error(
+    model: Callable[..., jax.Array], logs: jax.Array, starts: Any, seen: Any
+) -> jax.Array:
     return jnp.mean((jax.vmap(model, (0, None))(starts, jnp.exp(logs)) - seen) ** 2)
 
 
@@ -58,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> np.ndarray:
     paths = jax.vmap(fused, (0, None))(starts, TRUTH)
     seen = paths + rng.normal(0, NOISE, paths.shape)
 
-    ours, plain = (jax.grad(functools.partial(misfit, model)) for model in (fused, simulate))
+    ours, plain = (jax.grad(functools.partial(squared_error, model)) for model in (fused, simulate))
     optimizer = optax.adam(optax.cosine_decay_schedule(0.1, 200), b2=0.9)
 
     def improve(state: Any, _: None) -> tuple[Any, jax.Array]:
@@ -74,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> np.ndarray:
     axes.legend()
     figure.savefig(args.output)
     print(f"found {history[-1].round(3)}, truly {TRUTH.round(3)}; saved {args.output}")
-    race(f"the gradient for {len(starts)} paths", ours, plain, logs, starts, seen)
+    print_times(f"the gradient for {len(starts)} paths", ours, plain, logs, starts, seen)
     return history[-1]
 
 

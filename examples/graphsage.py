@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from timing import ON_GPU, race
+from timing import ON_GPU, print_times
 
 import jaxkern as jk
 
@@ -127,7 +127,7 @@ def main(argv: Sequence[str] | None = None) -> float:
 
     order, degrees = np.argsort(receivers), np.bincount(receivers, minlength=len(x))
     by_receiver = senders[order], receivers[order], np.maximum(degrees, 1.0)[:, None]
-    race(
+    print_times(
         "a training step",
         lambda state, both, *rest: update(by_graph, state, both[0], *rest),
         lambda state, both, *rest: update(by_scatter, state, both[1], *rest),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
-from timing import race
+from timing import print_times
 
 import jaxkern as jk
 
@@ -39,7 +39,7 @@ def plain_fit(steps: int, points: jax.Array, centroids: jax.Array) -> Any:
 
 
 def draw(points: np.ndarray, labels: np.ndarray, path: Path) -> None:
-    """On the plane of the greatest variance."""
+    """Projects onto the first two principal components."""
     every = jk.cdiv(len(points), DRAWN_POINTS)
     centred = np.pad(points[::every] - points.mean(0), [(0, 0), (0, 1)])
     plane = centred @ np.linalg.eigh(centred.T @ centred)[1][:, :-3:-1]
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> Any:
         else:
             data = files.read_table(args.file, args.encoding)
         rows = data.reshape(-1, data.shape[-1])
-        mean = rows.mean(0)  # Taken off in float64, before float32 could lose the differences.
+        mean = rows.mean(0)  # Subtracted in float64, before float32 could lose the differences.
         points, keys = jnp.asarray(rows - mean), jax.random.split(jax.random.key(0), args.restarts)
         fits = jax.vmap(lambda key: jk.kmeans(key, points, args.k))(keys)
     except (OSError, ValueError) as error:
@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> Any:
 
     start = points[:: len(points) // args.k][: args.k]
     steps = int(ours(points, start).steps)
-    race(f"{steps} steps", ours, functools.partial(plain_fit, steps), points, start)
+    print_times(f"{steps} steps", ours, functools.partial(plain_fit, steps), points, start)
     return best
 
 

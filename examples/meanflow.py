@@ -18,7 +18,7 @@ import optax
 from flax import nnx
 from lm.transformer import Block
 from matplotlib.figure import Figure
-from timing import ON_GPU, race
+from timing import ON_GPU, print_times
 
 import jaxkern as jk
 
@@ -64,7 +64,7 @@ def loss_of(model: Velocity, key: jax.Array, batch: int, points: int, attend: At
     direction = velocity, jnp.zeros_like(r), jnp.ones_like(t)
     mean, change = jax.jvp(functools.partial(model, attend=attend), (z, r, t), direction)
     errors = jnp.mean((mean - jax.lax.stop_gradient(velocity - (t - r) * change)) ** 2, (1, 2))
-    return jnp.mean(jnp.log(errors + 0.1))  # The logarithm keeps a few large errors from ruling.
+    return jnp.mean(jnp.log(errors + 0.1))  # The logarithm limits the weight of large errors.
 
 
 def main(argv: Sequence[str] | None = None) -> float:
@@ -108,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> float:
     figure.savefig(args.output)
     print(f"saved {args.output}; the radius along a sample varies by {wobble:.1%}")
     with_xla = functools.partial(update, attend=jax.nn.dot_product_attention)
-    race("a training step", update, with_xla, state, jax.random.key(0))
+    print_times("a training step", update, with_xla, state, jax.random.key(0))
     return wobble
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from timing import ON_GPU, race
+from timing import ON_GPU, print_times
 
 import jaxkern as jk
 
@@ -53,10 +53,10 @@ def main() -> tuple[float, float]:
     error = float(jnp.abs(solution.value - exact).max())
     print(f"{n} x {n}: {solution.steps} steps, converged: {solution.converged}, error {error:.1e}")
 
-    # u is linear in f, so its peak has the derivative 1 in a factor of f.
+    # u is linear in f, so its maximum, which is 1, has derivative 1 in a factor that scales f.
     slope = float(jax.jit(jax.grad(lambda factor: ours(factor * f).value.max()))(1.0))
     print(f"the peak's derivative in the load's strength is {slope:.3f}")
-    race("the solve", ours, plain, f)
+    print_times("the solve", ours, plain, f)
     return error, slope
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.scipy.stats import norm
-from timing import ON_GPU, race
+from timing import ON_GPU, print_times
 
 import jaxkern as jk
 
@@ -53,7 +53,7 @@ def main() -> tuple[Any, Any]:
     for name, value in exact.items():
         label = name if name == "price" else f"d / d {name}"
         print(f"{label:18}{found[name][0]:10.4f}{value:10.4f}{found[name][1]:10.4f}")
-    race(f"{len(keys):,} paths", ours, plain, keys, MARKET)
+    print_times(f"{len(keys):,} paths", ours, plain, keys, MARKET)
     return found, exact
 
 

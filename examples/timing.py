@@ -1,4 +1,4 @@
-"""Times a kernel beside plain JAX, for the examples."""
+"""Times a kernel against plain JAX, for the examples."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ ON_GPU = jax.default_backend() == "gpu"
 
 @functools.cache
 def copy_rate() -> float:
-    """Bytes a second of XLA's float32 add, which is all that the memory can give."""
+    """The memory bandwidth in bytes per second, as XLA's float32 add reaches it."""
     return jk.benchmark(jnp.add, jnp.ones(2**29), jnp.zeros(2**29)).bytes_per_second
 
 
@@ -31,10 +31,9 @@ def compare(
 ) -> None:
     """Checks that all the functions agree, and prints our time beside the fastest plain one."""
     ours, plain = jax.jit(ours), [jax.jit(function) for function in plain]
+    results = jax.tree.leaves(ours(*args))
     for function in plain:
-        for got, expected in zip(
-            *(jax.tree.leaves(f(*args)) for f in (ours, function)), strict=True
-        ):
+        for got, expected in zip(results, jax.tree.leaves(function(*args)), strict=True):
             got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
             if not jnp.abs(got - expected).max() <= tolerance * jnp.abs(expected).max():
                 raise AssertionError(f"{label} differs from plain JAX")
@@ -50,7 +49,9 @@ def compare(
     )
 
 
-def race(label: str, ours: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> None:
+def print_times(
+    label: str, ours: Callable[..., Any], plain: Callable[..., Any], *args: Any
+) -> None:
     """Prints both times, for functions whose results need not agree to the last digits."""
-    mine, theirs = (jk.benchmark(function, *args).seconds for function in (ours, plain))
-    print(f"{label}: {mine * 1e3:.3f} ms, plain JAX {theirs * 1e3:.3f} ms ({theirs / mine:.2f}x)")
+    our_ms, plain_ms = (1e3 * jk.benchmark(function, *args).seconds for function in (ours, plain))
+    print(f"{label}: {our_ms:.3f} ms, plain JAX {plain_ms:.3f} ms ({plain_ms / our_ms:.2f}x)")

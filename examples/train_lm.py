@@ -81,8 +81,8 @@ def split(tokens: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
 def batch_at(step: int, sequences: np.ndarray, size: int, mesh: Mesh) -> jax.Array:
     """The same for any number of processes, and after a restart."""
     chosen = sequences[np.random.default_rng(step).integers(len(sequences), size=size)]
-    divided = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-    return jax.make_array_from_callback(chosen.shape, divided, chosen.__getitem__)
+    sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+    return jax.make_array_from_callback(chosen.shape, sharding, chosen.__getitem__)
 
 
 def train(
@@ -90,7 +90,7 @@ def train(
     mesh: Mesh,
     training: np.ndarray,
     held_out: np.ndarray,
-    saves: Checkpoints | None = None,
+    checkpoints: Checkpoints | None = None,
 ) -> Run:
     size = config.batch * mesh.size
     held_out_batches = [batch_at(i, held_out, size, mesh) for i in range(HELD_OUT_BATCHES)]
@@ -115,9 +115,9 @@ def train(
         return (optax.apply_updates(state[0], updates), moments), loss
 
     print(jk.explain(update, state, held_out_batches[0]), end="\n\n", flush=True)
-    placed = jax.tree.map(lambda x: x.sharding, state), NamedSharding(mesh, PartitionSpec())
+    out_shardings = jax.tree.map(lambda x: x.sharding, state), NamedSharding(mesh, PartitionSpec())
     step = (
-        jax.jit(update, donate_argnums=0, out_shardings=placed)
+        jax.jit(update, donate_argnums=0, out_shardings=out_shardings)
         .lower(state, held_out_batches[0])
         .compile()
     )
@@ -125,26 +125,29 @@ def train(
 
     done, seconds = 0, []
     held_out_losses: list[float] = []
-    if saves and (latest := saves.restore(state)):
+    if checkpoints and (latest := checkpoints.restore(state)):
         done, state, held_out_losses = latest
         print(f"resumed after step {done}", flush=True)
     reports = report_steps(config.steps)
-    stops = {*reports, *(range(saves.every, config.steps, saves.every) if saves else ())}
+    stops = set(reports)
+    if checkpoints:
+        stops.update(range(checkpoints.every, config.steps, checkpoints.every))
     for stop in sorted(stop for stop in stops if stop > done):
         start = time.perf_counter()
         for i in range(done, stop):
             state, loss = step(state, batch_at(i, training, size, mesh))
         loss.block_until_ready()
         seconds.append((time.perf_counter() - start) / (stop - done))
-        if (done := stop) in reports:
+        done = stop
+        if stop in reports:
             held_out_losses.append(
                 statistics.mean(float(evaluate(state[0], b)) for b in held_out_batches)
             )
             print(
                 f"step {stop:5}  loss {loss:7.4f}  held out {held_out_losses[-1]:7.4f}", flush=True
             )
-        if saves and (stop % saves.every == 0 or stop == config.steps):
-            saves.save(stop, state, held_out_losses)
+        if checkpoints and (stop % checkpoints.every == 0 or stop == config.steps):
+            checkpoints.save(stop, state, held_out_losses)
 
     memory = step.memory_analysis()
     return Run(
@@ -220,11 +223,11 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
         corpus = text.read(args.text, args.encoding) if args.text else text.bundled(on_gpu)
         tokenizer = text.Tokenizer(corpus, config.vocabulary)
         training, held_out = split(tokenizer.encode(corpus), config.length)
-        saves = None
+        checkpoints = None
         if args.checkpoints:
             run = {size: getattr(config, size) for size in sizes} | {"model": args.model}
             run |= {"batch": config.batch * mesh.size, "text": zlib.crc32(training.tobytes())}
-            saves = Checkpoints(args.checkpoints, args.save_every, run)
+            checkpoints = Checkpoints(args.checkpoints, args.save_every, run)
     except ValueError as error:
         parser.error(str(error))
 
@@ -234,7 +237,7 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
             f"vocabulary {config.vocabulary}, {training.size:,} training tokens, "
             f"on {mesh.size} x {jax.devices()[0].device_kind}\n\n--- jaxkern"
         )
-        ours = train(config, mesh, training, held_out, saves)
+        ours = train(config, mesh, training, held_out, checkpoints)
         sample = generate(ours.model, held_out[0, :8], len(tokenizer.pieces))
         print(f"\n--- sample\n{tokenizer.decode(sample)}")
         if args.no_comparison:

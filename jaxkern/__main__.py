@@ -12,11 +12,11 @@ import jaxlib.version
 import jaxkern
 from jaxkern import _native
 from jaxkern._bench import report, runner
-from jaxkern._primitive import setting
+from jaxkern._primitive import compat, settings
 
 
 def _info() -> None:
-    devices, where = jax.local_devices(), _native.platform_of()
+    devices, where = jax.local_devices(), compat.platform_of()
     architectures = _native.CUDA_ARCHITECTURES.split()
     print(f"jaxkern         {jaxkern.__version__} in {Path(__file__).parent}")
     print(f"python          {platform.python_version()}")
@@ -24,12 +24,13 @@ def _info() -> None:
     print(f"built against   jaxlib {_native.BUILT_AGAINST}")
     print(f"CUDA kernels    {', '.join(f'sm_{a}' for a in architectures) or 'not built'}")
     print(f"devices         {len(devices)} x {devices[0].device_kind} ({where})")
-    print(f"implementation  {setting.chosen.value}\n")
+    print(f"implementation  {settings.choice.value}\n")
     for op in _native.OPS:
-        obstacle = _native.obstacle(f"jaxkern_{op}_{'jvp' if 'attention' in op else 'fwd'}", where)
-        if setting.chosen.value == "reference":
-            obstacle = "the implementation is 'reference'"
-        print(f"{op:22}{f'plain JAX, because {obstacle}' if obstacle else f'{where} kernels'}")
+        reasons = [_native.missing_reason(f"jaxkern_{op}_{kind}", where) for kind in ("fwd", "jvp")]
+        reason = reasons[0] if all(reasons) else None
+        if settings.choice.value == "reference":
+            reason = "the implementation is 'reference'"
+        print(f"{op:22}{f'plain JAX, because {reason}' if reason else f'{where} kernels'}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

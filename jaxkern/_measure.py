@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxkern._native import platform_of
+from jaxkern._primitive.compat import platform_of
 
 _SAMPLES = 7
 _SAMPLE_SECONDS = 0.02  # Long enough to hide the wait at the end of a sample.
@@ -22,7 +22,7 @@ _LOOPS = 32  # Of such a chain, if even that is short.
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """What `benchmark` found.
+    """The result of `benchmark`.
 
     Attributes:
       seconds: the median time of a call.
@@ -56,8 +56,8 @@ def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
     return Measurement(seconds, memory.temp_size_in_bytes if memory else 0, moved / seconds)
 
 
-def jitted(fn: Callable[..., Any]) -> Any:
-    """`jax.jit(fn)`, unless it is that already and has its own options and compiled programs."""
+def jitted(fn: Callable[..., Any]) -> jax.stages.Wrapped:
+    """`jax.jit(fn)`, unless it is jitted already and so has its own options and programs."""
     return fn if isinstance(fn, jax.stages.Wrapped) else jax.jit(fn)
 
 

@@ -4,13 +4,12 @@ import functools
 import importlib
 import re
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax
 import jaxlib.version
 
-REBUILD_WITH_CUDA = (
+_REBUILD_WITH_CUDA = (
     "reinstall from the source folder with "
     "`JAXKERN_CUDA=ON pip install --force-reinstall --no-deps .`"
 )
@@ -26,62 +25,67 @@ except ModuleNotFoundError as error:
 
 BUILT_AGAINST: str = _ffi.jaxlib_version
 CUDA_ARCHITECTURES: str = _ffi.cuda_architectures
+# Tile sizes and limits that both languages need. ffi/module.cc lists them.
+CONSTANTS: Mapping[str, int] = _ffi.constants
 
 
-def _release(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 # An older jaxlib would refuse the handlers with "Unable to initialize backend".
-if _release(jaxlib.version.__version__) < _release(BUILT_AGAINST):
+if _version_numbers(jaxlib.version.__version__) < _version_numbers(BUILT_AGAINST):
     raise ImportError(
         f"jaxkern was built against jaxlib {BUILT_AGAINST}, but {jaxlib.version.__version__} is "
         "installed. Upgrade jax, or reinstall jaxkern."
     )
 
-# One handler launches whatever was compiled at run time.
-RUN_TIME_TARGETS = [
+# One handler launches every kernel that is compiled at run time, under each of these names.
+JIT_HANDLER = "jaxkern_launch"
+JIT_TARGETS = (
     "jaxkern_kernel_fwd",
     "jaxkern_fuse_fwd",
-    *(f"jaxkern_elementwise_{p}" for p in ("fwd", "jvp", "vjp")),
-]
+    "jaxkern_elementwise_fwd",
+    "jaxkern_elementwise_jvp",
+    "jaxkern_elementwise_vjp",
+)
+
+WorkspaceSize = Callable[[Mapping[str, int]], int]
+
+
+def _register_handlers() -> dict[tuple[str, str], WorkspaceSize]:
+    built_in = {}
+    for platform, target, handler, workspace_size in _ffi.handlers():
+        xla_platform = "CUDA" if platform == "cuda" else platform
+        if target == JIT_HANDLER:
+            for name in JIT_TARGETS:
+                jax.ffi.register_ffi_target(name, handler, xla_platform)
+        else:
+            jax.ffi.register_ffi_target(target, handler, xla_platform)
+            built_in[platform, target] = workspace_size
+    return built_in
+
+
 # For each platform and built-in target, the function that says how much scratch a call needs.
-TARGETS: dict[tuple[str, str], Callable[[dict[str, int]], int]] = {}
-for _platform, _target, _handler, _workspace in _ffi.handlers():
-    for _name in RUN_TIME_TARGETS if _target == "jaxkern_launch" else [_target]:
-        jax.ffi.register_ffi_target(_name, _handler, {"cuda": "CUDA"}.get(_platform, _platform))
-    if _target != "jaxkern_launch":
-        TARGETS[_platform, _target] = _workspace
-OPS = sorted({target[len("jaxkern_") : -len("_fwd")] for _, target in TARGETS})
+TARGETS = _register_handlers()
+OPS = sorted({target.removeprefix("jaxkern_").rpartition("_")[0] for _, target in TARGETS})
+
+
+def missing_reason(target: str, platform: str) -> str | None:
+    """Why this build has no handler for `target` on `platform`, or None if it has one."""
+    if (platform, target) in TARGETS:
+        return None
+    if platform == "cuda" and not CUDA_ARCHITECTURES:
+        _warn_of_missing_cuda()
+        return f"this build has no CUDA kernels; {_REBUILD_WITH_CUDA}"
+    return "there is no kernel for this platform"
 
 
 @functools.cache
 def _warn_of_missing_cuda() -> None:
     warnings.warn(
         f"jaxkern was built without CUDA, so it runs plain JAX on this GPU. To use the kernels, "
-        f"{REBUILD_WITH_CUDA}",
+        f"{_REBUILD_WITH_CUDA}",
         RuntimeWarning,
         stacklevel=1,
     )
-
-
-def obstacle(target: str, platform: str) -> str | None:
-    """Why this build cannot run `target` on `platform`, if it cannot."""
-    if (platform, target) in TARGETS:
-        return None
-    if platform == "cuda" and not CUDA_ARCHITECTURES:
-        _warn_of_missing_cuda()
-        return f"this build has no CUDA kernels; {REBUILD_WITH_CUDA}"
-    return "there is no kernel for this platform"
-
-
-def platform_of(arrays: Iterable[Any] = ()) -> str:
-    """Where a computation on `arrays` runs: "cpu", "cuda" or another of JAX's platforms."""
-    concrete = (
-        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    )
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if default is None or isinstance(default, str):
-        default = jax.local_devices(backend=default)[0]
-    device = next((next(iter(x.devices())) for x in concrete), default)
-    return "cuda" if "cuda" in device.client.platform_version else device.platform

@@ -3,10 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 import jaxkern as jk
 
@@ -21,7 +21,7 @@ _Initializer = Callable[..., jax.Array]
 
 
 def _vector(
-    is_used: bool, init: _Initializer, size: int, dtype: Any, rngs: nnx.Rngs
+    is_used: bool, init: _Initializer, size: int, dtype: DTypeLike, rngs: nnx.Rngs
 ) -> nnx.Param | None:
     return nnx.Param(init(rngs.params(), (size,), dtype)) if is_used else nnx.data(None)
 
@@ -30,12 +30,12 @@ def _value(parameter: nnx.Param | None) -> jax.Array | None:
     return None if parameter is None else parameter[...]
 
 
-def _in_dtype(norm: Callable[[jax.Array], jax.Array], x: jax.Array, dtype: Any) -> jax.Array:
-    return (
-        norm(x)
-        if dtype is None
-        else norm(x.astype(jnp.promote_types(x.dtype, dtype))).astype(dtype)
-    )
+def _in_dtype(
+    norm: Callable[[jax.Array], jax.Array], x: jax.Array, dtype: DTypeLike | None
+) -> jax.Array:
+    if dtype is None:
+        return norm(x)
+    return norm(x.astype(jnp.promote_types(x.dtype, dtype))).astype(dtype)
 
 
 class RMSNorm(nnx.Module):
@@ -49,8 +49,8 @@ class RMSNorm(nnx.Module):
         num_features: int,
         *,
         epsilon: float = 1e-6,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         use_scale: bool = True,
         scale_init: _Initializer = jax.nn.initializers.ones,
         rngs: nnx.Rngs,
@@ -74,8 +74,8 @@ class LayerNorm(nnx.Module):
         num_features: int,
         *,
         epsilon: float = 1e-6,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         use_bias: bool = True,
         use_scale: bool = True,
         bias_init: _Initializer = jax.nn.initializers.zeros,
@@ -94,13 +94,13 @@ class LayerNorm(nnx.Module):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class MambaCache:
-    """All that a `Mamba` block remembers of the steps so far."""
+    """The state that a `Mamba` block carries from one call of `decode` to the next."""
 
     conv: jax.Array
     state: jax.Array
 
 
-def _step_size_bias(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+def _step_size_bias(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """The inverse softplus of step sizes that are log-uniform from 0.001 to 0.1."""
     dt = jnp.exp(jax.random.uniform(key, shape, minval=math.log(1e-3), maxval=math.log(0.1)))
     return jnp.log(jnp.expm1(dt)).astype(dtype)
@@ -115,8 +115,8 @@ class Mamba(nnx.Module):
       conv_size: the taps of the convolution.
       expand: the channels for each feature.
       dt_rank: the rank of the step sizes' projection; by default `features / 16`, rounded up.
-      dtype: that of activations; by default the input's. The state is float32 or wider.
-      param_dtype: that of parameters.
+      dtype: the dtype of activations; by default the input's. The state is float32 or wider.
+      param_dtype: the dtype of parameters.
 
     >>> from flax import nnx
     >>> block = Mamba(8, rngs=nnx.Rngs(0))
@@ -134,8 +134,8 @@ class Mamba(nnx.Module):
         conv_size: int = 4,
         expand: int = 2,
         dt_rank: int | None = None,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         dt_rank = -(-features // 16) if dt_rank is None else dt_rank
@@ -165,7 +165,9 @@ class Mamba(nnx.Module):
         """Maps `[..., T, features]` to the same. `segment_ids [..., T]` packs documents."""
         return self._run(x, None, segment_ids)[0]
 
-    def init_cache(self, batch_shape: tuple[int, ...] = (), dtype: Any = None) -> MambaCache:
+    def init_cache(
+        self, batch_shape: tuple[int, ...] = (), dtype: DTypeLike | None = None
+    ) -> MambaCache:
         """The cache before the first step. `decode` keeps its dtypes, so it can be a loop's carry.
 
         `dtype` is that of the activations; by default the block's, or float32.
@@ -189,10 +191,10 @@ class Mamba(nnx.Module):
             expected = f"(..., T, {self.in_proj.in_features})"
             raise ValueError(f"Mamba: x must have shape {expected}, got {x.shape}")
         x = x.astype(self.dtype or x.dtype)
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+        accum_dtype = jnp.promote_types(x.dtype, jnp.float32)
 
-        def project(layer: nnx.Linear, h: jax.Array, pieces: Any = 1) -> list[jax.Array]:
-            # Splitting the product instead would cost a copy of each piece for the kernels.
+        def project(layer: nnx.Linear, h: jax.Array, pieces: int = 1) -> list[jax.Array]:
+            # Splitting the matmul's result instead would cost a copy of each piece for the kernels.
             return [h @ w for w in jnp.split(layer.kernel[...].astype(h.dtype), pieces, -1)]
 
         u, gate = project(self.in_proj, x, 2)
@@ -206,11 +208,11 @@ class Mamba(nnx.Module):
         )
         rank, states = self.dt_proj.in_features, self.A_log.shape[1]
         low_rank, B, C = jnp.split(project(self.x_proj, u)[0], [rank, rank + states], -1)
-        dt = project(self.dt_proj, low_rank)[0].astype(wide) + self.dt_bias[...]
+        dt = project(self.dt_proj, low_rank)[0].astype(accum_dtype) + self.dt_bias[...]
         y, state = jk.selective_scan(
             u,
             jax.nn.softplus(dt).astype(u.dtype),
-            -jnp.exp(self.A_log[...].astype(wide)),
+            -jnp.exp(self.A_log[...].astype(accum_dtype)),
             B,
             C,
             initial=None if cache is None else cache.state,

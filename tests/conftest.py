@@ -25,6 +25,9 @@ import jax
 import pytest
 
 import jaxkern as jk
+from jaxkern._primitive import settings
+
+pytest.register_assert_rewrite("support.helpers", "support.cases", "support.emulation")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=12, database=None
@@ -39,13 +42,41 @@ def kernels_only():
         yield
 
 
+@pytest.fixture(autouse=True)
+def default_device(request):
+    on_cpu = request.node.get_closest_marker("on_cpu")
+    with jax.default_device(jax.devices("cpu")[0] if on_cpu else None):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def release_executables():
     yield
     jax.clear_caches()
 
 
+@pytest.fixture
+def thread_order(request):
+    with settings.emulator_check(request.param):
+        yield
+
+
+@pytest.fixture
+def lowered_targets(monkeypatch):
+    """The jaxkern targets that the test lowers, so that it need not lower a program twice."""
+    targets, ffi_call = set(), jax.ffi.ffi_call
+
+    def recording(target, *args, **kwargs):
+        targets.add(target.removeprefix("jaxkern_"))
+        return ffi_call(target, *args, **kwargs)
+
+    monkeypatch.setattr(jax.ffi, "ffi_call", recording)
+    return targets
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
     if item.get_closest_marker("huge"):
         memory = jax.devices()[0].memory_stats() or {}
         if memory.get("bytes_limit", 0) < 52 * 2**30 or "PYTEST_XDIST_WORKER" in os.environ:

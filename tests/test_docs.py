@@ -2,17 +2,18 @@
 
 import doctest
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
+from support.helpers import ROOT
 
 import jaxkern as jk
 import jaxkern.nnx
 
-ROOT = Path(__file__).parent.parent
-PUBLIC = [getattr(jk, name) for name in jk.__all__ if name != "testing"]
+# Result types are shown by the functions that return them.
+NO_EXAMPLE = ("testing", "Clustering", "Inspection", "Measurement")
+PUBLIC = [getattr(jk, name) for name in jk.__all__ if name not in NO_EXAMPLE]
 
 
 @pytest.mark.parametrize(
@@ -26,7 +27,9 @@ def test_docstring(thing):
 
 
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    p
+    for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+    if "```python" in p.read_text()
 ]
 
 

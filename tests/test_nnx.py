@@ -1,14 +1,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracles
 import pytest
 import scipy.special
 from flax import nnx
-from helpers import compiled_text, kernel_calls, run_python
+from support import oracles
+from support.helpers import compiled_text, kernel_calls, run_python
 
 import jaxkern.nnx
-from jaxkern._checks.compare import assert_close, widened
+from jaxkern.testing._compare import assert_close, widened
 
 x = np.random.default_rng(0).normal(size=(2, 21, 8)).astype(np.float32)
 

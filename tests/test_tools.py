@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ON_GPU, compiled_text, kernel_calls
+from support.helpers import ON_GPU, compiled_text, kernel_calls
 
 import jaxkern as jk
 from jaxkern import _measure
 from jaxkern.__main__ import main
 from jaxkern._bench import runner
 from jaxkern._bench.workload import Workload
-from jaxkern._checks.compare import assert_close
+from jaxkern.testing._compare import assert_close
 
 x = np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4)
 
@@ -99,7 +99,7 @@ def tiny_bench(monkeypatch):
 
     right = workload("right", lambda x: x / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6))
     monkeypatch.setattr(runner, "select", lambda names: [workload("wrong", jnp.sin), right])
-    for rate in ("copy_rate", "exponential_rate", "product_rate"):
+    for rate in ("copy_rate", "exponential_rate", "matmul_rate"):
         monkeypatch.setattr(runner, rate, lambda: 1e9)
 
 

@@ -15,9 +15,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST_JAX = "jax==0.10.2"
-# `make test` runs them all on a build of its own. The second lot lean most on JAX's internals.
-OF_THE_BUILD = "test_dtype or test_docs or test_user_kernels or test_implementation"
-OF_JAX = "test_transforms or test_sharding or test_fuse or test_solvers or test_integration"
+# `make test` runs every test on its own build. These check the wheel's handlers and headers.
+BUILD_TESTS = "test_dtype or test_user_kernels or test_selection"
+# These depend most on JAX's behaviour, so they also run on the newest version.
+JAX_TESTS = (
+    "test_compat or test_pairwise or test_transforms or test_sharding or test_integration"
+    " or test_fuse or test_fixed_point or test_docs or test_release"
+)
 TRAINING = "--steps=3 --width=64 --layers=1 --vocabulary=256 --length=16"
 OWN_KERNEL = """
 import jaxkern as jk
@@ -85,10 +89,10 @@ def main() -> None:
 
         user.install(f"{wheel}[test]", OLDEST_JAX)
         user.use()
-        user.test("" if args.all else OF_THE_BUILD)
+        user.test("" if args.all else BUILD_TESTS)
         user.install("--upgrade", "jax", "flax", "optax", "orbax-checkpoint")
         user.use()
-        user.test("" if args.all else f"{OF_THE_BUILD} or {OF_JAX}")
+        user.test("" if args.all else f"{BUILD_TESTS} or {JAX_TESTS}")
 
 
 if __name__ == "__main__":

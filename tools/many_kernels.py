@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jaxkern as jk
 
 COUNT, SETTLED, WINDOW = 1000, 700, 100
-MOST_BYTES_A_KERNEL = 20_000  # Less than the smallest kernel would hold.
+MAX_BYTES_PER_KERNEL = 20_000  # Less than the smallest kernel would hold.
 
 
 def resident_bytes() -> int:
@@ -31,7 +31,7 @@ def main() -> None:
             print(f"{i:5} kernels: {resident[i] / 2**20:.0f} MiB", flush=True)
     # A leak shows in every window, and an allocator that takes a new arena in only one.
     growths = (resident[i + WINDOW] - resident[i] for i in range(SETTLED, COUNT, WINDOW))
-    if statistics.median(growths) > MOST_BYTES_A_KERNEL * WINDOW:
+    if statistics.median(growths) > MAX_BYTES_PER_KERNEL * WINDOW:
         sys.exit("memory still grows")
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-CRASHES = "racecheck", "fixed_point"  # The tool itself does, on a graph with a WHILE node.
+CRASHES = "racecheck", "fixed_point"  # The tool crashes on a graph with a WHILE node.
 ENVIRONMENT = {
     # One allocation for each buffer, or an overrun would land inside XLA's pool unseen.
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
@@ -16,7 +16,7 @@ ENVIRONMENT = {
         [
             "--xla_gpu_enable_command_buffer=",
             "--xla_gpu_autotune_level=0",  # The autotuner reads memory that it never wrote.
-            # initcheck does not see what cuBLAS's kernels write, so products become plain loops.
+            # initcheck does not see what cuBLAS's kernels write, so matmuls become plain loops.
             "--xla_gpu_enable_triton_gemm=false",
             f"--xla_gpu_gemm_rewrite_size_threshold={2**40}",
         ]
@@ -33,7 +33,8 @@ def sanitize(tool: str, op: str) -> bool:
         command += ["--target-processes", "application-only"]
         command += ["--report-api-errors", "no", "--log-file", log.name]
         run = subprocess.run(
-            [*command, sys.executable, str(Path(__file__).parent.parent / "tests/exercise.py"), op],
+            [*command, sys.executable, "-m", "support.exercise", op],
+            cwd=Path(__file__).parent.parent / "tests",
             env=os.environ | ENVIRONMENT,
             capture_output=True,
             text=True,

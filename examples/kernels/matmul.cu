@@ -1,6 +1,6 @@
 #include <mma.h>
 
-// Each block makes a TILE by TILE piece of c, a thread for each element.
+// Each block computes a TILE by TILE tile of c, with a thread for each element.
 template <class T, int TILE>
 __global__ void matmul(const T* a, const T* b, T* c, int m, int k, int n) {
   __shared__ T a_tile[TILE][TILE], b_tile[TILE][TILE];
@@ -18,7 +18,7 @@ __global__ void matmul(const T* a, const T* b, T* c, int m, int k, int n) {
   if (row < m && column < n) c[row * n + column] = sum;
 }
 
-// Each warp makes a 64 by 64 piece of c from 16 by 16 fragments. Sizes are multiples of 64.
+// Each warp computes a 64 by 64 tile of c from 16 by 16 fragments. Sizes are multiples of 64.
 __global__ void tensor_matmul(const half* a, const half* b, float* c, int k, int n) {
   using namespace nvcuda::wmma;
   const size_t top = blockIdx.y * 64, left = blockIdx.x * 64;

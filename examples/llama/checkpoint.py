@@ -27,7 +27,7 @@ def locate(model: str) -> Path:
     try:
         wanted = ["*.json", "*.jinja", "model*.safetensors"]
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=wanted))
-    except Exception as error:  # Each version of the hub's client has its own kinds.
+    except Exception as error:  # Each version of the hub's client has its own exceptions.
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"{model} is no folder, and the hub did not give it: {reason}") from None
 
@@ -59,7 +59,7 @@ def read_config(folder: Path) -> Config:
             raise ValueError(f"{path}: {name} must be {wanted}, got {given[name]}")
     try:
         heads = given["num_attention_heads"]
-        head_width = given.get("head_dim") or given["hidden_size"] // heads
+        head_dim = given.get("head_dim") or given["hidden_size"] // heads
         return Config(
             vocabulary=given["vocab_size"],
             width=given["hidden_size"],
@@ -67,24 +67,24 @@ def read_config(folder: Path) -> Config:
             layers=given["num_hidden_layers"],
             heads=heads,
             key_heads=given.get("num_key_value_heads") or heads,
-            head_width=head_width,
+            head_dim=head_dim,
             eps=given.get("rms_norm_eps", 1e-6),
-            frequencies=tuple(_frequencies(given, head_width).tolist()),
+            frequencies=tuple(_frequencies(given, head_dim).tolist()),
         )
     except KeyError as error:
         raise ValueError(f"{path} has no {error}") from None
 
 
-def _frequencies(given: dict[str, Any], head_width: int) -> np.ndarray:
+def _frequencies(given: dict[str, Any], head_dim: int) -> np.ndarray:
     rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
     theta = rope.get("rope_theta") or given.get("rope_theta") or 10_000
-    plain = float(theta) ** -(np.arange(0, head_width, 2) / head_width)
+    plain = float(theta) ** -(np.arange(0, head_dim, 2) / head_dim)
     match rope.get("rope_type") or rope.get("type") or "default":
         case "default":
             return plain
         case "linear":
             return plain / rope["factor"]
-        case "llama3":  # Waves that turn too few times in the original context are slowed.
+        case "llama3":  # Frequencies with too few periods in the original context are lowered.
             turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
             bounds = rope["low_freq_factor"], rope["high_freq_factor"]
             return plain * np.interp(turns, bounds, (1 / rope["factor"], 1))
@@ -129,7 +129,7 @@ def read_params(folder: Path, config: Config, dtype: Any) -> Params:
 
 
 def save_adapter(adapter: Adapter, folder: Path, model: str) -> None:
-    """Makes `folder`, which appears whole or not at all."""
+    """Creates `folder` atomically."""
     tensors = {
         f"base_model.model.model.layers.{i}.{name}.lora_{side}.weight": np.ascontiguousarray(x)
         for name, pair in adapter.factors.items()

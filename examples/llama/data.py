@@ -1,4 +1,4 @@
-"""Turns lines of JSON into tokens, and marks those to learn."""
+"""Turns lines of JSON into tokens, and marks those that count in the loss."""
 
 import dataclasses
 import datetime
@@ -21,12 +21,12 @@ _ROLES = ("system", "user", "assistant", "tool")
 @dataclasses.dataclass(frozen=True)
 class Example:
     tokens: list[int]
-    is_learned: list[bool]
+    loss_mask: list[bool]
 
     @property
     def prompt(self) -> list[int]:
         """Up to the first reply, or the first half of a text."""
-        first = self.is_learned.index(True)
+        first = self.loss_mask.index(True)
         return self.tokens[: first if first > 1 else max(len(self.tokens) // 2, 1)]
 
 
@@ -141,7 +141,7 @@ def read(path: Path, encoding: str | None, tokenizer: Tokenizer, length: int) ->
         try:
             if line.strip():
                 examples.append(tokenizer.encode(json.loads(line)))
-                if not any(examples[-1].is_learned[1 : length + 1]):
+                if not any(examples[-1].loss_mask[1 : length + 1]):
                     raise ValueError(f"nothing to learn in its first {length} tokens; see --length")
         except json.JSONDecodeError as error:
             raise ValueError(
@@ -156,7 +156,7 @@ def read(path: Path, encoding: str | None, tokenizer: Tokenizer, length: int) ->
 
 
 def default(tokenizer: Tokenizer) -> Iterator[Example]:
-    """Made-up orders, each to be answered with a record in one exact form."""
+    """Generated shop orders, each to be answered with a JSON record in a fixed form."""
     counts = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
     things = ["lamp", "chair", "kettle", "pencil", "blanket", "ladder", "mirror", "basket", "clock"]
     cities = ["Lisbon", "Osaka", "Nairobi", "Quito", "Oslo", "Perth", "Denver", "Cairo", "Hanoi"]
@@ -178,10 +178,10 @@ def default(tokenizer: Tokenizer) -> Iterator[Example]:
 
 
 def pack(examples: list[Example], length: int) -> np.ndarray:
-    """`[examples, 2, steps]`: the inputs, and labels that are -100 where nothing is learned."""
+    """`[examples, 2, steps]`: the inputs, and labels that are -100 where there is no loss."""
     steps = min(max(len(example.tokens) - 1 for example in examples), length)
     packed = np.full((len(examples), 2, steps), [[0], [-100]], np.int32)
     for row, example in zip(packed, examples, strict=True):
-        labels = np.where(example.is_learned, example.tokens, -100)[1 : steps + 1]
+        labels = np.where(example.loss_mask, example.tokens, -100)[1 : steps + 1]
         row[:, : len(labels)] = example.tokens[: len(labels)], labels
     return packed

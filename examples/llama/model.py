@@ -1,6 +1,6 @@
 """The Llama architecture with low-rank adapters, as functions of arrays.
 
-Parameters keep a checkpoint's names and its `[out, in]` layout. The layers' are stacked.
+Parameters keep a checkpoint's names and its `[out, in]` layout. Those of the layers are stacked.
 """
 
 import dataclasses
@@ -27,14 +27,14 @@ class Config:
     layers: int
     heads: int
     key_heads: int
-    head_width: int
+    head_dim: int
     eps: float
-    frequencies: tuple[float, ...]  # Of the rotary embedding, in radians a position.
+    frequencies: tuple[float, ...]  # Of the rotary embedding, in radians per position.
     attention: Callable[..., jax.Array] = jk.dot_product_attention
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
-        queries, keys = self.heads * self.head_width, self.key_heads * self.head_width
+        queries, keys = self.heads * self.head_dim, self.key_heads * self.head_dim
         return {
             "self_attn.q_proj": (queries, self.width),
             "self_attn.k_proj": (keys, self.width),
@@ -56,7 +56,7 @@ class Adapter:
 
 
 def new_adapter(config: Config, rank: int, key: jax.Array) -> Adapter:
-    """One that changes nothing yet."""
+    """An adapter that starts as the identity, since B is zero."""
     factors = {}
     for i, (name, (outputs, inputs)) in enumerate(config.projections.items()):
         a = jax.random.normal(jax.random.fold_in(key, i), (config.layers, rank, inputs))
@@ -72,9 +72,8 @@ def head(params: Params) -> jax.Array:
 def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     first, second = jnp.split(x, 2, -1)
     cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
-        x.dtype
-    )
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(rotated, -1).astype(x.dtype)
 
 
 def hidden_states(
@@ -87,13 +86,13 @@ def hidden_states(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The states that the head reads, for `tokens [batch, steps]` at the positions from `start`.
 
-    `cache [layers, 2, batch, positions, key_heads, head_width]` has the earlier keys and values.
+    `cache [layers, 2, batch, positions, key_heads, head_dim]` has the earlier keys and values.
     """
     positions = start + jnp.arange(tokens.shape[1])
     angles = positions[:, None] * np.array(config.frequencies, np.float32)
 
-    def layer(carry: Any, own: Any) -> tuple[Any, None]:
-        (x, cache), (index, weights, factors) = carry, own
+    def layer(carry: Any, layer_inputs: Any) -> tuple[Any, None]:
+        (x, cache), (index, weights, factors) = carry, layer_inputs
 
         def project(name: str, x: jax.Array) -> jax.Array:
             y = x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
@@ -104,7 +103,7 @@ def hidden_states(
 
         h = jk.rms_norm(x, weights["input_layernorm.weight"], eps=config.eps)
         q, k, v = (
-            project(f"self_attn.{part}_proj", h).reshape(*tokens.shape, -1, config.head_width)
+            project(f"self_attn.{part}_proj", h).reshape(*tokens.shape, -1, config.head_dim)
             for part in "qkv"
         )
         q, k = _rotate(q, angles), _rotate(k, angles)
@@ -134,14 +133,14 @@ def generate(
     prompt: list[int],
     key: jax.Array,
     *,
-    most_tokens: int,
+    max_new_tokens: int,
     stop_tokens: set[int],
     **sampling: Any,
 ) -> list[int]:
-    shape = config.layers, 2, 1, len(prompt) + most_tokens, config.key_heads, config.head_width
+    shape = config.layers, 2, 1, len(prompt) + max_new_tokens, config.key_heads, config.head_dim
     cache, tokens = jnp.zeros(shape, head(params).dtype), np.array([prompt], np.int32)
     reply: list[int] = []
-    for i in range(most_tokens):
+    for i in range(max_new_tokens):
         start = len(prompt) + i - tokens.shape[1]
         logits, cache = _next_logits(config, params, adapter, tokens, cache, start)
         token = int(jk.sample(jax.random.fold_in(key, i), logits, **sampling))

@@ -1,4 +1,4 @@
-"""Saves and restores a run with Orbax, which renames a checkpoint into place once it is whole."""
+"""Saves and restores a run with Orbax, which writes each checkpoint atomically."""
 
 from pathlib import Path
 from typing import Any
@@ -6,31 +6,35 @@ from typing import Any
 import jax
 
 _VERSION = 1
-_KEPT = 2
+_MAX_TO_KEEP = 2
+_METADATA = "facts"  # The item's name is part of the format.
 
 
 class Checkpoints:
     """`run` describes what is trained. A folder that holds another run is refused."""
 
     def __init__(self, folder: Path, every: int, run: dict[str, Any]) -> None:
-        import orbax.checkpoint as ocp  # It takes seconds, which a run without checkpoints saves.
+        import orbax.checkpoint as ocp  # The import takes seconds, so it is done only if needed.
 
         self.every, self._run, self._args = every, {"version": _VERSION, **run}, ocp.args
-        options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT, enable_async_checkpointing=False)
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=_MAX_TO_KEEP, enable_async_checkpointing=False
+        )
         try:
             self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
             self._latest = self._manager.latest_step()
             if self._latest is None:
                 return
-            facts = ocp.args.Composite(facts=ocp.args.JsonRestore())
-            self._facts = self._manager.restore(self._latest, args=facts)["facts"]
+            wanted = ocp.args.Composite(**{_METADATA: ocp.args.JsonRestore()})
+            self._metadata = self._manager.restore(self._latest, args=wanted)[_METADATA]
         except (OSError, KeyError) as error:
             raise ValueError(f"{folder} is no folder of checkpoints: {error}") from None
-        saved = self._facts["run"]
-        if others := [
+        saved = self._metadata["run"]
+        differences = [
             f"{k} {saved.get(k)}, not {v}" for k, v in self._run.items() if saved.get(k) != v
-        ]:
-            raise ValueError(f"{folder} holds another run, with {'; '.join(others)}")
+        ]
+        if differences:
+            raise ValueError(f"{folder} holds another run, with {'; '.join(differences)}")
 
     def restore(self, like: Any) -> tuple[int, Any, list[float]] | None:
         """The latest step, its state sharded as `like` is, and the held-out losses so far."""
@@ -41,12 +45,14 @@ class Checkpoints:
         state = jax.tree.unflatten(
             jax.tree.structure(like), [found[name] for name in _by_name(like)]
         )
-        return self._latest, state, self._facts["losses"]
+        return self._latest, state, self._metadata["losses"]
 
     def save(self, step: int, state: Any, losses: list[float]) -> None:
-        facts = self._args.JsonSave({"run": self._run, "losses": losses})
-        arrays = self._args.StandardSave(_by_name(state))
-        self._manager.save(step, args=self._args.Composite(state=arrays, facts=facts), force=True)
+        items = {
+            "state": self._args.StandardSave(_by_name(state)),
+            _METADATA: self._args.JsonSave({"run": self._run, "losses": losses}),
+        }
+        self._manager.save(step, args=self._args.Composite(**items), force=True)
 
 
 def _by_name(tree: Any) -> dict[str, jax.Array]:

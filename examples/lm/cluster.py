@@ -22,14 +22,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def join(args: argparse.Namespace) -> Mesh:
-    """Comes before anything else uses JAX. Sequences are divided over both of the mesh's axes."""
-    by_hand = args.coordinator, args.processes, args.process_id
-    if None in by_hand and by_hand != (None, None, None):
+    """Call it before anything else uses JAX. Sequences are sharded over both mesh axes."""
+    manual = args.coordinator, args.processes, args.process_id
+    if None in manual and manual != (None, None, None):
         raise ValueError("--coordinator, --processes and --process-id go together")
     if args.coordinator and not 0 <= args.process_id < args.processes:
         raise ValueError(f"--process-id must be from 0 to {args.processes - 1}")
     if args.distributed or args.coordinator:
-        jax.distributed.initialize(*by_hand)
+        jax.distributed.initialize(*manual)
     devices, shards = jax.devices(), args.parameter_shards
     if shards < 1 or len(devices) % shards:
         raise ValueError(f"--parameter-shards must divide the {len(devices)} devices, got {shards}")
@@ -38,19 +38,19 @@ def join(args: argparse.Namespace) -> Mesh:
 
 
 def place(tree: Any, mesh: Mesh) -> Any:
-    """Divides each array, which every process has, along its longest axis that divides."""
+    """Shards each array, which every process has in full, along its longest divisible axis."""
 
-    def one(x: jax.Array) -> jax.Array:
-        fitting = [
+    def shard(x: jax.Array) -> jax.Array:
+        divisible = [
             axis for axis, size in enumerate(x.shape) if size % mesh.shape["parameters"] == 0
         ]
-        axis = max(fitting, key=x.shape.__getitem__, default=None)
+        axis = max(divisible, key=x.shape.__getitem__, default=None)
         spec = PartitionSpec(*("parameters" if i == axis else None for i in range(x.ndim)))
         return jax.make_array_from_callback(
             x.shape, NamedSharding(mesh, spec), np.asarray(x).__getitem__
         )
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(shard, tree)
 
 
 def gathered(tree: Any, mesh: Mesh) -> Any:

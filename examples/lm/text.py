@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -32,7 +32,7 @@ def decode(path: Path, encoding: str | None = None) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    marked = (name for mark, name in _MARKS.items() if data.startswith(mark))
+    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
     encoding = next(marked, encoding or "utf-8")
     try:
         text = data.decode(encoding)
@@ -64,7 +64,7 @@ def bundled(with_library: bool) -> str:
 
 
 class Tokenizer:
-    """The commonest words and marks of a text. Any other is spelled out in bytes."""
+    """The most common words and punctuation of a text. The rest is encoded as bytes."""
 
     def __init__(self, text: str, size: int) -> None:
         counts = collections.Counter(piece.encode() for piece in _PIECE.findall(text))

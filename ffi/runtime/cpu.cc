@@ -4,12 +4,12 @@
 
 #include "runtime/launch.h"
 #include "runtime/library.h"
-#include "support/handler.h"
+#include "xla/handler.h"
 
 namespace jaxkern {
 namespace {
 
-constexpr int64_t kMostTasks = 256;
+constexpr int64_t kMaxTasks = 256;
 constexpr size_t kGuardBytes = 256 << 10;  // Room for a tile's overrun of some rows.
 
 struct Emulation {
@@ -23,8 +23,10 @@ struct Emulation {
 
   void run(const std::vector<void*>& arrays, int64_t first, int64_t last) const {
     abi::Block block{};
-    block.arrays = arrays.data(), block.numbers = launch.numbers.data();
-    std::ranges::copy(launch.grid, block.grid), std::ranges::copy(launch.block, block.shape);
+    block.arrays = arrays.data();
+    block.numbers = launch.numbers.data();
+    std::ranges::copy(launch.grid, block.grid);
+    std::ranges::copy(launch.block, block.shape);
     block.threads = launch.block[0] * launch.block[1] * launch.block[2];
     block.is_reversed = is_reversed;
     for (int64_t i = first; i < last; ++i) {
@@ -40,9 +42,9 @@ struct Emulation {
 };
 
 // A copy of an array with poison on both sides.
-class Guarded {
+class GuardedBuffer {
  public:
-  Guarded(const Array& array, bool has_values)
+  GuardedBuffer(const Buffer& array, bool has_values)
       : array_(array), bytes_(array.bytes + 2 * kGuardBytes, abi::kPoison) {
     if (has_values && array.bytes) std::memcpy(data(), array.data, array.bytes);
   }
@@ -65,18 +67,18 @@ class Guarded {
     throw std::invalid_argument("the kernel wrote " + (where + std::string(array_.name)));
   }
 
-  Array array_;
+  Buffer array_;
   std::vector<unsigned char> bytes_;
 };
 
 // On one thread, so that even atomics repeat.
 void run_guarded(const Emulation& emulation, size_t operands) {
-  const std::vector<Array>& arrays = emulation.launch.arrays;
-  std::vector<Guarded> copies;
+  const std::vector<Buffer>& arrays = emulation.launch.arrays;
+  std::vector<GuardedBuffer> copies;
   std::vector<void*> pointers;
   for (size_t i = 0; i < arrays.size(); ++i) {
     // A result that starts with values is an operand too.
-    const auto is_same = [&](const Array& operand) { return operand.data == arrays[i].data; };
+    const auto is_same = [&](const Buffer& operand) { return operand.data == arrays[i].data; };
     copies.emplace_back(arrays[i], std::any_of(&arrays[0], &arrays[operands], is_same));
     pointers.push_back(copies.back().data());
   }
@@ -87,7 +89,7 @@ void run_guarded(const Emulation& emulation, size_t operands) {
 Job emulate(const RawCall& call) {
   const Launch launch(call);
   const double threads = 1.0 * launch.block[0] * launch.block[1] * launch.block[2];
-  if (threads > kMostThreads || launch.shared_bytes > kMostSharedBytes) {
+  if (threads > kMaxBlockThreads || launch.shared_bytes > kMaxSharedBytes) {
     throw std::invalid_argument("the block has too many threads, or too much shared memory");
   }
   const auto check = call.attribute<std::string_view>("check");
@@ -97,7 +99,7 @@ Job emulate(const RawCall& call) {
     return {
         {1, [=, operands = call.operands.size()](int64_t) { run_guarded(*emulation, operands); }}};
   }
-  const int64_t blocks = emulation->blocks(), tasks = std::min(blocks, kMostTasks);
+  const int64_t blocks = emulation->blocks(), tasks = std::min(blocks, kMaxTasks);
   return {{tasks, [=, arrays = launch.pointers()](int64_t task) {
              emulation->run(arrays, blocks * task / tasks, blocks * (task + 1) / tasks);
            }}};

@@ -7,16 +7,16 @@
 #include <mutex>
 
 #include "runtime/launch.h"
-#include "support/handler.h"
+#include "xla/handler.h"
 
 namespace jaxkern {
 namespace {
 
-using Handle = void*;                       // A CUcontext, CUmodule, CUfunction or CUevent.
-constexpr int kMostDynamicSharedBytes = 8;  // A CUfunction_attribute.
-constexpr int kRelaxedCapture = 2;          // A CUstreamCaptureMode.
-constexpr unsigned kUntimed = 2;            // A CUevent_flags.
-constexpr size_t kMostLoaded = 256;         // On each device.
+using Handle = void*;                      // A CUcontext, CUmodule, CUfunction or CUevent.
+constexpr int kMaxDynamicSharedBytes = 8;  // A CUfunction_attribute.
+constexpr int kRelaxedCapture = 2;         // A CUstreamCaptureMode.
+constexpr unsigned kUntimed = 2;           // A CUevent_flags.
+constexpr size_t kMaxLoaded = 256;         // On each device.
 
 void* driver_symbol(const char* name) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
@@ -67,14 +67,14 @@ const Driver& driver() {
 }
 
 // Makes a stream's context current, and lets modules load while XLA records a command buffer.
-class OnStream {
+class StreamContext {
  public:
-  explicit OnStream(CUstream_st* stream) {
+  explicit StreamContext(CUstream_st* stream) {
     driver().context_of(stream, &context);
     driver().push_context(context);
     driver().swap_capture_mode.unchecked(&mode_);
   }
-  ~OnStream() {
+  ~StreamContext() {
     driver().swap_capture_mode.unchecked(&mode_);
     driver().pop_context.unchecked(&context);
   }
@@ -94,7 +94,7 @@ struct Loaded {
 using Table = std::map<std::pair<Handle, std::string>, Loaded>;
 
 // Unloads the module of this context that has been idle longest, if there are too many.
-void make_room(Table& table, Handle context) {
+void evict_if_full(Table& table, Handle context) {
   auto oldest = table.end();
   size_t count = 0;
   for (auto entry = table.begin(); entry != table.end(); ++entry) {
@@ -102,7 +102,7 @@ void make_room(Table& table, Handle context) {
     ++count;
     if (oldest == table.end() || entry->second.last_use < oldest->second.last_use) oldest = entry;
   }
-  if (count < kMostLoaded || driver().query_event.unchecked(oldest->second.last_launch)) return;
+  if (count < kMaxLoaded || driver().query_event.unchecked(oldest->second.last_launch)) return;
   driver().destroy_event.unchecked(oldest->second.last_launch);
   driver().unload_module.unchecked(oldest->second.module);
   table.erase(oldest);
@@ -127,20 +127,21 @@ void enqueue(const RawCall& call, CUstream_st* stream) {
   std::vector<void*> pointers = launch.pointers(), parameters;
   for (void*& pointer : pointers) parameters.push_back(&pointer);
   parameters.push_back(launch.numbers.data());
-  const OnStream current(stream);
-  int is_recorded = 0;
-  driver().is_capturing(stream, &is_recorded);
+  const StreamContext current(stream);
+  int is_capturing = 0;
+  driver().is_capturing(stream, &is_capturing);
 
   const std::lock_guard lock(mutex);
   const Table::key_type key = {current.context, std::string(launch.digest)};
   if (!table.contains(key)) {
-    if (!is_recorded) make_room(table, current.context);
+    if (!is_capturing) evict_if_full(table, current.context);
     table.emplace(key, load(launch));
   }
   Loaded& loaded = table.at(key);
-  loaded.last_use = ++uses, loaded.is_in_graph |= is_recorded;
+  loaded.last_use = ++uses;
+  loaded.is_in_graph |= is_capturing;
   if (launch.shared_bytes > loaded.shared_bytes) {
-    driver().set_attribute(loaded.function, kMostDynamicSharedBytes, launch.shared_bytes);
+    driver().set_attribute(loaded.function, kMaxDynamicSharedBytes, launch.shared_bytes);
     loaded.shared_bytes = launch.shared_bytes;
   }
   const auto [x, y, z] = launch.block;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "support/call.h"
+#include "xla/call.h"
 
 namespace jaxkern {
 
@@ -16,7 +16,7 @@ struct Launch {
   Shape grid, block;
   unsigned items, shared_bytes;
   // The kernel takes a pointer for each array, and then `numbers` by value.
-  std::vector<Array> arrays;
+  std::vector<Buffer> arrays;
   std::vector<long long> numbers;
 
   explicit Launch(const RawCall& call)
@@ -31,7 +31,8 @@ struct Launch {
     }
     std::copy_n(shape.begin(), 3, grid.begin());
     std::copy_n(shape.begin() + 3, 3, block.begin());
-    items = shape[6], shared_bytes = shape[7];
+    items = shape[6];
+    shared_bytes = shape[7];
     arrays.insert(arrays.end(), call.results.begin(), call.results.end());
     const auto listed = call.attribute<RawCall::Integers>("numbers");
     numbers.assign(listed.begin(), listed.end());
@@ -39,7 +40,7 @@ struct Launch {
 
   std::vector<void*> pointers() const {
     std::vector<void*> found;
-    for (const Array& array : arrays) found.push_back(array.data);
+    for (const Buffer& array : arrays) found.push_back(array.data);
     return found;
   }
 };

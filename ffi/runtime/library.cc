@@ -15,7 +15,7 @@
 namespace jaxkern {
 namespace {
 
-constexpr size_t kMostLoaded = 256;  // Each takes a few mappings, and shared memory on each thread.
+constexpr size_t kMaxLoaded = 256;  // Each takes a few mappings, and shared memory on each thread.
 
 Library open(std::string_view digest, std::string_view image) {
   const char* folder = std::getenv("TMPDIR");
@@ -25,7 +25,10 @@ Library open(std::string_view digest, std::string_view image) {
   const bool is_written = file >= 0 && write(file, image.data(), image.size()) == std::ssize(image);
   const std::string write_error = is_written ? "" : path + ": " + std::strerror(errno);
   void* handle = is_written ? dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL) : nullptr;
-  if (file >= 0) close(file), unlink(path.c_str());
+  if (file >= 0) {
+    close(file);
+    unlink(path.c_str());
+  }
   if (!handle) {
     throw std::runtime_error("cannot load the kernel: " + (is_written ? dlerror() : write_error) +
                              "; TMPDIR must be a folder where programs can be written and run");
@@ -48,7 +51,7 @@ Library load_library(std::string_view digest, std::string_view image) {
     recent.splice(recent.begin(), recent, found);
   } else {
     recent.emplace_front(digest, open(digest, image));
-    if (recent.size() > kMostLoaded) recent.pop_back();
+    if (recent.size() > kMaxLoaded) recent.pop_back();
   }
   return recent.front().second;
 }

@@ -35,9 +35,13 @@ class Scheduler {
   }
 
   void run(EmulatedEntry entry, const abi::Block& block, unsigned shared_bytes) {
-    entry_ = entry, block_ = block, waiting_ = 0;
+    entry_ = entry;
+    block_ = block;
+    waiting_ = 0;
     block_.dynamic_shared = shared_;
-    block_.sync_block = sync_block, block_.sync_warp = sync_warp, block_.fail = fail;
+    block_.sync_block = sync_block;
+    block_.sync_warp = sync_warp;
+    block_.fail = fail;
     std::memset(shared_, abi::kPoison, shared_bytes + kSharedGuardBytes);
 
     for (size_t used = 0; block_.started < block_.threads; ++used) {
@@ -52,8 +56,8 @@ class Scheduler {
 
     const unsigned char* guard = shared_ + shared_bytes;
     if (guard[0] != abi::kPoison || std::memcmp(guard, guard + 1, kSharedGuardBytes - 1)) {
-      abandon("a thread wrote past the " + std::to_string(shared_bytes) +
-              " bytes of dynamic shared memory; raise shared_bytes=");
+      abort_block("a thread wrote past the " + std::to_string(shared_bytes) +
+                  " bytes of dynamic shared memory; raise shared_bytes=");
     }
   }
 
@@ -64,7 +68,7 @@ class Scheduler {
     State state = State::kRunningOrEnded;
     Fiber* fiber;
     abi::Site site;
-    unsigned mask, met;
+    unsigned mask, participants;
     unsigned long long value;
   };
 
@@ -81,11 +85,12 @@ class Scheduler {
   }
 
   static abi::Lanes sync_warp(abi::Site site, int thread, unsigned mask, unsigned long long value) {
-    if (mask && !(mask >> thread % kLanes & 1))
+    if (mask && !(mask >> thread % kLanes & 1)) {
       fail(site, "a lane is not in the mask that it gave");
+    }
     Scheduler& self = of_this_thread();
     self.wait(thread, {State::kInWarp, self.current_, site, mask, 0, value});
-    return {self.threads_[thread].met, &self.exchanged_[thread / kLanes * kLanes]};
+    return {self.threads_[thread].participants, &self.exchanged_[thread / kLanes * kLanes]};
   }
 
   static void fail(abi::Site site, const char* message) {
@@ -103,7 +108,7 @@ class Scheduler {
   void resume(Fiber& fiber) {
     current_ = &fiber;
     host_.switch_to(fiber);
-    if (!failure_.empty()) abandon(failure_);
+    if (!failure_.empty()) abort_block(failure_);
   }
 
   void resume_released() {
@@ -121,23 +126,25 @@ class Scheduler {
     bool any = false;
     for (int first = 0; first < block_.threads; first += kLanes) {
       Thread* const lanes = &threads_[first];
-      const auto those = [&](auto&& holds) {
+      const auto lanes_where = [&](auto&& predicate) {
         unsigned found = 0;
-        for (int lane = 0; lane < kLanes; ++lane) found |= unsigned{holds(lanes[lane])} << lane;
+        for (int lane = 0; lane < kLanes; ++lane) found |= unsigned{predicate(lanes[lane])} << lane;
         return found;
       };
-      for (const Thread* one = lanes; one < lanes + kLanes; ++one) {
-        if (one->state != State::kInWarp) continue;
-        const unsigned alive = those([](Thread& t) { return t.state != State::kRunningOrEnded; });
-        const unsigned met = those([&](Thread& t) {
-          return t.state == State::kInWarp && t.mask == one->mask &&
-                 (t.mask || same(t.site, one->site));
+      for (const Thread* thread = lanes; thread < lanes + kLanes; ++thread) {
+        if (thread->state != State::kInWarp) continue;
+        const unsigned alive =
+            lanes_where([](Thread& t) { return t.state != State::kRunningOrEnded; });
+        const unsigned participants = lanes_where([&](Thread& t) {
+          return t.state == State::kInWarp && t.mask == thread->mask &&
+                 (t.mask || same(t.site, thread->site));
         });
-        if (one->mask & alive & ~met) continue;
+        if (thread->mask & alive & ~participants) continue;
         any = true;
         for (int lane = 0; lane < kLanes; ++lane) {
-          if (!(met >> lane & 1)) continue;
-          lanes[lane].state = State::kReleased, lanes[lane].met = met;
+          if (!(participants >> lane & 1)) continue;
+          lanes[lane].state = State::kReleased;
+          lanes[lane].participants = participants;
           exchanged_[first + lane] = lanes[lane].value;
         }
       }
@@ -149,14 +156,14 @@ class Scheduler {
     const auto begin = threads_.begin(), end = begin + block_.threads;
     if (const auto stuck = std::ranges::find(begin, end, State::kInWarp, &Thread::state);
         stuck != end) {
-      abandon(describe(stuck->site) + ": only some of the lanes in the mask reach this line");
+      abort_block(describe(stuck->site) + ": only some of the lanes in the mask reach this line");
     }
     const abi::Site site = std::ranges::find(begin, end, State::kAtBarrier, &Thread::state)->site;
     const auto arrived = std::count_if(begin, end, [&](const Thread& thread) {
       return thread.state == State::kAtBarrier && same(thread.site, site);
     });
     if (arrived < block_.threads) {
-      abandon(
+      abort_block(
           describe(site) + ": only " + std::to_string(arrived) + " of " +
           std::to_string(block_.threads) +
           " threads reach this barrier; move it out of the branch, and do not return before it");
@@ -168,8 +175,8 @@ class Scheduler {
     }
   }
 
-  // Kernels own nothing, so their fibers can simply be forgotten.
-  [[noreturn]] void abandon(std::string message) {
+  // Kernels own nothing, so their fibers need no unwinding.
+  [[noreturn]] void abort_block(std::string message) {
     threads_.fill({});
     failure_.clear();
     const auto [x, y, z] = block_.index;
@@ -181,11 +188,11 @@ class Scheduler {
   abi::Block block_;
   Fiber host_, *current_;
   std::deque<Fiber> fibers_;
-  std::array<Thread, kMostThreads> threads_;
-  std::array<unsigned long long, kMostThreads> exchanged_;
+  std::array<Thread, kMaxBlockThreads> threads_;
+  std::array<unsigned long long, kMaxBlockThreads> exchanged_;
   int waiting_, votes_;
   std::string failure_;
-  alignas(128) unsigned char shared_[kMostSharedBytes + kSharedGuardBytes];
+  alignas(128) unsigned char shared_[kMaxSharedBytes + kSharedGuardBytes];
 };
 
 }  // namespace

@@ -7,8 +7,8 @@ namespace jaxkern {
 
 using EmulatedEntry = void (*)(abi::Block*);
 
-constexpr int kMostThreads = 1024;
-constexpr unsigned kMostSharedBytes = 227 << 10;
+constexpr int kMaxBlockThreads = 1024;
+constexpr unsigned kMaxSharedBytes = 227 << 10;
 
 // Throws if threads wait for others that never come, or if the kernel fails.
 void run_block(EmulatedEntry entry, abi::Block block, unsigned shared_bytes);

@@ -1,20 +1,21 @@
 """Workloads for attention. Plain is cuDNN wherever that can run, and XLA's elsewhere."""
 
-import dataclasses
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 import jaxkern as jk
 from jaxkern._bench.workload import Function, Workload, normal
 
 
-def _passes(shape: tuple[int, ...], dtype: Any, is_causal: bool, modes: str) -> Iterator[Workload]:
+def _passes(
+    shape: tuple[int, ...], dtype: DTypeLike, is_causal: bool, modes: str
+) -> Iterator[Workload]:
     batch, length, heads, width = shape
-    product = 2 * batch * length**2 * heads * width // (1 + is_causal)
+    matmul_flops = 2 * batch * length**2 * heads * width // (1 + is_causal)
     ours = partial(jk.dot_product_attention, is_causal=is_causal)
     xla, cudnn = (
         partial(jax.nn.dot_product_attention, is_causal=is_causal, implementation=name)
@@ -34,6 +35,7 @@ def _passes(shape: tuple[int, ...], dtype: Any, is_causal: bool, modes: str) -> 
     def with_tangent(f: Function) -> Function:
         return lambda *x: jax.jvp(f, x[:3], x[3:])
 
+    # For each mode: its transform, the plain side, and its numbers of arguments and matmuls.
     table: dict[str, tuple[Function, Function, int, int]] = {
         "fwd": (lambda f: f, best, 3, 2),
         "vjp": (gradient, best, 4, 7),
@@ -41,13 +43,18 @@ def _passes(shape: tuple[int, ...], dtype: Any, is_causal: bool, modes: str) -> 
         "jvp": (with_tangent, xla, 6, 6),
     }
     for mode in modes.split():
-        transform, plain, count, products = table[mode]
-        workload = Workload(
-            *("attention", mode + " causal" * is_causal, shape, dtype),
-            *(transform(ours), [transform(plain)], arguments(count)),
-            flops=products * product,
+        transform, plain, count, matmuls = table[mode]
+        yield Workload(
+            op="attention",
+            mode=f"{mode} causal" if is_causal else mode,
+            shape=shape,
+            dtype=dtype,
+            ours=transform(ours),
+            plain=[transform(plain)],
+            arguments=arguments(count),
+            flops=matmuls * matmul_flops,
+            tolerance=5e-3 if dtype == jnp.float32 else None,
         )
-        yield dataclasses.replace(workload, tolerance=5e-3) if dtype == jnp.float32 else workload
 
 
 def workloads(on_gpu: bool) -> Iterator[Workload]:

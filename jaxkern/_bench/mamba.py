@@ -8,9 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._bench import rows, scans
+from jaxkern._bench import scan as scans
+from jaxkern._bench.loss import cross_entropy
+from jaxkern._bench.norm import rms_norm
 from jaxkern._bench.workload import Function, Workload, integers, normal
 
 _STATES = 16
@@ -39,7 +42,7 @@ def _softplus(dt: jax.Array) -> jax.Array:
 def _plain(scan: Function) -> _Ops:
     # Without the checkpoint, every layer's states for every step would have to fit in memory.
     recomputed = jax.checkpoint(lambda x, dt, *rest: scan(x, _softplus(dt), *rest))
-    return _Ops(rows.rms_norm, scans.shifted_convolution, recomputed, rows.cross_entropy)
+    return _Ops(rms_norm, scans.shifted_convolution, recomputed, cross_entropy)
 
 
 def _loss(ops: _Ops, params: Any, tokens: jax.Array) -> jax.Array:
@@ -64,7 +67,7 @@ def _step(ops: _Ops, params: Any, mean: Any, square: Any, tokens: jax.Array) -> 
 
 
 def _arguments(
-    shape: tuple[int, int], width: int, layers: int, vocabulary: int, dtype: Any
+    shape: tuple[int, int], width: int, layers: int, vocabulary: int, dtype: DTypeLike
 ) -> tuple[Any, ...]:
     def weight(*shape: int) -> jax.Array:
         return 0.02 * normal(shape, dtype)

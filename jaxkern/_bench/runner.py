@@ -11,10 +11,21 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from jaxkern._bench import attention, language, loops, mamba, rows, scans, segments
+from jaxkern._bench import (
+    attention,
+    cluster,
+    fuse,
+    loss,
+    mamba,
+    norm,
+    sampling,
+    scan,
+    solve,
+    sparse,
+)
 from jaxkern._bench.workload import Function, Workload, normal
-from jaxkern._checks.compare import tolerance_for
 from jaxkern._measure import jitted
+from jaxkern.testing._compare import tolerance_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +64,13 @@ def _on_gpu() -> bool:
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
-    families = mamba, scans, rows, language, segments, attention, loops
-    every = [w for family in families for w in family.workloads(_on_gpu())]
+    families = mamba, scan, norm, loss, sampling, sparse, cluster, attention, fuse, solve
+    all_rows = [w for family in families for w in family.workloads(_on_gpu())]
     for name in names:
-        if not any(workload.name.startswith(name) for workload in every):
-            ops = ", ".join(dict.fromkeys(workload.op for workload in every))
+        if not any(workload.name.startswith(name) for workload in all_rows):
+            ops = ", ".join(dict.fromkeys(workload.op for workload in all_rows))
             raise ValueError(f"no workload starts with {name!r}; the ops are {ops}")
-    return [workload for workload in every if workload.name.startswith(tuple(names) or "")]
+    return [workload for workload in all_rows if workload.name.startswith(tuple(names) or "")]
 
 
 def copy_rate() -> float:
@@ -70,7 +81,7 @@ def copy_rate() -> float:
 
 
 def exponential_rate() -> float:
-    """Exponentials a second, taking enough of each element to hide the memory."""
+    """Exponentials a second, taking enough for each element to hide the memory traffic."""
     depth, x = 32, normal((2**26 if _on_gpu() else 2**18,), jnp.float32)
 
     def several(x: jax.Array) -> jax.Array:
@@ -79,8 +90,8 @@ def exponential_rate() -> float:
     return depth * x.size / jk.benchmark(several, x).seconds
 
 
-def product_rate() -> float:
-    """Flops a second of a large matrix product, in bfloat16 on a GPU."""
+def matmul_rate() -> float:
+    """Flops a second of a large matmul, in bfloat16 on a GPU."""
     n, dtype = (8192, jnp.bfloat16) if _on_gpu() else (1024, jnp.float32)
     return 2 * n**3 / jk.benchmark(jnp.matmul, normal((n, n), dtype), normal((n, n), dtype)).seconds
 
@@ -122,11 +133,11 @@ class _Programs:
             if not error <= tolerance:
                 raise AssertionError(f"differs from plain JAX by {error:.1e} in relative norm")
         ours = jk.benchmark(self.ours, *args)
-        each = [jk.benchmark(plain, *args) for plain in self.plain]
-        best = min(each, key=lambda m: m.seconds)
-        moved = ours.bytes_per_second * ours.seconds + workload.extra_bytes
+        plains = [jk.benchmark(plain, *args) for plain in self.plain]
+        best = min(plains, key=lambda m: m.seconds)
+        traffic = ours.bytes_per_second * ours.seconds + workload.extra_bytes
         floor = max(
-            moved / figures.copy_bytes_per_second,
+            traffic / figures.copy_bytes_per_second,
             workload.exponentials / figures.exponentials_per_second,
             workload.flops / figures.flops_per_second,
         )
@@ -137,14 +148,14 @@ class _Programs:
             None if workload.is_model or not workload.has_floor else floor,
             ours.scratch_bytes,
             best.scratch_bytes,
-            [measured.seconds for measured in each],
+            [measured.seconds for measured in plains],
         )
 
 
 def run(workloads: Sequence[Workload]) -> Figures:
     device = jax.devices()[0].device_kind
     figures = Figures(
-        device, jax.__version__, copy_rate(), exponential_rate(), product_rate(), [], []
+        device, jax.__version__, copy_rate(), exponential_rate(), matmul_rate(), [], []
     )
     print(
         f"{device}, jax {jax.__version__}: copies {figures.copy_bytes_per_second / 1e9:.0f} GB/s, "
@@ -152,17 +163,17 @@ def run(workloads: Sequence[Workload]) -> Figures:
         f"{figures.flops_per_second / 1e12:.2f} T flops a second. Compiling...\n",
         flush=True,
     )
-    every = [_Programs(workload) for workload in workloads]
+    all_rows = [_Programs(workload) for workload in workloads]
     # All compiling ends before any timing starts. What fails here is reported when it is measured.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for programs in every:
+        for programs in all_rows:
             with programs.workload.precision():
                 for lowered in programs.lower():
                     pool.submit(lowered.compile)
 
     width = max(len(workload.name) for workload in workloads)
     print(f"{'':{width}}  jaxkern ms  plain ms  speed-up  of limit  scratch MiB  plain MiB")
-    for programs in every:
+    for programs in all_rows:
         try:
             with programs.workload.precision():
                 row = programs.measure(figures)

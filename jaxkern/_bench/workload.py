@@ -1,5 +1,6 @@
 """What a workload is, and the passes that one op gives."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,9 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 Function = Callable[..., Any]
 
+bf16, f16, f32, f64 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
 _SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
 
 
@@ -21,10 +24,10 @@ class Workload:
       plain: formulations in plain JAX. The fastest counts.
       arguments: makes the arguments, which take too much memory to keep.
       extra_bytes: what must move besides one pass over the arguments and results.
-      exponentials: how many it must evaluate, if they may bound it before memory does.
-      flops: those of its matrix products.
+      exponentials: how many it must evaluate, where they and not memory may set the floor.
+      flops: the floating-point operations of its matmuls.
       view: maps a result and the arguments to what both sides must agree on, if not on all.
-      is_model: a whole model has no one limit, and rounding builds up over its layers.
+      is_model: a whole model has no single floor, and rounding builds up over its layers.
       tolerance: of the comparison, where plain JAX is far less exact than its dtype.
       has_floor: False where latency bounds it, and no rate does.
     """
@@ -32,7 +35,7 @@ class Workload:
     op: str
     mode: str
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     ours: Function
     plain: Sequence[Function]
     arguments: Callable[[], tuple[Any, ...]]
@@ -44,7 +47,7 @@ class Workload:
     tolerance: float | None = None
     has_floor: bool = True
 
-    def precision(self) -> Any:
+    def precision(self) -> contextlib.AbstractContextManager[object]:
         return jax.enable_x64(self.dtype == jnp.float64)
 
     @property
@@ -84,6 +87,15 @@ class Workload:
         )
 
 
+def with_command_buffer_loops(f: Function) -> Function:
+    """`f`, with XLA asked to put its loops in CUDA graphs."""
+    options = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUSTOM_CALL,WHILE",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    return jax.jit(f, compiler_options=options)
+
+
 _seeds = itertools.count()
 
 
@@ -91,7 +103,7 @@ def _key() -> jax.Array:
     return jax.random.key(next(_seeds))
 
 
-def normal(shape: Sequence[int], dtype: Any) -> jax.Array:
+def normal(shape: Sequence[int], dtype: DTypeLike) -> jax.Array:
     return jax.random.normal(_key(), shape, dtype)
 
 

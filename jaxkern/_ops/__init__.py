@@ -1,1 +1,1 @@
-"""The built-in ops: a public function, its plain definition, and its declaration."""
+"""The built-in ops, by family. A family has the same name in ffi/ops, _bench and tests/ops."""

@@ -1,8 +1,49 @@
-"""The factory: from an op's signature, plain definition and kernels to a JAX function."""
+"""The factory: from an op's signature, plain definition and implementations to a JAX function."""
 
 from jaxkern._primitive.apply import apply
-from jaxkern._primitive.handlers import Handlers
-from jaxkern._primitive.op import Op
-from jaxkern._primitive.signature import Signature, wide
+from jaxkern._primitive.handler import (
+    FlatCall,
+    call_target,
+    check_handler,
+    flattened,
+    handler,
+    with_workspace,
+)
+from jaxkern._primitive.op import (
+    Arrays,
+    Implementation,
+    Op,
+    Problem,
+    Rejection,
+    Rule,
+    Sizes,
+    every_pass,
+    slower,
+    unsupported,
+)
+from jaxkern._primitive.sharded_axis import ShardedAxis, Split
+from jaxkern._primitive.signature import Signature, accum_dtype
 
-__all__ = ["Handlers", "Op", "Signature", "apply", "wide"]
+__all__ = [
+    "Arrays",
+    "FlatCall",
+    "Implementation",
+    "Op",
+    "Problem",
+    "Rejection",
+    "Rule",
+    "ShardedAxis",
+    "Signature",
+    "Sizes",
+    "Split",
+    "accum_dtype",
+    "apply",
+    "call_target",
+    "check_handler",
+    "every_pass",
+    "flattened",
+    "handler",
+    "slower",
+    "unsupported",
+    "with_workspace",
+]

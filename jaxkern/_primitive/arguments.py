@@ -1,24 +1,28 @@
-"""Checks that the public functions share. Each error names the op, what it got and expects."""
+"""Argument checks for the public functions. Errors name the op, and what it expects and got."""
 
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._primitive import compat
+
 FLOATS = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
-_OTHER_KINDS = {"c": "complex", "i": "integers", "u": "integers", "b": "bools"}
+INT32_MAX = 2**31 - 1
+
+Kind = Literal["complex", "integers", "bools"]
+_KINDS = {"c": "complex", "i": "integers", "u": "integers", "b": "bools"}
 
 
 def array(op: str, name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, np.ndarray | np.generic | numbers.Number) or hasattr(
-        value, "__jax_array__"
-    ):
+    is_numpy_or_number = isinstance(value, np.ndarray | np.generic | numbers.Number)
+    if is_numpy_or_number or hasattr(value, "__jax_array__"):
         return jnp.asarray(value)
     if hasattr(value, "__dlpack__"):
         return jnp.from_dlpack(value)
@@ -26,19 +30,23 @@ def array(op: str, name: str, value: Any) -> jax.Array:
 
 
 def floats(
-    op: str, name: str, value: Any, *, min_rank: int = 0, also: Sequence[str] = ()
+    op: str, name: str, value: object, *, min_rank: int = 0, also: Sequence[Kind] = ()
 ) -> jax.Array:
-    """`also` may hold "complex", "integers" and "bools"."""
+    """An array of floats, or of one of the kinds in `also`."""
     x = array(op, name, value)
-    if x.dtype not in FLOATS and _OTHER_KINDS.get(x.dtype.kind) not in also:
-        *first, last = *(dtype.name for dtype in FLOATS), *also
+    if x.dtype not in FLOATS and _KINDS.get(x.dtype.kind) not in also:
+        *first, last = [dtype.name for dtype in FLOATS] + list(also)
         raise TypeError(f"{op}: {name} must be {', '.join(first)} or {last}, got {x.dtype}")
     if x.ndim < min_rank:
         raise ValueError(f"{op}: {name} must have {min_rank} or more axes, got shape {x.shape}")
     return x
 
 
-def integers(op: str, name: str, value: Any) -> jax.Array:
+def optional_floats(op: str, name: str, value: object, shape: tuple[int, ...]) -> jax.Array | None:
+    return None if value is None else with_shape(op, name, floats(op, name, value), shape)
+
+
+def integers(op: str, name: str, value: object) -> jax.Array:
     x = array(op, name, value)
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{op}: {name} must be integers, got {x.dtype}")
@@ -46,11 +54,13 @@ def integers(op: str, name: str, value: Any) -> jax.Array:
 
 
 def indices(op: str, name: str, value: Any) -> jax.Array:
-    """int32 indices, of which those that were too large for it are still out of range."""
+    """int32 indices. Values that do not fit int32 are clipped, so they stay out of range."""
+    # NumPy's int64 is clipped on the host, since JAX would wrap it to 32 bits.
     is_on_host = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"
-    x = value if is_on_host else integers(op, name, value)  # JAX would wrap an int64 around.
-    if (limits := jnp.iinfo(x.dtype)).max >= 2**31:
-        x = x.clip(max(limits.min, -1), x.dtype.type(2**31 - 1))
+    x = value if is_on_host else integers(op, name, value)
+    limits = jnp.iinfo(x.dtype)
+    if limits.max > INT32_MAX:
+        x = x.clip(max(limits.min, -1), x.dtype.type(INT32_MAX))
     return jnp.asarray(x.astype(np.int32))
 
 
@@ -61,50 +71,51 @@ def with_shape(op: str, name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.
 
 
 def broadcastable(op: str, name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-    if x.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(actual not in (1, expected) for actual, expected in pairs):
         raise ValueError(f"{op}: {name} must broadcast to shape {shape}, got {x.shape}")
     return x
 
 
-def optional_floats(op: str, name: str, value: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    return None if value is None else with_shape(op, name, floats(op, name, value), shape)
-
-
-def number(op: str, name: str, value: Any, *, most: float = math.inf, zero: bool = True) -> float:
-    """A finite option from 0 to `most`."""
-    if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
-        value = value.item() if value.shape == () else value
+def number(
+    op: str, name: str, value: Any, *, maximum: float = math.inf, allow_zero: bool = True
+) -> float:
+    """A finite option from 0 to `maximum`."""
+    if (isinstance(value, np.ndarray) or compat.is_concrete(value)) and value.shape == ():
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(
             f"{op}: {name} must be a number that is known while tracing, got {type(value).__name__}"
         )
     result = float(value)
-    if not (math.isfinite(result) and 0 <= result <= most and (zero or result > 0)):
-        interval = f"{'[' if zero else '('}0, {most}{')' if most == math.inf else ']'}"
-        raise ValueError(f"{op}: {name} must be in {interval}, got {value}")
+    if not (math.isfinite(result) and 0 <= result <= maximum and (allow_zero or result > 0)):
+        opening = "[" if allow_zero else "("
+        closing = ")" if maximum == math.inf else "]"
+        raise ValueError(f"{op}: {name} must be in {opening}0, {maximum}{closing}, got {value}")
     return result
 
 
-def within(op: str, name: str, value: Any, least: float, most: float) -> None:
-    """Checks values that are on the host. Looking at others would wait for the device."""
+def check_range(op: str, name: str, value: object, minimum: float, maximum: float) -> None:
+    """Checks values that are on the host. Reading a JAX array would wait for the device."""
     if isinstance(value, np.ndarray | np.generic | numbers.Real):
         values = np.asarray(value, float).ravel()
-        if (outside := values[~((least <= values) & (values <= most))]).size:
-            raise ValueError(f"{op}: {name} must be in [{least}, {most}], got {outside[0]:g}")
+        outside = values[~((minimum <= values) & (values <= maximum))]
+        if outside.size:
+            raise ValueError(f"{op}: {name} must be in [{minimum}, {maximum}], got {outside[0]:g}")
 
 
-def count(op: str, name: str, value: Any, *, most: Any, least: int = 0) -> int:
+def count(op: str, name: str, value: object, *, maximum: int, minimum: int = 0) -> int:
+    """A static integer. A symbolic `maximum` is not checked."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{op}: {name} must be an int that is known while tracing, got {value!r}")
-    if value < least or (isinstance(most, int) and value > most):
-        raise ValueError(f"{op}: {name} must be in [{least}, {most}], got {value}")
+    if value < minimum or (isinstance(maximum, int) and value > maximum):
+        raise ValueError(f"{op}: {name} must be in [{minimum}, {maximum}], got {value}")
     return int(value)
 
 
-def random_key(op: str, value: Any) -> jax.Array:
+def random_key(op: str, value: object) -> jax.Array:
     key = array(op, "key", value)
-    if key.dtype == np.uint32 and key.ndim:  # The older kind.
+    if key.dtype == np.uint32 and key.ndim:  # From `jax.random.PRNGKey`.
         key = jax.random.wrap_key_data(key)
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         raise TypeError(
@@ -115,18 +126,18 @@ def random_key(op: str, value: Any) -> jax.Array:
     return key
 
 
-def one_of(op: str, name: str, value: Any, *choices: str | None) -> None:
+def one_of(op: str, name: str, value: object, *choices: str | None) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{op}: {name} must be one of {choices}, got {value!r}")
 
 
-def flag(op: str, name: str, value: Any) -> bool:
+def flag(op: str, name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def axis(op: str, value: Any, rank: int) -> int:
+def axis(op: str, value: object, rank: int) -> int:
     """An axis, counted from 0."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{op}: axis must be an int, got {value!r}")

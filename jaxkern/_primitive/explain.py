@@ -1,20 +1,17 @@
-"""Says what each jaxkern call in a function runs."""
+"""Reports what each jaxkern call in a function runs."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import subjaxprs
-from jax.interpreters import partial_eval
 
-from jaxkern import _native
-from jaxkern._primitive import plain, rules, setting
-from jaxkern._primitive.op import Call
+from jaxkern._primitive import compat, reference, rules, selection, settings
+from jaxkern._primitive.op import PASS_NAMES, Problem, Rule
 
-_NOTE = "jaxkern: "
+_NOTE_PREFIX = "jaxkern: "
+_T = TypeVar("_T")
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
@@ -28,52 +25,58 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     rms_norm value float32[8,64]: plain JAX, because the implementation is 'reference'
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")}
+    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")}
 
-    def call_with(arrays: dict[int, Any]) -> Any:
+    def call_with(arrays: dict[int, jax.Array]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
         return fn(*args, **kwargs)
 
-    with setting.explaining(True):
-        lines = collections.Counter(describe(call_with, [traced], _native.platform_of(leaves)))
+    with settings.explaining(True):
+        lines = collections.Counter(describe(call_with, [arrays], compat.platform_of(leaves)))
     text = "\n".join(line if n == 1 else f"{line} ({n} calls)" for line, n in lines.items())
     return text or "no jaxkern calls"
 
 
 def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iterator[str]:
     """A line for each call that `fn(*args)` needs. Like lowering, it raises if one has no rule."""
-    jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
-    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    jaxpr = compat.open_jaxpr(jax.make_jaxpr(fn)(*args))
     yield from _notes_in(jaxpr)
-    for call, avals in rules.calls_in(live):
-        rule = call.rule(platform)
-        outcome = f"by {rule.name}" if rule else _outcome(call, platform, avals)
-        shape = ",".join(map(str, avals[0].shape))
-        yield f"{call.op.name} {rules.PASSES[call.kind]} {avals[0].dtype}[{shape}]: {outcome}"
-        if rule:
+    for call, avals in rules.calls_in(compat.without_dead_code(jaxpr)):
+        problem = Problem(call, avals, platform)
+        selected = selection.select(problem)
+        heading = _heading(call.op.name, PASS_NAMES[call.kind], avals[0])
+        yield f"{heading}: {_outcome(problem, selected)}"
+        if isinstance(rule := selected.implementation, Rule):
+            derivative = functools.partial(rule.run, problem)
+            by_rule = functools.partial(reference.evaluate, call, derivative=derivative)
             types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-            inner = describe(partial(plain.evaluate, call, rule=rule), types, platform)
-            yield from (f"  {line}" for line in inner)
+            yield from (f"  {line}" for line in describe(by_rule, types, platform))
 
 
-def note(op: str, operand: Any, path: str, results: Any) -> Any:
-    """`results`, marked for `explain` by an op that is plain JAX throughout."""
-    if not setting.explaining.value:
+def note(name: str, operand: compat.Shaped, path: str, results: _T) -> _T:
+    """`results`, tagged so that `explain` reports `path` for a function that binds no primitive."""
+    if not settings.explaining.value:
         return results
-    line = f"{op} value {operand.dtype}[{','.join(map(str, operand.shape))}]: {path}"
-    return jax.tree.map(lambda x: checkpoint_name(x, _NOTE + line), results)
+    label = f"{_NOTE_PREFIX}{_heading(name, 'value', operand)}: {path}"
+    return jax.tree.map(lambda x: compat.tag(x, label), results)
 
 
-def _notes_in(jaxpr: Any) -> Iterator[str]:
-    names = (eqn.params["name"] for eqn in jaxpr.eqns if eqn.primitive.name == "name")
-    yield from dict.fromkeys(name.removeprefix(_NOTE) for name in names if name.startswith(_NOTE))
-    for inner in subjaxprs(jaxpr):
-        yield from _notes_in(inner)
+def _heading(name: str, pass_name: str, operand: compat.Shaped) -> str:
+    return f"{name} {pass_name} {operand.dtype}[{','.join(map(str, operand.shape))}]"
 
 
-def _outcome(call: Call, platform: str, avals: Sequence[Any]) -> str:
-    if obstacle := call.obstacle(platform, avals):
-        return f"{'raises' if call.needs_kernel else 'plain JAX'}, because {obstacle}"
-    if not call.op.kernels.takes_empty_operands and any(aval.size == 0 for aval in avals):
-        return "plain JAX, because an operand is empty"
-    return call.op.kernels.path(call, platform, avals)
+def _outcome(problem: Problem, selected: selection.Selection) -> str:
+    chosen = selected.implementation
+    if isinstance(chosen, Rule):
+        return f"by {chosen.name}"
+    if chosen is None:
+        name = "raises" if selected.is_error else "plain JAX"
+    else:
+        name = chosen.name or f"{problem.call.target} on {problem.platform}"
+    return f"{name}, because {selected.reason}" if selected.reason else name
+
+
+def _notes_in(jaxpr: compat.Jaxpr) -> list[str]:
+    # Each leaf of a result has the same tag.
+    labels = dict.fromkeys(compat.tag_of(eqn) or "" for eqn in compat.equations(jaxpr))
+    return [label.removeprefix(_NOTE_PREFIX) for label in labels if label.startswith(_NOTE_PREFIX)]

@@ -1,8 +1,8 @@
-"""An op as it is declared, and one call of it as the primitives see it."""
+"""How an op is declared, and how the primitives describe one call of it."""
 
-import abc
 import dataclasses
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,155 +10,222 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._primitive.compat import Shaped
 from jaxkern._primitive.signature import Signature, Slot
 
 Sizes = Mapping[str, int]
+Arrays = Mapping[str, jax.Array]
+Option = bool | int | float | str
 Pass = Literal["fwd", "jvp", "vjp"]
-Named = Mapping[str, jax.Array]
-Split = Mapping[str, tuple[str, ...]]  # The mesh axes that divide each splittable size.
-# From a Split and one device's operands to its results. They may be wider than asked for, and
-# their sums may be left to do.
-OnDevice = Callable[..., Sequence[jax.Array]]
+PASS_NAMES: Mapping[Pass, str] = {"fwd": "value", "jvp": "tangent", "vjp": "gradient"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rejection:
+    """Why something does not run. The reason completes a sentence after "because"."""
+
+    reason: str
+    is_only_slower: bool
+
+
+def unsupported(reason: str) -> Rejection:
+    """It cannot run."""
+    return Rejection(reason, is_only_slower=False)
+
+
+def slower(reason: str) -> Rejection:
+    """It can run, but what follows it is faster. `implementation("kernel")` overrides this."""
+    return Rejection(reason, is_only_slower=True)
+
+
+Check = Callable[["Problem"], Rejection | None]
+
+
+def accept(problem: "Problem") -> None:
+    """The check that rejects nothing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One way to run a pass on one device. The factory batches and shards it.
+
+    Attributes:
+      run: `run(problem, split, *operands)` gives the results for one device's operands. They may
+        have more precision than was asked for, and sums over batch axes may be left undone.
+      check: why it cannot or should not run, if there is a reason.
+      name: what `explain` prints. The default is the XLA target and the platform.
+      accepts_empty: whether operands may have no elements. If not, the definition runs on those.
+    """
+
+    run: Callable[..., Sequence[jax.Array]]
+    check: Check = accept
+    name: str | None = None
+    accepts_empty: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """A derivative pass of one item, written in JAX.
+    """A derivative pass for one item, written in JAX. It may call other ops.
 
-    `apply` maps the inputs and the directions to the results, each under its primal's name.
+    Attributes:
+      run: `run(problem, inputs, tangents)` gives the results. All three mappings are keyed by the
+        names of the primal values.
+      check: why it cannot or should not run, if there is a reason.
+      name: what `explain` prints.
     """
 
-    name: str
-    apply: Callable[[Named, Named], Named]
+    run: Callable[["Problem", Arrays, Arrays], Arrays]
+    check: Check = accept
+    name: str = "a rule"
 
 
-class Kernels(abc.ABC):
-    """Runs an op's three passes. `avals` are the operands' types, before they are divided."""
+Implementations = Mapping[Pass, Sequence[Implementation | Rule]]
 
-    takes_empty_operands = False
 
-    @abc.abstractmethod
-    def obstacle(self, call: "Call", platform: str, avals: Sequence[Any]) -> str | None:
-        """Why `call` cannot run on `platform`, if it cannot."""
-
-    @abc.abstractmethod
-    def runner(self, call: "Call", platform: str, avals: Sequence[Any]) -> OnDevice:
-        """What each device runs."""
-
-    def path(self, call: "Call", platform: str, avals: Sequence[Any]) -> str:
-        """What `runner` runs, in words."""
-        return f"{call.target} on {platform}"
-
-    def rule(self, call: "Call", platform: str) -> Rule | None:
-        """What runs in place of a derivative kernel, if anything does."""
-        return None
-
-    def higher_rule(self, call: "Call", platform: str, avals: Sequence[Any]) -> Rule | None:
-        """What higher orders differentiate in place of the definition, if anything."""
-        return None
+def every_pass(*implementations: Implementation) -> Implementations:
+    return dict.fromkeys(PASS_NAMES, implementations)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
-    """All that the factory needs to know.
+    """Everything that the factory needs to know about an op.
 
     Attributes:
-      definition: the op on one item in plain JAX, called with inputs and options by name. It is
-        the specification, the fallback, and the source of higher derivatives. A user's op may
+      definition: the op for one item in plain JAX, called with inputs and options by name. It is
+        the specification, the last fallback, and the source of higher derivatives. A user's op may
         have none.
-      derived_sizes: the sizes that no input has.
-      unsupported: why no kernel takes this dtype and these sizes, if none does.
-      slow: why plain JAX is faster at these sizes, if it is.
-      family: the name in its XLA targets, if that is not its own.
-      source_digest: tells apart ops of one name.
+      implementations: for each pass, the candidates in order of preference. The definition saves
+        only outputs, so an op with other residuals must accept or reject all of its passes alike.
+      limits: rejects every implementation by one item's dtype and sizes. These are known while
+        tracing, so JAX then differentiates the definition itself and recomputes nothing.
+      derived_sizes: the core sizes that no input has.
+      shard_definitions: for a splittable size whose shards depend on each other, such as time,
+        a function that replaces the pass on each shard. It takes the `ShardedAxis` and then the
+        definition's arguments, may call the op itself, and is differentiated by JAX.
+      higher_order: rules that higher orders differentiate in place of the definition.
+      target_name: the name in its XLA targets, if that is not `name`.
+      digest: tells apart different ops of the same name.
     """
 
     name: str
     signature: Signature
     definition: Callable[..., Any] | None
-    kernels: Kernels
+    implementations: Implementations
+    limits: Callable[[np.dtype, Sizes], Rejection | None] = lambda dtype, sizes: None
     derived_sizes: Callable[[Sizes], Sizes] = lambda sizes: {}
-    unsupported: Callable[[np.dtype, Sizes], str | None] = lambda dtype, sizes: None
-    slow: Callable[[Sizes], str | None] = lambda sizes: None
-    family: str = ""
-    source_digest: str = ""
+    shard_definitions: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    higher_order: Sequence[Rule] = ()
+    target_name: str = ""
+    digest: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
     slot: Slot
     dtype: np.dtype
-    summed: tuple[int, ...] = ()  # Batch axes that are summed to size 1, counted back from -1.
+    summed_axes: tuple[int, ...] = ()  # Batch axes that are summed to size 1, counted from -1.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Call:
-    """The parameter of the primitives.
+    """The parameter of the primitives: one pass of one op, with its options.
 
-    Operands are `inputs + saved + directions`. All have the same number of batch axes, and one of
-    size 1 broadcasts. Derivative passes are linear in `directions`: the tangent pass takes those
-    of inputs to those of outputs, and the gradient pass is its transpose.
+    The operands are `inputs + residuals + tangents`. All have the same number of batch axes, and
+    an axis of size 1 broadcasts.
+
+    Attributes:
+      choice: the value of `jk.implementation` when the op was called.
+      tangents: the operands in which a derivative pass is linear. They are the inputs' tangents
+        in the tangent pass, and the outputs' cotangents in its transpose, the gradient pass.
     """
 
     op: Op
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, Option], ...]
     inputs: tuple[Slot, ...]
     results: tuple[Result, ...]
-    choice: str = "auto"  # The implementation when the op was called.
-    declined: str | None = None  # Why plain JAX was chosen. Only `explain` binds such a call.
+    choice: str = "auto"
     kind: Pass = "fwd"
-    saved: tuple[Slot, ...] = ()
-    directions: tuple[Slot, ...] = ()
+    residuals: tuple[Slot, ...] = ()
+    tangents: tuple[Slot, ...] = ()
 
     def __repr__(self) -> str:
         return self.op.name
 
     @property
     def target(self) -> str:
-        return f"jaxkern_{self.op.family or self.op.name}_{self.kind}"
+        return f"jaxkern_{self.op.target_name or self.op.name}_{self.kind}"
 
     @property
     def fingerprint(self) -> str:
-        """The same in every process for calls that compute the same, and only for them."""
-        described = repr((self.op.source_digest, self.options, self.operands, self.results))
+        """Equal in every process for calls that compute the same thing, and only for those."""
+        described = repr((self.op.digest, self.options, self.operands, self.results))
         return f"{self.op.name}:{self.kind}:{hashlib.sha256(described.encode()).hexdigest()[:16]}"
 
     @property
     def operands(self) -> tuple[Slot, ...]:
-        return self.inputs + self.saved + self.directions
+        return self.inputs + self.residuals + self.tangents
 
     @property
-    def needs_kernel(self) -> bool:
+    def requires_kernel(self) -> bool:
+        """Whether falling back to the definition is an error."""
         return self.choice == "kernel" or self.op.definition is None
 
-    def rule(self, platform: str) -> Rule | None:
-        return None if self.declined or self.kind == "fwd" else self.op.kernels.rule(self, platform)
+    def batch_shapes(self, operands: Sequence[Shaped]) -> list[tuple[int, ...]]:
+        return [slot.batch_shape(x) for slot, x in zip(self.operands, operands, strict=True)]
 
-    def obstacle(self, platform: str, avals: Sequence[Any]) -> str | None:
-        return self.declined or self.op.kernels.obstacle(self, platform, avals)
+    def batch_shape(self, operands: Sequence[Shaped]) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*self.batch_shapes(operands))
 
-    def refusal(self, reason: str) -> Exception:
-        if self.op.definition is None:
-            return ValueError(f"{self.op.name} needs a reference= here, because {reason}")
-        return ValueError(
-            f"{self.op.name}: the implementation is 'kernel', but none can run, because {reason}"
-        )
-
-    def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
-        return jnp.broadcast_shapes(*map(Slot.batch_shape, self.operands, operands))
-
-    def sizes(self, operands: Sequence[Any]) -> Sizes:
-        sizes = {
-            axis: size
-            for slot, operand in zip(self.inputs, operands, strict=False)
-            for axis, size in zip(slot.core[::-1], operand.shape[::-1], strict=False)
-        }
+    def sizes(self, operands: Sequence[Shaped]) -> Sizes:
+        sizes: dict[str, int] = {}
+        for slot, x in zip(self.inputs, operands, strict=False):
+            sizes.update(zip(reversed(slot.core), reversed(x.shape), strict=False))
         return {**sizes, **self.op.derived_sizes(sizes)}
 
-    def result_shapes(self, operands: Sequence[Any]) -> list[tuple[int, ...]]:
-        batch, sizes = self.batch_shape(operands), self.sizes(operands)
-        return [
-            tuple(1 if axis in result.summed else batch[axis] for axis in range(-len(batch), 0))
-            + result.slot.core_shape(sizes)
-            for result in self.results
-        ]
+    def result_shapes(self, operands: Sequence[Shaped]) -> list[tuple[int, ...]]:
+        batch = self.batch_shape(operands)
+        sizes = self.sizes(operands)
+        shapes = []
+        for result in self.results:
+            axes = range(-len(batch), 0)
+            leading = [1 if axis in result.summed_axes else batch[axis] for axis in axes]
+            shapes.append((*leading, *result.slot.core_shape(sizes)))
+        return shapes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Problem:
+    """A call at its final shapes, on its platform. Shapes are those before sharding."""
+
+    call: Call
+    avals: Sequence[Shaped]
+    platform: str
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.avals[0].dtype
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.call.sizes(self.avals)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.call.options)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.call.batch_shape(self.avals)
+
+    @property
+    def elements(self) -> int:
+        """How many the first input has, over the whole batch."""
+        return math.prod(self.batch_shape + self.call.inputs[0].core_shape(self.sizes))
+
+    def has(self, *names: str) -> bool:
+        """Whether any of these operands was given."""
+        return any(slot.name in names for slot in self.call.operands)
+
+    def wants(self, name: str) -> bool:
+        """Whether this result is needed."""
+        return any(result.slot.name == name for result in self.call.results)

@@ -1,297 +1,241 @@
-"""Runs a call on each device's share of the batch, on any kind of mesh.
+"""Runs a call on each device's shard, on any kind of mesh.
 
-Left alone, XLA gathers every operand of a custom call. Here each array axis is given a *factor*
-(its batch position or its size's name), mesh axes are assigned to factors, and a result is summed
-over the mesh axes of the factors that it lacks.
+Left alone, XLA gathers every operand of a custom call. Here the call runs on each shard, and a
+result is then reduced over the mesh axes of the factors that it lacks.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.experimental.xla_metadata import set_xla_metadata
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jaxkern._primitive import plain
-from jaxkern._primitive.op import Call, OnDevice, Rule
-from jaxkern._primitive.signature import Slot
+from jaxkern._primitive import compat, reference, settings
+from jaxkern._primitive.compat import Shaped, ShapedArray
+from jaxkern._primitive.op import Call, Implementation, Problem
+from jaxkern._primitive.partitioning import Assignment, FactorLayout, mesh_axes, size_factor
+from jaxkern._primitive.sharded_axis import ShardedAxis
 
-Factors = tuple[str | None, ...]  # One for each axis of an array; None is a broadcast axis.
-Assignment = Mapping[str, tuple[str, ...]]  # The mesh axes that divide each factor.
-
-
-def _mesh_axes(entry: Any) -> tuple[str, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+_T = TypeVar("_T")
 
 
-def _spec(factors: Factors, assignment: Assignment) -> PartitionSpec:
-    return PartitionSpec(*(assignment.get(factor or "") or None for factor in factors))
+def result_shardings(call: Call, avals: Sequence[ShapedArray]) -> list[NamedSharding]:
+    layout = FactorLayout.of(call, avals)
+    mesh, assignment = _explicit_assignment(layout, avals)
+    return [NamedSharding(mesh, spec) for spec in layout.result_specs(assignment)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    operands: list[Factors]
-    results: list[Factors]
-    sizes: dict[str, int]
-    divisible: list[str]  # The factors that devices may divide.
-
-    @classmethod
-    def of(cls, call: Call, operands: Sequence[Any]) -> "_Layout":
-        batch = {f"batch{i}": size for i, size in enumerate(call.batch_shape(operands))}
-
-        def factors(slot: Slot, shape: Sequence[int]) -> Factors:
-            leading = (
-                f if size == batch[f] != 1 else None for f, size in zip(batch, shape, strict=False)
-            )
-            return (*leading, *(f"size_{axis}" for axis in slot.core))
-
-        splittable = sorted(call.op.signature.splittable)
-        shapes = call.result_shapes(operands)
-        return cls(
-            [factors(slot, x.shape) for slot, x in zip(call.operands, operands, strict=True)],
-            [factors(r.slot, shape) for r, shape in zip(call.results, shapes, strict=True)],
-            batch | {f"size_{axis}": size for axis, size in call.sizes(operands).items()},
-            [*batch, *(f"size_{axis}" for axis in splittable)],
-        )
-
-    def found(self, specs: Sequence[PartitionSpec]) -> Assignment:
-        """How the operands are sharded. Where they disagree, the earlier one decides."""
-        assignment: dict[str, tuple[str, ...]] = {}
-        for factors, spec in zip(self.operands, specs, strict=True):
-            for factor, entry in zip(factors, spec, strict=False):
-                if factor and not assignment.get(factor):
-                    taken = sum(assignment.values(), ())
-                    axes = tuple(axis for axis in _mesh_axes(entry) if axis not in taken)
-                    # A parameter's own sharding says nothing of how the work is divided.
-                    if factor in self.divisible or factor not in assignment:
-                        assignment[factor] = axes
-        return assignment
-
-    def feasible(self, found: Assignment, mesh: Any) -> Assignment:
-        """What a kernel can run: whole rows and equal shares.
-
-        A mesh axis that is in the way moves to a factor that it does divide. That costs an
-        all-to-all, where gathering would cost every device all of the data and the work.
-        """
-        assignment: dict[str, tuple[str, ...]] = dict.fromkeys(self.divisible, ())
-
-        def place(axis: str, factor: str) -> bool:
-            if factor not in assignment:
-                return False
-            axes = (*assignment[factor], axis)
-            if self.sizes[factor] % math.prod(mesh.shape[a] for a in axes):
-                return False
-            assignment[factor] = axes
-            return True
-
-        displaced = [a for factor, axes in found.items() for a in axes if not place(a, factor)]
-        for axis in displaced:
-            any(place(axis, factor) for factor in self.divisible)
-        return assignment
-
-    def rule(self) -> str:
-        """The layout in Shardy's notation, where an axis of size 1 needs a name of its own."""
-        fresh = (f"one{i}" for i in range(2**31))
-        operands, results = (
-            ", ".join(" ".join(f or next(fresh) for f in factors) for factors in arrays)
-            for arrays in (self.operands, self.results)
-        )
-        return f"{operands} -> {results}"
-
-
-def _typed_assignment(layout: _Layout, avals: Sequence[Any]) -> tuple[Any, Assignment]:
-    """The mesh and the assignment that the operands' types state."""
-    meshes = [aval.sharding.mesh for aval in avals]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-    return mesh, layout.found([aval.sharding.spec for aval in avals])
-
-
-def result_shardings(call: Call, avals: Sequence[Any]) -> list[NamedSharding]:
-    layout = _Layout.of(call, avals)
-    mesh, assignment = _typed_assignment(layout, avals)
-    return [NamedSharding(mesh, _spec(factors, assignment)) for factors in layout.results]
-
-
-def _reshard(x: jax.Array, mesh: Any, spec: PartitionSpec) -> jax.Array:
-    if not mesh.explicit_axes or jax.typeof(x).sharding.spec == spec:
-        return x
-    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
-
-
-def conform(x: jax.Array, aval: Any) -> jax.Array:
+def conform(x: jax.Array, aval: ShapedArray) -> jax.Array:
     """`x` with the shape and the sharding of `aval`."""
     if x.shape != aval.shape:
         x = jnp.broadcast_to(x, aval.shape)
     return _reshard(x, aval.sharding.mesh, aval.sharding.spec)
 
 
-def align(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The operands, varying over the same manual axes.
+def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The operands, cast so that they all vary over the same manual axes.
 
     Without the cast, a replicated weight's gradient would lack its sum over devices.
     """
-    own = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    lacking = [tuple(sorted(frozenset().union(*own) - axes, key=str)) for axes in own]
-    return [
-        lax.pcast(x, axes, to="varying") if axes else x
-        for x, axes in zip(operands, lacking, strict=True)
-    ]
+    all_axes = frozenset().union(*map(compat.varying_axes, operands))
+    cast = []
+    for x in operands:
+        missing = tuple(sorted(all_axes - compat.varying_axes(x), key=str))
+        cast.append(lax.pcast(x, missing, to="varying") if missing else x)
+    return cast
 
 
-def in_plain_jax(
-    call: Call, operands: Sequence[jax.Array], rule: Rule | None = None
-) -> list[jax.Array]:
-    """The results of `call` from `rule` or the definition, which need whole items."""
-    avals = [jax.typeof(x) for x in operands]
-    layout = _Layout.of(call, avals)
-    mesh, found = _typed_assignment(layout, avals)
-    assignment = layout.feasible(found, mesh)
-    placed = [
-        _reshard(x, mesh, _spec(factors, assignment))
-        for x, factors in zip(operands, layout.operands, strict=True)
-    ]
-    return [
-        _reshard(y, mesh, _spec(factors, found))
-        for y, factors in zip(plain.evaluate(call, *placed, rule=rule), layout.results, strict=True)
-    ]
+def has_mixed_mesh(avals: Sequence[Shaped]) -> bool:
+    """Whether a kernel would need its operands gathered.
+
+    `custom_partitioning` cannot be nested in `shard_map`, so a mesh must need only one of them.
+    """
+    for aval in avals:
+        if sharding := getattr(aval, "sharding", None):
+            mesh = sharding.mesh
+            has_auto_axis = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+            if has_auto_axis and (mesh.explicit_axes or mesh.manual_axes):
+                return True
+    return False
 
 
-def unsharded_along(x: jax.Array, axis: int) -> NamedSharding | None:
-    """The sharding that leaves `axis` whole, if an Explicit mesh axis divides it."""
-    placed = jax.typeof(x).sharding
-    spec = list(placed.spec)
+def num_shards(x: jax.Array, axis: int) -> int:
+    """Into how many shards the Explicit mesh axes split `axis`."""
+    sharding = jax.typeof(x).sharding
+    return math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding.spec[axis]))
+
+
+def replicated_along(x: jax.Array, axis: int) -> NamedSharding | None:
+    """The sharding of `x` with `axis` left whole, or None if no Explicit mesh axis splits it."""
+    sharding = jax.typeof(x).sharding
+    spec = list(sharding.spec)
     if spec[axis] is None:
         return None
     spec[axis] = None
-    return NamedSharding(placed.mesh, PartitionSpec(*spec))
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
-def inferring(function: Callable[..., Any], spec: Sequence[Any]) -> Callable[..., Any]:
-    """`function`, with XLA left to shard its insides on an Explicit mesh. Its results get `spec`.
+def gather_along(x: jax.Array, axis: int) -> jax.Array:
+    """`x`, resharded so that no Explicit mesh axis splits `axis`."""
+    sharding = replicated_along(x, axis)
+    return jax.sharding.reshard(x, sharding) if sharding else x
 
-    JAX cannot tell how a gather or a scatter is sharded.
+
+def explicit_sharding(x: jax.Array) -> NamedSharding | None:
+    """The sharding of `x` as an `out_sharding` argument: None unless the mesh is Explicit."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
+def auto_sharded(function: Callable[..., _T], out_spec: Sequence[Any]) -> Callable[..., _T]:
+    """`function`, with XLA choosing the shardings inside it even on an Explicit mesh.
+
+    JAX cannot infer how a gather or a scatter is sharded.
     """
 
-    def inferred(*args: Any) -> Any:
+    def wrapped(*args: Any) -> _T:
         meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
         mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
         if mesh is None:
             return function(*args)
-        placed = NamedSharding(mesh, PartitionSpec(*spec))
+        sharding = NamedSharding(mesh, PartitionSpec(*out_spec))
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=placed)(
-                *args
-            )
+            auto = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
+            return auto(*args)
 
-    return inferred
-
-
-def shards_along(x: jax.Array, axis: int) -> int:
-    """How many shares the Explicit mesh axes divide `axis` into."""
-    placed = jax.typeof(x).sharding
-    return math.prod(placed.mesh.shape[name] for name in _mesh_axes(placed.spec[axis]))
+    return wrapped
 
 
-def would_gather(operands: Sequence[jax.Array]) -> str | None:
-    """Why a kernel would need its operands gathered, if it would.
-
-    `custom_partitioning` cannot be nested in `shard_map`, so a mesh may need only one of them.
-    """
-    for mesh in (jax.typeof(x).sharding.mesh for x in operands):
-        if (mesh.explicit_axes or mesh.manual_axes) and any(
-            mesh.shape[a] > 1 for a in mesh.auto_axes
-        ):
-            return "the mesh mixes Auto axes with Explicit or manual ones"
-    return None
-
-
-def _on_shard(
-    call: Call, on_device: OnDevice, layout: _Layout, assignment: Assignment, *operands: jax.Array
+def run_in_plain_jax(
+    call: Call, operands: Sequence[jax.Array], derivative: reference.Derivative | None = None
 ) -> list[jax.Array]:
+    """The results of `call` from `derivative` or from the definition, partitioned by XLA."""
+    avals = [jax.typeof(x) for x in operands]
+    layout = FactorLayout.of(call, avals)
+    mesh, inferred = _explicit_assignment(layout, avals)
+    specs = layout.operand_specs(layout.legalize(inferred, mesh))
+    results = reference.evaluate(call, *_reshard_all(operands, mesh, specs), derivative=derivative)
+    return _reshard_all(results, mesh, layout.result_specs(inferred))
+
+
+def run_partitioned(
+    problem: Problem, implementation: Implementation, operands: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """The results of a call, from running `implementation` on each device's shard."""
+    avals = [jax.typeof(x) for x in operands]
+    layout = FactorLayout.of(problem.call, avals)
+    mesh, inferred = _explicit_assignment(layout, avals)
+    on_shard = functools.partial(_run_on_shard, problem, implementation, layout)
+    if mesh.explicit_axes:
+        assignment = layout.legalize(inferred, mesh)
+        in_specs = layout.operand_specs(assignment)
+        return jax.shard_map(
+            functools.partial(on_shard, assignment),
+            mesh=mesh,
+            in_specs=in_specs,
+            out_specs=layout.result_specs(assignment),
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )(*_reshard_all(operands, mesh, in_specs))
+    if mesh.manual_axes:
+        return on_shard({}, *operands)
+    return _run_on_auto_mesh(problem.call, on_shard, layout, operands)
+
+
+def _run_on_auto_mesh(
+    call: Call,
+    on_shard: Callable[..., list[jax.Array]],
+    layout: FactorLayout,
+    operands: Sequence[jax.Array],
+) -> list[jax.Array]:
+    """Shardings are known only once XLA has propagated them, and calls `partition` back."""
+
+    def unsharded(*operands: jax.Array) -> list[jax.Array]:
+        return on_shard({}, *operands)
+
+    def partition(mesh: Mesh, types: Sequence[Any], result_types: object) -> tuple[object, ...]:
+        if mesh.empty:  # The devices have no named axes, so each computes everything.
+            replicated = NamedSharding(mesh, PartitionSpec())
+            return mesh, unsharded, [replicated] * len(call.results), (replicated,) * len(types)
+        assignment = layout.legalize(layout.infer([x.sharding.spec for x in types]), mesh)
+        return (
+            mesh,
+            functools.partial(on_shard, assignment),
+            [NamedSharding(mesh, spec) for spec in layout.result_specs(assignment)],
+            tuple(NamedSharding(mesh, spec) for spec in layout.operand_specs(assignment)),
+        )
+
+    return compat.call_partitioned(
+        unsharded,
+        operands,
+        partition=partition,
+        sharding_rule=layout.shardy_rule(),
+        cache_key=call.fingerprint,
+    )
+
+
+def _run_on_shard(
+    problem: Problem,
+    implementation: Implementation,
+    layout: FactorLayout,
+    assignment: Assignment,
+    *operands: jax.Array,
+) -> list[jax.Array]:
+    call = problem.call
+    split = {
+        size: ShardedAxis(assignment.get(size_factor(size), ()))
+        for size in call.op.signature.splittable
+    }
+    if size := next((size for size in call.op.shard_definitions if split[size].is_split), None):
+        partial_results = _run_shard_definition(problem, size, split[size], operands)
+    else:
+        partial_results = implementation.run(problem, split, *operands)
+
     results = []
-    split = {size: assignment.get(f"size_{size}", ()) for size in call.op.signature.splittable}
-    sums = plain.sum_batch(call, on_device(split, *operands))
-    for result, factors, x in zip(call.results, layout.results, sums, strict=True):
-        lacking = sum((axes for f, axes in assignment.items() if f not in factors), ())
-        results.append((lax.psum(x, lacking) if lacking else x).astype(result.dtype))
+    summed = reference.sum_over_batch(call, partial_results)
+    for result, factors, x in zip(call.results, layout.results, summed, strict=True):
+        lacking = [a for factor, axes in assignment.items() if factor not in factors for a in axes]
+        reduced = ShardedAxis(tuple(lacking)).all_reduce(x, result.slot.reduction)
+        results.append(reduced.astype(result.dtype))
     return results
 
 
-def partitioned(call: Call, on_device: OnDevice, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """The results of `call`, from running `on_device` on each device's share."""
-    avals = [jax.typeof(x) for x in operands]
-    layout = _Layout.of(call, avals)
-    mesh, found = _typed_assignment(layout, avals)
-    if mesh.explicit_axes:
-        return _explicit(call, on_device, layout, mesh, layout.feasible(found, mesh), operands)
-    if mesh.manual_axes:
-        return _on_shard(call, on_device, layout, {}, *operands)
-    return _automatic(call, on_device, layout, operands)
+def _run_shard_definition(
+    problem: Problem, size: str, axis: ShardedAxis, operands: Sequence[jax.Array]
+) -> Sequence[jax.Array]:
+    op = problem.call.op
+    shard_op = dataclasses.replace(
+        op,
+        definition=functools.partial(op.shard_definitions[size], axis),
+        # The residuals become zeros that nothing reads, but they keep their unsharded shapes.
+        derived_sizes=lambda _: op.derived_sizes(problem.sizes),
+    )
+    shard_call = dataclasses.replace(problem.call, op=shard_op, choice="kernel")
+    with settings.choice("kernel"):
+        return reference.per_item(shard_call, *operands)
 
 
-def _explicit(
-    call: Call,
-    on_device: OnDevice,
-    layout: _Layout,
-    mesh: Any,
-    assignment: Assignment,
-    operands: Sequence[jax.Array],
+def _explicit_assignment(
+    layout: FactorLayout, avals: Sequence[ShapedArray]
+) -> tuple[AbstractMesh, Assignment]:
+    """The mesh and the assignment that the operands' types state."""
+    meshes = [aval.sharding.mesh for aval in avals]
+    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+    return mesh, layout.infer([aval.sharding.spec for aval in avals])
+
+
+def _reshard(x: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
+    if not mesh.explicit_axes or jax.typeof(x).sharding.spec == spec:
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+
+
+def _reshard_all(
+    arrays: Sequence[jax.Array], mesh: AbstractMesh, specs: Sequence[PartitionSpec]
 ) -> list[jax.Array]:
-    in_specs = tuple(_spec(factors, assignment) for factors in layout.operands)
-    return jax.shard_map(
-        functools.partial(_on_shard, call, on_device, layout, assignment),
-        mesh=mesh,
-        in_specs=in_specs,
-        out_specs=[_spec(factors, assignment) for factors in layout.results],
-        axis_names=set(mesh.explicit_axes),
-        check_vma=False,
-    )(*(_reshard(x, mesh, spec) for x, spec in zip(operands, in_specs, strict=True)))
-
-
-def _automatic(
-    call: Call, on_device: OnDevice, layout: _Layout, operands: Sequence[jax.Array]
-) -> list[jax.Array]:
-    def partition(mesh: Any, placed: Sequence[Any], placed_results: Any) -> tuple[Any, ...]:
-        if mesh.empty:  # Devices without named axes: each computes everything.
-            everywhere = NamedSharding(mesh, PartitionSpec())
-            return mesh, whole, [everywhere] * len(call.results), (everywhere,) * len(placed)
-        assignment = layout.feasible(layout.found([x.sharding.spec for x in placed]), mesh)
-        return (
-            mesh,
-            functools.partial(_on_shard, call, on_device, layout, assignment),
-            [NamedSharding(mesh, _spec(factors, assignment)) for factors in layout.results],
-            tuple(NamedSharding(mesh, _spec(factors, assignment)) for factors in layout.operands),
-        )
-
-    def whole(*operands: jax.Array) -> list[jax.Array]:
-        return _on_shard(call, on_device, layout, {}, *operands)
-
-    function = custom_partitioning(whole)
-    function.def_partition(partition, sharding_rule=layout.rule())
-    # The persistent compilation cache can be told to ignore the callback, and must then still
-    # tell calls apart.
-    with set_xla_metadata(jaxkern=call.fingerprint):
-        return function(*operands)
-
-
-class _Unprinted(tuple):
-    """JAX looks for jaxprs in a tuple, but prints them only if it holds nothing else."""
-
-    def __repr__(self) -> str:
-        return "..."
-
-
-@functools.cache
-def devices_hint() -> Any:
-    """A jaxpr with a `custom_partitioning`. JAX hands devices to lowering only if it sees one."""
-    identity = custom_partitioning(lambda x: x)
-    identity.def_partition(None, sharding_rule="i -> i")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        jaxpr = jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), jnp.float32))
-    return _Unprinted((jaxpr, None))
+    return [_reshard(x, mesh, spec) for x, spec in zip(arrays, specs, strict=True)]

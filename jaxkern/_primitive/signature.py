@@ -1,96 +1,130 @@
-"""What one item of an op takes and gives, as in `logits(v), labels():int32 -> loss():wide`."""
+"""An op's operands and results for one item, as in `logits(v), labels():int32 -> loss():accum`."""
 
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from jaxkern._primitive.compat import Shaped
+from jaxkern._primitive.sharded_axis import Reduction
 
 _SLOT = re.compile(r"\s*(\w+)\(([\w\s,]*)\)(?::(\w+))?\s*(?:,|$)")
 
 
-def wide(dtype: Any) -> np.dtype:
-    """The dtype that sums of `dtype` are kept in."""
-    return np.dtype(jnp.float32 if np.dtype(dtype).itemsize < 4 else dtype)
+def accum_dtype(dtype: DTypeLike) -> np.dtype:
+    """The dtype in which sums of `dtype` are accumulated."""
+    dtype = np.dtype(dtype)
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """An operand or a result. Its array is `[batch..., core...]`."""
+    """An operand or a result. Its array has shape `[batch..., core...]`.
+
+    Attributes:
+      core: the names of its core sizes. A numeral is a fixed size.
+      dtype: None for the first input's dtype, and "accum" for `accum_dtype` of that.
+      is_parameter: many items use one copy, such as a weight, and its gradient sums over them.
+      reduction: how devices combine a result when they split a size that it lacks.
+    """
 
     name: str
-    core: tuple[str, ...]  # The names of its sizes; a numeral is that size.
-    dtype: str | None = None  # None is the first input's, and "wide" is `wide` of that.
-    shared: bool = False  # A parameter: many items use one, and its gradient sums over them.
+    core: tuple[str, ...]
+    dtype: str | None = None
+    is_parameter: bool = False
+    reduction: Reduction = "sum"
 
     @property
     def derivative(self) -> Self:
         """The slot of its tangent or cotangent."""
-        return dataclasses.replace(self, name=f"d_{self.name}")
+        return dataclasses.replace(self, name=f"d_{self.name}", reduction="sum")
 
     @property
     def primal_name(self) -> str:
         return self.name.removeprefix("d_")
 
-    def batch_shape(self, array: Any) -> tuple[int, ...]:
-        return tuple(array.shape[: array.ndim - len(self.core)])
+    def batch_shape(self, array: Shaped) -> tuple[int, ...]:
+        return tuple(array.shape[: len(array.shape) - len(self.core)])
 
     def core_shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(int(axis) if axis.isdigit() else sizes[axis] for axis in self.core)
 
-    def resolve_dtype(self, first: np.dtype) -> np.dtype:
-        return wide(first) if self.dtype == "wide" else jnp.dtype(self.dtype or first)
+    def resolve_dtype(self, first_input: np.dtype) -> np.dtype:
+        if self.dtype == "accum":
+            return accum_dtype(first_input)
+        return jnp.dtype(self.dtype or first_input)
 
 
-def parse_slots(text: str, shared: Iterable[str] = ()) -> tuple[Slot, ...]:
-    slots, position = [], 0
+def parse_slots(text: str) -> tuple[Slot, ...]:
+    slots = []
+    position = 0
     while text[position:].strip():
         match = _SLOT.match(text, position)
         if not match:
             raise ValueError(f"expected name(size, ...) at {text[position:].strip()!r}")
         name, axes, dtype = match.groups()
-        slots.append(Slot(name, tuple(axes.replace(",", " ").split()), dtype, name in shared))
+        slots.append(Slot(name, tuple(axes.replace(",", " ").split()), dtype))
         position = match.end()
     return tuple(slots)
 
 
 class Signature:
-    """An op's operand layout.
+    """The layout of an op's operands, and how devices may divide them.
 
     Args:
       text: `inputs -> outputs` for one item.
-      saved: what the value kernel stores for the derivative kernels. It may list outputs.
-      shared: the inputs that are parameters.
-      splittable: sizes that devices may divide, as they do batch axes. A result that lacks such
-        a size must be a sum over it.
+      residuals: what the value pass saves for the derivative passes. It may list outputs.
+      parameters: the inputs that many items have in common.
+      splittable: the core sizes that devices may split, as they do batch axes.
+      reductions: for an output that lacks a split size, how the devices' results are combined.
+        The default, and the rule for every derivative, is "sum".
     """
 
     def __init__(
-        self, text: str, *, saved: str = "", shared: Iterable[str] = (), splittable: str = ""
+        self,
+        text: str,
+        *,
+        residuals: str = "",
+        parameters: Iterable[str] = (),
+        splittable: Iterable[str] = (),
+        reductions: Mapping[str, Reduction] | None = None,
     ) -> None:
+        def declared(text: str) -> tuple[Slot, ...]:
+            return tuple(
+                dataclasses.replace(
+                    slot,
+                    is_parameter=slot.name in parameters,
+                    reduction=(reductions or {}).get(slot.name, "sum"),
+                )
+                for slot in parse_slots(text)
+            )
+
         inputs, _, outputs = text.partition("->")
-        self.inputs = parse_slots(inputs, tuple(shared))
-        self.outputs = parse_slots(outputs)
-        self.saved = parse_slots(saved)
-        self.splittable = frozenset(splittable.split())
+        self.inputs = declared(inputs)
+        self.outputs = declared(outputs)
+        self.residuals = declared(residuals)
+        self.splittable = frozenset(splittable)
 
 
-def for_arrays(inputs: Iterable[Any], outputs: Iterable[Any]) -> tuple[Signature, dict[str, int]]:
-    """The signature `x0, x1... -> y0, y1...` of items of exactly these types, and its sizes.
+def signature_for(
+    inputs: Iterable[Shaped], outputs: Iterable[Shaped]
+) -> tuple[Signature, dict[str, int]]:
+    """The signature `x0, x1, ... -> y0, y1, ...` for items of exactly these types, and its sizes.
 
-    Each axis gets a name of its own, since a sharding rule may not repeat one in an array.
+    Each axis gets its own name, since a sharding rule may not repeat a name within an array.
     """
     sizes: dict[str, int] = {}
 
-    def slot(name: str, x: Any) -> str:
-        axes = {f"{name}_{i}": size for i, size in enumerate(x.shape)}
-        sizes.update(axes)
-        return f"{name}({', '.join(axes)}):{x.dtype.name}"
+    def slots(prefix: str, arrays: Iterable[Shaped]) -> str:
+        texts = []
+        for i, x in enumerate(arrays):
+            axes = {f"{prefix}{i}_{axis}": size for axis, size in enumerate(x.shape)}
+            sizes.update(axes)
+            texts.append(f"{prefix}{i}({', '.join(axes)}):{x.dtype.name}")
+        return ", ".join(texts)
 
-    sides = (
-        ", ".join(slot(f"{p}{i}", x) for i, x in enumerate(xs))
-        for p, xs in (("x", inputs), ("y", outputs))
-    )
-    return Signature(" -> ".join(sides)), sizes
+    return Signature(f"{slots('x', inputs)} -> {slots('y', outputs)}"), sizes

@@ -1,0 +1,17 @@
+// A warpgroup's GEMMs. Each architecture has a file that defines the same interface:
+//
+//   gemm_nt(c, a, b, accumulate)  c (+)= a b^T, with both operands in shared memory. Warpgroup i
+//                                 takes the i-th 64 rows of a.
+//   gemm_nn(c, a, b)              c += a b, with a in registers and b's columns in several tiles.
+//   gemm_commit(issue, regs...)   Starts the GEMMs that issue() calls, as one group.
+//   gemm_wait<N>(regs...)         Waits for all groups but the last N.
+//   fence_operands(regs...)       Keeps the compiler from moving uses of these across a GEMM.
+//   fence_async_proxy()           Makes this thread's writes to shared memory visible to GEMMs.
+//                                 It goes before the barrier that precedes their use.
+#pragma once
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "cuda/mma/sm90.cuh"
+#else
+#include "cuda/mma/sm80.cuh"
+#endif

@@ -1,0 +1,74 @@
+// Wrappers for the sm_80 instructions that feed and run tensor cores. ldmatrix and mma.sync are
+// collective over a warp. The tests replace this one file to run kernels in the emulator.
+#pragma once
+
+#include "cuda/pack.cuh"
+
+namespace jaxkern {
+
+// Starts to copy a pack to shared memory, or zeros if it is out of bounds.
+__device__ inline void cp_async(void* to, const void* from, bool is_in_bounds) {
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+      "l"(from), "r"(is_in_bounds ? kPackBytes : 0)
+      : "memory");
+}
+
+// Waits for this thread's copies.
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// The first ends a group of copies. The second waits for all groups but the last kPending.
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+__device__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Loads four matrices of 8 packs. Lane i gives the address of row i % 8 of matrix i / 8, and gets
+// word i % 4 of row i / 4 of each. Transposed ones have 16-bit elements.
+template <bool kTransposed = false>
+__device__ Values<uint32_t, 4> ldmatrix_x4(const void* row) {
+  Values<uint32_t, 4> words;
+  const uint32_t address = __cvta_generic_to_shared(row);
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return words;
+}
+
+// Tensor cores would truncate the low bits instead.
+__device__ inline float round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return __uint_as_float(bits);
+}
+
+// c[16, 8] += a[16, 2 packs] * b[8, 2 packs]^T, where float is TF32. Lane i has the columns
+// 2 * (i % 4) and the next, of row i / 4 in c[0] and c[1], and of that row + 8 in c[2] and c[3].
+template <class T>
+__device__ void mma_sync(Values<float, 4>& c, const Values<uint32_t, 4>& a, uint32_t b0,
+                         uint32_t b1) {
+#define JAXKERN_MMA(shape, type)                                             \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    JAXKERN_MMA("m16n8k16", "bf16");
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    JAXKERN_MMA("m16n8k16", "f16");
+  } else {
+    JAXKERN_MMA("m16n8k8", "tf32");
+  }
+#undef JAXKERN_MMA
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,57 @@
+// The interface of gemm.cuh by mma.sync, for every card but Hopper. The layouts are those of wgmma.
+// The instructions are synchronous, so the fences and waits have nothing to do.
+#pragma once
+
+#include "cuda/mma/tiles.cuh"
+
+namespace jaxkern {
+
+__device__ inline void fence_async_proxy() {}
+
+template <class... Registers>
+__device__ void fence_operands(Registers&...) {}
+
+template <class Issue, class... Registers>
+__device__ void gemm_commit(Issue issue, Registers&...) {
+  issue();
+}
+
+template <int kPending, class... Registers>
+__device__ void gemm_wait(Registers&...) {}
+
+template <class T, int kRows, int kColumns>
+__device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
+                        const SmemTile<T, kColumns>& b, bool accumulate) {
+  const int lane = threadIdx.x % kWarpSize;
+  if (!accumulate) c = {};
+#pragma unroll
+  for (int pack = 0; pack < kPacksPerTileRow; pack += 2) {
+    const auto left =
+        ldmatrix_x4(&a.at(threadIdx.x / kWarpSize * 16 + lane % 16, pack + lane / 16));
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; i += 2) {
+      const auto* const first = &b.at(lane % 8 + lane / 16 * 8, pack + lane / 8 % 2);
+      const auto right = ldmatrix_x4(first + i * 8 * kPacksPerTileRow);
+      mma_sync<T>(c.groups[i], left, right[0], right[1]);
+      mma_sync<T>(c.groups[i + 1], left, right[2], right[3]);
+    }
+  }
+}
+
+template <class T, int kInner, int kTiles>
+__device__ void gemm_nn(Accumulator<kTiles * 64>& c, const FragmentA<T, kInner>& a,
+                        const SmemTile<T, kInner> (&b)[kTiles]) {
+#pragma unroll
+  for (int step = 0; step < kInner / 16; ++step) {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int i = 0; i < kTiles * 8; i += 2) {
+      const auto* const first = &b[i / 8].at(lane % 16, i % 8 + lane / 16);
+      const auto right = ldmatrix_x4<true>(first + step * 16 * kPacksPerTileRow);
+      mma_sync<T>(c.groups[i], a.steps[step], right[0], right[1]);
+      mma_sync<T>(c.groups[i + 1], a.steps[step], right[2], right[3]);
+    }
+  }
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,99 @@
+// The operands of a tensor-core GEMM: a tile in shared memory, and two kinds in registers.
+//
+// A warpgroup is four warps. It multiplies 64 rows, of which each warp holds 16.
+#pragma once
+
+#include "cuda/mma/ptx.cuh"
+
+namespace jaxkern {
+
+constexpr int kWarpgroupSize = 4 * kWarpSize;
+constexpr int kWarpgroupRows = 64;
+constexpr int kPacksPerTileRow = 8;
+
+// 128 bytes of each of a matrix's rows, with Hopper's 128-byte swizzle: each row's packs are
+// permuted, so that a column of packs spans all banks.
+template <class T, int kRows>
+struct alignas(1024) SmemTile {
+  static constexpr int kColumns = kPacksPerTileRow * kPackSize<T>;
+  using TilePack = Pack<T, kPackSize<T>>;
+
+  TilePack packs[kRows][kPacksPerTileRow];
+
+  __device__ TilePack& at(int row, int pack) { return packs[row][pack ^ row % 8]; }
+  __device__ const TilePack& at(int row, int pack) const { return packs[row][pack ^ row % 8]; }
+
+  __device__ static int thread_column() { return threadIdx.x % kPacksPerTileRow * kPackSize<T>; }
+
+  // Calls visit(pack, row) for this thread's packs, all of which start at thread_column().
+  template <int kThreads, class Visit>
+  __device__ void for_thread_packs(Visit visit) {
+    constexpr int kStep = kThreads / kPacksPerTileRow;
+    static_assert(kRows % kStep == 0 && kStep % 8 == 0);
+    const int row = threadIdx.x / kPacksPerTileRow;
+    TilePack* const first = &at(row, threadIdx.x % kPacksPerTileRow);
+#pragma unroll
+    for (int i = 0; i < kRows; i += kStep) visit(first[i * kPacksPerTileRow], row + i);
+  }
+
+  // Starts to copy `rows` aligned rows of `columns` elements, in whole packs. The rest is zeros.
+  template <int kThreads>
+  __device__ void load_async(const T* from, int64_t stride, int rows, int columns) {
+    from += threadIdx.x / kPacksPerTileRow * stride + thread_column();
+    if (thread_column() >= columns) rows = 0;
+    for_thread_packs<kThreads>([&](TilePack& pack, int row) {
+      cp_async(&pack, from, row < rows);
+      from += kThreads / kPacksPerTileRow * stride;
+    });
+  }
+
+  // The same for rows of any alignment and length, one element at a time.
+  template <int kThreads>
+  __device__ void load_unaligned(const T* from, int64_t stride, int rows, int columns) {
+    for_thread_packs<kThreads>([&](TilePack& pack, int row) {
+      Values<T, kPackSize<T>> elements = {};
+#pragma unroll
+      for (int i = 0; i < kPackSize<T>; ++i) {
+        if (row < rows && thread_column() + i < columns) {
+          elements[i] = from[row * stride + thread_column() + i];
+        }
+      }
+      pack = bit_cast<TilePack>(elements);
+    });
+  }
+};
+
+// One thread's part of a GEMM's result: two rows, 8 apart, and two of every eight columns.
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kCount = kColumns / 4;  // Elements in each of the two rows.
+
+  Values<float, 4> groups[kColumns / 8];
+
+  __device__ float& at(int half, int i) { return groups[i / 2][2 * half + i % 2]; }
+
+  __device__ static int row(int half) {
+    return threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * half;
+  }
+  // Element i is in column first_column() + offset(i).
+  __device__ static int first_column() { return threadIdx.x % 4 * 2; }
+  __device__ static constexpr int offset(int i) { return i / 2 * 8 + i % 2; }
+};
+
+// An accumulator rounded to 16 bits, as the left operand of the next GEMM.
+template <class T, int kColumns>
+struct FragmentA {
+  Values<uint32_t, 4> steps[kColumns / 16];
+
+  // Elements i and i + 1, for even i.
+  __device__ uint32_t& pair(int half, int i) { return steps[i / 4][half + i % 4]; }
+};
+
+// Reduces over the four lanes that hold one row of an accumulator.
+template <class Combine>
+__device__ float quad_reduce(float value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(kFullMask, value, 1));
+  return combine(value, __shfl_xor_sync(kFullMask, value, 2));
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,140 @@
+// label = argmax over centroids of (point - center) . centroid + bias, on tensor cores.
+//
+// A block takes 128 points, and each of its two warpgroups 64. It multiplies them by each tile of
+// 128 centroids, a chunk of columns at a time in a three-stage cp.async pipeline, and keeps each
+// point's best score in registers.
+//
+// Shared memory: kStages chunks of centroids, then `point_slots` chunks of points. If all of the
+// points' chunks fit, they are read once. Otherwise they are read again for each tile of centroids.
+#pragma once
+
+#include <limits>
+
+#include "cuda/mma/gemm.cuh"
+#include "ops/cluster/nearest_centroid/problem.h"
+
+namespace jaxkern {
+
+constexpr int kPointTile = kCentroidTile,
+              kWideThreads = kPointTile / kWarpgroupRows * kWarpgroupSize;
+constexpr int kStages = 3;
+
+template <class T>
+using Chunk = SmemTile<T, kCentroidTile>;
+static_assert(kChunkBytes == kPacksPerTileRow * kPackBytes);
+
+struct Alignment {
+  bool points, centroids;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kWideThreads, 2)
+    nearest_wide_kernel(const __grid_constant__ NearestWide<T> p, unsigned blocks, int point_slots,
+                        Alignment aligned) {
+  using Scores = Accumulator<kCentroidTile>;
+  constexpr int kColumns = Chunk<T>::kColumns;
+  extern __shared__ __align__(1024) char tile_memory[];
+  Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(tile_memory);
+  const Position at = p.batch.locate(blockIdx.x / blocks);
+  const int first = blockIdx.x % blocks * kPointTile;
+  const bool points_are_resident = point_slots >= p.chunks;
+
+  struct Step {
+    int tile = 0, chunk = 0, stage = 0;
+  } now, ahead;
+  const auto advance = [&](Step& step) {
+    step.stage = step.stage + 1 < kStages ? step.stage + 1 : 0;
+    if (++step.chunk == p.chunks) {
+      step.chunk = 0;
+      step.tile += kCentroidTile;
+    }
+  };
+  const auto points_of = [&](Step step) {
+    return chunks + kStages + (points_are_resident ? step.chunk : step.stage);
+  };
+  const auto load_chunk = [](Chunk<T>& to, const T* from, int64_t stride, int rows, int columns,
+                             bool is_aligned) {
+    if (is_aligned) {
+      to.template load_async<kWideThreads>(from, stride, rows, columns);
+    } else {
+      to.template load_unaligned<kWideThreads>(from, stride, rows, columns);
+    }
+  };
+  const auto load_next_chunk = [&] {
+    const int64_t padded = int64_t{p.chunks} * kColumns;
+    const int column = ahead.chunk * kColumns;
+    if (ahead.tile < p.count) {
+      load_chunk(chunks[ahead.stage], p.centroids[at] + ahead.tile * padded + column, padded,
+                 kCentroidTile, kColumns, aligned.centroids);
+      if (ahead.tile == 0 || !points_are_resident) {
+        load_chunk(*points_of(ahead), p.x[at] + int64_t{first} * p.width + column, p.width,
+                   p.points - first, p.width - column, aligned.points);
+      }
+    }
+    cp_async_commit();
+    advance(ahead);
+  };
+
+  float best[2];
+  int labels[2] = {};
+  for (float& score : best) score = -std::numeric_limits<float>::infinity();
+#pragma unroll 1
+  for (int i = 1; i < kStages; ++i) load_next_chunk();
+  for (int tile = 0; tile < p.count; tile += kCentroidTile) {
+    Scores scores;
+#pragma unroll
+    for (int i = 0; i < Scores::kCount; i += 2) {
+      const auto bias =
+          load<2>(p.bias[at] + tile + Scores::first_column() + Scores::offset(i)).values();
+      scores.groups[i / 2] = {bias[0], bias[1], bias[0], bias[1]};
+    }
+#pragma unroll 1
+    for (int chunk = 0; chunk < p.chunks; ++chunk, advance(now)) {
+      cp_async_wait<kStages - 2>();
+      if constexpr (std::is_same_v<T, float>) {
+        if (tile == 0 || !points_are_resident) {
+          const auto center = load<4>(p.center[at] + chunk * kColumns + Chunk<T>::thread_column());
+          points_of(now)->template for_thread_packs<kWideThreads>([&](auto& part, int) {
+            auto x = part;
+#pragma unroll
+            for (int i = 0; i < 4; ++i) x.words[i] = round_to_tf32(x.words[i] - center.words[i]);
+            part = x;
+          });
+        }
+      }
+      fence_async_proxy();
+      __syncthreads();
+      gemm_commit([&] { gemm_nt(scores, *points_of(now), chunks[now.stage], true); }, scores);
+      load_next_chunk();
+      gemm_wait<0>(scores);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int found = -1;
+#pragma unroll
+      for (int i = 0; i < Scores::kCount; ++i) {
+        if (scores.at(half, i) > best[half]) {
+          best[half] = scores.at(half, i);
+          found = Scores::offset(i);
+        }
+      }
+      if (found >= 0) labels[half] = tile + Scores::first_column() + found;
+    }
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    for (int distance = 1; distance < 4; distance *= 2) {
+      const float score = __shfl_xor_sync(kFullMask, best[half], distance);
+      const int label = __shfl_xor_sync(kFullMask, labels[half], distance);
+      if (score > best[half] || (score == best[half] && label < labels[half])) {
+        best[half] = score;
+        labels[half] = label;
+      }
+    }
+    const int point = first + Scores::row(half);
+    if (Scores::first_column() == 0 && point < p.points) p.labels[at][point] = labels[half];
+  }
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,75 @@
+#include "cuda/launch.cuh"
+#include "ops/norm/softmax/kernels.cuh"
+#include "ops/norm/softmax/read.h"
+#include "xla/handler.h"
+
+namespace jaxkern {
+namespace {
+
+// Half of a thread's registers. The more it holds, the fewer rows need a cluster.
+template <Pass kPass>
+constexpr int kHeldPacks = kPass == Pass::kValue ? 8 : 4;
+constexpr int kMinThreadsPerRow = 4;  // Fewer would not fill the sectors that their loads touch.
+constexpr int kShortRowPacks = 512;   // Up to here, more threads with fewer packs are faster.
+constexpr int kStatsSize = sizeof(SoftmaxStats<float>) / sizeof(float);
+
+template <Pass kPass>
+int64_t count_slices(int64_t width, int64_t pack) {
+  return ceil_div(width, kSoftmaxThreads * kHeldPacks<kPass> * pack);
+}
+
+template <Pass kPass>
+int64_t workspace(const Sizes& sizes) {
+  const int64_t slices = count_slices<kPass>(sizes.at("n"), kPackBytes / sizes.at("accum_bytes"));
+  return slices == 1 ? 0 : sizes.at("groups") * sizes.at("items") * slices * kStatsSize;
+}
+
+template <class T, bool kHasTangent, class Layout>
+void launch_softmax(const Softmax<T>& p, Slices<Accum<T>> slices, const Call& call,
+                    cudaStream_t stream) {
+  const auto kernel = softmax_kernel<T, kHasTangent, Layout>;
+  const int64_t packs = ceil_div(slices.width, Layout::kPack);
+  const int64_t minimum =
+      std::max<int64_t>(std::min<int64_t>(packs, kMinThreadsPerRow), Layout::kStride);
+  const dim3 block = row_block(std::max(ceil_div(packs, Layout::kHeld), minimum), kSoftmaxThreads);
+  LaunchConfig grid = {ceil_div(p.batch.size(), block.y) * slices.count, block};
+  if (slices.count == 1 || (slices.count <= kMaxClusterSize && has_clusters(kernel))) {
+    grid.cluster = slices.count;
+    return launch(kernel, grid, stream, p, slices);
+  }
+  slices.stats = reinterpret_cast<SoftmaxStats<Accum<T>>*>(
+      call.workspace<Accum<T>>(grid.blocks * kStatsSize).data());
+  for (const Phase phase : {Phase::kStatistics, Phase::kNormalize}) {
+    slices.phase = phase;
+    launch(kernel, grid, stream, p, slices);
+  }
+}
+
+template <Pass kPass>
+void handle(const Call& call, cudaStream_t stream) {
+  dispatch_float(call.dtype("x"), [&]<class T>() {
+    constexpr int kPack = kPackSize<T>, kWarpWidth = kWarpSize * kHeldPacks<kPass> * kPack;
+    const Softmax<T> p = read_softmax<T>(call, kPass);
+    const unsigned count = count_slices<kPass>(p.width, kPack);
+    const int slice_width = ceil_div(p.width, int64_t{count} * kWarpWidth) * kWarpWidth;
+    const auto use = [&]<int kStride, int kHeld = kHeldPacks<kPass>>() {
+      launch_softmax<T, kPass != Pass::kValue, RowLayout<kPack, kHeld, kStride>>(
+          p, {count, std::min(slice_width, p.width), Phase::kBoth}, call, stream);
+    };
+    if (p.width % kPack == 0 && are_pack_aligned(p.x.data, p.tangent.data, p.out.data)) {
+      if (p.width <= kShortRowPacks * kPack) return use.template operator()<1, 4>();
+      return use.template operator()<1>();
+    }
+    if (p.width <= kWarpWidth / 2) return use.template operator()<kMinThreadsPerRow>();
+    use.template operator()<kWarpSize>();
+  });
+}
+
+const Registration<handle<Pass::kValue>> kValue("jaxkern_softmax_fwd", workspace<Pass::kValue>);
+const Registration<handle<Pass::kTangent>> kTangent("jaxkern_softmax_jvp",
+                                                    workspace<Pass::kTangent>);
+const Registration<handle<Pass::kGradient>> kGradient("jaxkern_softmax_vjp",
+                                                      workspace<Pass::kGradient>);
+
+}  // namespace
+}  // namespace jaxkern

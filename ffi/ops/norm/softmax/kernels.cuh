@@ -1,0 +1,144 @@
+// Softmax and its derivative, as problem.h defines them, in one kernel.
+//
+// Up to 512 threads hold a row in registers from its one read to its one write. A wider row is cut
+// into slices of a block each, which exchange their statistics through a cluster's distributed
+// shared memory. Without clusters, or with too many slices for one, a first launch writes the
+// statistics and a second normalises.
+//
+// Shared memory: the reduction's scratch, and one SoftmaxStats for each block of the cluster.
+#pragma once
+
+#include "cuda/row.cuh"
+#include "ops/norm/softmax/problem.h"
+
+namespace jaxkern {
+
+constexpr int kSoftmaxThreads = 512;  // Two blocks fit, so one loads while the other reduces.
+constexpr int kMaxClusterSize = 8;    // What every card with clusters allows.
+
+enum class Phase { kBoth, kStatistics, kNormalize };
+
+template <class A>
+struct Slices {
+  unsigned count;
+  int width;
+  Phase phase;
+  SoftmaxStats<A>* stats;  // [rows, count], between the two launches
+};
+
+template <bool kHasTangent, class A>
+__device__ SoftmaxStats<A> row_stats(SoftmaxStats<A> local) {
+  local = local.rescaled_to(row_reduce_max(local.max));
+  if constexpr (!kHasTangent) return {local.max, row_reduce_sum(local.sum), 0};
+  const auto sums = row_reduce_sum(Values<A, 2>{local.sum, local.dot});
+  return {local.max, sums[0], sums[1]};
+}
+
+// Each warp adds up the slices for itself, which needs no barrier.
+template <class A>
+__device__ SoftmaxStats<A> combine_slices(const SoftmaxStats<A>* slices, int count) {
+  const int lane = threadIdx.x % kWarpSize;
+  Values<A, 1> max = {SoftmaxStats<A>::empty().max};
+#pragma unroll 1
+  for (int i = lane; i < count; i += kWarpSize) max[0] = fmax(max[0], slices[i].max);
+  warp_reduce(max, kWarpSize, [](A a, A b) { return fmax(a, b); });
+  Values<A, 2> sums = {};
+#pragma unroll 1
+  for (int i = lane; i < count; i += kWarpSize) {
+    const SoftmaxStats<A> part = slices[i].rescaled_to(max[0]);
+    sums[0] += part.sum;
+    sums[1] += part.dot;
+  }
+  warp_reduce(sums, kWarpSize, [](A a, A b) { return a + b; });
+  return {max[0], sums[0], sums[1]};
+}
+
+// A block may write to another's shared memory only once that one has started.
+__device__ inline void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive_relaxed();
+#endif
+}
+
+template <class A>
+__device__ SoftmaxStats<A> cluster_stats(SoftmaxStats<A> local, unsigned slice, unsigned count) {
+  __shared__ SoftmaxStats<A> slice_stats[kMaxClusterSize];
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_wait();
+  if (threadIdx.x < count) {
+    *static_cast<SoftmaxStats<A>*>(__cluster_map_shared_rank(slice_stats + slice, threadIdx.x)) =
+        local;
+  }
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+#endif
+  return combine_slices(slice_stats, count);
+}
+
+template <class T, bool kHasTangent, class Layout>
+__global__ void __launch_bounds__(kSoftmaxThreads, 2)
+    softmax_kernel(const Softmax<T> p, const Slices<Accum<T>> slices) {
+  using A = Accum<T>;
+  const bool is_sliced = slices.count > 1;
+  if (is_sliced && slices.phase == Phase::kBoth) cluster_arrive();
+  const int64_t row = is_sliced ? blockIdx.x / slices.count : row_index();
+  const unsigned slice = is_sliced ? blockIdx.x % slices.count : 0;
+  const int first = slice * slices.width;
+  const Layout layout = {row < p.batch.size() ? min(slices.width, p.width - first) : 0};
+  const Position at = p.batch.locate(row);
+  RowFragment<T, Layout> x(p.x[at] + first, layout);
+  RowFragment<T, Layout> v(p.tangent[at] + first, Layout{kHasTangent ? layout.width : 0});
+
+  // Each thread subtracts its own maximum, so that no reduction comes before the exponentials.
+  SoftmaxStats<A> local = SoftmaxStats<A>::empty();
+  layout.for_each([&](int slot, int column) {
+    const auto z = x(slot, column);
+#pragma unroll
+    for (int i = 0; i < Layout::kPack; ++i) {
+      if (layout.has(column, i)) local.max = fmax(local.max, z[i]);
+    }
+  });
+  // Exponentials reuse x's registers. 16-bit ones would need twice as many, so they are recomputed.
+  constexpr bool kKeepsExponentials = sizeof(T) == sizeof(A);
+  if constexpr (!kKeepsExponentials) x.prevent_hoisted_widening();
+  Values<A, Layout::kPack> exponentials[Layout::kHeld];
+  layout.for_each([&](int slot, int column) {
+    const auto z = x(slot, column), tangent = v(slot, column);
+#pragma unroll
+    for (int i = 0; i < Layout::kPack; ++i) {
+      const A e = exponentials[slot][i] = layout.has(column, i) ? fast_exp(z[i] - local.max) : 0;
+      local.sum += e;
+      if constexpr (kHasTangent) local.dot += e * tangent[i];
+    }
+  });
+
+  SoftmaxStats<A> total;
+  if (slices.phase == Phase::kNormalize) {
+    total = combine_slices(slices.stats + row * slices.count, slices.count);
+  } else {
+    total = row_stats<kHasTangent>(local);
+    if (slices.phase == Phase::kStatistics) {
+      if (threadIdx.x == 0) slices.stats[blockIdx.x] = total;
+      return;
+    }
+    if (is_sliced) total = cluster_stats(total, slice, slices.count);
+  }
+
+  const A inverse = 1 / total.sum, mean = total.dot * inverse;
+  const A scale = kKeepsExponentials ? fast_exp(local.max - total.max) * inverse : inverse;
+  if constexpr (!kKeepsExponentials) x.prevent_hoisted_widening();
+  if constexpr (!kKeepsExponentials && kHasTangent) v.prevent_hoisted_widening();
+  T* const out = keep_in_register(p.out[at] + first);
+  layout.for_each([&](int slot, int column) {
+    auto y = kKeepsExponentials ? exponentials[slot] : x(slot, column);
+    const auto tangent = v(slot, column);
+#pragma unroll
+    for (int i = 0; i < Layout::kPack; ++i) {
+      if constexpr (!kKeepsExponentials) y[i] = fast_exp(y[i] - total.max);
+      y[i] *= kHasTangent ? scale * (tangent[i] - mean) : scale;
+    }
+    layout.write(out, column, y);
+  });
+}
+
+}  // namespace jaxkern

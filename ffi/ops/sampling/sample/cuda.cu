@@ -1,0 +1,19 @@
+#include "cuda/launch.cuh"
+#include "ops/sampling/sample/kernels.cuh"
+#include "ops/sampling/sample/read.h"
+#include "xla/handler.h"
+
+namespace jaxkern {
+namespace {
+
+void handle(const Call& call, cudaStream_t stream) {
+  dispatch_sample(call, [&]<class T>(const Sample<T>& p) {
+    const dim3 block(std::bit_ceil<unsigned>(std::clamp(p.width, kWarpSize, kTokenGroups)));
+    launch(sample_kernel<T>, {p.batch.size(), block}, stream, p);
+  });
+}
+
+const Registration<handle> kValue("jaxkern_sample_fwd");
+
+}  // namespace
+}  // namespace jaxkern

@@ -1,0 +1,109 @@
+// The convergence test of problem.h, inside a CUDA graph's WHILE node.
+//
+// The node's body is several unrolled steps. After each, the commit kernel copies the new state
+// over the old, and reduces the two norms with a block reduction and atomicMax. Once an item has
+// stopped, later steps leave its state alone. The condition kernel ends the body.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/row_reduce.cuh"
+#include "ops/solve/fixed_point/problem.h"
+
+namespace jaxkern {
+
+constexpr int kCommitThreads = 512;
+constexpr int kCommitElements = 4;  // Per thread.
+
+struct StoppingRule {
+  double tolerance;
+  int max_steps;
+
+  __device__ bool is_met(StepNorms norms) const {
+    const double change = __longlong_as_double(norms.change),
+                 size = __longlong_as_double(norms.size);
+    return isfinite(change) && isfinite(size) && change <= tolerance * (1 + size);
+  }
+
+  // A step that was left out has no change, so it stops those after it too.
+  __device__ bool stops(StepNorms norms, int steps) const {
+    return is_met(norms) || !isfinite(__longlong_as_double(norms.change)) || steps >= max_steps;
+  }
+};
+
+// Replaces one leaf of the state with `next`, and records the norms of that step.
+template <class T>
+__global__ void __launch_bounds__(kCommitThreads)
+    fixed_point_commit_kernel(T* state, const T* next, int64_t size, unsigned blocks,
+                              Progress* progress, StoppingRule rule, int step) {
+  using A = Accum<T>;
+  const int64_t item = blockIdx.x / blocks;
+  const int64_t first = int64_t{blockIdx.x % blocks} * blockDim.x * kCommitElements + threadIdx.x;
+  state += item * size;
+  next += item * size;
+  T before[kCommitElements] = {}, after[kCommitElements] = {};
+#pragma unroll
+  for (int i = 0; i < kCommitElements; ++i) {
+    const int64_t at = first + i * blockDim.x;
+    if (at < size) {
+      before[i] = state[at];
+      after[i] = next[at];
+    }
+  }
+  Progress& item_progress = progress[item];
+  if (item_progress.is_done ||
+      (step && rule.stops(item_progress.norms[step - 1], item_progress.steps + step)))
+    return;
+
+  const auto max_with_nan = [](A a, A b) { return a != a || a > b ? a : b; };
+  Values<A, 2> maxima = {};
+#pragma unroll
+  for (int i = 0; i < kCommitElements; ++i) {
+    if (first + i * blockDim.x < size) state[first + i * blockDim.x] = after[i];
+    maxima[0] = max_with_nan(maxima[0], fabs(widen(after[i]) - widen(before[i])));
+    maxima[1] = max_with_nan(maxima[1], fabs(widen(after[i])));
+  }
+  maxima = row_reduce(maxima, A{0}, max_with_nan);
+  if (threadIdx.x < 2) {
+    const unsigned long long bits =
+        __double_as_longlong(threadIdx.x ? maxima[1] : maxima[0]) & ~0ull >> 1;
+    unsigned long long* const stored =
+        threadIdx.x ? &item_progress.norms[step].size : &item_progress.norms[step].change;
+    atomicMax(stored, bits);
+  }
+}
+
+template <class A>
+struct Results {
+  A* residual;
+  int32_t *steps, *converged;
+};
+
+// Runs on one block. It counts each item's steps, and tells the node whether to repeat its body.
+template <class A>
+__global__ void fixed_point_condition_kernel(Progress* progress, int64_t items, StoppingRule rule,
+                                             int unroll, Results<A> results,
+                                             cudaGraphConditionalHandle condition) {
+  bool should_continue = false;
+  for (int64_t item = threadIdx.x; item < items; item += blockDim.x) {
+    Progress item_progress = progress[item];
+    if (item_progress.is_done) continue;
+    StepNorms last;
+#pragma unroll
+    for (int step = 0; step < kMaxUnroll; ++step) {
+      if (step < unroll && !item_progress.is_done) {
+        last = item_progress.norms[step];
+        item_progress.is_done = rule.stops(last, ++item_progress.steps);
+      }
+    }
+    results.residual[item] = __longlong_as_double(last.change);
+    results.steps[item] = item_progress.steps;
+    results.converged[item] = rule.is_met(last);
+    progress[item] = {{}, item_progress.steps, item_progress.is_done};
+    should_continue |= !item_progress.is_done;
+  }
+  should_continue = __syncthreads_or(should_continue);
+  if (threadIdx.x == 0) cudaGraphSetConditional(condition, should_continue);
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,149 @@
+// Reduces unsorted entries into many segments, with atomics. Atomics on one address are serialised,
+// so three things make them rarer: runs of equal ids are added first, a warp keeps its most common
+// segment in registers, and a block caches a sample of its segments in shared memory.
+//
+// A block takes a span of entries, and each warp a contiguous part of it. Shared memory: a
+// direct-mapped cache of totals, [slots, lanes], and then each slot's segment id.
+#pragma once
+
+#include "ops/sampling/top_k/key.h"
+#include "ops/sparse/scatter/tables.cuh"
+#include "ops/sparse/scatter/walk.cuh"
+
+namespace jaxkern {
+
+constexpr int kAtomicThreads = 512;
+constexpr int kSamples = 4;  // For each thread.
+
+// A cell is how a total is stored for atomics. For each kind, zero bytes are the identity.
+
+template <class A>
+struct SumCells {
+  using Cell = A;
+  Cell* cells;
+
+  __device__ Cell encode(A value, int64_t) const { return value; }
+  __device__ A decode(Cell cell) const { return cell; }
+  __device__ static void add(Cell* to, Cell cell) { atomicAdd(to, cell); }
+};
+
+// Values as integers in the same order, with NaN above all.
+template <class A>
+struct ExtremumCells {
+  using Cell = uint32_t;
+  Cell* cells;
+  Extremum<A> extremum_op;
+  bool of_magnitudes;
+
+  __device__ Cell encode(A value, int64_t) const {
+    if (value != value) return ~0u;
+    const Cell order = ordered_bits(of_magnitudes && value <= 0 ? 0 - value : value);
+    return extremum_op.is_min ? ~order : order;
+  }
+  __device__ A decode(Cell cell) const {
+    if (cell == 0) return extremum_op.identity();
+    const Cell order = extremum_op.is_min ? ~cell : cell;
+    if constexpr (std::is_integral_v<A>) return order ^ 1u << 31;
+    return float_of(Key{order} << 32);
+  }
+  __device__ static void add(Cell* to, Cell cell) { atomicMax(to, cell); }
+};
+
+// Sums that do not depend on their order. Each addend is first rounded to a grid so coarse that no
+// sum of them in a double is ever rounded. An earlier pass has found the largest addends.
+struct ExactCells {
+  using Cell = double;
+  Cell* cells;
+  const uint32_t* magnitudes;
+  int headroom;  // log2 of the number of addends, or more.
+
+  __device__ Cell encode(float value, int64_t element) const {
+    const int exponent = __ldg(magnitudes + element) >> 23 & 0xff;
+    if (exponent == 0xff) return value;  // The sum is not finite, in any order.
+    const double rounder =
+        bit_cast<double>(uint64_t(exponent - 126 + headroom + 1023) << 52 | 1ull << 51);
+    return (value + rounder) - rounder;
+  }
+  __device__ float decode(Cell cell) const { return cell; }
+  __device__ static void add(Cell* to, Cell cell) { atomicAdd(to, cell); }
+};
+
+// The segment `id` may be cached in slot id % slots, a power of two.
+template <class T, bool kMasked, class Combine, class Cells>
+__global__ void __launch_bounds__(kAtomicThreads, 2)
+    segment_atomics_kernel(const __grid_constant__ Reduce<T> p, const Combine combine,
+                           const Tiling tiling, const Cells cells, int slots) {
+  using Cell = typename Cells::Cell;
+  extern __shared__ double cache_memory[];
+  Cell* const cached = reinterpret_cast<Cell*>(cache_memory);  // [slots, lanes]
+  int* const tags = reinterpret_cast<int*>(cached + slots * tiling.lanes);
+
+  const Tiling::Tile tile = tiling.tile(blockIdx.x, p.count);
+  const OneColumn column(p.width, tiling.lanes, tile.strip);
+  const Terms<T, OneColumn, kMasked, false> terms(p, p.batch.locate(tile.item), column);
+  const int lane = threadIdx.x % kWarpSize, lane_column = lane & (tiling.lanes - 1);
+  const int count = tile.end - tile.begin;
+
+  int sampled[kSamples];
+#pragma unroll
+  for (int i = 0; i < kSamples; ++i) {
+    const uint32_t scattered = (threadIdx.x * kSamples + i) * 0x9e3779b9u;
+    sampled[i] = terms.id(tile.begin + __umulhi(scattered, count));
+  }
+  for (int i = threadIdx.x; i < slots * tiling.lanes; i += blockDim.x) cached[i] = 0;
+  for (int i = threadIdx.x; i < slots; i += blockDim.x) tags[i] = i;
+  __syncthreads();
+  for (const int id : sampled) {
+    if (id != kDropped) atomicExch(tags + (id & (slots - 1)), id);
+  }
+  __syncthreads();
+  const int votes = __popc(__match_any_sync(kFullMask, sampled[0])) * (sampled[0] != kDropped);
+  const int voter =
+      reduce_subwarps(votes * kWarpSize + lane, 1, [](int a, int b) { return max(a, b); });
+  const int most_common = __shfl_sync(kFullMask, sampled[0], voter % kWarpSize);
+
+  const int64_t first = tile.item * p.segments * p.width + column.first;
+  Cell* const local_cells = keep_in_register(cells.cells + first);
+  const unsigned width = p.width;
+  const auto add = [&](unsigned id, Accum<T> total) {
+    if (int(id) == kDropped || column.first >= p.width) return;
+    const int slot = id & (slots - 1);
+    const Cell cell = cells.encode(total, first + uint64_t{id} * width);
+    if (tags[slot] == id) return Cells::add(cached + slot * tiling.lanes + lane_column, cell);
+    Cells::add(local_cells + uint64_t{id} * width, cell);
+  };
+
+  const int step = tiling.subwarp_of(kWarpSize) * OneColumn::kRows, warps = blockDim.x / kWarpSize;
+  const int warp_entries = ceil_div(count, warps * step) * step,
+            skipped = threadIdx.x / kWarpSize * warp_entries;
+  if (skipped < count) {
+    Accum<T> most_common_total = combine.identity();
+    const int begin = tile.begin + skipped;
+    walk_by_warp(terms, combine, tiling, begin, begin + min(warp_entries, count - skipped),
+                 [&](int id, const auto& total) {
+                   if (id == most_common) {
+                     most_common_total = combine(most_common_total, total[0]);
+                   } else {
+                     add(id, total[0]);
+                   }
+                 });
+    most_common_total = reduce_subwarps(most_common_total, tiling.lanes, combine);
+    if (lane < tiling.lanes) add(most_common, most_common_total);
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < slots * tiling.lanes; i += blockDim.x) {
+    if (cached[i] != 0) {
+      Cells::add(local_cells + int64_t{tags[tiling.subwarp_of(i)]} * width, cached[i]);
+    }
+  }
+}
+
+template <class A, class Cells>
+__global__ void segment_cells_kernel(const Totals<A> totals, const Cells cells, Batch batch,
+                                     int segments, int width) {
+  const int64_t element = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (element >= batch.size() * segments * width) return;
+  finish_total(totals, batch, segments, width, element, A(cells.decode(cells.cells[element])));
+}
+
+}  // namespace jaxkern

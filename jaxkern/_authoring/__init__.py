@@ -1,1 +1,0 @@
-"""Users' own CUDA, compiled at run time for a GPU or for the emulator."""

@@ -1,0 +1,62 @@
+"""Workloads for the norms and softmax."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+import jaxkern as jk
+from jaxkern._bench.workload import Workload, bf16, f32, normal
+
+
+def rms_norm(x: jax.Array, weight: jax.Array, eps: float = 1e-6) -> jax.Array:
+    y = x.astype(f32)
+    return (y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + eps) * weight).astype(x.dtype)
+
+
+def _layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
+    y = x.astype(f32)
+    return (rms_norm(y - y.mean(-1, keepdims=True), weight, 1e-5) + bias).astype(x.dtype)
+
+
+def _norm(op: str, rows: int, width: int, dtype: DTypeLike) -> Workload:
+    plain, parameters = (rms_norm, 1) if op == "rms_norm" else (_layer_norm, 2)
+
+    def arguments() -> tuple[jax.Array, ...]:
+        return normal((rows, width), dtype), *(normal((width,), dtype) for _ in range(parameters))
+
+    return Workload(op, "fwd", (rows, width), dtype, getattr(jk, op), [plain], arguments)
+
+
+def _softmax(rows: int, width: int, dtype: DTypeLike) -> Workload:
+    def plain(x: jax.Array) -> jax.Array:
+        return jax.nn.softmax(x.astype(f32)).astype(x.dtype)
+
+    shape = (rows, width)
+    return Workload(
+        "softmax", "fwd", shape, dtype, jk.softmax, [plain], lambda: (normal(shape, dtype),)
+    )
+
+
+def workloads(on_gpu: bool) -> Iterator[Workload]:
+    """Common model shapes first, then an odd width, a small batch and float32."""
+    if on_gpu:
+        nearby = [(32768, 4095, bf16), (2048, 4096, bf16), (16384, 4096, f32)]
+        common = [(2**20, 128, bf16), (131072, 768, bf16), (32768, 4096, bf16), (8192, 16384, bf16)]
+        norms = {"rms_norm": common + nearby, "layer_norm": common[1:3] + nearby}
+        softmaxes = [(32768, 4096), (4096, 32768), (4096, 131072), (4096, 50257), (2**20, 128)]
+    else:
+        common = [(16384, 128, f32), (4096, 768, f32), (4096, 768, bf16)]
+        norms = {"rms_norm": common, "layer_norm": common[1:]}
+        softmaxes = [(16384, 128), (64, 50257)]
+
+    for op, shapes in norms.items():
+        for shape in shapes:
+            value = _norm(op, *shape)
+            yield from (value, value.vjp())
+        yield _norm(op, *common[2]).jvp()
+    for rows, width in softmaxes:
+        value = _softmax(rows, width, bf16 if on_gpu else f32)
+        yield from (value, value.vjp())

@@ -1,0 +1,1 @@
+"""Users' own CUDA as ops: `Module`, `elementwise` and their derivatives."""

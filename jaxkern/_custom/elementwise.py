@@ -1,0 +1,187 @@
+"""`jk.elementwise`: a CUDA function of scalars as a broadcasting JAX function.
+
+Any partial derivative of such a function is another one, computed on nested dual numbers.
+"""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._custom import checks, elementwise_entry
+from jaxkern._jit import launch
+from jaxkern._jit.compiler import CompileError, Unsupported
+from jaxkern._jit.source import Source
+from jaxkern._primitive import (
+    Arrays,
+    Implementation,
+    Op,
+    Problem,
+    Rejection,
+    Rule,
+    Signature,
+    Split,
+    accum_dtype,
+    apply,
+    every_pass,
+    settings,
+    unsupported,
+)
+from jaxkern._primitive.compat import Shaped
+from jaxkern._primitive.op import Call
+
+
+def elementwise(
+    source: str,
+    name: str,
+    *,
+    include_dirs: Iterable[str | os.PathLike[str]] = (),
+    options: Iterable[str] = (),
+    reference: Callable[..., Any] | None = None,
+) -> Callable[..., jax.Array]:
+    """Makes the `__device__` function `name` a JAX function of arrays that broadcast.
+
+    If it is a template on its type, it has derivatives of every order. Operands promote as in
+    `jax.numpy`, and 16-bit floats are computed in float32 and rounded once.
+
+    Args:
+      source: CUDA C++. It is native code, and runs with no sandbox.
+      name: a function in it, from one or more scalars to one.
+      include_dirs: folders of headers that it includes.
+      options: flags for NVRTC. The emulator takes those that start with `-D` or `-U`.
+      reference: the same function in plain JAX, for wherever the source cannot run.
+
+    >>> cube = jk.elementwise("template <class T> __device__ T f(T x) { return x * x * x; }", "f")
+    >>> jax.grad(jax.grad(cube))(2.0).item()
+    12.0
+    """
+    text = checks.text("elementwise", "source", source)
+    parsed = Source.of_text(text, *checks.compiler_flags("elementwise", include_dirs, options))
+    checks.function(parsed, checks.text("elementwise", "name", name), is_kernel=False)
+    function = _Function(parsed, name, checks.optional_callable(name, "reference", reference))
+
+    def call(*operands: Any) -> jax.Array:
+        arrays = [checks.operand(name, f"operand {i}", x) for i, x in enumerate(operands)]
+        if not arrays:
+            raise TypeError(f"{name}: expected one or more operands")
+        dtype = jnp.result_type(*arrays)
+        if dtype.kind == "c":
+            raise TypeError(f"{name}: operands must be real, got {dtype}")
+        try:
+            jnp.broadcast_shapes(*(x.shape for x in arrays))
+        except (TypeError, ValueError):
+            shapes = ", ".join(str(x.shape) for x in arrays)
+            raise ValueError(f"{name}: operands must broadcast together, got {shapes}") from None
+        check = settings.emulator_check.value
+        return _PartialDerivative(function, len(arrays), dtype, (), check)(*arrays)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Function:
+    source: Source
+    name: str
+    reference: Callable[..., Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _PartialDerivative:
+    """The function, differentiated once by each of the operands in `argnums`."""
+
+    function: _Function
+    arity: int
+    dtype: np.dtype
+    argnums: tuple[int, ...]
+    emulator_check: str
+
+    def __call__(self, *operands: jax.Array) -> jax.Array:
+        return apply(_op(self), {f"x{i}": x for i, x in enumerate(operands)})[0]
+
+    def declare(self) -> Op:
+        inputs = ", ".join(f"x{i}()" for i in range(self.arity))
+        return Op(
+            name=self.function.name,
+            signature=Signature(f"{inputs} -> y():{self.dtype.name}"),
+            definition=self._definition if self.function.reference else None,
+            implementations=every_pass(Implementation(self._run, self._check, accepts_empty=True)),
+            higher_order=[Rule(self._chain_rule, self._check_chain_rule)],
+            target_name="elementwise",
+            digest=f"{self.function.source.digest}{self.argnums}",
+        )
+
+    def _definition(self, **inputs: jax.Array) -> jax.Array:
+        function = self.function.reference
+        assert function
+        for argnum in self.argnums:
+            function = jax.grad(function, argnum)
+        dtype = elementwise_entry.compute_dtype(self.dtype)
+        operands = [inputs[f"x{i}"] for i in range(self.arity)]
+        widened = [
+            x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands
+        ]
+        return jnp.asarray(function(*widened), self.dtype)
+
+    def _plan(self, call: Call, operands: Sequence[Shaped]) -> launch.Launch:
+        source, name = self.function.source, self.function.name
+        return elementwise_entry.plan(source, name, self.dtype, self.argnums, call, operands)
+
+    def _check(self, problem: Problem) -> Rejection | None:
+        try:
+            compiler = launch.compiler_for(problem.platform)
+            compiler.compile(self._plan(problem.call, problem.avals).program)
+        except Unsupported as reason:
+            return unsupported(str(reason))
+        except (CompileError, TypeError) as error:
+            if not self.argnums and problem.call.kind == "fwd":
+                raise
+            if not self.function.reference:
+                raise type(error)(
+                    f"{error}\nFor derivatives, compute in the template's type throughout, or pass "
+                    "reference=."
+                ) from None
+            return unsupported("it does not compile for dual numbers")
+        return None
+
+    def _run(self, problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+        call = problem.call
+        shape = call.batch_shape(operands)
+        dtypes = elementwise_entry.result_dtypes(call)
+        if 0 in shape:
+            return [jnp.zeros(shape, dtype) for dtype in dtypes]
+        return self._plan(call, operands)(
+            call.target,
+            launch.compiler_for(problem.platform),
+            [(slot.name, x) for slot, x in zip(call.operands, operands, strict=True)],
+            [
+                (result.slot.name, jax.ShapeDtypeStruct(shape, dtype))
+                for result, dtype in zip(call.results, dtypes, strict=True)
+            ],
+            check=self.emulator_check,
+        )
+
+    def _check_chain_rule(self, problem: Problem) -> Rejection | None:
+        return self._check(problem) if self.function.reference else None
+
+    def _chain_rule(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
+        """A derivative pass in terms of partial derivatives, each of which is an op like this."""
+
+        def derivative_by(name: str) -> jax.Array:
+            argnums = tuple(sorted((*self.argnums, elementwise_entry.position_of(name))))
+            op = dataclasses.replace(self, dtype=accum_dtype(self.dtype), argnums=argnums)
+            return op(*inputs.values())
+
+        if problem.call.kind == "jvp":
+            terms = [derivative_by(name) * tangent for name, tangent in tangents.items()]
+            return {"y": functools.reduce(jnp.add, terms)}
+        names = [result.slot.primal_name for result in problem.call.results]
+        return {name: derivative_by(name) * tangents["y"] for name in names}
+
+
+_op = functools.lru_cache(maxsize=1024)(_PartialDerivative.declare)

@@ -1,0 +1,1 @@
+"""Compiles and launches CUDA source at run time, for a GPU or the emulator. It knows no ops."""

@@ -1,0 +1,98 @@
+"""Compiles for a GPU. It needs no driver, so kernels can be compiled and inspected anywhere."""
+
+import dataclasses
+import functools
+import importlib
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxkern._jit.compiler import INCLUDE_DIR, Compiler, Unsupported
+
+_INSTALL = 'install the extra "cuda", with `pip install ".[cuda]"` in the source folder'
+
+
+@dataclasses.dataclass(frozen=True)
+class Nvrtc(Compiler):
+    capability: int
+
+    def version(self) -> object:
+        return _version(), self.capability, _header_dirs()
+
+    def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
+        nvrtc = _bindings()
+        flags = ["-std=c++20", "-default-device", "--ptxas-options=-v"]
+        flags += [f"-I{path}" for path in (folder, INCLUDE_DIR, *_header_dirs())]
+        if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
+            # The suffix adds the instructions that only this generation has, such as wgmma.
+            suffix = "a" if self.capability >= 90 else ""
+            flags.append(f"-arch=sm_{self.capability}{suffix}")
+        if _version() >= (12, 9):
+            flags.append("--no-cache")  # On a hit, NVRTC's own cache omits ptxas's report.
+        encoded = [flag.encode() for flag in (*flags, *options)]
+
+        _, program = nvrtc.nvrtcCreateProgram(
+            (folder / "main.cu").read_bytes(), b"main.cu", 0, [], []
+        )
+
+        def fetch(what: str) -> bytes:
+            data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+            getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+            return bytes(data)
+
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if int(status):
+                return b"", log or status.name, ""
+            return fetch("CUBIN"), log, fetch("PTX").rstrip(b"\0").decode()
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+
+@functools.cache
+def local_compiler() -> Nvrtc:
+    """For the first GPU, or else for the oldest kind that jaxkern supports."""
+    try:
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        _version()
+        return Nvrtc("sm_80", 163 << 10, 80)
+    try:
+        _version()
+    except Unsupported as reason:  # Otherwise a reference would replace the kernel unnoticed.
+        warnings.warn(f"your own kernels cannot run, because {reason}", RuntimeWarning, 1)
+        raise
+    driver = importlib.import_module("cuda.bindings.driver")
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+    driver.cuInit(0)
+    _, handle = driver.cuDeviceGet(device.local_hardware_id)
+    _, max_shared_bytes = driver.cuDeviceGetAttribute(attribute, handle)
+    major, minor = map(int, device.compute_capability.split("."))
+    return Nvrtc(device.device_kind, max_shared_bytes, 10 * major + minor)
+
+
+def _bindings() -> Any:
+    return importlib.import_module("cuda.bindings.nvrtc")
+
+
+@functools.cache
+def _version() -> tuple[int, ...]:
+    try:
+        return tuple(_bindings().nvrtcVersion()[1:])
+    except (ImportError, RuntimeError) as error:
+        raise Unsupported(f"NVRTC is missing; {_INSTALL}") from error
+
+
+@functools.cache
+def _header_dirs() -> tuple[str, ...]:
+    """Where CUDA's own headers are: in wheels, or in a toolkit."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folders = [find_nvidia_header_directory(part) for part in ("cudart", "cccl", "nvcc")]
+    toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    folders += [f"{toolkit}/include", f"{toolkit}/include/cccl"]
+    return tuple(dict.fromkeys(path for path in folders if path and os.path.isdir(path)))

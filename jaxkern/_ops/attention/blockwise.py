@@ -1,0 +1,202 @@
+"""Attention's definition, computed for one block of queries at a time.
+
+A block meets only the keys that its window can reach. Its scores are recomputed for each
+derivative, so memory stays linear in the length at every order.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._primitive import (
+    Arrays,
+    Implementation,
+    Problem,
+    Rejection,
+    accum_dtype,
+    reference,
+    sharding,
+    unsupported,
+)
+
+# The scores of one block of one sequence. On a CPU they should stay in the cache.
+_MAX_BLOCK_SCORES = 2**24
+_MAX_BLOCK_SCORES_ON_CPU = 2**20
+# Each block reads all of its keys again, so it should not have too few queries.
+_MIN_BLOCK_QUERIES = 128
+_MAX_BLOCK_QUERIES = 1024
+_CAUSAL_BANDS = 4  # Runs of blocks that are compiled separately, each for the keys that it sees.
+_UNBOUNDED = 2**30  # A window of this size hides nothing.
+
+SCORE_AXES = "kgts"  # Key heads, the query heads of each, queries and keys.
+_QUERY_AXES = {"query": 0, "bias": 2, "mask": 2}
+_KEY_AXES = {"key": 0, "value": 0, "bias": 3, "mask": 3}
+
+_Position = int | jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    scale: float
+    left: float  # Query i sees the keys from i - left to i + right.
+    right: float
+    precision: str
+
+
+def attend(
+    bias_axes: Sequence[str],
+    mask_axes: Sequence[str],
+    *,
+    scale: float,
+    left: float,
+    right: float,
+    precision: str,
+    **inputs: jax.Array,
+) -> jax.Array:
+    """One sequence. A bias or a mask has only the listed axes of `SCORE_AXES`."""
+    left, right = (
+        side if abs(side) < _UNBOUNDED else math.copysign(math.inf, side) for side in (left, right)
+    )
+    options = _Options(scale, left, right, precision)
+
+    def in_blocks(arrays: dict[str, jax.Array]) -> jax.Array:
+        for name, axes in ("bias", bias_axes), ("mask", mask_axes):
+            if name in arrays:
+                missing = [i for i, axis in enumerate(SCORE_AXES) if axis not in axes]
+                arrays[name] = lax.expand_dims(arrays[name], missing)
+        return _attend_in_blocks(arrays, options)
+
+    return sharding.auto_sharded(in_blocks, jax.typeof(inputs["query"]).sharding.spec)(inputs)
+
+
+def _attend_in_blocks(arrays: Arrays, options: _Options) -> jax.Array:
+    query = arrays["query"]
+    queries, keys, heads = query.shape[0], arrays["key"].shape[0], math.prod(query.shape[1:3])
+    if any(map(jax.export.is_symbolic_dim, (queries, keys, heads))):
+        return _attend_block(arrays, 0, 0, options)
+    block_size = _block_size(keys, heads, options)
+    if queries <= block_size or keys == 0:
+        return _attend_block(arrays, 0, 0, options)
+
+    # The gradients of these are summed over the blocks, which needs more than 16 bits.
+    widened = {
+        name: x.astype(accum_dtype(x.dtype)) if name in ("key", "value", "bias") else x
+        for name, x in arrays.items()
+    }
+    blocks, remainder = divmod(queries, block_size)
+    hides_keys = options.left < queries or options.right < keys
+    is_triangular = hides_keys and block_size + options.left + options.right >= keys
+    band_blocks = -(-blocks // _CAUSAL_BANDS) if is_triangular else blocks
+    bands = [
+        _attend_band(widened, i * block_size, min(band_blocks, blocks - i), block_size, options)
+        for i in range(0, blocks, band_blocks)
+    ]
+    if remainder:
+        bands.append(_attend_band(widened, blocks * block_size, 1, remainder, options))
+    return jnp.concatenate(bands)
+
+
+def _block_size(keys: int, heads: int, options: _Options) -> int:
+    """A power of two: about the window's size, or else as many queries as have room for scores."""
+    visible = min(keys, max(options.left + options.right + 1, 1))
+    max_scores = _MAX_BLOCK_SCORES_ON_CPU if jax.default_backend() == "cpu" else _MAX_BLOCK_SCORES
+    size = int(max_scores // max(heads * visible, 1) if visible == keys else visible)
+    power_of_two = 1 << max(size.bit_length() - 1, 0)
+    return min(max(power_of_two, _MIN_BLOCK_QUERIES), _MAX_BLOCK_QUERIES)
+
+
+def _attend_band(
+    arrays: Arrays, first_query: int, blocks: int, block_size: int, options: _Options
+) -> jax.Array:
+    """A run of blocks of queries, against the range of keys that any of them can see."""
+    dtype, keys = arrays["query"].dtype, arrays["key"].shape[0]
+    queries = blocks * block_size
+    first_key = int(min(max(first_query - options.left, 0), keys - 1))
+    band_keys = int(max(min(first_query + queries + options.right, keys) - first_key, 1))
+    block_keys = int(max(min(band_keys, block_size + options.left + options.right), 1))
+    band = _slice(arrays, _QUERY_AXES, first_query, queries)
+    band = _slice(band, _KEY_AXES, first_key, band_keys)
+
+    def split_into_blocks(x: jax.Array, axis: int) -> jax.Array:
+        shape = *x.shape[:axis], blocks, block_size, *x.shape[axis + 1 :]
+        return jnp.moveaxis(x.reshape(shape), axis, 0)
+
+    per_block = {
+        name: split_into_blocks(band[name], axis)
+        for name, axis in _QUERY_AXES.items()
+        if name in band and band[name].shape[axis] == queries
+    }
+
+    def attend_block(inputs: tuple[jax.Array, dict[str, jax.Array]]) -> jax.Array:
+        index, own_arrays = inputs
+        start = first_query + index * block_size
+        block = band | own_arrays
+        skipped: _Position = 0
+        if block_keys < band_keys:
+            skipped = jnp.clip(start - int(options.left) - first_key, 0, band_keys - block_keys)
+            block = _slice(block, _KEY_AXES, skipped, block_keys)
+        block |= {name: block[name].astype(dtype) for name in ("key", "value")}
+        return _attend_block(block, start, first_key + skipped, options)
+
+    indices = jnp.arange(blocks, dtype=jnp.int32)
+    return lax.collapse(lax.map(jax.checkpoint(attend_block), (indices, per_block)), 0, 2)
+
+
+def _slice(
+    arrays: Arrays, axes: dict[str, int], start: _Position, size: int
+) -> dict[str, jax.Array]:
+    """Slices the arrays named in `axes`, except along an axis that broadcasts."""
+    sliced = dict(arrays)
+    for name, axis in axes.items():
+        if name in arrays and arrays[name].shape[axis] > size:
+            sliced[name] = lax.dynamic_slice_in_dim(arrays[name], start, size, axis)
+    return sliced
+
+
+def _attend_block(
+    arrays: Arrays, first_query: _Position, first_key: _Position, options: _Options
+) -> jax.Array:
+    query, key, value = arrays["query"], arrays["key"], arrays["value"]
+    dtype = accum_dtype(query.dtype)
+
+    def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        # XLA's CPU backend lacks most matmuls from 16 bits to float32.
+        if query.dtype.itemsize == 2 and jax.default_backend() == "cpu":
+            a, b = a.astype(dtype), b.astype(dtype)
+        return jnp.einsum(spec, a, b, precision=options.precision, preferred_element_type=dtype)
+
+    scores = options.scale * einsum("tkgd,skd->kgts", query, key)
+    if "bias" in arrays:
+        scores += arrays["bias"].astype(dtype)
+
+    rows = first_query + lax.iota(jnp.int32, query.shape[0])[:, None]
+    columns = first_key + lax.iota(jnp.int32, key.shape[0])
+    conditions = [arrays["mask"]] if "mask" in arrays else []
+    if "query_length" in arrays:
+        conditions.append(rows < arrays["query_length"])
+    if "key_length" in arrays:
+        conditions.append(columns < arrays["key_length"])
+    for distance, limit in (rows - columns, options.left), (columns - rows, options.right):
+        if limit < _UNBOUNDED:
+            conditions.append(distance <= int(max(limit, -_UNBOUNDED)))
+    for is_visible in conditions:
+        scores = jnp.where(is_visible, scores, -jnp.inf)
+
+    row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
+    sees_nothing = row_max == -jnp.inf
+    probabilities = jnp.exp(scores - jnp.where(sees_nothing, 0, row_max))
+    probabilities /= jnp.where(sees_nothing, 1, probabilities.sum(-1, keepdims=True))
+    return einsum("kgts,skd->tkgd", probabilities.astype(value.dtype), value).astype(query.dtype)
+
+
+def _check(problem: Problem) -> Rejection | None:
+    if problem.platform not in ("cpu", "cuda"):
+        return unsupported("there is no kernel for this platform")
+    return None
+
+
+IMPLEMENTATION = Implementation(reference.run_on_shard, _check, "blockwise JAX")

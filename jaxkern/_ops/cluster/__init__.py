@@ -1,0 +1,1 @@
+"""Nearest centroids and k-means."""

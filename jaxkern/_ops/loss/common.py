@@ -1,0 +1,76 @@
+"""What the cross-entropy ops have in common: options, labels, and the loss of one row."""
+
+import functools
+import numbers
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern import _native
+from jaxkern._primitive import accum_dtype, arguments
+
+# The kernels get these in place of `ignore_index`, and of any other label that is not a class.
+IGNORED = _native.CONSTANTS["ignored_label"]
+_INVALID = IGNORED - 1
+
+
+def checked_options(
+    op: str, reduction: str, label_smoothing: float, z_loss: float, softcap: float | None
+) -> dict[str, float]:
+    """The options of `row_loss`, in which a `softcap` of 0 is none."""
+    arguments.one_of(op, "reduction", reduction, "none", "sum", "mean")
+    options = {
+        "label_smoothing": arguments.number(op, "label_smoothing", label_smoothing, maximum=1),
+        "z_loss": arguments.number(op, "z_loss", z_loss),
+        "softcap": 0.0,
+    }
+    if softcap is not None:
+        options["softcap"] = arguments.number(op, "softcap", softcap, allow_zero=False)
+    return options
+
+
+def checked_labels(
+    op: str, value: object, shape: tuple[int, ...], ignore_index: int | None
+) -> jax.Array:
+    labels = arguments.with_shape(op, "labels", arguments.integers(op, "labels", value), shape)
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, numbers.Integral | None):
+        raise TypeError(f"{op}: ignore_index must be an int or None, got {ignore_index!r}")
+    return _canonicalize(labels, ignore_index)
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)
+def _canonicalize(labels: jax.Array, ignore_index: int | None) -> jax.Array:
+    """int32 labels. They are compared in their own dtype, so none wraps around into a class."""
+    limits = jnp.iinfo(labels.dtype)
+    fits = (labels >= 0) & (labels <= min(limits.max, arguments.INT32_MAX))
+    canonical = jnp.where(fits, labels.astype(jnp.int32), _INVALID)
+    if ignore_index is None or not limits.min <= ignore_index <= limits.max:
+        return canonical
+    return jnp.where(labels == labels.dtype.type(ignore_index), IGNORED, canonical)
+
+
+def row_loss(
+    logits: jax.Array, labels: jax.Array, *, label_smoothing: float, z_loss: float, softcap: float
+) -> jax.Array:
+    """The definition of the loss, for one row of logits and its label."""
+    classes = logits.shape[0]
+    is_ignored = labels == IGNORED
+    z = jnp.where(is_ignored, 0, logits).astype(accum_dtype(logits.dtype))
+    if softcap:
+        z = softcap * jnp.tanh(z / softcap)
+    row_max = lax.stop_gradient(z.max())
+    z -= row_max
+    log_sum = jnp.log(jnp.exp(z).sum())
+    loss = log_sum
+    # A term with weight 0 is left out, since it may be infinite.
+    if label_smoothing < 1:
+        is_label = jnp.arange(classes, dtype=jnp.int32) == labels
+        loss -= (1 - label_smoothing) * jnp.where(is_label, z, 0).sum()
+    if label_smoothing > 0:
+        loss -= label_smoothing * z.mean()
+    if z_loss:
+        loss += z_loss * (row_max + log_sum) ** 2
+    # Multiplying by NaN, unlike selecting it, makes the derivatives NaN too.
+    is_invalid = (labels == _INVALID) | (labels >= classes)
+    return jnp.where(is_ignored, 0, loss * jnp.where(is_invalid, jnp.nan, 1.0))

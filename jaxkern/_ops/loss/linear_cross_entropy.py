@@ -1,0 +1,181 @@
+"""Cross-entropy of a linear layer's logits, a chunk of tokens at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxkern._ops.loss import chunked_logits, common
+from jaxkern._primitive import (
+    Op,
+    Signature,
+    accum_dtype,
+    apply,
+    arguments,
+    compat,
+    every_pass,
+    handler,
+    sharding,
+)
+from jaxkern._primitive.weighted_sum import weighted_sum
+
+
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    weight: ArrayLike,
+    labels: ArrayLike,
+    *,
+    token_weights: ArrayLike | None = None,
+    reduction: str = "none",
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    recompute: bool | None = None,
+) -> jax.Array:
+    """`cross_entropy(hidden @ weight, labels, ...)`, holding only a chunk of the logits at a time.
+
+    The matmuls promote as `@` does, and follow JAX's matmul precision. The weight's gradient is
+    summed in float32 or wider. Options that are not listed here are those of `cross_entropy`.
+
+    Args:
+      hidden: `[..., h]` floats.
+      weight: `[h, vocabulary]` floats.
+      labels: `[...]` integers.
+      token_weights: `[...]` weights of the tokens' losses. The mean divides by their sum over the
+        tokens that are not ignored, and is 0 if that sum is 0.
+      recompute: False computes a reduced loss's gradients along with its value and saves them, so
+        no matmul is repeated. True forms the logits again in the backward pass and saves nothing
+        of the weight's size: use it inside a `scan`. None means False except in float16, where a
+        loss scale must be applied before rounding. Under `vmap`, or with no reduction, the logits
+        are always recomputed.
+
+    Returns:
+      Losses with the shape of `labels`, or a scalar, in float32 or wider.
+
+    >>> hidden, weight, labels = jnp.ones((3, 4)), jnp.ones((4, 8)), jnp.array([5, -100, 0])
+    >>> jnp.exp(jk.linear_cross_entropy(hidden, weight, labels, reduction="mean")).round().item()
+    8.0
+    """
+    op = "linear_cross_entropy"
+    hidden = arguments.floats(op, "hidden", hidden, min_rank=1)
+    weight = arguments.floats(op, "weight", weight)
+    tokens, features = hidden.shape[:-1], hidden.shape[-1]
+    if weight.ndim != 2 or weight.shape[0] != features or 0 in weight.shape:
+        raise ValueError(
+            f"{op}: weight must have shape ({features}, vocabulary), with neither 0, "
+            f"got {weight.shape}"
+        )
+    labels = common.checked_labels(op, labels, tokens, ignore_index)
+    if token_weights is not None:
+        token_weights = arguments.floats(
+            op, "token_weights", token_weights, also=["integers", "bools"]
+        )
+        arguments.with_shape(op, "token_weights", token_weights, tokens)
+    options = common.checked_options(op, reduction, label_smoothing, z_loss, softcap)
+    if recompute is None:
+        recompute = jnp.float16 in (hidden.dtype, weight.dtype)
+    recompute = arguments.flag(op, "recompute", recompute)
+    return _loss(hidden, weight, labels, token_weights, reduction, recompute, (*options.items(),))
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+def _loss(
+    hidden: jax.Array,
+    weight: jax.Array,
+    labels: jax.Array,
+    token_weights: jax.Array | None,
+    reduction: str,
+    recompute: bool,
+    options: tuple[tuple[str, float], ...],
+) -> jax.Array:
+    hidden = hidden.astype(jnp.promote_types(hidden.dtype, weight.dtype))
+    dtype = accum_dtype(hidden.dtype)
+    unmasked = 1 if token_weights is None else token_weights.astype(dtype)
+    token_weights = jnp.where(labels == common.IGNORED, 0, unmasked).astype(dtype)
+    if reduction == "mean":
+        total = token_weights.sum()
+        token_weights *= jnp.where(total == 0, 0, 1 / jnp.where(total == 0, 1, total))
+    # The derivatives' matmuls are traced later, when the setting may have changed.
+    precision = compat.matmul_precision()
+
+    def weighted_losses(
+        token_weights: jax.Array, hidden: jax.Array, weight: jax.Array, labels: jax.Array
+    ) -> jax.Array:
+        inputs = {
+            "hidden": hidden,
+            "weight": weight,
+            "labels": labels,
+            "token_weights": token_weights,
+        }
+        return apply(_op(labels.ndim), inputs, precision=precision, **dict(options))[0]
+
+    operands = token_weights, hidden, weight, labels
+    if reduction == "none":
+        return weighted_losses(*operands)
+    if recompute:
+        return weighted_losses(*operands).sum()
+    return weighted_sum(weighted_losses, *operands)
+
+
+def _definition(
+    hidden: jax.Array,
+    weight: jax.Array,
+    labels: jax.Array,
+    token_weights: jax.Array,
+    *,
+    precision: str,
+    **options: Any,
+) -> jax.Array:
+    def chunk_losses(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+        hidden, labels = chunk
+        losses: Callable[..., jax.Array] = functools.partial(common.row_loss, **options)
+        for _ in labels.shape:
+            losses = jax.vmap(losses)
+        return losses(jnp.matmul(hidden, weight.astype(hidden.dtype), precision=precision), labels)
+
+    chunks = 1
+    if not any(map(jax.export.is_symbolic_dim, hidden.shape + weight.shape)):
+        row_bytes = weight.shape[1] * accum_dtype(hidden.dtype).itemsize
+        chunks = chunked_logits.count_chunks(labels.size, row_bytes, jax.default_backend())
+    if chunks == 1:
+        return token_weights * chunk_losses((hidden, labels))
+
+    # Chunks interleave along the longest axis, so that each is spread over the same devices.
+    axis = max(range(labels.ndim), key=lambda i: labels.shape[i])
+    length = labels.shape[axis]
+    shards = sharding.num_shards(hidden, axis)
+    chunks = min(chunks, length // shards)
+    padding = -length % (chunks * shards)
+
+    def to_chunks(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, padding if i == axis else 0) for i in range(x.ndim)])
+        x = x.reshape(*x.shape[:axis], -1, chunks, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x, axis + 1, 0)
+
+    losses = lax.map(jax.checkpoint(chunk_losses), (to_chunks(hidden), to_chunks(labels)))
+    losses = jnp.moveaxis(losses, 0, axis + 1)
+    losses = losses.reshape(*labels.shape[:axis], length + padding, *labels.shape[axis + 1 :])
+    return token_weights * lax.slice_in_dim(losses, 0, length, axis=axis)
+
+
+@functools.cache
+def _op(token_axes: int) -> Op:
+    """One item has all of the tokens, so that the weight's gradient is a matmul over them."""
+    axes = [f"t{i}" for i in range(token_axes)]
+    t = ", ".join(axes)
+    return Op(
+        name="linear_cross_entropy",
+        signature=Signature(
+            f"hidden({t}, h), weight(h, v), labels({t}):int32, token_weights({t}):accum"
+            f" -> loss({t}):accum",
+            parameters=["weight"],
+            splittable=[*axes, "v"],
+        ),
+        definition=_definition,
+        implementations=every_pass(handler(chunked_logits.run)),
+    )

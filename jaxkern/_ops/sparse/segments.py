@@ -1,0 +1,318 @@
+"""Sums, means, maxima and minima over segments."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxkern import _native
+from jaxkern._ops.sparse.scatter import Scatter, divide_by_counts
+from jaxkern._primitive import (
+    Arrays,
+    FlatCall,
+    Op,
+    Problem,
+    Rejection,
+    ShardedAxis,
+    Signature,
+    Sizes,
+    accum_dtype,
+    apply,
+    arguments,
+    every_pass,
+    handler,
+    sharding,
+    slower,
+    unsupported,
+)
+from jaxkern._primitive.sharded_axis import Reduction
+
+
+def segment_sum(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int,
+    *,
+    indices_are_sorted: bool = False,
+    deterministic: bool = False,
+) -> jax.Array:
+    """The sum of each segment's rows, as `jax.ops.segment_sum` gives it.
+
+    Floats are summed in float32 or wider and rounded once. Integers wrap around.
+
+    Args:
+      data: `[n, ...]` floats, complex numbers or integers.
+      segment_ids: `[n]` integers. Rows whose id is negative or too large are dropped.
+      num_segments: the length of the result. An empty segment is 0.
+      indices_are_sorted: states that the ids in range ascend, with any others at the two ends.
+        If they do not, the result is still right or, for floats on a GPU, all NaN.
+      deterministic: makes unsorted sums on a GPU repeat bit for bit. All other results do already.
+
+    Returns:
+      `[num_segments, ...]` in the dtype of `data`.
+
+    >>> jk.segment_sum(jnp.array([1, 2, 4, 8]), jnp.array([2, 0, 2, -1]), 3).tolist()
+    [2, 0, 5]
+    """
+    return _segment_op("sum", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+
+
+def segment_mean(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int,
+    *,
+    indices_are_sorted: bool = False,
+    deterministic: bool = False,
+) -> jax.Array:
+    """The mean of each segment's rows, or 0 if it has none. Arguments are `segment_sum`'s.
+
+    Integers and bools give floats, as in `jnp.mean`.
+
+    >>> jk.segment_mean(jnp.array([1, 2, 4, 8]), jnp.array([2, 0, 2, -1]), 3).tolist()
+    [2.0, 0.0, 2.5]
+    """
+    return _segment_op("mean", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+
+
+def segment_max(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int,
+    *,
+    indices_are_sorted: bool = False,
+    deterministic: bool = False,
+) -> jax.Array:
+    """The maximum of each segment's rows. Arguments are `segment_sum`'s, but data is real.
+
+    An empty segment is `-inf`, or the least integer. Tied values share the gradient equally.
+
+    >>> jk.segment_max(jnp.array([-1.0, 2.0, -4.0]), jnp.array([2, 0, 2]), 3).tolist()
+    [2.0, -inf, -1.0]
+    """
+    return _segment_op("max", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+
+
+def segment_min(
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int,
+    *,
+    indices_are_sorted: bool = False,
+    deterministic: bool = False,
+) -> jax.Array:
+    """The minimum of each segment's rows. Arguments are `segment_sum`'s, but data is real.
+
+    An empty segment is `inf`, or the largest integer. Tied values share the gradient equally.
+
+    >>> jk.segment_min(jnp.array([-1.0, 2.0, -4.0]), jnp.array([2, 0, 2]), 3).tolist()
+    [2.0, inf, -4.0]
+    """
+    return _segment_op("min", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+
+
+_OTHER_KINDS: dict[str, list[arguments.Kind]] = {
+    "sum": ["integers", "complex"],
+    "mean": ["integers", "complex", "bools"],
+    "max": ["integers", "bools"],
+    "min": ["integers", "bools"],
+}
+_MAX_SIZE = _native.CONSTANTS["max_axis_length"]
+
+
+def _segment_op(
+    reduction: str,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: int,
+    indices_are_sorted: bool,
+    deterministic: bool,
+) -> jax.Array:
+    op = f"segment_{reduction}"
+    data = arguments.floats(op, "data", data, min_rank=1, also=_OTHER_KINDS[reduction])
+    ids = arguments.indices(op, "segment_ids", segment_ids)
+    arguments.with_shape(op, "segment_ids", ids, data.shape[:1])
+    segments = arguments.count(op, "num_segments", num_segments, maximum=_MAX_SIZE)
+    is_sorted = arguments.flag(op, "indices_are_sorted", indices_are_sorted)
+    deterministic = arguments.flag(op, "deterministic", deterministic)
+    return _reduce(data, ids, reduction, segments, is_sorted, deterministic)
+
+
+def means_and_counts(data: jax.Array, ids: jax.Array, segments: int) -> list[jax.Array]:
+    """For k-means: deterministic means that are not rounded. They have no derivatives."""
+    op = _op("mean", segments, 1, returns_counts=True)
+    return apply(op, {"data": data, "ids": ids}, is_sorted=False, deterministic=True)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+def _reduce(
+    data: jax.Array,
+    ids: jax.Array,
+    reduction: str,
+    segments: int,
+    is_sorted: bool,
+    deterministic: bool,
+) -> jax.Array:
+    """Converts each dtype to one that has a kernel."""
+
+    def reduce(data: jax.Array) -> jax.Array:
+        op = _op(reduction, max(segments, 1), data.ndim - 1)
+        inputs = {"data": data, "ids": ids}
+        (out,) = apply(op, inputs, is_sorted=is_sorted, deterministic=deterministic)
+        return out[:segments]
+
+    dtype = data.dtype
+    if dtype.kind == "c":
+        return lax.complex(reduce(data.real), reduce(data.imag))
+    if dtype.kind not in "iub":
+        return reduce(data)
+    if reduction == "mean":
+        return reduce(data.astype(jnp.float64 if dtype.itemsize > 4 else jnp.float32))
+    if dtype == np.uint32:  # Flipping the top bit turns unsigned order into signed order.
+        sign = np.uint32(0 if reduction == "sum" else 2**31)
+        return reduce((data ^ sign).view(jnp.int32)).view(dtype) ^ sign
+    if dtype.itemsize >= 4:
+        return reduce(data)
+    out = reduce(data.astype(jnp.int32))
+    if reduction != "sum":  # An empty segment gets the narrow type's own identity.
+        limits = (0, 1) if dtype.kind == "b" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        out = jnp.clip(out, *limits)
+    return out.astype(dtype)
+
+
+def _definition(
+    reduction: str, segments: int, returns_counts: bool, data: jax.Array, ids: jax.Array, **_: bool
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    def scatter(reduce: Callable[..., jax.Array], data: jax.Array) -> jax.Array:
+        spec = (None, *jax.typeof(data).sharding.spec[1:])
+        return sharding.auto_sharded(functools.partial(reduce, num_segments=segments), spec)(
+            data, ids
+        )
+
+    extrema = {"max": jax.ops.segment_max, "min": jax.ops.segment_min}
+    out = scatter(extrema.get(reduction, jax.ops.segment_sum), data.astype(accum_dtype(data.dtype)))
+    if reduction == "mean":
+        counts = scatter(jax.ops.segment_sum, jnp.ones_like(ids))
+        out = divide_by_counts(out, lax.expand_dims(counts, range(1, out.ndim)))
+    return (out, counts) if returns_counts else out.astype(data.dtype)
+
+
+def _run(reduction: str, flat: FlatCall) -> Arrays:
+    options = flat.problem.options
+    scatter = Scatter(
+        flat.target,
+        flat.problem.platform,
+        flat.sizes["k"],
+        flat.operands["ids"],
+        is_sorted=options["is_sorted"],
+        is_deterministic=options["deterministic"],
+    )
+    operands = {name: x.reshape(*x.shape[:3], -1) for name, x in flat.operands.items()}
+    result = flat.problem.call.results[0]
+    rows = flat.split["n"]
+    # A result that is still to be combined across devices is not rounded yet.
+    dtype = accum_dtype(result.dtype) if rows.is_split else result.dtype
+
+    results = {}
+    if reduction == "sum":
+        out = _sum_pass(flat.kind, scatter, operands, dtype, None)
+    elif reduction == "mean":
+        results["counts"] = scatter.counts()
+        out = _sum_pass(flat.kind, scatter, operands, dtype, rows.all_reduce(results["counts"]))
+    elif flat.kind == "fwd":
+        out = scatter.reduce(dtype, {"values": operands["data"]}, _REDUCTIONS[reduction])
+    else:
+        out = _extremum_derivative(flat.kind, scatter, operands, accum_dtype(dtype), rows)
+    results[result.slot.name] = out
+    return {
+        name: jnp.broadcast_to(results[name], (wanted.shape[0], *results[name].shape[1:]))
+        for name, wanted in flat.results.items()
+    }
+
+
+def _sum_pass(
+    kind: str, scatter: Scatter, operands: Arrays, dtype: np.dtype, divisors: jax.Array | None
+) -> jax.Array:
+    """Any pass of a sum or, with `divisors`, of a mean. Both are linear."""
+    if kind == "vjp":
+        cotangents = operands["d_out"]
+        if divisors is not None:
+            cotangents = divide_by_counts(cotangents, divisors[..., None])
+        return scatter.transpose({"cotangents": cotangents})
+    values = {"values": operands["d_data" if kind == "jvp" else "data"]}
+    return scatter.reduce(dtype, values if divisors is None else values | {"divisors": divisors})
+
+
+def _extremum_derivative(
+    kind: str, scatter: Scatter, operands: Arrays, dtype: np.dtype, rows: ShardedAxis
+) -> jax.Array:
+    """The elements that equal their segment's maximum or minimum divide its derivative equally."""
+    mask = {"mask_inputs": operands["data"], "mask_extrema": operands["out"]}
+    ties = rows.all_reduce(scatter.reduce(dtype, mask))
+    if kind == "jvp":
+        return divide_by_counts(scatter.reduce(dtype, {"values": operands["d_data"], **mask}), ties)
+    return scatter.transpose({"cotangents": divide_by_counts(operands["d_out"], ties), **mask})
+
+
+# XLA's scatter of fewer rows ends before our launches do, unless most go to one segment.
+_MIN_GPU_ROWS = 2**16
+_MIN_GPU_ELEMENTS = 2**23
+# On a CPU, threads cannot divide narrow rows among many results, and ours take twice the cache.
+_NARROW_ROW = 16
+_MANY_RESULTS = 2**15
+_MIN_ROWS_PER_SEGMENT = 64
+
+
+def _check_speed(problem: Problem) -> Rejection | None:
+    if any(problem.options.values()):  # XLA honours neither option.
+        return None
+    sizes = problem.sizes
+    rows, segments = sizes["n"], sizes["k"]
+    if problem.platform == "cuda" and rows < _MIN_GPU_ROWS and problem.elements < _MIN_GPU_ELEMENTS:
+        return slower(f"XLA is faster under {_MIN_GPU_ROWS} rows")
+    width = _row_width(sizes)
+    is_sparse = segments * width >= _MANY_RESULTS and rows < _MIN_ROWS_PER_SEGMENT * segments
+    if problem.platform == "cpu" and is_sparse and width < _NARROW_ROW:
+        return slower("XLA is faster on a CPU for narrow rows and so many segments")
+    return None
+
+
+def _row_width(sizes: Sizes) -> int:
+    return math.prod(size for name, size in sizes.items() if name.startswith("f"))
+
+
+def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
+    if dtype.kind in "iu" and dtype.itemsize > 4:
+        return unsupported(f"there is no kernel for {dtype}")
+    if _row_width(sizes) > _MAX_SIZE:
+        return unsupported(f"a row has over {_MAX_SIZE} elements")
+    return None
+
+
+_REDUCTIONS: dict[str, Reduction] = {"sum": "sum", "mean": "sum", "max": "max", "min": "min"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _op(reduction: str, segments: int, feature_axes: int, returns_counts: bool = False) -> Op:
+    axes = [f"f{i}" for i in range(feature_axes)]
+    f = " ".join(axes)
+    outputs = f"out(k {f}):accum, counts(k):int32" if returns_counts else f"out(k {f})"
+    return Op(
+        name=f"segment_{reduction}",
+        signature=Signature(
+            f"data(n {f}), ids(n):int32 -> {outputs}",
+            residuals=outputs if reduction in ("max", "min") else "",
+            splittable=["n", *axes],
+            reductions={"out": _REDUCTIONS[reduction]},
+        ),
+        definition=functools.partial(_definition, reduction, segments, returns_counts),
+        implementations=every_pass(handler(functools.partial(_run, reduction), check=_check_speed)),
+        limits=_limits,
+        derived_sizes=lambda _: {"k": segments},
+        digest=str(segments),
+    )

@@ -1,0 +1,30 @@
+"""Keeps pickles loadable when private modules move.
+
+A pickle names each class by its module. Classes that users store are therefore given the module
+name `jaxkern`, and the private names that version 0.1 wrote stay importable.
+"""
+
+import sys
+import types
+
+_FORMER_MODULES = {
+    "Clustering": "jaxkern._ops.kmeans",
+    "CompileError": "jaxkern._authoring.compiler",
+    "Graph": "jaxkern._ops.graph",
+    "Inspection": "jaxkern._authoring.module",
+    "Measurement": "jaxkern._measure",
+    "Solution": "jaxkern._ops.solution",
+}
+
+
+def publish(*classes: type) -> None:
+    """Makes `classes` pickle as `jaxkern.<name>`, and load under their former names too."""
+    for cls in classes:
+        cls.__module__ = "jaxkern"
+        if former := _FORMER_MODULES.get(cls.__name__):
+            _module(former.rpartition(".")[0])  # Python imports the parent first.
+            setattr(_module(former), cls.__name__, cls)
+
+
+def _module(name: str) -> types.ModuleType:
+    return sys.modules.setdefault(name, types.ModuleType(name))

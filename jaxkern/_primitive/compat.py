@@ -1,0 +1,348 @@
+"""Everything that relies on unstable parts of JAX. A new release should break only this file.
+
+No other module imports `jax.core`, `jax.extend`, `jax.interpreters` or `jax.experimental`, apart
+from the translator in `_fuse`, which reads jaxprs. Each function here has a test of its own.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.core import ShapedArray, Tracer, eval_jaxpr
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, subjaxprs
+from jax.extend.random import threefry2x32_p
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.sharding import NamedSharding
+
+__all__ = ["ClosedJaxpr", "Jaxpr", "JaxprEqn", "Primitive", "ShapedArray", "Zero", "eval_jaxpr"]
+
+Zero = ad.Zero
+
+
+class Shaped(Protocol):
+    """An array, an abstract value or a `jax.ShapeDtypeStruct`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
+    @property
+    def size(self) -> int: ...
+
+
+# Settings and devices
+
+
+def config_value(name: str) -> Any:
+    """The current value of one of JAX's options, such as "jax_enable_x64"."""
+    return getattr(jax.config, name)
+
+
+def matmul_precision() -> str:
+    return config_value("jax_default_matmul_precision") or "default"
+
+
+def is_concrete(x: object) -> TypeGuard[jax.Array]:
+    """Whether `x` is a JAX array whose values are known while tracing."""
+    return isinstance(x, jax.Array) and not isinstance(x, Tracer)
+
+
+def platform_of(arrays: Iterable[object] = ()) -> str:
+    """Where a computation on `arrays` runs: "cpu", "cuda" or another of JAX's platforms."""
+    if concrete := [x for x in arrays if is_concrete(x)]:
+        device = next(iter(concrete[0].devices()))
+    else:
+        device = config_value("jax_default_device")
+        if device is None or isinstance(device, str):
+            device = jax.local_devices(backend=device)[0]
+    # `device.platform` is "gpu" for AMD's cards too.
+    return "cuda" if "cuda" in device.client.platform_version else device.platform
+
+
+def threefry(*words: jax.Array) -> Sequence[jax.Array]:
+    """Threefry-2x32 of two key words and two counter words, all uint32."""
+    return threefry2x32_p.bind(*jnp.broadcast_arrays(*words))
+
+
+# Primitives
+
+
+def define_primitive(
+    name: str,
+    *,
+    eager: Callable[..., Any],
+    abstract_eval: Callable[..., Any],
+    batch: Callable[..., Any],
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any] | None = None,
+    lower: Callable[..., Any],
+    keeps_varying_axes: bool = False,
+) -> Primitive:
+    """A primitive with a list of results.
+
+    `batch(operands, dims, **params)` is called only if an operand is mapped.
+    `lower(platform, in_avals, out_avals, **params)` returns a JAX function of the operands; the
+    platform is "cpu", "cuda" or "other". Unless `keeps_varying_axes`, that function's operands
+    vary over no manual axis: only derivatives need to know, and custom calls do not track it.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(eager)
+    primitive.def_abstract_eval(abstract_eval)
+    ad.primitive_jvps[primitive] = jvp
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
+
+    def batching_rule(axis: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = primitive.bind(*operands, **params)
+            return results, [None] * len(results)
+        return batch(operands, dims, **params)
+
+    def lowering_rule(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
+        function = lower(platform, ctx.avals_in, ctx.avals_out, **params)
+        if not keeps_varying_axes:
+            ctx = ctx.replace(avals_in=[without_varying_axes(aval) for aval in ctx.avals_in])
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+
+    batching.fancy_primitive_batchers[primitive] = batching_rule
+    mlir.register_lowering(primitive, functools.partial(lowering_rule, "other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(lowering_rule, platform), platform)
+    return primitive
+
+
+def compile_and_run(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    return xla.apply_primitive(primitive, *operands, **params)
+
+
+def is_zero(tangent: object) -> bool:
+    """Whether a tangent or cotangent is a symbolic zero."""
+    return isinstance(tangent, Zero)
+
+
+def zero_tangent(x: jax.Array) -> Zero:
+    return Zero(jax.typeof(x).to_tangent_aval())
+
+
+def is_linear(operand: object) -> bool:
+    """Whether a transpose rule is asked for this operand's cotangent."""
+    return ad.is_undefined_primal(operand)
+
+
+def aval_of(operand: Any) -> ShapedArray:
+    """The type of any operand of a transpose rule."""
+    return operand.aval if is_linear(operand) else jax.typeof(operand)
+
+
+# Abstract values and sharding
+
+
+def result_aval(
+    like: ShapedArray, shape: tuple[int, ...], dtype: np.dtype, sharding: NamedSharding
+) -> ShapedArray:
+    """A type that varies over the same manual axes as `like`."""
+    return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def varying_axes(x: jax.Array) -> frozenset[str]:
+    """The manual mesh axes over which `x` differs between devices."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def without_varying_axes(aval: Any) -> Any:
+    axis_type = getattr(aval, "manual_axis_type", None)
+    if axis_type and axis_type.varying:
+        return aval.update(manual_axis_type=type(axis_type)())
+    return aval
+
+
+def call_partitioned(
+    function: Callable[..., list[jax.Array]],
+    operands: Sequence[jax.Array],
+    *,
+    partition: Callable[..., Any],
+    sharding_rule: str,
+    cache_key: str,
+) -> list[jax.Array]:
+    """Calls `function` through `custom_partitioning`.
+
+    The persistent compilation cache can be told to ignore the `partition` callback, so
+    `cache_key` is added to the program to tell different calls apart.
+    """
+    partitioned = custom_partitioning(function)
+    partitioned.def_partition(partition, sharding_rule=sharding_rule)
+    with set_xla_metadata(jaxkern=cache_key):
+        return partitioned(*operands)
+
+
+class _Unprinted(tuple):
+    """JAX searches a tuple for jaxprs, but prints them only if it holds nothing else."""
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+@functools.cache
+def devices_hint() -> object:
+    """A parameter for any primitive whose lowering uses `call_partitioned`.
+
+    JAX passes the devices to lowering only if the jaxpr holds a `custom_partitioning`.
+    """
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(None, sharding_rule="i -> i")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        jaxpr = jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), jnp.float32))
+    return _Unprinted((jaxpr, None))
+
+
+# Jaxprs
+
+
+def open_jaxpr(closed: ClosedJaxpr) -> Jaxpr:
+    """The jaxpr without its constants. jax 0.12 marks this attribute as legacy."""
+    return closed.jaxpr
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, followed by those of nested jaxprs."""
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
+def inputs_used_by(jaxpr: Jaxpr, output: int) -> list[bool]:
+    """For each input, whether the output at this position depends on it."""
+    return partial_eval.dce_jaxpr(jaxpr, [i == output for i in range(len(jaxpr.outvars))])[1]
+
+
+def interpret(
+    closed: ClosedJaxpr,
+    operands: Sequence[Any],
+    evaluate: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
+) -> list[Any]:
+    """Runs a jaxpr on values of any kind, with `evaluate(equation, operands)` for each step."""
+    jaxpr = open_jaxpr(closed)
+    variables = [*jaxpr.constvars, *jaxpr.invars]
+    values = dict(zip(variables, [*closed.consts, *operands], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, evaluate(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def bind_equation(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[jax.Array]:
+    """Evaluates one equation on new operands."""
+    bound = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)
+    results = eqn.primitive.bind(*functions, *operands, **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def equation_types(eqn: JaxprEqn) -> tuple[list[Any], list[Any]]:
+    """The abstract values of the operands and of the results."""
+    return [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
+
+
+def inlined_jaxpr(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The body of a `jax.jit` equation, or None for any other."""
+    return eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
+
+
+_VIEW_PRIMITIVES = {
+    "broadcast_in_dim",
+    "convert_element_type",
+    "pvary",
+    "reshape",
+    "slice",
+    "squeeze",
+    "stop_gradient",
+    "transpose",
+}
+
+
+def is_view(eqn: JaxprEqn) -> bool:
+    """Whether each result has the same bytes, in the same order, as the operand at its position."""
+    name = eqn.primitive.name
+    if name not in _VIEW_PRIMITIVES:
+        return name == "optimization_barrier"
+    (before, *_), (after,) = equation_types(eqn)
+    order = eqn.params["dimensions"] if name == "reshape" else eqn.params.get("permutation")
+    long_axes = [axis for axis in order or () if before.shape[axis] != 1]
+    keeps_order = long_axes == sorted(long_axes)
+    return keeps_order and before.size == after.size and before.dtype == after.dtype
+
+
+def ffi_call_of(eqn: JaxprEqn) -> tuple[str, Mapping[str, Any], Mapping[int, int]] | None:
+    """The target, attributes and operand-to-result aliases of an `ffi_call`, or None."""
+    if eqn.primitive.name != "ffi_call":
+        return None
+    params = eqn.params
+    return params["target_name"], dict(params["attributes"]), dict(params["input_output_aliases"])
+
+
+def tag(x: jax.Array, label: str) -> jax.Array:
+    """`x`, through an equation that `tag_of` recognises."""
+    return checkpoint_name(x, label)
+
+
+def tag_of(eqn: JaxprEqn) -> str | None:
+    return eqn.params["name"] if eqn.primitive.name == "name" else None
+
+
+def without_varying_types(param: Any) -> Any:
+    """A jaxpr that was traced inside `shard_map`, retyped for operands that do not vary.
+
+    Other parameters of equations are returned as they are.
+    """
+    if type(param) is tuple:
+        return tuple(map(without_varying_types, param))
+    if not isinstance(param, Jaxpr):
+        if isinstance(param, ClosedJaxpr):
+            return param.replace(jaxpr=without_varying_types(param.jaxpr))
+        return param
+    retyped = functools.cache(lambda var: Var(without_varying_axes(var.aval)))
+
+    def retype(atoms: Sequence[Any]) -> list[Any]:
+        return [atom if isinstance(atom, Literal) else retyped(atom) for atom in atoms]
+
+    def rewrite(eqn: JaxprEqn) -> JaxprEqn:
+        eqn = eqn.replace(invars=retype(eqn.invars), outvars=retype(eqn.outvars))
+        if eqn.primitive.name == "pvary":
+            return eqn.replace(primitive=lax.copy_p, params={})
+        return eqn.replace(params={k: without_varying_types(v) for k, v in eqn.params.items()})
+
+    return param.replace(
+        constvars=retype(param.constvars),
+        invars=retype(param.invars),
+        outvars=retype(param.outvars),
+        eqns=[rewrite(eqn) for eqn in param.eqns],
+    )
+
+
+def computed_residuals(pullback_of: Callable[..., Any], *args: Any) -> dict[int, ShapedArray]:
+    """The residuals in `pullback_of(*args)` that depend on both of the first two arguments.
+
+    Keys are positions among the leaves of the pullback, which is a pytree. Replacing those leaves
+    hands a library's gradient the results of an earlier forward pass.
+    """
+    jaxpr = open_jaxpr(jax.make_jaxpr(pullback_of)(*args))
+    return {
+        position: var.aval  # type: ignore[misc]
+        for position, var in enumerate(jaxpr.outvars)
+        if all(inputs_used_by(jaxpr, position)[:2])
+    }

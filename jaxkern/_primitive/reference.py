@@ -1,0 +1,124 @@
+"""Evaluates any call in JAX, from the op's definition or from a rule."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._primitive import settings
+from jaxkern._primitive.op import Arrays, Call, Problem
+from jaxkern._primitive.sharded_axis import Split
+from jaxkern._primitive.signature import accum_dtype
+
+# From one item's inputs and tangents to the results of a derivative pass.
+Derivative = Callable[[Arrays, Arrays], Arrays]
+
+
+def evaluate(
+    call: Call, *operands: jax.Array, derivative: Derivative | None = None
+) -> list[jax.Array]:
+    """The results of `call`. They do not depend on its residuals."""
+    return finalize(call, per_item(call, *operands, derivative=derivative))
+
+
+def run_on_shard(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+    """An `Implementation.run` that evaluates the definition on each device's shard."""
+    return per_item(problem.call, *operands)
+
+
+def run_as_rule(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
+    """A `Rule.run` that differentiates the definition."""
+    return differentiate_definition(problem.call, inputs, tangents)
+
+
+def per_item(
+    call: Call, *operands: jax.Array, derivative: Derivative | None = None
+) -> list[jax.Array]:
+    """The results for each item, before any sum over batch axes."""
+    # Parameters are widened before they are broadcast, so their gradients are rounded once.
+    widened = [
+        x.astype(accum_dtype(x.dtype)) if slot.is_parameter else x
+        for slot, x in zip(call.operands, operands, strict=True)
+    ]
+    one_item = functools.partial(_one_item, call, derivative)
+    return map_over_batch(one_item, call.batch_shapes(operands), *widened)
+
+
+def finalize(call: Call, results: Sequence[jax.Array]) -> list[jax.Array]:
+    """Sums over the batch axes that the call asks for, and rounds to the results' dtypes."""
+    summed = sum_over_batch(call, results)
+    return [x.astype(result.dtype) for result, x in zip(call.results, summed, strict=True)]
+
+
+def sum_over_batch(call: Call, results: Sequence[jax.Array]) -> list[jax.Array]:
+    summed = []
+    for result, x in zip(call.results, results, strict=True):
+        axes = [axis - len(result.slot.core) for axis in result.summed_axes]
+        summed.append(x.sum(axes, accum_dtype(x.dtype), keepdims=True) if axes else x)
+    return summed
+
+
+def map_over_batch(
+    function: Callable[..., list[jax.Array]],
+    batch_shapes: Sequence[tuple[int, ...]],
+    *arrays: jax.Array,
+) -> list[jax.Array]:
+    """Maps `function` over batch axes. Those of size 1 broadcast."""
+    if not batch_shapes[0]:
+        return function(*arrays)
+    inner = functools.partial(map_over_batch, function, [shape[1:] for shape in batch_shapes])
+    in_axes = tuple(None if shape[0] == 1 else 0 for shape in batch_shapes)
+    squeezed = [
+        lax.squeeze(x, [0]) if axis is None else x for x, axis in zip(arrays, in_axes, strict=True)
+    ]
+    if 0 not in in_axes:
+        return [lax.expand_dims(result, [0]) for result in inner(*squeezed)]
+    return jax.vmap(inner, in_axes)(*squeezed)
+
+
+def differentiate_definition(call: Call, inputs: Arrays, tangents: Arrays) -> Arrays:
+    """One item of a derivative pass, by JAX's own derivative of the definition."""
+
+    def outputs_at(point: Arrays) -> Arrays:
+        return _outputs(call, {**inputs, **point})
+
+    if call.kind == "jvp":
+        point = {name: inputs[name] for name in tangents}
+        return jax.jvp(outputs_at, (point,), (tangents,))[1]
+
+    def outputs_with_cotangents(point: Arrays) -> list[jax.Array]:
+        outputs = outputs_at(point)
+        return [outputs[name] for name in tangents]
+
+    wanted = [result.slot.primal_name for result in call.results]
+    _, pullback = jax.vjp(outputs_with_cotangents, {name: inputs[name] for name in wanted})
+    return pullback(list(tangents.values()))[0]
+
+
+def _one_item(call: Call, derivative: Derivative | None, *operands: jax.Array) -> list[jax.Array]:
+    by_name = {slot.name: x for slot, x in zip(call.operands, operands, strict=True)}
+    inputs = {slot.name: by_name[slot.name] for slot in call.inputs}
+    if call.kind == "fwd":
+        outputs = _outputs(call, inputs)
+        sizes = call.sizes(operands)
+        # Derivatives of the definition read no residuals, so zeros stand in for them.
+        return [
+            outputs[result.slot.name]
+            if result.slot.name in outputs
+            else jnp.zeros(result.slot.core_shape(sizes), result.dtype)
+            for result in call.results
+        ]
+    tangents = {slot.primal_name: by_name[slot.name] for slot in call.tangents}
+    derivative = derivative or functools.partial(differentiate_definition, call)
+    with settings.choice(call.choice):  # A rule may call ops long after its own op was called.
+        results = derivative(inputs, tangents)
+    return [results[result.slot.primal_name] for result in call.results]
+
+
+def _outputs(call: Call, inputs: Arrays) -> Arrays:
+    assert call.op.definition
+    outputs = call.op.definition(**inputs, **dict(call.options))
+    names = [slot.name for slot in call.op.signature.outputs]
+    return dict(zip(names, jax.tree.leaves(outputs), strict=True))

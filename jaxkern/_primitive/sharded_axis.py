@@ -1,0 +1,46 @@
+"""Collectives over one of an op's sizes. Ops name sizes, and never mesh axes."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Reduction = Literal["sum", "max", "min"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardedAxis:
+    """A size as one device sees it. With no mesh axes, the device has all of it."""
+
+    mesh_axes: tuple[str, ...] = ()
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.mesh_axes)
+
+    @property
+    def num_shards(self) -> int:
+        return lax.axis_size(self.mesh_axes)
+
+    @property
+    def index(self) -> jax.Array:
+        """Which shard this device has."""
+        return lax.axis_index(self.mesh_axes)
+
+    def all_reduce(self, x: jax.Array, reduction: Reduction = "sum") -> jax.Array:
+        """Combines every shard's `x`. A NaN on any shard reaches the result."""
+        if not self.is_split:
+            return x
+        if reduction == "sum":
+            return lax.psum(x, self.mesh_axes)
+        extreme = (lax.pmax if reduction == "max" else lax.pmin)(x, self.mesh_axes)
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return extreme
+        # pmax and pmin may drop a NaN, but a sum keeps it.
+        return extreme + lax.psum(jnp.where(jnp.isnan(x), x, -0.0), self.mesh_axes)
+
+
+Split = Mapping[str, ShardedAxis]  # For each of a signature's splittable sizes.

@@ -1,0 +1,68 @@
+"""A weighted sum whose derivative computes the gradients and the value in one pass.
+
+It is a primitive only so that `vmap` can undo it. Otherwise an operand that is not mapped would
+get a separate gradient for each item.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._primitive import compat, sharding
+from jaxkern._primitive.compat import ClosedJaxpr
+
+
+def weighted_sum(
+    terms: Callable[..., jax.Array], weights: jax.Array, *operands: jax.Array
+) -> jax.Array:
+    """`terms(weights, *operands).sum()`, where each term is its weight times an unweighted term.
+
+    The gradient for `weights` is the unweighted terms, so one gradient pass gives the value too.
+    """
+    arguments = sharding.vary_together([weights, *operands])
+    jaxpr = jax.make_jaxpr(lambda *arguments: terms(*arguments).sum())(*arguments)
+    return _weighted_sum_p.bind(*arguments, jaxpr=jaxpr)[0]
+
+
+def _evaluate(*operands: jax.Array, jaxpr: ClosedJaxpr) -> list[jax.Array]:
+    return compat.eval_jaxpr(compat.open_jaxpr(jaxpr), jaxpr.consts, *operands)
+
+
+def _jvp_rule(
+    operands: Sequence[jax.Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    def value_at(point: dict[int, jax.Array]) -> jax.Array:
+        return _evaluate(*(point.get(i, x) for i, x in enumerate(operands)), jaxpr=jaxpr)[0]
+
+    nonzero_tangents = {i: t for i, t in enumerate(tangents) if not compat.is_zero(t)}
+    gradients = jax.grad(value_at)({i: operands[i] for i in (0, *nonzero_tangents)})
+    value = jnp.sum(gradients[0] * operands[0])
+    terms = [
+        jnp.sum(jnp.asarray(gradients[i], value.dtype) * jnp.asarray(tangent, value.dtype))
+        for i, tangent in nonzero_tangents.items()
+    ]
+    return [value], [sum(terms[1:], terms[0])]
+
+
+def _batching_rule(
+    operands: Sequence[jax.Array], dims: Sequence[int | None], *, jaxpr: ClosedJaxpr
+) -> tuple[list[jax.Array], list[int]]:
+    return jax.vmap(functools.partial(_evaluate, jaxpr=jaxpr), tuple(dims))(*operands), [0]
+
+
+def _eager_rule(*operands: jax.Array, jaxpr: ClosedJaxpr) -> list[jax.Array]:
+    return compat.compile_and_run(_weighted_sum_p, *operands, jaxpr=jaxpr)
+
+
+_weighted_sum_p: compat.Primitive = compat.define_primitive(
+    "jaxkern_weighted_sum",
+    eager=_eager_rule,
+    abstract_eval=lambda *avals, jaxpr: jaxpr.out_avals,
+    batch=_batching_rule,
+    jvp=_jvp_rule,
+    lower=lambda platform, in_avals, out_avals, jaxpr: functools.partial(_evaluate, jaxpr=jaxpr),
+    keeps_varying_axes=True,
+)

@@ -1,0 +1,198 @@
+"""The fine-tuning example, on a tiny checkpoint that these tests write."""
+
+import json
+import os
+
+import bench_llama
+import finetune_lora
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+from llama import checkpoint, data, model
+from support import oracles
+
+import jaxkern as jk
+from jaxkern.testing._compare import assert_close
+
+WORDS = ["<end>", "<user>", "<assistant>", "?", "ping", "pong", "tick", "tock", "café"]
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 12,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_theta": 100,
+    "rms_norm_eps": 1e-6,
+}
+TOKENIZER = {
+    "version": "1.0",
+    "added_tokens": [],
+    "pre_tokenizer": {"type": "WhitespaceSplit"},
+    "model": {"type": "WordLevel", "vocab": {w: i for i, w in enumerate(WORDS)}, "unk_token": "?"},
+}
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} {{ eos_token }} {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+
+
+def chat(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return {"messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]}
+
+
+def jsonl(*records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    settings = {"eos_token": "<end>", "chat_template": TEMPLATE}
+    for name, content in (
+        ("config", CONFIG),
+        ("tokenizer", TOKENIZER),
+        ("tokenizer_config", settings),
+    ):
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    shapes = {"model.embed_tokens": (12, 16), "lm_head": (12, 16), "model.norm": (16,)}
+    own = checkpoint.read_config(folder).projections | dict.fromkeys(model.LAYER_NORMS, (16,))
+    shapes |= {f"model.layers.{i}.{name}": shape for name, shape in own.items() for i in (0, 1)}
+    rng = np.random.default_rng(0)
+    tensors = {
+        f"{n}.weight": rng.normal(len(s) == 1, 0.3, s).astype(jnp.bfloat16)
+        for n, s in shapes.items()
+    }
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def textbook_logits(tensors, tokens):
+    def weight(name):
+        return tensors[f"{name}.weight"].astype(float)
+
+    def rotated(x):
+        turns = np.exp(1j * np.arange(len(x))[:, None, None] / [1, 10])
+        z = (x[..., :2] + 1j * x[..., 2:]) * turns
+        return np.concatenate([z.real, z.imag], -1)
+
+    x, steps = weight("model.embed_tokens")[tokens], len(tokens)
+    for layer in ("model.layers.0", "model.layers.1"):
+        h = oracles.rms_norm(np, x, weight(f"{layer}.input_layernorm"))
+        q, k, v = (
+            (h @ weight(f"{layer}.self_attn.{p}_proj").T).reshape(steps, -1, 4) for p in "qkv"
+        )
+        scores = np.einsum("thd,shd->hts", rotated(q), rotated(k).repeat(2, 1)) / 2
+        p = oracles.softmax(np, np.where(np.tri(steps), scores, -np.inf))
+        h = np.einsum("hts,shd->thd", p, v.repeat(2, 1)).reshape(steps, -1)
+        x = x + h @ weight(f"{layer}.self_attn.o_proj").T
+        h = oracles.rms_norm(np, x, weight(f"{layer}.post_attention_layernorm"))
+        gate, up = (h @ weight(f"{layer}.mlp.{p}_proj").T for p in ("gate", "up"))
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ weight(f"{layer}.mlp.down_proj").T
+    return oracles.rms_norm(np, x, weight("model.norm")) @ weight("lm_head").T
+
+
+@jax.default_matmul_precision("highest")
+def test_a_saved_adapter_means_what_peft_does_and_the_cache_changes_nothing(folder, tmp_path):
+    config = checkpoint.read_config(folder)
+    params = checkpoint.read_params(folder, config, jnp.float32)
+    adapter = jax.tree.map(lambda x: x + 0.05, model.new_adapter(config, 3, jax.random.key(0)))
+    checkpoint.save_adapter(adapter, tmp_path / "saved", "base")
+
+    settings = json.loads((tmp_path / "saved/adapter_config.json").read_text())
+    factors = safetensors.numpy.load_file(tmp_path / "saved/adapter_model.safetensors")
+    merged = safetensors.numpy.load_file(folder / "model.safetensors")
+    for name in [name for name in merged if "proj" in name]:
+        a, b = (factors[f"base_model.model.{name[:-7]}.lora_{side}.weight"] for side in "AB")
+        merged[name] = merged[name].astype(float) + settings["lora_alpha"] / settings["r"] * b @ a
+
+    adapter, prompt = checkpoint.load_adapter(tmp_path / "saved", config), [1, 4, 7]
+    options = {"max_new_tokens": 6, "stop_tokens": set(), "temperature": 0}
+    tokens = prompt + model.generate(config, params, adapter, prompt, jax.random.key(0), **options)
+    expected = textbook_logits(merged, tokens)
+    assert tokens[3:] == expected[2:-1].argmax(-1).tolist()
+    hidden, _ = model.hidden_states(config, params, adapter, jnp.array([tokens]))
+    assert_close(hidden[0] @ model.head(params), expected, 1e-4)
+
+
+def test_it_learns_the_replies_and_loads_them_again(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(jk, "benchmark", lambda *args: jk.Measurement(1.0, 0, 1.0))
+    (path := tmp_path / "data.jsonl").write_text(
+        jsonl(chat("ping", "pong"), chat("tick", "tock")) * 3
+    )
+    common = ["--model", str(folder), "--data", str(path), "--prompt", "ping"]
+    training = ["--output", str(tmp_path / "new"), "--steps", "40", "--learning-rate", "0.01"]
+    losses = finetune_lora.main(common + training)
+    assert losses[-1] < losses[0] / 5
+    assert "--- after\npong\n" in capsys.readouterr().out
+    finetune_lora.main([*common, "--adapter", str(tmp_path / "new"), "--steps", "0"])
+    assert "--- sample\npong\n" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        finetune_lora.main(common + training)
+    assert "new exists" in capsys.readouterr().err
+
+
+def test_a_failed_save_leaves_nothing(folder, tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError("the disk is full")
+
+    adapter = model.new_adapter(checkpoint.read_config(folder), 1, jax.random.key(0))
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="full"):
+        checkpoint.save_adapter(adapter, tmp_path / "saved", "base")
+    assert os.listdir(tmp_path) == ["model"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_only_replies_are_learned_however_the_file_was_saved(folder, tmp_path, encoding):
+    lines = jsonl(chat("ping", "pong café", "tick", "tock"), {"text": "tick tock"})
+    (tmp_path / "data").write_bytes(f"\n{lines} \n".replace("\n", "\r\n").encode(encoding))
+    packed = data.pack(data.read(tmp_path / "data", None, data.Tokenizer(folder), 99), 99)
+    assert packed[0, 0].tolist() == [1, 4, 0, 2, 5, 8, 0, 1, 6, 0, 2, 7]
+    assert packed[0, 1].clip(-1).tolist() == [-1, -1, -1, 5, 8, 0, -1, -1, -1, -1, 7, 0]
+    assert packed[1, :, :3].tolist() == [[6, 7, 0], [7, 0, -100]]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{'text': 1}", "not JSON at column 2"),
+        ('["ping"]', 'expected an object with either "text" or "messages"'),
+        ('{"text": ""}', '"text" must be a string'),
+        ('{"text": "\\ud800"}', "surrogates not allowed"),
+        ('{"messages": [{"role": "robot", "content": "ping"}]}', 'a "role" of'),
+        (json.dumps(chat("ping")), 'a reply from the "assistant"'),
+        (json.dumps(chat("ping " * 20, "pong")), "nothing to learn in its first 8 tokens"),
+    ],
+)
+def test_a_bad_line_is_named(folder, tmp_path, line, message):
+    (tmp_path / "data").write_text(f"\n{jsonl(chat('ping', 'pong'))}{line}\n")
+    with pytest.raises(ValueError, match=f"data, line 3: .*{message}"):
+        data.read(tmp_path / "data", None, data.Tokenizer(folder), 8)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type must be llama, got gpt2"),
+        ({"rope_scaling": {"type": "yarn"}}, "default, linear or llama3, got yarn"),
+        ({"num_hidden_layers": 3}, "has no model.layers.2"),
+        ({"num_hidden_layers": 1}, "has model.layers.1"),
+    ],
+)
+def test_a_checkpoint_that_it_would_misread_is_refused(folder, change, message):
+    (folder / "config.json").write_text(json.dumps(CONFIG | change))
+    with pytest.raises(ValueError, match=message):
+        checkpoint.read_params(folder, checkpoint.read_config(folder), jnp.float32)
+
+
+def test_both_sides_of_the_llama_bench_have_one_loss(folder):
+    steps = [
+        bench_llama.Step(checkpoint.read_config(folder), 8, c) for c in ("kernel", "reference")
+    ]
+    ours, plain = (step.run(step.compile(2), 2)[1] for step in steps)
+    assert ours == pytest.approx(plain, rel=1e-3)

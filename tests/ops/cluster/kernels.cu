@@ -1,0 +1,19 @@
+// This family's kernels behind plain arguments, for the emulator.
+#include "emulation.h"
+#include "ops/cluster/nearest_centroid/narrow.cuh"
+#include "ops/cluster/nearest_centroid/wide.cuh"
+
+using namespace jaxkern;
+
+__global__ void nearest(const float* x, const float* centroids, const float* bias,
+                        const float* center, int* labels, int n, int d, int k, int padded,
+                        int slots) {
+  nearest_wide_kernel<float>(
+      {{1, 1}, n, d, k, padded / 32, {x}, {centroids}, {bias}, {center}, {labels}}, gridDim.x,
+      slots, {d % 4 == 0, d % 4 == 0});
+}
+
+__global__ void nearest_narrow(const float* x, const float* centroids, int* labels, int n, int d,
+                               int k) {
+  nearest_narrow_kernel<float, 4, 3>({{1, 1}, n, d, k, {x}, {centroids}, {labels}}, gridDim.x);
+}

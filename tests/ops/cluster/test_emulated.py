@@ -1,0 +1,43 @@
+"""This family's CUDA kernels, run by the emulator so that they are tested with no GPU."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import oracles
+from support.emulation import each_thread_order, load_kernels
+
+from jaxkern._ops.cluster import search
+
+module = load_kernels(__file__)
+pytestmark = pytest.mark.on_cpu
+rng = np.random.default_rng
+
+
+@pytest.mark.parametrize(
+    ("width", "slots"), [(33, 2), (100, 3)], ids=["points stay", "points stream"]
+)
+@each_thread_order
+def test_nearest_centroid(width, slots):
+    points, centroids = (np.float32(1000 + rng(n).integers(-9, 9, (n, width))) for n in (131, 140))
+    centroids[135], points[0] = centroids[2], centroids[2]
+    kernel = module.kernel(
+        "nearest",
+        "x(n,d), centroids(k,p), bias(k), centre(p) -> labels(n):int32",
+        grid=2,
+        block=256,
+        shared_bytes=(3 + slots) * 128 * 128,
+        constants={"slots": slots},
+        arguments="x, centroids, bias, centre, labels, n, d, k, p, slots",
+    )
+    prepared = search.prepare_for_tensor_cores(points.dtype, jnp.asarray(centroids))
+    labels = kernel(points, *(prepared[name] for name in ("centroids", "bias", "center")))
+    np.testing.assert_array_equal(labels, oracles.nearest_centroid(np, points, centroids)[0])
+
+
+@each_thread_order
+def test_nearest_of_narrow_points():
+    points, centroids = (np.float32(rng(n).integers(-9, 9, (n, 3))) for n in (1100, 600))
+    signature = "x(n,d), centroids(k,4) -> labels(n):int32"
+    kernel = module.kernel("nearest_narrow", signature, grid=2, block=128)
+    labels = kernel(points, np.pad(centroids, [(0, 0), (0, 1)]))
+    np.testing.assert_array_equal(labels, oracles.nearest_centroid(np, points, centroids)[0])

@@ -1,0 +1,84 @@
+"""What is particular to the norms and softmax."""
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from support import oracles
+from support.helpers import assert_matches_oracle
+from support.table import CROSS_ENTROPY, LAYER_NORM, RMS_NORM, SOFTMAX
+
+import jaxkern as jk
+from jaxkern.testing._compare import assert_close, widened
+
+
+@hypothesis.given(
+    entry=st.sampled_from([RMS_NORM, LAYER_NORM, CROSS_ENTROPY, SOFTMAX]),
+    batch=st.lists(st.integers(1, 40), max_size=2).map(tuple),
+    width=st.integers(8, 3000),
+    dtype=st.sampled_from(["float16", "float32"]),
+)
+def test_any_shape(entry, batch, width, dtype):
+    assert_matches_oracle(entry, *entry.arguments(batch, width, dtype))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_every_16_bit_value_is_read_and_written_exactly(dtype):
+    """With rows of ones, the result is the weight."""
+    every = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(16, -1)
+    with np.errstate(invalid="ignore"):
+        is_subnormal_float32 = np.abs(every.astype(np.float32)) < 2.0**-126
+    every = np.where(is_subnormal_float32, dtype(0), every)
+    y = jax.vmap(lambda w: jk.rms_norm(jnp.ones_like(w), w, eps=0))(every)
+    np.testing.assert_array_equal(np.asarray(y, np.float32), every.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_results_round_to_nearest_even(dtype):
+    rng = np.random.default_rng(0)
+    weight = np.ldexp(rng.integers(-8192, 8192, 4096), rng.integers(-40, 8, 4096)).astype(
+        np.float32
+    )
+    with np.errstate(over="ignore"):
+        expected = weight.astype(dtype)
+    np.testing.assert_array_equal(jk.rms_norm(jnp.ones(4096, dtype), weight, eps=0), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_layer_norm_of_constant_rows_and_of_leading_outliers(dtype):
+    x, weight, bias = LAYER_NORM.arguments((3,), 4096, dtype)
+    x = x.at[0].set(1000.0).at[1, 0].set(3e4).at[2, :8].set(-3e4)
+    y = jk.layer_norm(x, weight, bias)
+    np.testing.assert_array_equal(y[0], bias)
+    expected = oracles.layer_norm(np, *map(widened, (x, weight, bias)))
+    assert_close(y, expected, 2 * float(jnp.finfo(dtype).eps) + 1e-6)
+
+
+def test_layer_norm_with_a_bias_and_no_weight():
+    x, _, bias = LAYER_NORM.arguments()
+    jk.testing.check(
+        lambda x, bias: jk.layer_norm(x, bias=bias),
+        x,
+        bias,
+        reference=lambda x, bias: oracles.layer_norm(jnp, x, bias=bias),
+        transforms=["jvp", "grad"],
+    )
+
+
+@pytest.mark.parametrize("width", [20, 40_000, 140_000])
+def test_softmax_of_masked_rows(width):
+    (x,) = SOFTMAX.arguments((3,), width)
+    x = x.at[0, : width - 3].set(-np.inf).at[1, 2:].set(-np.inf).at[2].set(-np.inf)
+    y, _, _ = assert_matches_oracle(SOFTMAX, x)
+    assert np.isnan(y).any(-1).tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("choice", ["kernel", "auto"])
+def test_softmax_along_any_axis(choice):
+    (x,) = SOFTMAX.arguments((4, 5), 6)
+    with jk.implementation(choice):
+        for axis in (0, -2):
+            assert_close(jk.softmax(x, axis=axis), scipy.special.softmax(widened(x), axis), 1e-6)

@@ -1,0 +1,59 @@
+// Replaces ffi/cuda/mma/ptx.cuh in the emulator: the PTX manual's layouts, in plain C++.
+#pragma once
+
+#include "cuda/pack.cuh"
+
+namespace jaxkern {
+
+__device__ inline void cp_async(void* to, const void* from, bool exists) {
+  *static_cast<uint4*>(to) = exists ? *static_cast<const uint4*>(from) : uint4{};
+}
+
+__device__ inline void cp_async_wait_all() {}
+__device__ inline void cp_async_commit() {}
+template <int kPending>
+__device__ void cp_async_wait() {}
+
+// Every lane's value, as the whole warp sees it.
+template <class Value>
+__device__ const Value* of_all_lanes(Value own) {
+  __shared__ Value values[1024];
+  __syncwarp();
+  values[threadIdx.x] = own;
+  __syncwarp();
+  return values + threadIdx.x / kWarpSize * kWarpSize;
+}
+
+template <bool kTransposed = false>
+__device__ Values<uint32_t, 4> ldmatrix_x4(const void* row) {
+  const auto* const rows = of_all_lanes(*static_cast<const Values<uint16_t, 8>*>(row));
+  const int group = threadIdx.x % kWarpSize / 4, pair = threadIdx.x % 4 * 2;
+  Values<uint32_t, 4> words;
+  for (int i = 0; i < 4; ++i) {
+    const auto* const matrix = rows + 8 * i;
+    words[i] = kTransposed ? matrix[pair][group] | uint32_t(matrix[pair + 1][group]) << 16
+                           : matrix[group][pair] | uint32_t(matrix[group][pair + 1]) << 16;
+  }
+  return words;
+}
+
+__device__ inline float round_to_tf32(float value) {
+  return bit_cast<float>((bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu);
+}
+
+template <class T>
+__device__ void mma_sync(Values<float, 4>& c, const Values<uint32_t, 4>& a, uint32_t b0,
+                         uint32_t b1) {
+  using Word = Values<T, 4 / sizeof(T)>;
+  const auto* const lanes = of_all_lanes(Values<uint32_t, 6>{a[0], a[1], a[2], a[3], b0, b1});
+  const int row = threadIdx.x % kWarpSize / 4, column = threadIdx.x % 4 * 2;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      const Word left = bit_cast<Word>(lanes[row * 4 + k % 4][i / 2 + k / 4 * 2]);
+      const Word right = bit_cast<Word>(lanes[(column + i % 2) * 4 + k % 4][4 + k / 4]);
+      for (int j = 0; j < 4 / sizeof(T); ++j) c[i] += widen(left[j]) * widen(right[j]);
+    }
+  }
+}
+
+}  // namespace jaxkern

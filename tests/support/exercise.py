@@ -1,0 +1,99 @@
+"""Launches one op's kernels on its ragged sizes, and little else, for a sanitizer."""
+
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+from support.helpers import kernel_calls
+from support.rankings import hard_rows
+from support.table import OPS
+
+
+def passes(entry, *args):
+    floats = [x for x in args if x.dtype != jnp.int32]
+
+    def f(*floats):
+        return entry.op(*floats, *args[len(floats) :])
+
+    value, pull = jax.vjp(f, *floats)
+    return value, jax.jvp(f, floats, floats)[1], pull(value)
+
+
+def selections(name):
+    """Ties and masks, which send the selection down its other paths."""
+    select = {
+        "top_k": jk.top_k,
+        "sample": lambda x, k: jk.sample(jax.random.key(0), x, top_k=k, top_p=0.5, min_p=0.1),
+    }.get(name)
+    sizes = [(7, 3), (1025, 50), (20_001, 50), (20_001, 1500), (9001, 5000)] if select else []
+    return [
+        (partial(select, k=k), [hard_rows(n, ("bfloat16", "float32")[i % 2])])
+        for i, (n, k) in enumerate(sizes)
+    ]
+
+
+def other_paths(name):
+    """What the table's entries leave out."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, dtype="bfloat16"):
+        return jnp.asarray(np.asarray(rng.normal(size=shape), jnp.dtype(dtype)))
+
+    def tangent(options, *args):
+        return jax.jvp(partial(jk.dot_product_attention, **options), args, args)[1]
+
+    def attention(queries, keys, width, **options):
+        return partial(tangent, options), [
+            normal(2, queries, 4, width),
+            *[normal(2, keys, 2, width)] * 2,
+        ]
+
+    def iterate(x):
+        return jax.vmap(lambda x: jk.fixed_point(jk.softmax, x, max_steps=20))(x)
+
+    if name == "dot_product_attention":
+        return [
+            attention(
+                257, 131, 72, local_window_size=(200, 0), key_value_seq_lengths=np.array([0, 99])
+            ),
+            attention(65, 391, 40, local_window_size=(7, 150)),
+        ]
+    if name == "nearest_centroid":
+        sizes = (129, 33, 130, "bfloat16"), (300, 128, 257, "float32"), (131, 777, 3, "float32")
+        return [
+            (jk.nearest_centroid, [normal(n, d, dtype=t), normal(k, d, dtype=t)])
+            for n, d, k, t in sizes
+        ]
+    return [(iterate, [normal(3, 2051, dtype="float32")])] if name == "fixed_point" else []
+
+
+def main(name):
+    problems = (
+        selections(name)
+        + other_paths(name)
+        + [
+            (
+                partial(passes, entry),
+                entry.arguments((3,), core, ("bfloat16", "float32")[(i + j) % 2]),
+            )
+            for i, entry in enumerate(
+                entry for entry in OPS if entry.name == name and entry.targets("fwd")
+            )
+            for j, core in enumerate(entry.ragged)
+        ]
+    )
+    # One program, since under a sanitizer compiling takes longer than running.
+    program = jax.jit(lambda every: [run(*a) for (run, _), a in zip(problems, every, strict=True)])
+    arguments = [args for _, args in problems]
+    with jk.implementation("kernel"):
+        compiled = program.lower(arguments).compile()
+    jax.device_get(compiled(arguments))
+    print(kernel_calls(compiled.as_text()).total(), "calls on", jax.default_backend())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,49 @@
+"""A pytest plugin that chooses the cases of `make test`. `--all-cases` runs every one.
+
+`@pytest.mark.quick(n)` keeps n of a test's cases, and `quick(0)` none. They are chosen to cover
+each parameter's values as evenly as they can, and then pairs of values. Ties are broken by the
+test's name, so different tests keep different combinations.
+"""
+
+import collections
+import itertools
+import zlib
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="ignore the `quick` marks")
+
+
+def pytest_collection_modifyitems(config, items):
+    # A test that is named on the command line runs all of its cases.
+    if config.getoption("--all-cases") or any("::" in argument for argument in config.args):
+        return
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("quick"):
+            tests[item.path, item.originalname].append(item)
+    dropped = set()
+    for cases in tests.values():
+        (count,) = cases[0].get_closest_marker("quick").args
+        dropped |= set(cases) - set(_covering(cases, count))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def _covering(cases, count):
+    uses = collections.Counter()
+
+    def features(case):
+        values = [(name, id(value)) for name, value in case.callspec.params.items()]
+        return values, list(itertools.combinations(values, 2))
+
+    def cost(case):
+        singles, pairs = (sum(uses[feature] for feature in kind) for kind in features(case))
+        return singles, pairs, zlib.crc32(case.name.encode())
+
+    remaining = list(cases)
+    for _ in range(min(count, len(cases))):
+        best = min(remaining, key=cost)
+        remaining.remove(best)
+        uses.update(itertools.chain(*features(best)))
+        yield best

@@ -1,0 +1,505 @@
+"""The table of ops. An entry here puts an op through every transform and edge case."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from support import oracles
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """An op with one choice of options. A `core` is whatever sizes one item has.
+
+    Attributes:
+      draw: `(rng, batch, core)` to float64 or integer NumPy arguments.
+      batched: the arguments that have the batch axes. The other floats are parameters.
+      ragged: cores off the tile, with one for each way that the kernels lay out an item.
+      empty: cores with nothing to do.
+      even: a core whose sizes four devices can divide.
+      large: a core of which a few thousand fill a card.
+      lean: a core to use instead where its states would take more memory than its sequences.
+      stress: makes the first argument hard on rounding.
+      plain_dtypes: the dtypes that have no kernel.
+      has_loop: whether XLA runs its kernels a chunk at a time.
+      calls: how many custom calls a pass takes at most, where that is not one.
+      splits_rows: whether devices may divide an item, so that their shards are not whole items.
+      is_main: whether it gets all tests, or only those that options can affect.
+    """
+
+    name: str
+    op: Callable
+    oracle: Callable
+    draw: Callable
+    batched: Sequence[int]
+    core: Any
+    ragged: Sequence[Any]
+    empty: Sequence[Any]
+    even: Any
+    large: Any
+    lean: Any = None
+    stress: Callable = lambda x: x
+    plain_dtypes: Sequence[str] = ()
+    has_loop: bool = False
+    calls: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    splits_rows: bool = False
+    variant: str = ""
+    is_main: bool = True
+
+    @property
+    def reference(self):
+        return partial(self.oracle, jnp)
+
+    def arguments(self, batch=(2, 3), core=None, dtype=jnp.float32, parameter_dtype=None, seed=0):
+        drawn = self.draw(np.random.default_rng(seed), batch, self.core if core is None else core)
+        dtypes = [
+            dtype if i in self.batched else parameter_dtype or dtype for i in range(len(drawn))
+        ]
+        return [
+            jnp.asarray(np.asarray(x, jnp.dtype(d) if x.dtype.kind in "fc" else np.int32))
+            for x, d in zip(drawn, dtypes, strict=True)
+        ]
+
+    def targets(self, *passes):
+        return {f"{self.name}_{p}" for p in passes if self.calls.get(p, 1)}
+
+    def items_for(self, elements):
+        """The batch of `large` items that has about this many elements."""
+        return (elements // int(np.prod(np.ravel(self.large)[:2])),)
+
+    def with_options(self, variant, *, draw=None, **options):
+        return dataclasses.replace(
+            self,
+            op=partial(self.op, **options),
+            oracle=partial(self.oracle, **options),
+            draw=draw or self.draw,
+            variant=variant,
+            is_main=False,
+        )
+
+
+def _rows_and(parameters):
+    def draw(rng, batch, n):
+        return [rng.normal(0.5, 2, (*batch, n)), *rng.normal(1, 0.5, (parameters, n))]
+
+    return draw
+
+
+def _labels(rng, batch, n):
+    labels = rng.integers(n, size=batch)
+    labels.flat[:1], labels.flat[1:2], labels.flat[4::7] = 0, n - 1, -100
+    return labels
+
+
+def _logits_and_labels(rng, batch, n):
+    labels = _labels(rng, batch, n)
+    return [rng.normal(0, 2, (*batch, n)), labels]
+
+
+# Part of a warp, a warp, a block, the widest held in registers, and streamed; packed or not.
+_WIDTHS = [1, 8, 31, 128, 769, 1000, 4096, 8191, 16384, 40000, 65537]
+
+
+def _norm(name, parameters):
+    draw, op, oracle = _rows_and(parameters), getattr(jk, name), getattr(oracles, name)
+    return Entry(name, op, oracle, draw, [0], 33, _WIDTHS, [0], 40, 1024, stress=lambda x: 1000 + x)
+
+
+RMS_NORM, LAYER_NORM = _norm("rms_norm", 1), _norm("layer_norm", 2)
+CROSS_ENTROPY = Entry(
+    "cross_entropy",
+    jk.cross_entropy,
+    oracles.cross_entropy,
+    _logits_and_labels,
+    batched=[0, 1],
+    core=33,
+    ragged=[1, 2, 31, 128, 769, 4096, 50257, 65537],
+    empty=[],
+    even=40,
+    large=1031,
+    stress=lambda x: 1e4 + 4 * x,
+)
+
+
+def _hidden_weight_and_labels(rng, batch, core):
+    h, v = core
+    return [rng.normal(size=(*batch, h)), rng.normal(0, h**-0.5, core), _labels(rng, batch, v)]
+
+
+LINEAR_CROSS_ENTROPY = Entry(
+    "linear_cross_entropy",
+    jax.default_matmul_precision("highest")(jk.linear_cross_entropy),
+    oracles.linear_cross_entropy,
+    _hidden_weight_and_labels,
+    batched=[0, 2],
+    core=(5, 33),
+    ragged=[(1, 31), (3, 2), (33, 769), (16, 50257)],
+    empty=[],
+    even=(12, 42),
+    large=(40, 103),
+    lean=(1024, 3),
+    has_loop=True,
+)
+SOFTMAX = Entry(
+    "softmax",
+    jk.softmax,
+    oracles.softmax,
+    _rows_and(0),
+    batched=[0],
+    core=33,
+    # Past the widths of one block come those of a cluster, and of two launches.
+    ragged=[*_WIDTHS, 131072, 140_000, 270_001],
+    empty=[0],
+    even=40,
+    large=1024,
+    stress=lambda x: 100 + x,
+)
+
+
+def _some_ranks(top_k):
+    """The values alone, with a k that grows with the width and so takes each of the paths."""
+    return lambda *args: top_k(*args, -(-args[-1].shape[-1] // 16))[0]
+
+
+TOP_K = Entry(
+    "top_k",
+    _some_ranks(jk.top_k),
+    _some_ranks(oracles.top_k),
+    _rows_and(0),
+    batched=[0],
+    core=33,
+    ragged=[1, 8, 31, 250, 769, 4096, 8191, 20_001, 70_001],
+    empty=[],
+    even=40,
+    large=1031,
+    plain_dtypes=["float64"],
+)
+
+
+def _sequence_op(name, draw, keywords, **options):
+    """The op and its oracle, taking the last of `draw`'s arguments as `keywords`."""
+
+    def bound(function):
+        def call(*args):
+            split = len(args) - len(keywords)
+            return function(
+                *args[:split], **dict(zip(keywords, args[split:], strict=True)), **options
+            )
+
+        return call
+
+    return {
+        "name": name,
+        "op": bound(getattr(jk, name)),
+        "oracle": bound(getattr(oracles, name)),
+        "draw": draw,
+    }
+
+
+def _variant(entry, variant, batched, **fields):
+    return dataclasses.replace(entry, variant=variant, is_main=False, batched=batched, **fields)
+
+
+def _first(count, draw):
+    return lambda *args: draw(*args)[:count]
+
+
+def _segment_ids(rng, batch, steps):
+    """Runs of many lengths, with ids that come back."""
+    chances = rng.choice([0.3, min(0.05, 3 / max(steps, 1))], (*batch, 1))
+    return np.cumsum(rng.random((*batch, steps)) < chances, -1) % 2
+
+
+def _recurrence(rng, batch, core):
+    slowness = 10 ** rng.uniform(-3, 0, core[1])
+    a = 1 - slowness * rng.random((*batch, *core))
+    return [a, rng.normal(size=(*batch, *core)), rng.normal(size=(*batch, core[1]))]
+
+
+def _constant_decay(rng, batch, core):
+    _, b, initial = _recurrence(rng, batch, core)
+    return [rng.uniform(-0.99, 0.99, core[1]), b, initial]
+
+
+def _mamba(rng, batch, core):
+    t, d, n = core
+    x, B, C = (rng.normal(size=(*batch, t, width)) for width in (d, n, n))
+    dt, A = rng.uniform(0.01, 0.5, x.shape), -(10 ** rng.uniform(-2.5, 0.5, (d, n)))
+    return [x, dt, A, B, C, rng.normal(size=(*batch, d, n)), _segment_ids(rng, batch, t)]
+
+
+def _convolution(rng, batch, core):
+    t, c, k = core
+    x, initial = (rng.normal(size=(*batch, steps, c)) for steps in (t, k - 1))
+    return [x, rng.normal(0, 0.5, (k, c)), rng.normal(size=c), initial, _segment_ids(rng, batch, t)]
+
+
+LINEAR_SCAN = Entry(
+    **_sequence_op("linear_scan", _recurrence, ["initial"], axis=-2),
+    batched=[0, 1, 2],
+    core=(5, 4),
+    ragged=[(1, 300), (16, 1), (63, 3), (65, 33), (257, 64), (4099, 1), (9000, 33), (70_000, 2)],
+    empty=[(0, 3), (3, 0)],
+    even=(12, 20),
+    large=(140, 36),
+    stress=lambda a: 1 - (1 - a) / 8,
+)
+SELECTIVE_SCAN = Entry(
+    **_sequence_op("selective_scan", _mamba, ["initial", "segment_ids"]),
+    batched=[0, 1, 3, 4, 5, 6],
+    core=(19, 4, 5),
+    ragged=[(1, 70, 16), (16, 2, 1), (63, 33, 4), (65, 31, 17), (257, 8, 256), (4099, 5, 16)],
+    empty=[(0, 3, 2), (3, 0, 2), (3, 2, 0)],
+    even=(12, 20, 8),
+    large=(34, 36, 6),
+    lean=(127, 250, 2),
+    stress=lambda x: 100 + x,
+    plain_dtypes=["float64"],
+)
+CAUSAL_CONV1D = Entry(
+    **_sequence_op("causal_conv1d", _convolution, ["initial", "segment_ids"], activation="silu"),
+    batched=[0, 3, 4],
+    core=(7, 4, 4),
+    ragged=[(1, 8, 4), (16, 1, 2), (2, 5, 4), (63, 33, 1), (65, 12, 3), (257, 7, 16), (4099, 8, 5)],
+    empty=[(0, 3, 4), (3, 0, 4)],
+    even=(12, 20, 4),
+    large=(70, 36, 4),
+    stress=lambda x: 30 + x,
+)
+
+
+def _over_batch(function, *ranks):
+    """Maps over the leading axes of the first argument, as the other ops do by themselves."""
+
+    def mapped(*args):
+        lifted = function
+        for _ in range(args[0].ndim - ranks[0]):
+            lifted = jax.vmap(lifted)
+        return lifted(*args)
+
+    return mapped
+
+
+def _segments_for(rows):
+    """Few and many, so that both ways of adding are taken."""
+    return 1 + rows // 5
+
+
+def _segment_op(reduction, is_sorted=False, **options):
+    def draw(rng, batch, core):
+        # Each segment has a row, since an empty maximum is infinite, and some are dropped.
+        ids = rng.integers(-1, _segments_for(core[0]) + 1, (*batch, core[0]))
+        ids[..., ::5] = np.arange(-(-core[0] // 5))
+        ids[..., -1:], ids[..., 3:4] = _segments_for(core[0]) - 1, 0
+        return [rng.normal(0.5, 2, (*batch, *core)), np.sort(ids) if is_sorted else ids]
+
+    def op(data, ids):
+        if is_sorted:  # The transforms roll their arguments.
+            ids = jnp.sort(ids)
+        reduce = getattr(jk, f"segment_{reduction}")
+        return reduce(data, ids, _segments_for(len(ids)), indices_are_sorted=is_sorted, **options)
+
+    def oracle(xp, data, ids):
+        ids = xp.sort(ids) if is_sorted else ids
+        totals = oracles.segment(xp, data, ids, _segments_for(ids.shape[-1]), reduction)
+        return xp.where(xp.isinf(totals), 0.0, totals)
+
+    def finite(data, ids):
+        totals = op(data, ids)
+        return jnp.where(jnp.isinf(totals), 0, totals)
+
+    return {
+        "name": f"segment_{reduction}",
+        "op": _over_batch(finite, 2),
+        "oracle": oracle,
+        "draw": draw,
+    }
+
+
+SEGMENT_SUM = Entry(
+    **_segment_op("sum", deterministic=True),
+    batched=[0, 1],
+    core=(11, 4),
+    ragged=[(1, 300), (16, 1), (63, 3), (257, 40), (4099, 1), (9000, 5), (1001, 33)],
+    empty=[(0, 3), (3, 0)],
+    even=(12, 20),
+    large=(700, 12),
+    stress=lambda x: 1000 + x,
+    splits_rows=True,
+)
+SEGMENT_MAX = dataclasses.replace(
+    SEGMENT_SUM,
+    **_segment_op("max", is_sorted=True),
+    stress=lambda x: x,
+    calls={"jvp": 2, "vjp": 2},
+    is_main=False,
+)
+
+
+def _edges_for(nodes):
+    """A fixed graph, with nodes that receive nothing, a hub, and edges to drop."""
+    senders, receivers = np.random.default_rng(nodes).integers(-1, nodes + 1, (2, 3 * nodes))
+    receivers[::3], senders[3:4], receivers[3:4] = nodes // 2, 3, 0
+    return senders, receivers
+
+
+def _graph_op(reduce, is_weighted=True):
+    def draw(rng, batch, core):
+        # Powers of two, so that no message is rounded into a tie.
+        edges = np.arange(3 * core[0])
+        weights = (-1) ** edges * 2.0 ** (edges // 2 % 11 - 8)
+        return [rng.normal(size=(*batch, *core)), weights][: 1 + is_weighted]
+
+    def op(features, weights=None):
+        with (
+            jax.ensure_compile_time_eval(),
+            # The layout is XLA's code alone, in which initcheck finds reads that it cannot explain.
+            jax.default_device(jax.devices("cpu")[0]),
+            jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        ):
+            nodes = features.shape[-2]
+            graph = jax.device_get(jk.Graph.from_edges(*_edges_for(nodes), nodes))
+        return jk.aggregate(graph, features, reduce=reduce, edge_weights=weights)
+
+    def oracle(xp, features, weights=None):
+        edges = _edges_for(features.shape[-2])
+        weights = xp.ones(len(edges[0])) if weights is None else weights
+        return oracles.aggregate(xp, features, weights, *edges, reduce=reduce)
+
+    return {"name": "aggregate", "op": op, "oracle": oracle, "draw": draw}
+
+
+AGGREGATE = Entry(
+    **_graph_op("sum"),
+    batched=[0],
+    core=(7, 4),
+    ragged=[(1, 300), (16, 1), (63, 3), (257, 40), (4099, 1), (1001, 128), (300, 33)],
+    empty=[(3, 0)],
+    even=(12, 20),
+    large=(140, 40),
+    lean=(64, 256),
+    stress=lambda x: 1000 + x,
+    calls={"jvp": 2, "vjp": 2},
+    splits_rows=True,
+)
+
+
+def _points_and_centroids(rng, batch, core):
+    n, d, k = core
+    return [rng.normal(size=(*batch, n, d)), rng.normal(size=(k, d))]
+
+
+NEAREST_CENTROID = Entry(
+    "nearest_centroid",
+    lambda points, centroids: jk.nearest_centroid(points, centroids)[1],
+    lambda xp, points, centroids: oracles.nearest_centroid(xp, points, centroids)[1],
+    _points_and_centroids,
+    batched=[0],
+    core=(5, 4, 3),
+    ragged=[(1, 8, 300), (16, 1, 1), (63, 3, 9), (513, 5, 17)],
+    empty=[(0, 3, 2)],
+    even=(12, 8, 20),
+    large=(140, 8, 10),
+    calls={"jvp": 0},
+    splits_rows=True,
+)
+
+
+def _queries_keys_and_values(rng, batch, core):
+    t, s, heads, key_heads, width = core
+    return [
+        rng.normal(size=(*batch, *sizes, width)) for sizes in [(t, heads), *[(s, key_heads)] * 2]
+    ]
+
+
+# Head sizes that run blockwise everywhere. test_attention.py has cuDNN and the kernel.
+ATTENTION = Entry(
+    "dot_product_attention",
+    jax.default_matmul_precision("highest")(partial(jk.dot_product_attention, is_causal=True)),
+    partial(oracles.dot_product_attention, is_causal=True),
+    _queries_keys_and_values,
+    batched=[0, 1, 2],
+    core=(5, 6, 4, 2, 4),
+    ragged=[(1, 300, 1, 1, 3), (4, 2, 1, 1, 2), (1100, 33, 2, 1, 5)],
+    empty=[(0, 3, 2, 1, 4), (3, 0, 2, 1, 4), (3, 3, 2, 1, 0)],
+    even=(12, 20, 4, 4, 4),
+    large=(40, 36, 2, 1, 12),
+    has_loop=True,
+    calls={"fwd": 0, "jvp": 0, "vjp": 0},
+    splits_rows=True,
+)
+
+OPS = [
+    ATTENTION,
+    SEGMENT_SUM,
+    _variant(SEGMENT_SUM, "unordered", [0, 1], **_segment_op("sum")),
+    _variant(
+        SEGMENT_SUM,
+        "sorted",
+        [0, 1],
+        **_segment_op("mean", is_sorted=True),
+        calls=dict.fromkeys(("fwd", "jvp", "vjp"), 2),
+    ),
+    SEGMENT_MAX,
+    _variant(SEGMENT_MAX, "unsorted", [0, 1], **_segment_op("min")),
+    AGGREGATE,
+    _variant(AGGREGATE, "mean", [0], **_graph_op("mean", is_weighted=False), calls={}),
+    _variant(
+        AGGREGATE, "max", [0], **_graph_op("max"), calls={"jvp": 3, "vjp": 3}, stress=lambda x: x
+    ),
+    NEAREST_CENTROID,
+    RMS_NORM,
+    RMS_NORM.with_options("bare", draw=_rows_and(0), eps=0.25),
+    LAYER_NORM,
+    LAYER_NORM.with_options("bare", draw=_rows_and(0), eps=0.25),
+    CROSS_ENTROPY,
+    CROSS_ENTROPY.with_options("smoothed", label_smoothing=0.2, z_loss=0.01),
+    CROSS_ENTROPY.with_options("capped", softcap=3.0, label_smoothing=0.1),
+    LINEAR_CROSS_ENTROPY,
+    LINEAR_CROSS_ENTROPY.with_options("all-options", softcap=3.0, label_smoothing=0.1, z_loss=0.01),
+    SOFTMAX,
+    TOP_K,
+    LINEAR_SCAN,
+    _variant(
+        LINEAR_SCAN,
+        "constant-reversed",
+        [1, 2],
+        **_sequence_op("linear_scan", _constant_decay, ["initial"], axis=-2, reverse=True),
+    ),
+    SELECTIVE_SCAN,
+    _variant(
+        SELECTIVE_SCAN,
+        "bare",
+        [0, 1, 3, 4],
+        **_sequence_op("selective_scan", _first(5, _mamba), []),
+    ),
+    CAUSAL_CONV1D,
+    _variant(
+        CAUSAL_CONV1D, "bare", [0], **_sequence_op("causal_conv1d", _first(2, _convolution), [])
+    ),
+]
+MAIN_OPS = [entry for entry in OPS if entry.is_main]
+
+
+def _label(entry):
+    return "-".join(filter(None, (entry.name, entry.variant)))
+
+
+each_op = pytest.mark.parametrize("entry", OPS, ids=_label)
+each_main_op = pytest.mark.parametrize("entry", MAIN_OPS, ids=_label)
+
+
+def each_core(field):
+    cases = [
+        pytest.param(entry, core, id=f"{entry.name}-{core}".replace(" ", ""))
+        for entry in MAIN_OPS
+        for core in getattr(entry, field)
+    ]
+    return pytest.mark.parametrize(("entry", "core"), cases)

@@ -1,0 +1,68 @@
+"""The rules of docs/architecture.md and docs/adding-an-op.md hold for all of the source."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+from support.helpers import ROOT
+
+import jaxkern
+
+PACKAGE = Path(jaxkern.__file__).parent
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
+FAMILIES = sorted(path.parent.name for path in PACKAGE.glob("_ops/*/__init__.py"))
+
+
+def files_with(pattern, under=""):
+    return {
+        name
+        for name, text in SOURCES.items()
+        if name.startswith(under) and re.search(pattern, text, re.M)
+    }
+
+
+@pytest.mark.parametrize(
+    ("package", "allowed"),
+    [
+        ("_jit", {"_jit"}),
+        ("_primitive", {"_primitive"}),
+        ("_custom", {"_custom", "_jit", "_primitive", "_measure"}),
+        ("_fuse", {"_fuse", "_jit", "_primitive"}),
+        ("_ops", {"_ops", "_jit", "_primitive"}),
+    ],
+)
+def test_imports_point_one_way(package, allowed):
+    text = "".join(text for name, text in SOURCES.items() if name.startswith(f"{package}/"))
+    imported = set(re.findall(r"^ *(?:from|import) jaxkern(?:\.| import )(\w+)", text, re.M))
+    assert package in imported and imported <= allowed | {"_native"}
+
+
+def test_unstable_parts_of_jax_are_used_in_one_file():
+    users = files_with(r"\bjax\.(core|extend|interpreters|experimental|_src)\b")
+    assert {name for name in users if not name.startswith("_fuse/")} == {"_primitive/compat.py"}
+    assert not files_with(r"\bjax\._src\b")
+
+
+def test_ops_are_declared_and_not_subclassed():
+    bases = {
+        ast.unparse(base)
+        for name, text in SOURCES.items()
+        if name.startswith(("_ops/", "_custom/", "_fuse/"))
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.ClassDef)
+        for base in node.bases
+    }
+    assert bases and bases <= {"NamedTuple", "Exception", "TypeError"}
+
+
+def test_only_the_factory_calls_collectives():
+    collectives = r"lax\.(psum|pmax|pmin|ppermute|all_gather|all_to_all|axis_index)"
+    assert files_with(collectives) == {"_primitive/sharded_axis.py"}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_has_one_name_everywhere(family):
+    assert (PACKAGE / f"_bench/{family}.py").is_file()
+    assert (ROOT / "ffi/ops" / family).is_dir() and (ROOT / "tests/ops" / family).is_dir()
+    assert (ROOT / f"docs/api/{family}.md").is_file()
