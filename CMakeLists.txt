@@ -46,11 +46,20 @@ set(toolchain "${PROJECT_SOURCE_DIR}/tools/cuda_toolchain.py")
 string(TOUPPER "${JAXKERN_CUDA}" cuda_mode)
 set(nvcc "")
 set(architectures "")
+set(no_cuda_reason "")
+set(cuda_version 0)
 if(cuda_mode)
+  if(NOT cuda_mode STREQUAL "AUTO")
+    set(cuda_mode ON)
+  endif()
+  set(ENV{JAXKERN_CUDA} "${cuda_mode}")
+  set(ENV{JAXKERN_CUDA_ARCHITECTURES} "${JAXKERN_CUDA_ARCHITECTURES}")
   ask_python(nvcc "${toolchain}" compiler)
-  if(NOT nvcc AND NOT cuda_mode STREQUAL "AUTO")
-    message(FATAL_ERROR "JAXKERN_CUDA is ${JAXKERN_CUDA}, but there is no nvcc. Put it on PATH, set "
-                        "CUDACXX, or let pip fetch it by leaving out --no-build-isolation.")
+  if(NOT nvcc)
+    ask_python(no_cuda_reason "${toolchain}" reason)
+    if(cuda_mode STREQUAL "ON")
+      message(FATAL_ERROR "JAXKERN_CUDA is ON, but ${no_cuda_reason}")
+    endif()
   endif()
 endif()
 
@@ -75,6 +84,8 @@ if(nvcc)
     target_link_directories(_ffi PRIVATE "${CMAKE_MATCH_1}/lib")
   endif()
   enable_language(CUDA)
+  string(REGEX MATCH "^([0-9]+)\\.([0-9]+)" release "${CMAKE_CUDA_COMPILER_VERSION}")
+  math(EXPR cuda_version "1000 * ${CMAKE_MATCH_1} + 10 * ${CMAKE_MATCH_2}")
 
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ffi/*.cu)
   target_sources(_ffi PRIVATE ${cuda_sources})
@@ -82,13 +93,21 @@ if(nvcc)
   # A static runtime opens the driver only when first used, so the module imports without one.
   set_target_properties(_ffi PROPERTIES CUDA_ARCHITECTURES "${targets}"
                                         CUDA_RUNTIME_LIBRARY Static)
-  message(STATUS "jaxkern: CUDA kernels for ${architectures}, by ${nvcc}")
+  message(STATUS "jaxkern: building CUDA kernels for ${architectures} with ${nvcc}, "
+                 "which takes minutes")
+elseif(no_cuda_reason)
+  message(STATUS "jaxkern: building the CPU handlers only, because ${no_cuda_reason}")
 else()
-  message(STATUS "jaxkern: CPU handlers only")
+  message(STATUS "jaxkern: building the CPU handlers only")
 endif()
 
 string(REPLACE ";" " " architectures "${architectures}")
-set_source_files_properties(ffi/module.cc PROPERTIES COMPILE_DEFINITIONS
-  "JAXKERN_JAXLIB=\"${jaxlib_version}\";JAXKERN_ARCHITECTURES=\"${architectures}\"")
+file(CONFIGURE OUTPUT generated/build_info.h CONTENT [[
+#define JAXKERN_JAXLIB "@jaxlib_version@"
+#define JAXKERN_ARCHITECTURES "@architectures@"
+#define JAXKERN_CUDA_VERSION @cuda_version@
+#define JAXKERN_NO_CUDA_REASON R"reason(@no_cuda_reason@)reason"
+]] @ONLY)
+target_include_directories(_ffi PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
 
 install(TARGETS _ffi LIBRARY DESTINATION jaxkern)

@@ -7,6 +7,7 @@ export PATH := $(BIN):$(PATH)
 
 # CUDA jax, and a compiler if there is none. Empty on a machine without an NVIDIA driver.
 GPU_REQUIREMENTS := $(shell $(PYTHON) tools/cuda_toolchain.py requirements)
+NVRTC_EXTRA := $(if $(filter Linux,$(shell uname)),$(shell $(PYTHON) tools/cuda_toolchain.py extra),test)
 export JAXKERN_CUDA ?= $(if $(GPU_REQUIREMENTS),AUTO,OFF)
 
 BUILD_INPUTS := CMakeLists.txt pyproject.toml $(wildcard tools/*.py) $(shell find ffi)
@@ -40,7 +41,7 @@ $(VENV)/.ready:
 
 # Without isolation the headers stay where they are, so a rebuild compiles only what changed.
 $(BUILT): $(VENV)/.ready $(BUILD_INPUTS)
-	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/dev -e ".[test]"
+	$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/dev -e ".[test,$(NVRTC_EXTRA)]"
 	rm -f $(VENV)/.built-* && touch $@
 
 $(VENV)/.linters: $(VENV)/.ready

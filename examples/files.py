@@ -1,20 +1,43 @@
 """Reads the tables and pictures that users bring. Ambiguous input raises ValueError."""
 
-import csv
+import argparse
+import dataclasses
 import io
+import itertools
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from lm import text
 from PIL import Image, ImageOps
 
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
-_MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
-# What a spreadsheet or NumPy writes for a missing number. It is neither a comment nor a heading.
-_MISSING_VALUE = re.compile(r"#(N/[AD]|NV|[^\s#]+[!?])|nan|NaN|-?inf")
+_DELIMITERS = {"tab": "\t", ";": ";", "|": "|", ",": ",", "space": r"\s+"}
 _TO_ASCII = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u200b": ""})
+_SUMMARY_WORDS = ("total", "grand total", "sum", "mean", "average")
+
+
+@dataclasses.dataclass(frozen=True)
+class TableFormat:
+    """How a text table was saved. What is None must be plain from the file."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: str | None = None
+
+    @staticmethod
+    def add_options(parser: argparse.ArgumentParser) -> None:
+        option = parser.add_argument_group("tables in text files").add_argument
+        option("--encoding", help="if the text is not UTF-8 and has no byte-order mark")
+        option("--delimiter", choices=list(_DELIMITERS), help="default: the one in the first rows")
+        option("--decimal", choices=[".", ","], help="the decimal mark")
+        option("--header", choices=["yes", "no"], help="whether the first row names the columns")
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> "TableFormat":
+        return cls(args.encoding, args.delimiter, args.decimal, args.header)
 
 
 def check_new_picture(path: Path) -> None:
@@ -37,10 +60,26 @@ def save_image(image: Any, path: Path) -> None:
     Image.fromarray(np.rint(255 * np.clip(image, 0, 1)).astype(np.uint8)).save(path)
 
 
-def read_table(path: Path, encoding: str | None = None) -> np.ndarray:
-    """Finite numbers `[rows, columns]`, from a `.npy` file or from text in columns."""
-    if path.suffix.lower() != ".npy":
-        return _parsed(path, text.decode(path, encoding).translate(_TO_ASCII))
+def read_table(path: Path, saved_as: TableFormat | None = None) -> np.ndarray:
+    """Finite numbers `[rows, columns]`, from a `.npy` file or from text. Prints what it read."""
+    remarks: list[str] = []
+    if path.suffix.lower() == ".npy":
+        table = _read_array(path)
+    else:
+        try:
+            table, remarks = _read_text(path, saved_as or TableFormat())
+        except pd.errors.EmptyDataError:
+            raise ValueError(f"{path} is empty") from None
+        except pd.errors.ParserError as error:
+            raise ValueError(
+                f"{path}: {str(error).strip()}. If the first line is a title, remove it; if "
+                "numbers have decimal commas, pass --decimal ,"
+            ) from None
+    print(f"{path}: {len(table)} rows, {table.shape[1]} columns", *remarks, sep="; ")
+    return table
+
+
+def _read_array(path: Path) -> np.ndarray:
     try:
         table = np.load(path)
     except (OSError, ValueError, EOFError) as error:
@@ -53,68 +92,116 @@ def read_table(path: Path, encoding: str | None = None) -> np.ndarray:
     return table
 
 
-def _cells(content: str) -> list[tuple[int, list[str]]]:
-    """Each line's number and cells, split at the delimiter that most lines have."""
-    lines = [line for line in content.split("\n") if any(map(str.isdigit, line))][:100]
-    unquoted = [re.sub(r'"[^"]*"', "", line).strip(" ") for line in lines]
-    common = (mark for mark in "\t;|," if 2 * sum(mark in line for line in unquoted) > len(lines))
-    reader = csv.reader(io.StringIO(content), delimiter=next(common, " "), skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    return [(line, row) for line, row in rows if any(row) and not _is_comment(row[0])]
-
-
-def _is_comment(cell: str) -> bool:
-    return cell.startswith("#") and not _MISSING_VALUE.fullmatch(cell)
-
-
-def _is_data(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell) or _MISSING_VALUE.fullmatch(cell))
-
-
-def _parsed(path: Path, content: str) -> np.ndarray:
-    try:
-        rows = _cells(content)
-    except csv.Error as error:
-        raise ValueError(f"{path}: {error}") from None
-    start = next((i for i, (_, row) in enumerate(rows) if any(map(_is_data, row))), None)
-    if start is None:
+def _read_text(path: Path, saved_as: TableFormat) -> tuple[np.ndarray, list[str]]:
+    content = text.decode(path, saved_as.encoding).translate(_TO_ASCII)
+    cells, delimiter = _cells(content, saved_as)
+    decimal = saved_as.decimal or _decimal_mark(path, cells)
+    numbers = _as_numbers(cells, decimal)
+    has_header = saved_as.header == "yes" if saved_as.header else _has_header(path, cells, numbers)
+    header = cells.iloc[0] if has_header else None
+    cells, numbers = cells.iloc[int(has_header) :], numbers.iloc[int(has_header) :]
+    if not numbers.notna().any(axis=None):
         raise ValueError(f"{path} has no numbers; write them plainly, as in -1234.5")
-    counted = [str(i) for i in range(len(rows[start][1]))]
-    if start == 0 and len(counted) > 2 and rows[0][1] in (counted, ["", *counted[:-1]]):
-        print(f"{path}: line {rows[0][0]} only counts the columns, and is left out")
-        start = 1
-    header, rows = rows[start - 1][1] if start else [], rows[start:]
-    if not rows:
-        raise ValueError(f"{path} has only a header")
-    width = max(len(row) for _, row in rows)
-    cells = np.array([row + [""] * (width - len(row)) for _, row in rows])
+    is_plain = saved_as.delimiter or saved_as.decimal or (header is not None and header.all())
+    if not is_plain and delimiter == "," and _may_be_one_column(cells):
+        raise ValueError(
+            f"{path} may be two columns, or one with decimal commas; pass --delimiter , or "
+            "--decimal ,"
+        )
 
     # Columns of names, and an index that has no heading, are not data.
-    kept = [i for i in range(width) if any(map(_is_like_a_number, cells[:, i]))]
-    if header[:1] == [""] and len(header) == width and kept[1:] and kept[0] == 0:
+    kept = [
+        i for i in cells if numbers[i].notna().any() or cells[i].str.match(r"[-+$€£(]*\d").all()
+    ]
+    if header is not None and header[0] == "" and kept[0] == 0 and kept[1:]:
         kept = kept[1:]
-    if left_out := [i + 1 for i in range(width) if i not in kept and any(cells[:, i])]:
-        print(f"{path}: left out column {', '.join(map(str, left_out))}")
-    if re.match(r"(?i)(grand )?(total|sum|mean|average)\b", next(filter(None, cells[-1]))):
-        raise ValueError(f"{path}, line {rows[-1][0]}: this sums up the others; remove it")
+    if cells.iloc[-1, 0].lower().startswith(_SUMMARY_WORDS):
+        raise ValueError(f"{path}, line {cells.index[-1]}: this sums up the others; remove it")
+    table = numbers[kept].to_numpy(float)
+    for row, column in np.argwhere(~np.isfinite(table))[:1]:
+        cell = cells[kept].iloc[row, column]
+        problem = (
+            f"{cell!r} is not a finite number, such as -1234{decimal}5" if cell else "it is empty"
+        )
+        raise ValueError(f"{path}, line {cells.index[row]}, column {kept[column] + 1}: {problem}")
 
-    numbers = cells[:, kept]
-    with_commas = [cell for cell in numbers.flat if "," in cell]
-    has_points = any("." in cell for cell in numbers.flat)
-    is_unclear = has_points or all(map(_MAY_BE_THOUSANDS.fullmatch, with_commas))
-    for (line, _), row in zip(rows, numbers, strict=True):
-        for column, cell in zip(kept, row.tolist(), strict=True):
-            if not _NUMBER.fullmatch(cell) or ("," in cell and is_unclear):
-                problem = (
-                    f"{cell!r} is not plainly a number, such as -1234.5" if cell else "it is empty"
-                )
-                raise ValueError(f"{path}, line {line}, column {column + 1}: {problem}")
-    table = np.char.replace(numbers, ",", ".").astype(float)
-    if not (is_finite := np.isfinite(table).all(1)).all():
-        raise ValueError(f"{path}, line {rows[is_finite.argmin()][0]}: a value is too large")
-    return table
+    remarks = ["no header" if header is None else f"header {', '.join(header[kept][:8])}"]
+    if left_out := [str(i + 1) for i in cells if i not in kept and cells[i].any()]:
+        remarks.append(f"left out column {', '.join(left_out)}")
+    return table, remarks
 
 
-def _is_like_a_number(cell: str) -> bool:
-    """A column of such cells must not be mistaken for names and dropped."""
-    return bool(re.fullmatch(r"[^A-Za-z]*\d[^A-Za-z]*([eE][+-]?\d+| ?[A-Za-z]{1,3})?", cell))
+def _cells(content: str, saved_as: TableFormat) -> tuple[pd.DataFrame, str]:
+    """The rows that are not blank, as strings, indexed by their line numbers. And the delimiter."""
+    lines = content.split("\n")
+    # Comments come first, as `numpy.savetxt` writes them. A title has a blank line below it.
+    skipped = len(list(itertools.takewhile(lambda x: not x.strip() or x[:2].strip() == "#", lines)))
+    if lines[skipped + 1 : skipped + 2] == [""] and len(set(lines[skipped]) & set("\t;|,")) == 0:
+        skipped += 2 * lines[skipped][0].isalpha()
+    candidates = [mark for mark in "\t;|," if mark != saved_as.decimal]
+    first_rows = re.sub(r'"[^"]*"', "", "\n".join(lines[skipped : skipped + 2]))
+    delimiter = next((mark for mark in candidates if mark in first_rows), r"\s+")
+    if saved_as.delimiter:
+        delimiter = _DELIMITERS[saved_as.delimiter]
+    # Spreadsheets may end some rows with a delimiter.
+    width = 1 + max(line.count(delimiter) for line in lines) if len(delimiter) == 1 else None
+    cells = pd.read_csv(
+        io.StringIO(content),
+        sep=delimiter,
+        header=None,
+        names=range(width) if width else None,
+        skiprows=skipped,
+        dtype=str,
+        keep_default_na=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    cells = cells.fillna("").apply(lambda column: column.str.strip())
+    cells.index += skipped + 1
+    is_filled = cells != ""
+    if not is_filled.any(axis=None):
+        raise pd.errors.EmptyDataError
+    last_column = is_filled.any().to_numpy().nonzero()[0][-1]
+    return cells.loc[is_filled.any(axis=1), :last_column], delimiter
+
+
+def _as_numbers(cells: pd.DataFrame, decimal: str) -> pd.DataFrame:
+    """NaN for each cell that is not a number with this decimal mark."""
+    swap = str.maketrans(",.", ".,") if decimal == "," else {}
+    return cells.apply(lambda column: pd.to_numeric(column.str.translate(swap), errors="coerce"))
+
+
+def _decimal_mark(path: Path, cells: pd.DataFrame) -> str:
+    with_commas = cells.stack()[lambda x: x.str.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?")]
+    if with_commas.empty:
+        return "."
+    if with_commas.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():
+        raise ValueError(
+            f"{path}: the comma in {with_commas.iloc[0]!r} may mark decimals or thousands; pass "
+            "--decimal , or save the numbers without it"
+        )
+    return ","
+
+
+def _has_header(path: Path, cells: pd.DataFrame, numbers: pd.DataFrame) -> bool:
+    is_number = numbers.notna()
+    first = is_number.iloc[0]
+    if not first.any() or (cells.iloc[0, 0] == "" and len(cells) > 1):
+        return True
+    # Years or column numbers, or any numbers beside text, may be names.
+    values = numbers.iloc[0][first]
+    is_whole = cells.iloc[0][first].str.isdigit().all()
+    counts_up = len(values) > 1 + (values.iloc[0] < 1000) and (np.diff(values) == 1).all()
+    if is_whole and (counts_up or not first.all()):
+        row = ", ".join(cells.iloc[0][:8])
+        raise ValueError(
+            f"{path}, line {cells.index[0]}: {row!r} may be names or data; pass --header yes or "
+            "--header no"
+        )
+    return False
+
+
+def _may_be_one_column(cells: pd.DataFrame) -> bool:
+    if cells.shape[1] != 2:
+        return False
+    return bool(cells[0].str.fullmatch(r"[-+]?\d+").all() and cells[1].str.fullmatch(r"\d*").all())

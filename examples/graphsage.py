@@ -4,6 +4,7 @@ Files are .npy or text in columns. Nodes count from 0, in the order of the featu
 """
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -33,10 +34,12 @@ def communities(nodes: int, classes: int = 8, degree: int = 8) -> Data:
     return np.stack([senders, receivers], 1), features, labels
 
 
-def read(edge_path: Path, feature_path: Path, label_path: Path, encoding: str | None) -> Data:
-    edges, features, labels = (
-        files.read_table(p, encoding) for p in (edge_path, feature_path, label_path)
-    )
+def read(
+    edge_path: Path, feature_path: Path, label_path: Path, saved_as: files.TableFormat
+) -> Data:
+    # Edges are two columns of whole numbers, so a comma in them is no decimal mark.
+    edges = files.read_table(edge_path, dataclasses.replace(saved_as, decimal="."))
+    features, labels = (files.read_table(path, saved_as) for path in (feature_path, label_path))
     nodes = len(features)
     if edges.shape[1] != 2:
         raise ValueError(f"{edge_path} must have 2 columns, got {edges.shape[1]}")
@@ -86,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> float:
     )
     parser.add_argument("--features", type=Path, metavar="FILE", help="a row for each node")
     parser.add_argument("--labels", type=Path, metavar="FILE", help="a class for each node, or -1")
-    parser.add_argument("--encoding", help="of text that is not UTF-8 and has no byte-order mark")
+    files.TableFormat.add_options(parser)
     parser.add_argument("--nodes", type=int, default=2**20 if ON_GPU else 2**13, help="to generate")
     parser.add_argument("--steps", type=int, default=50)
     args = parser.parse_args(argv)
@@ -97,7 +100,7 @@ def main(argv: Sequence[str] | None = None) -> float:
         parser.error("--nodes must be 8 or more, and --steps 1 or more")
     try:
         edges, features, labels = (
-            read(*paths, args.encoding) if args.edges else communities(args.nodes)
+            read(*paths, files.TableFormat.of(args)) if args.edges else communities(args.nodes)
         )
     except ValueError as error:
         parser.error(str(error))

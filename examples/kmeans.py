@@ -55,9 +55,7 @@ def main(argv: Sequence[str] | None = None) -> Any:
     parser.add_argument("file", nargs="?", type=Path, help="default: a test pattern")
     parser.add_argument("-k", type=int, default=8, help="clusters or colours")
     parser.add_argument("--restarts", type=int, default=4, help="which run together")
-    parser.add_argument(
-        "--encoding", help="of a CSV, if it is not UTF-8 and has no byte-order mark"
-    )
+    files.TableFormat.add_options(parser)
     parser.add_argument("--output", type=Path, default=Path("clusters.png"), help="a new file")
     args = parser.parse_args(argv)
     if args.restarts < 1:
@@ -68,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> Any:
         if is_image:
             data = files.read_image(args.file) if args.file else pattern()
         else:
-            data = files.read_table(args.file, args.encoding)
+            data = files.read_table(args.file, files.TableFormat.of(args))
         rows = data.reshape(-1, data.shape[-1])
         mean = rows.mean(0)  # Subtracted in float64, before float32 could lose the differences.
         points, keys = jnp.asarray(rows - mean), jax.random.split(jax.random.key(0), args.restarts)

@@ -4,6 +4,8 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 
+#include "build_info.h"
+#include "ops/attention/repair/problem.h"
 #include "ops/attention/tangent/problem.h"
 #include "ops/cluster/nearest_centroid/problem.h"
 #include "ops/loss/cross_entropy/problem.h"
@@ -28,6 +30,8 @@ std::map<std::string, int64_t> constants() {
       {"emulator_shared_bytes", kMaxSharedBytes},
       {"attention_max_head_size", kMaxHeadSize},
       {"attention_max_length", kMaxSequenceLength},
+      {"attention_max_logsumexp", kMaxLogsumexp},
+      {"attention_max_repaired_head_size", kMaxRepairedHeadSize},
       {"centroid_chunk_bytes", kChunkBytes},
       {"centroid_max_narrow_width", kMaxNarrowWidth},
       {"centroid_run", kCentroidRun},
@@ -59,6 +63,8 @@ nb::list handlers() {
 NB_MODULE(_ffi, module) {
   module.attr("jaxlib_version") = JAXKERN_JAXLIB;
   module.attr("cuda_architectures") = JAXKERN_ARCHITECTURES;
+  module.attr("cuda_version") = JAXKERN_CUDA_VERSION;
+  module.attr("no_cuda_reason") = JAXKERN_NO_CUDA_REASON;
   module.attr("constants") = jaxkern::constants();
   module.def("handlers", jaxkern::handlers);
 }

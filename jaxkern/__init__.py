@@ -67,3 +67,4 @@ __all__ = [
 ]
 
 _pickling.publish(Clustering, CompileError, Graph, Inspection, Measurement, Solution)
+_pickling.make_exportable(Clustering, Graph, Solution)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,10 +10,7 @@ from collections.abc import Callable, Mapping
 import jax
 import jaxlib.version
 
-_REBUILD_WITH_CUDA = (
-    "reinstall from the source folder with "
-    "`JAXKERN_CUDA=ON pip install --force-reinstall --no-deps .`"
-)
+from jaxkern import _gpu
 
 try:
     _ffi = importlib.import_module("jaxkern._ffi")
@@ -25,6 +23,8 @@ except ModuleNotFoundError as error:
 
 BUILT_AGAINST: str = _ffi.jaxlib_version
 CUDA_ARCHITECTURES: str = _ffi.cuda_architectures
+CUDA_VERSION = _gpu.split_version(_ffi.cuda_version)
+NO_CUDA_REASON: str = _ffi.no_cuda_reason  # What the build found, which pip did not show.
 # Tile sizes and limits that both languages need. ffi/module.cc lists them.
 CONSTANTS: Mapping[str, int] = _ffi.constants
 
@@ -72,20 +72,31 @@ OPS = sorted({target.removeprefix("jaxkern_").rpartition("_")[0] for _, target i
 
 
 def missing_reason(target: str, platform: str) -> str | None:
-    """Why this build has no handler for `target` on `platform`, or None if it has one."""
-    if (platform, target) in TARGETS:
+    """Why this build cannot run `target` on `platform`, or None if it can."""
+    is_built = (platform, target) in TARGETS
+    if platform == "cuda" and (reason := _cuda_problem(is_built)):
+        _warn_once(reason)
+        return reason
+    return None if is_built else "there is no kernel for this platform"
+
+
+def _cuda_problem(is_built: bool) -> str | None:
+    """Why no CUDA kernel can run, and what to do about it."""
+    if (oldest := min(_gpu.capabilities(), default=math.inf)) < _gpu.OLDEST_CAPABILITY:
+        return (
+            f"its kernels need sm_{_gpu.OLDEST_CAPABILITY} or later, and this card is sm_{oldest}"
+        )
+    if CUDA_ARCHITECTURES:
+        return _gpu.unusable_reason(CUDA_ARCHITECTURES, CUDA_VERSION)
+    if is_built:
         return None
-    if platform == "cuda" and not CUDA_ARCHITECTURES:
-        _warn_of_missing_cuda()
-        return f"this build has no CUDA kernels; {_REBUILD_WITH_CUDA}"
-    return "there is no kernel for this platform"
+    # AUTO fetches only a compiler that suits the driver, and says why if it finds none.
+    rebuild = (
+        "run `pip install --force-reinstall --no-deps .` in the source folder, on this machine"
+    )
+    return f"this build has no CUDA kernels: {NO_CUDA_REASON or rebuild}"
 
 
 @functools.cache
-def _warn_of_missing_cuda() -> None:
-    warnings.warn(
-        f"jaxkern was built without CUDA, so it runs plain JAX on this GPU. To use the kernels, "
-        f"{_REBUILD_WITH_CUDA}",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"jaxkern runs plain JAX on this GPU, because {reason}", RuntimeWarning, 1)

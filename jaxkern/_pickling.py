@@ -1,11 +1,14 @@
-"""Keeps pickles loadable when private modules move.
+"""Lets users store results: in exports, and in pickles that outlive a move of private modules.
 
 A pickle names each class by its module. Classes that users store are therefore given the module
 name `jaxkern`, and the private names that version 0.1 wrote stay importable.
 """
 
+import json
 import sys
 import types
+
+import jax
 
 _FORMER_MODULES = {
     "Clustering": "jaxkern._ops.kmeans",
@@ -24,6 +27,17 @@ def publish(*classes: type) -> None:
         if former := _FORMER_MODULES.get(cls.__name__):
             _module(former.rpartition(".")[0])  # Python imports the parent first.
             setattr(_module(former), cls.__name__, cls)
+
+
+def make_exportable(*classes: type) -> None:
+    """Lets `jax.export` serialise functions that take or return these dataclass pytrees."""
+    for cls in classes:
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"jaxkern.{cls.__name__}",
+            serialize_auxdata=lambda static_fields: json.dumps(static_fields).encode(),
+            deserialize_auxdata=lambda data: tuple(json.loads(data)),
+        )
 
 
 def _module(name: str) -> types.ModuleType:

@@ -3,12 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxkern as jk
+from jaxkern import _pickling
+from jaxkern._primitive import with_standard_promotion
 
 try:
     from flax import nnx
@@ -100,6 +103,14 @@ class MambaCache:
     state: jax.Array
 
 
+_pickling.make_exportable(MambaCache)
+
+
+def _to_input_dtype(arrays: Any, /, **options: Any) -> Any:
+    """For `nnx.Linear`, which would otherwise promote its input to the parameters' dtype."""
+    return tuple(None if x is None else jnp.asarray(x, arrays[0].dtype) for x in arrays)
+
+
 def _step_size_bias(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
     """The inverse softplus of step sizes that are log-uniform from 0.001 to 0.1."""
     dt = jnp.exp(jax.random.uniform(key, shape, minval=math.log(1e-3), maxval=math.log(0.1)))
@@ -147,7 +158,14 @@ class Mamba(nnx.Module):
         self.dtype = dtype
 
         def linear(inputs: int, outputs: int) -> nnx.Linear:
-            return nnx.Linear(inputs, outputs, use_bias=False, param_dtype=param_dtype, rngs=rngs)
+            return nnx.Linear(
+                inputs,
+                outputs,
+                use_bias=False,
+                param_dtype=param_dtype,
+                promote_dtype=_to_input_dtype,
+                rngs=rngs,
+            )
 
         self.in_proj = linear(features, 2 * channels)
         taps = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -184,20 +202,20 @@ class Mamba(nnx.Module):
         y, new = self._run(x, cache, None)
         return y, jax.tree.map(lambda a, old: a.astype(old.dtype), new, cache)
 
+    @with_standard_promotion
     def _run(
         self, x: jax.Array, cache: MambaCache | None, segment_ids: jax.Array | None
     ) -> tuple[jax.Array, MambaCache]:
-        if x.ndim < 2 or x.shape[-1] != self.in_proj.in_features:
-            expected = f"(..., T, {self.in_proj.in_features})"
-            raise ValueError(f"Mamba: x must have shape {expected}, got {x.shape}")
+        features = getattr(self.in_proj, "in_features", None)  # A wrapper may not have it.
+        if x.ndim < 2 or features not in (None, x.shape[-1]):
+            raise ValueError(f"Mamba: x must have shape (..., T, {features}), got {x.shape}")
         x = x.astype(self.dtype or x.dtype)
         accum_dtype = jnp.promote_types(x.dtype, jnp.float32)
 
-        def project(layer: nnx.Linear, h: jax.Array, pieces: int = 1) -> list[jax.Array]:
-            # Splitting the matmul's result instead would cost a copy of each piece for the kernels.
-            return [h @ w for w in jnp.split(layer.kernel[...].astype(h.dtype), pieces, -1)]
+        def project(layer: Callable[[jax.Array], jax.Array], h: jax.Array) -> jax.Array:
+            return layer(h).astype(h.dtype)
 
-        u, gate = project(self.in_proj, x, 2)
+        u, gate = jnp.split(project(self.in_proj, x), 2, -1)
         u, conv = jk.causal_conv1d(
             u,
             self.conv_kernel[...],
@@ -206,9 +224,11 @@ class Mamba(nnx.Module):
             initial=None if cache is None else cache.conv,
             segment_ids=segment_ids,
         )
-        rank, states = self.dt_proj.in_features, self.A_log.shape[1]
-        low_rank, B, C = jnp.split(project(self.x_proj, u)[0], [rank, rank + states], -1)
-        dt = project(self.dt_proj, low_rank)[0].astype(accum_dtype) + self.dt_bias[...]
+        states = self.A_log.shape[1]
+        projected = project(self.x_proj, u)
+        rank = projected.shape[-1] - 2 * states
+        low_rank, B, C = jnp.split(projected, [rank, rank + states], -1)
+        dt = project(self.dt_proj, low_rank).astype(accum_dtype) + self.dt_bias[...]
         y, state = jk.selective_scan(
             u,
             jax.nn.softplus(dt).astype(u.dtype),
@@ -219,4 +239,4 @@ class Mamba(nnx.Module):
             segment_ids=segment_ids,
         )
         y = (y + u * self.D[...].astype(u.dtype)) * jax.nn.silu(gate)
-        return project(self.out_proj, y)[0], MambaCache(conv, state)
+        return project(self.out_proj, y), MambaCache(conv, state)

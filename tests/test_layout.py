@@ -35,7 +35,7 @@ def files_with(pattern, under=""):
 def test_imports_point_one_way(package, allowed):
     text = "".join(text for name, text in SOURCES.items() if name.startswith(f"{package}/"))
     imported = set(re.findall(r"^ *(?:from|import) jaxkern(?:\.| import )(\w+)", text, re.M))
-    assert package in imported and imported <= allowed | {"_native"}
+    assert package in imported and imported <= allowed | {"_native", "_gpu"}
 
 
 def test_unstable_parts_of_jax_are_used_in_one_file():

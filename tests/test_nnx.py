@@ -94,3 +94,21 @@ def test_flax_is_optional():
     result = run_python("-c", script)
     assert result.stdout == "ok\n"
     assert "jaxkern.nnx needs Flax" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["in_proj", "x_proj", "dt_proj", "out_proj"])
+def test_a_replaced_sublayer_is_called(name):
+    block, x = (
+        jaxkern.nnx.Mamba(8, rngs=nnx.Rngs(0)),
+        jax.random.normal(jax.random.key(0), (1, 4, 8)),
+    )
+    base = getattr(block, name)
+    before = block(x)
+    lora = nnx.LoRA(base.in_features, 2, base.out_features, base_module=base, rngs=nnx.Rngs(1))
+    setattr(block, name, lora)
+    lora.lora_b[...] += 3
+    adapted = block(x)
+    base.kernel[...] += lora.lora_a[...] @ lora.lora_b[...]
+    setattr(block, name, base)
+    assert jnp.abs(adapted - before).max() > 1e-5
+    assert jnp.allclose(adapted, block(x), rtol=1e-2, atol=1e-2 * jnp.abs(adapted - before).max())

@@ -87,7 +87,7 @@ def main() -> None:
         if "jaxkern/py.typed" not in zipfile.ZipFile(wheel).namelist():
             sys.exit("the wheel lacks py.typed")
 
-        user.install(f"{wheel}[test]", OLDEST_JAX)
+        user.install(f"{wheel}[test,cuda13]", OLDEST_JAX)
         user.use()
         user.test("" if args.all else BUILD_TESTS)
         user.install("--upgrade", "jax", "flax", "optax", "orbax-checkpoint")

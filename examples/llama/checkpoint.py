@@ -5,6 +5,7 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,16 @@ from lm import text
 from llama.model import LAYER_NORMS, Adapter, Config, Params
 
 _FACTOR = re.compile(r"base_model\.model\.model\.layers\.(\d+)\.([\w.]+)\.lora_([AB])\.weight")
-_UNSUPPORTED_IN_ADAPTERS = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+_UNSUPPORTED_IN_ADAPTERS = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+)
+# The other values of init_lora_weights, such as PiSSA's, also change the base weights.
+_PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def locate(model: str) -> Path:
@@ -36,9 +46,21 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
-        return json.loads(text.decode(path))
+        content = json.loads(text.decode(path))
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
+    return content
+
+
+def _check_positive(path: Path, given: dict[str, Any], kind: Any, *names: str) -> None:
+    for name in names:
+        value: Any = given.get(name)
+        is_number = isinstance(value, kind) and not isinstance(value, bool)
+        if name in given and not (is_number and 0 < value < math.inf):
+            expected = "whole number" if kind is int else "number"
+            raise ValueError(f"{path}: {name} must be a positive {expected}, got {value!r}")
 
 
 def _read_tensors(path: Path) -> dict[str, np.ndarray]:
@@ -57,6 +79,11 @@ def read_config(folder: Path) -> Config:
     }.items():
         if given.get(name, wanted) != wanted:
             raise ValueError(f"{path}: {name} must be {wanted}, got {given[name]}")
+    sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+    _check_positive(path, given, int, *sizes, "num_attention_heads")
+    optional = {name: value for name, value in given.items() if value is not None}
+    _check_positive(path, optional, int, "head_dim", "num_key_value_heads")
+    _check_positive(path, optional, int | float, "rms_norm_eps", "rope_theta")
     try:
         heads = given["num_attention_heads"]
         head_dim = given.get("head_dim") or given["hidden_size"] // heads
@@ -73,10 +100,14 @@ def read_config(folder: Path) -> Config:
         )
     except KeyError as error:
         raise ValueError(f"{path} has no {error}") from None
+    except (AttributeError, TypeError) as error:
+        raise ValueError(
+            f"{path}: the rotary embedding's settings are malformed: {error}"
+        ) from None
 
 
 def _frequencies(given: dict[str, Any], head_dim: int) -> np.ndarray:
-    rope = given.get("rope_parameters") or given.get("rope_scaling") or {}
+    rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
     theta = rope.get("rope_theta") or given.get("rope_theta") or 10_000
     plain = float(theta) ** -(np.arange(0, head_dim, 2) / head_dim)
     match rope.get("rope_type") or rope.get("type") or "default":
@@ -159,14 +190,44 @@ def save_adapter(adapter: Adapter, folder: Path, model: str) -> None:
         staged.rename(folder)  # Fails if something is in it.
 
 
+def _expected_factors(config: dict[str, Any], model: Config, present: Iterable[str]) -> set[str]:
+    """Both factors of each projection that has one, or that the adapter's config targets."""
+    prefix = "base_model.model."
+    adapted = {name.removeprefix(prefix).rpartition(".lora_")[0] for name in present}
+
+    def matches(patterns: Any, module: str) -> bool:
+        if isinstance(patterns, str):
+            return patterns == "all-linear" or bool(re.fullmatch(patterns, module))
+        return any(f".{module}".endswith(f".{pattern}") for pattern in patterns or ())
+
+    chosen = config.get("layers_to_transform")
+    try:
+        for i in range(model.layers) if chosen in (None, []) else np.ravel(chosen):
+            for module in (f"model.layers.{i}.{name}" for name in model.projections):
+                is_excluded = matches(config.get("exclude_modules"), module)
+                if matches(config.get("target_modules"), module) and not is_excluded:
+                    adapted.add(module)
+    except (TypeError, re.error) as error:
+        raise ValueError(f"the adapter's target_modules are malformed: {error}") from None
+    return {f"{prefix}{module}.lora_{side}.weight" for module in adapted for side in "AB"}
+
+
 def load_adapter(folder: Path, model: Config) -> Adapter:
     config = read_json(folder / "adapter_config.json")
     if config.get("peft_type") != "LORA" or not {"r", "lora_alpha"} <= config.keys():
         raise ValueError(f"{folder} is no LoRA adapter with an r and a lora_alpha")
     if unsupported := [name for name in _UNSUPPORTED_IN_ADAPTERS if config.get(name)]:
         raise ValueError(f"{folder} uses {unsupported[0]}, which this example has not")
+    if (init := config.get("init_lora_weights")) not in _PLAIN_INITIALISATIONS:
+        raise ValueError(
+            f"{folder} has init_lora_weights={init!r}, which changes the base weights; convert it "
+            "to a plain LoRA adapter with PEFT's save_pretrained"
+        )
+    _check_positive(folder / "adapter_config.json", config, int, "r")
+    _check_positive(folder / "adapter_config.json", config, int | float, "lora_alpha")
     rank, stacks = config["r"], {}
-    for name, x in _read_tensors(folder / "adapter_model.safetensors").items():
+    tensors = _read_tensors(folder / "adapter_model.safetensors")
+    for name, x in tensors.items():
         match = _FACTOR.fullmatch(name)
         if not match or match[2] not in model.projections or int(match[1]) >= model.layers:
             raise ValueError(f"{folder} has {name}, which is no factor of this model's projections")
@@ -178,8 +239,12 @@ def load_adapter(folder: Path, model: Config) -> Adapter:
         if x.shape != place.shape:
             raise ValueError(f"{folder}: {name} is {x.shape}, but this model needs {place.shape}")
         place[...] = x
+        if not np.isfinite(place).all():
+            raise ValueError(f"{folder}: {name} has values that are not finite")
     if not stacks:
         raise ValueError(f"{folder} has no factors")
+    if missing := sorted(_expected_factors(config, model, tensors) - tensors.keys()):
+        raise ValueError(f"{folder} lacks {missing[0]}")
     scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
     return Adapter(
         {name: (jnp.asarray(a), jnp.asarray(b)) for name, (a, b) in stacks.items()}, scale

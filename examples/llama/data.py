@@ -1,20 +1,20 @@
 """Turns lines of JSON into tokens, and marks those that count in the loss."""
 
 import dataclasses
-import datetime
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jinja2.sandbox
 import numpy as np
 import tokenizers
 from lm import text
 
+from llama import chat_template
+from llama.chat_template import Messages
 from llama.checkpoint import read_json
 
-Messages = list[dict[str, Any]]
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -30,8 +30,23 @@ class Example:
         return self.tokens[: first if first > 1 else max(len(self.tokens) // 2, 1)]
 
 
-def _refuse(message: str) -> None:
-    raise jinja2.TemplateError(message)
+def _with_llama_2_spaces(described: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Llama 2's file puts a space mark after every special token. `transformers` does not."""
+    steps = (described.get("normalizer") or {}).get("normalizers", [])
+    if {"type": "Prepend", "prepend": "▁"} not in steps:
+        return described
+    scheme = "always" if settings.get("legacy") else "first"
+    if settings.get("add_prefix_space") is False:
+        scheme = "never"
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return described | {"normalizer": None, "pre_tokenizer": spaces}
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or message.get("role") not in _ROLES:
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))
 
 
 class Tokenizer:
@@ -39,18 +54,21 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         uncut = {"padding": None, "truncation": None}
+        settings = read_json(folder / "special_tokens_map.json", optional=True)
+        settings |= read_json(folder / "tokenizer_config.json", optional=True)
         try:
             described = json.loads((folder / "tokenizer.json").read_bytes()) | uncut
-            built = tokenizers.Tokenizer.from_str(json.dumps(described))
+            built = tokenizers.Tokenizer.from_str(
+                json.dumps(_with_llama_2_spaces(described, settings))
+            )
         except Exception as error:  # The library raises nothing more specific.
             raise ValueError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         # Version 1 of the library encodes only once it is compiled.
         self._tokenizer: Any = getattr(built, "compile", lambda: built)()
-        settings = read_json(folder / "tokenizer_config.json", optional=True)
         self._special = {
             name: token["content"] if isinstance(token, dict) else token
-            for name in ("bos_token", "eos_token")
-            if (token := settings.get(name))
+            for name, token in settings.items()
+            if name.endswith("_token") and token and isinstance(token, str | dict)
         }
         self._end = [None, *self._tokens(self._special.get("eos_token", ""))][-1]
         ends = read_json(folder / "generation_config.json", optional=True).get("eos_token_id")
@@ -62,7 +80,6 @@ class Tokenizer:
         elif isinstance(template, list):
             template = next((t["template"] for t in template if t["name"] == "default"), None)
         self.template: str | None = template
-        self._compiled: jinja2.Template | None = None
 
     def decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
@@ -73,28 +90,50 @@ class Tokenizer:
         return self._tokens(string, add_special_tokens=not self.template)
 
     def encode(self, record: Any) -> Example:
-        if not isinstance(record, dict) or ("text" in record) == ("messages" in record):
-            raise ValueError('expected an object with either "text" or "messages"')
+        forms = ["text"], ["messages"], ["completion", "prompt"]
+        found = [form for form in forms if isinstance(record, dict) and record.keys() >= {*form}]
+        if len(found) != 1:
+            raise ValueError(
+                'expected an object with either "text" or "messages", or "prompt" and "completion"'
+            )
         if "messages" in record:
-            return self._encode_chat(record["messages"])
+            return self._encode_chat(record["messages"], record.get("tools"))
+        if "text" not in record:
+            return self._encode_completion(
+                record["prompt"], record["completion"], record.get("tools")
+            )
         if not isinstance(record["text"], str) or not record["text"].strip():
             raise ValueError('"text" must be a string with something in it')
-        tokens = self._tokens(record["text"], add_special_tokens=True)
-        tokens += [] if self._end is None or tokens[-1] == self._end else [self._end]
+        tokens = self._with_end(record["text"])
         return Example(tokens, [i > 0 for i in range(len(tokens))])
 
-    def _encode_chat(self, messages: Any) -> Example:
-        if not isinstance(messages, list) or not all(
-            isinstance(m, dict) and m.get("role") in _ROLES and isinstance(m.get("content"), str)
-            for m in messages
-        ):
+    def _with_end(self, string: str) -> list[int]:
+        tokens = self._tokens(string, add_special_tokens=True)
+        return tokens if self._end is None or tokens[-1] == self._end else [*tokens, self._end]
+
+    def _encode_completion(self, prompt: Any, completion: Any, tools: Any) -> Example:
+        """As in TRL, these are two strings with no template, or two lists of messages."""
+        if isinstance(prompt, list) and isinstance(completion, list):
+            return self._encode_chat(prompt + completion, tools, first_learned=len(prompt))
+        if not (isinstance(prompt, str) and isinstance(completion, str) and completion.strip()):
+            raise ValueError(
+                '"prompt" and "completion" must be two strings, or two lists of messages'
+            )
+        tokens = self._with_end(prompt + completion)
+        start = _common_length(self._tokens(prompt, add_special_tokens=True), tokens)
+        return Example(tokens, [i >= max(start, 1) for i in range(len(tokens))])
+
+    def _encode_chat(self, messages: Any, tools: Any, first_learned: int = 0) -> Example:
+        if not isinstance(messages, list) or not all(map(_is_message, messages)):
             raise ValueError(
                 f'each of "messages" needs a "content" string and a "role" of {_ROLES}'
             )
         replies = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        replies = [i for i in replies if i >= first_learned]
         if not replies or replies[0] == 0:
             raise ValueError('"messages" must have a prompt, and then a reply from the "assistant"')
-        whole = self._render(messages)
+        render = functools.partial(self._render, tools=tools)
+        whole = render(messages)
         tokens = self._tokens(whole)
 
         def position_after(start: str) -> int:
@@ -102,12 +141,11 @@ class Tokenizer:
                 raise ValueError(
                     "the chat template rewrites earlier turns, which hides the replies"
                 )
-            same = [a == b for a, b in zip(self._tokens(start), tokens, strict=False)]
-            return [*same, False].index(False)
+            return _common_length(self._tokens(start), tokens)
 
         is_reply = np.zeros(len(tokens), bool)
         for i in replies:
-            before, through = self._render(messages[:i], True), self._render(messages[: i + 1])
+            before, through = render(messages[:i], True), render(messages[: i + 1])
             is_reply[position_after(before) : position_after(through)] = True
         return Example(tokens, is_reply.tolist())
 
@@ -117,22 +155,18 @@ class Tokenizer:
             map(int, self._tokenizer.encode(string, add_special_tokens=add_special_tokens).ids)
         )
 
-    def _render(self, messages: Messages, add_generation_prompt: bool = False) -> str:
+    def _render(
+        self, messages: Messages, add_generation_prompt: bool = False, tools: Any = None
+    ) -> str:
         if not self.template:
             raise ValueError('this model has no chat template, so it needs lines of "text"')
-        try:
-            self._compiled = self._compiled or jinja2.sandbox.ImmutableSandboxedEnvironment(
-                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-            ).from_string(self.template)
-            return self._compiled.render(
-                messages=messages,
-                add_generation_prompt=add_generation_prompt,
-                raise_exception=_refuse,
-                strftime_now=datetime.date.today().strftime,
-                **self._special,
-            )
-        except jinja2.TemplateError as error:
-            raise ValueError(f"the chat template says: {error}") from None
+        variables = {"add_generation_prompt": add_generation_prompt, "tools": tools}
+        return chat_template.render(self.template, messages, **variables, **self._special)
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    same = [a == b for a, b in zip(first, second, strict=False)]
+    return [*same, False].index(False)
 
 
 def read(path: Path, encoding: str | None, tokenizer: Tokenizer, length: int) -> list[Example]:

@@ -39,6 +39,9 @@ struct alignas(2 * sizeof(A)) Complex {
     return {a.real * b.real - a.imaginary * b.imaginary,
             a.real * b.imaginary + a.imaginary * b.real};
   }
+  JAXKERN_INLINE friend bool operator==(Complex a, Complex b) {
+    return a.real == b.real && a.imaginary == b.imaginary;
+  }
   JAXKERN_INLINE Complex& operator+=(Complex other) { return *this = *this + other; }
 };
 
@@ -52,6 +55,12 @@ JAXKERN_INLINE To bit_cast(const From& from) {
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
+}
+
+// weight * x, except that a weight of 0 also removes a NaN or an infinity.
+template <class A>
+JAXKERN_INLINE A weighted(A weight, A x) {
+  return weight * (weight == A(0) ? A(0) : x);
 }
 
 JAXKERN_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -57,12 +57,17 @@ struct LaunchConfig {
   unsigned cluster = 1;  // Blocks that run together and see each other's shared memory.
 };
 
-// Whether this card has clusters, and `kernel` was compiled for one that has.
+// Whether `kernel` was compiled with clusters, and this device has room for one of this size. A
+// MIG slice may not.
 template <class Kernel>
-bool has_clusters(Kernel kernel) {
+bool cluster_fits(Kernel kernel, dim3 block, unsigned size) {
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch);
+  if (attributes.ptxVersion < 90 || !device_attribute(cudaDevAttrClusterLaunch)) return false;
+  const cudaLaunchConfig_t config = {dim3(size), block};
+  int largest = 0;
+  check_cuda(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config));
+  return int(size) <= largest;
 }
 
 template <class... Parameters>

@@ -108,11 +108,21 @@ void evict_if_full(Table& table, Handle context) {
   table.erase(oldest);
 }
 
-Loaded load(const Launch& launch) {
+// The machine code is for the card that it was compiled on. Any other compiles the PTX.
+Loaded load(const Launch& launch, std::string_view ptx) {
   std::vector<uint64_t> aligned(launch.image.size() / 8 + 1);
   std::memcpy(aligned.data(), launch.image.data(), launch.image.size());
   Loaded loaded;
-  driver().load_module(&loaded.module, aligned.data());
+  if (driver().load_module.unchecked(&loaded.module, aligned.data())) {
+    try {
+      driver().load_module(&loaded.module, std::string(ptx).c_str());
+    } catch (const std::runtime_error& error) {
+      throw std::runtime_error(
+          std::string(launch.symbol) +
+          " was compiled for another card, and this one cannot load its PTX (" + error.what() +
+          "); trace the program again on this machine, or upgrade the driver");
+    }
+  }
   driver().find_function(&loaded.function, loaded.module, std::string(launch.symbol).c_str());
   driver().create_event(&loaded.last_launch, kUntimed);
   return loaded;
@@ -135,7 +145,7 @@ void enqueue(const RawCall& call, CUstream_st* stream) {
   const Table::key_type key = {current.context, std::string(launch.digest)};
   if (!table.contains(key)) {
     if (!is_capturing) evict_if_full(table, current.context);
-    table.emplace(key, load(launch));
+    table.emplace(key, load(launch, call.attribute<std::string_view>("ptx")));
   }
   Loaded& loaded = table.at(key);
   loaded.last_use = ++uses;

@@ -6,8 +6,8 @@ namespace jaxkern {
 namespace {
 
 std::string describe(DType dtype, std::span<const int64_t> shape) {
-  constexpr const char* kNames[] = {"unsupported", "int32",   "float16",  "bfloat16",
-                                    "float32",     "float64", "complex64"};
+  constexpr const char* kNames[] = {"unsupported", "int32",   "float16",   "bfloat16",
+                                    "float32",     "float64", "complex64", "bool"};
   std::string text = std::string(kNames[static_cast<int>(dtype)]) + "[";
   for (size_t i = 0; i < shape.size(); ++i) {
     if (i > 0) text += ',';
@@ -75,7 +75,7 @@ Items<void> Call::check(const Buffer* array, DType dtype, Core core, Layout layo
 const Buffer& Call::checked_workspace(DType dtype, int64_t minimum) const {
   const Buffer& array = *find(raw_.results, "workspace", kRequired);
   if (array.dtype != dtype || array.shape.size() != 1 || array.shape[0] < minimum) {
-    reject(array, "at minimum " + describe(dtype, {&minimum, 1}));
+    reject(array, "at least " + describe(dtype, {&minimum, 1}));
   }
   return array;
 }

@@ -20,10 +20,12 @@ namespace jaxkern {
 // Leaves an int room to step a whole grid's stride past the end of an axis.
 constexpr int64_t kMaxAxisLength = int64_t{1} << 30;
 
-enum class DType { kOther, kInt32, kFloat16, kBFloat16, kFloat32, kFloat64, kComplex64 };
+enum class DType { kOther, kInt32, kFloat16, kBFloat16, kFloat32, kFloat64, kComplex64, kBool };
 
 template <class T>
 inline constexpr DType kDType = DType::kOther;
+template <>
+inline constexpr DType kDType<bool> = DType::kBool;
 template <>
 inline constexpr DType kDType<int32_t> = DType::kInt32;
 template <>
@@ -125,6 +127,13 @@ class Call {
                    {.per_item = true, .may_broadcast = false});
   }
 
+  // [groups or 1, items, core...], where 1 is the sum over the groups. It is optional.
+  template <class T>
+  Items<T> summed_output(std::string_view name, Core core) const {
+    return view<T>(find(raw_.results, name, kOptional), core,
+                   {.per_item = true, .may_broadcast = true});
+  }
+
   // [groups, core...], summed over each group's items
   template <class T>
   T* parameter_gradient(std::string_view name, Core core) const {
@@ -132,7 +141,7 @@ class Call {
     return view<T>(array, core, {.per_item = false, .may_broadcast = false}).data;
   }
 
-  // A flat scratch array of at least `least` elements.
+  // A flat scratch array of at least `minimum` elements.
   template <class T>
   std::span<T> workspace(int64_t minimum) const {
     if (minimum == 0) return {};

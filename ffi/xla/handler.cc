@@ -22,6 +22,8 @@ DType to_dtype(ffi::DataType type) {
       return DType::kFloat32;
     case ffi::F64:
       return DType::kFloat64;
+    case ffi::PRED:
+      return DType::kBool;
     case ffi::C64:
       return DType::kComplex64;
     default:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._bench.workload import Function, Workload, normal
+from jaxkern._bench.workload import Function, Workload, bf16, integers, normal
+
+_CUDNN = partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 def _passes(
@@ -57,6 +60,59 @@ def _passes(
         )
 
 
+def _against_cudnn(
+    mode: str, shape: tuple[int, ...], option: str, draw: Function, **options: bool
+) -> Workload:
+    """The value and gradients, with one more array as `option`. A bias gets a gradient too."""
+
+    def with_gradients(attend: Function, *x: jax.Array) -> Any:
+        def f(*varied: jax.Array) -> jax.Array:
+            extra = {option: (*varied, x[4])[3]} if option else {}
+            return attend(*varied[:3], **extra, **options)
+
+        out, pullback = jax.vjp(f, *x[:3], *x[4:] * (option == "bias"))
+        return out, pullback(x[3])
+
+    return Workload(
+        op="attention",
+        mode=mode,
+        shape=shape,
+        dtype=bf16,
+        ours=partial(with_gradients, jk.dot_product_attention),
+        plain=[partial(with_gradients, _CUDNN)],
+        arguments=lambda: (*(normal(shape, bf16) for _ in range(4)), draw()),
+        has_floor=False,
+    )
+
+
+def _one_query(batch: int, length: int) -> Workload:
+    """A step of decoding with 32 heads on 8, and caches filled to random lengths."""
+
+    def decode(attend: Function, *x: jax.Array) -> jax.Array:
+        return attend(*x[:3], key_value_seq_lengths=x[3])
+
+    def arguments() -> tuple[jax.Array, ...]:
+        key, value = (normal((batch, length, 8, 128), bf16) for _ in range(2))
+        return normal((batch, 1, 32, 128), bf16), key, value, 1 + integers((batch,), length)
+
+    return Workload(
+        op="attention",
+        mode="one query",
+        shape=(batch, length, 32, 128),
+        dtype=bf16,
+        ours=partial(decode, jk.dot_product_attention),
+        plain=[partial(decode, _CUDNN)],
+        arguments=arguments,
+        has_floor=False,
+    )
+
+
+def _padding_mask(batch: int, length: int) -> jax.Array:
+    """Hides up to half of the keys. `jax.nn` needs it as a whole matrix."""
+    is_visible = jnp.arange(length) < length - integers((batch, 1, 1, 1), length // 2)
+    return jnp.broadcast_to(is_visible, (batch, 1, length, length))
+
+
 def workloads(on_gpu: bool) -> Iterator[Workload]:
     if not on_gpu:
         yield from _passes((1, 2048, 4, 64), jnp.float32, True, "fwd vjp jvp")
@@ -65,3 +121,11 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     yield from _passes((4, 4096, 16, 64), jnp.bfloat16, False, "jvp")
     yield from _passes((256, 256, 12, 64), jnp.bfloat16, False, "jvp")
     yield from _passes((4, 4096, 16, 64), jnp.float32, True, "fwd vjp")
+    shape = 2, 4096, 16, 128
+    yield _against_cudnn("padding mask", shape, "mask", partial(_padding_mask, 2, 4096))
+    yield _against_cudnn("bias", shape, "bias", partial(normal, (1, 16, 4096, 4096), bf16))
+    yield _against_cudnn(
+        "wide heads", (2, 4096, 8, 256), "", partial(normal, (), bf16), is_causal=True
+    )
+    yield _one_query(64, 8192)
+    yield _one_query(16, 8192)

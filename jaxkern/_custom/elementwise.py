@@ -28,6 +28,7 @@ from jaxkern._primitive import (
     Split,
     accum_dtype,
     apply,
+    compat,
     every_pass,
     settings,
     unsupported,
@@ -69,7 +70,7 @@ def elementwise(
         arrays = [checks.operand(name, f"operand {i}", x) for i, x in enumerate(operands)]
         if not arrays:
             raise TypeError(f"{name}: expected one or more operands")
-        dtype = jnp.result_type(*arrays)
+        dtype, is_weak = jax.dtypes.result_type(*arrays, return_weak_type_flag=True)
         if dtype.kind == "c":
             raise TypeError(f"{name}: operands must be real, got {dtype}")
         try:
@@ -78,7 +79,8 @@ def elementwise(
             shapes = ", ".join(str(x.shape) for x in arrays)
             raise ValueError(f"{name}: operands must broadcast together, got {shapes}") from None
         check = settings.emulator_check.value
-        return _PartialDerivative(function, len(arrays), dtype, (), check)(*arrays)
+        result = _PartialDerivative(function, len(arrays), dtype, (), check)(*arrays)
+        return compat.with_weak_type(result, is_weak)
 
     call.__name__ = call.__qualname__ = name
     return call

@@ -22,6 +22,7 @@ from jaxkern._primitive import (
     Rule,
     Split,
     apply,
+    compat,
     reference,
     settings,
     slower,
@@ -93,7 +94,9 @@ def _call(name: str, fn: Callable[..., Any], *args: Any, is_derivative: bool = F
         digest=cache.digest(thread.text, thread.tables),
     )
     found = apply(op, {f"x{i}": x for i, x in enumerate(operands)})
-    return jax.tree.unflatten(closed.out_tree, map(_from_words, found, out_dtypes))
+    results = map(_from_words, found, out_dtypes)
+    are_weak = [var.aval.weak_type for var in closed.jaxpr.outvars]  # type: ignore[attr-defined]
+    return jax.tree.unflatten(closed.out_tree, map(compat.with_weak_type, results, are_weak))
 
 
 def _unplaced(tree: Any) -> Any:

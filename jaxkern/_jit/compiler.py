@@ -58,6 +58,7 @@ class Binary:
     image: bytes  # Empty if compiling failed.
     log: str
     ptx: str = ""
+    portable_ptx: str = ""  # For cards other than the one that `image` is for.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +75,10 @@ class Compiler(abc.ABC):
     @abc.abstractmethod
     def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
         """Compiles main.cu, and returns the image, the log and any PTX."""
+
+    def portable_ptx(self, folder: Path, options: tuple[str, ...], ptx: str) -> str:
+        """PTX for as many cards as can run main.cu, which compiled to `ptx` for this one."""
+        return ptx
 
     def rewrite(self, file: File, program: Program) -> str:
         return file.text
@@ -122,7 +127,8 @@ def _cached(compiler: Compiler, program: Program) -> Binary:
             Path(folder, name).write_text(text, "utf-8")
         image, log, ptx = compiler.run(Path(folder), program.source.options)
         log = log.replace(f"{folder}/", "")
+        portable_ptx = ptx and compiler.portable_ptx(Path(folder), program.source.options, ptx)
     # A failure is cached too, if the code caused it and not the machine.
     if image or re.search(r"\d[):]+ error|too much shared", log):
-        cache.write(key, {"log": log, "ptx": ptx}, image)
-    return Binary(key, image, log, ptx)
+        cache.write(key, {"log": log, "ptx": ptx, "portable_ptx": portable_ptx}, image)
+    return Binary(key, image, log, ptx, portable_ptx)

@@ -106,6 +106,7 @@ class Launch:
                 symbol=self.program.symbol,
                 digest=binary.digest,
                 image=binary.image,
+                ptx=binary.portable_ptx,
                 shape=np.array([*self.grid, *self.block, self.items, self.shared_bytes], np.int64),
                 numbers=np.array(self.numbers, np.int64),
                 check=check,

@@ -10,9 +10,8 @@ from typing import Any
 
 import jax
 
+from jaxkern import _gpu
 from jaxkern._jit.compiler import INCLUDE_DIR, Compiler, Unsupported
-
-_INSTALL = 'install the extra "cuda", with `pip install ".[cuda]"` in the source folder'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,13 +19,20 @@ class Nvrtc(Compiler):
     capability: int
 
     def version(self) -> object:
-        return _version(), self.capability, _header_dirs()
+        return _version(), self.capability, _gpu.OLDEST_CAPABILITY, _header_dirs()
+
+    def portable_ptx(self, folder: Path, options: tuple[str, ...], ptx: str) -> str:
+        if self.capability <= _gpu.OLDEST_CAPABILITY or _names_architecture(options):
+            return ptx
+        # Code that only this card has instructions for does not compile, and keeps its own PTX.
+        oldest = f"-arch=compute_{_gpu.OLDEST_CAPABILITY}"
+        return self.run(folder, (*options, oldest))[2] or ptx
 
     def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
         nvrtc = _bindings()
         flags = ["-std=c++20", "-default-device", "--ptxas-options=-v"]
         flags += [f"-I{path}" for path in (folder, INCLUDE_DIR, *_header_dirs())]
-        if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
+        if not _names_architecture(options):
             # The suffix adds the instructions that only this generation has, such as wgmma.
             suffix = "a" if self.capability >= 90 else ""
             flags.append(f"-arch=sm_{self.capability}{suffix}")
@@ -61,8 +67,9 @@ def local_compiler() -> Nvrtc:
     except RuntimeError:
         _version()
         return Nvrtc("sm_80", 163 << 10, 80)
+    capability = int(device.compute_capability.replace(".", ""))
     try:
-        _version()
+        check_usable(capability)
     except Unsupported as reason:  # Otherwise a reference would replace the kernel unnoticed.
         warnings.warn(f"your own kernels cannot run, because {reason}", RuntimeWarning, 1)
         raise
@@ -71,8 +78,31 @@ def local_compiler() -> Nvrtc:
     driver.cuInit(0)
     _, handle = driver.cuDeviceGet(device.local_hardware_id)
     _, max_shared_bytes = driver.cuDeviceGetAttribute(attribute, handle)
-    major, minor = map(int, device.compute_capability.split("."))
-    return Nvrtc(device.device_kind, max_shared_bytes, 10 * major + minor)
+    return Nvrtc(device.device_kind, max_shared_bytes, capability)
+
+
+def check_usable(capability: int) -> None:
+    """Raises `Unsupported` unless the installed NVRTC suits the driver and this card."""
+    name = f"NVRTC {_gpu.dotted(_version())}"
+    driver = _gpu.driver_version()
+    if driver and driver[0] < _version()[0]:
+        raise Unsupported(
+            f"the driver for CUDA {_gpu.dotted(driver)} cannot load code from {name}; "
+            f"{_install(driver[0])}"
+        )
+    supported = _bindings().nvrtcGetSupportedArchs()[1]
+    if capability not in supported:
+        remedy = _install(12) if capability < min(supported) else "upgrade nvidia-cuda-nvrtc"
+        raise Unsupported(f"{name} does not know this sm_{capability} card; {remedy}")
+
+
+def _install(major: int) -> str:
+    extra = "cuda12" if major <= 12 else "cuda13"
+    return f'install the extra "{extra}", with `pip install ".[{extra}]"` in the source folder'
+
+
+def _names_architecture(options: tuple[str, ...]) -> bool:
+    return any(option.startswith(("-arch", "--gpu-architecture")) for option in options)
 
 
 def _bindings() -> Any:
@@ -84,7 +114,8 @@ def _version() -> tuple[int, ...]:
     try:
         return tuple(_bindings().nvrtcVersion()[1:])
     except (ImportError, RuntimeError) as error:
-        raise Unsupported(f"NVRTC is missing; {_INSTALL}") from error
+        major, _ = _gpu.driver_version() or (13, 0)
+        raise Unsupported(f"NVRTC is missing; {_install(major)}") from error
 
 
 @functools.cache

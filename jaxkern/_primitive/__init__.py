@@ -3,12 +3,14 @@
 from jaxkern._primitive.apply import apply
 from jaxkern._primitive.handler import (
     FlatCall,
+    call_handler,
     call_target,
     check_handler,
     flattened,
     handler,
     with_workspace,
 )
+from jaxkern._primitive.masking import finite_if
 from jaxkern._primitive.op import (
     Arrays,
     Implementation,
@@ -21,6 +23,7 @@ from jaxkern._primitive.op import (
     slower,
     unsupported,
 )
+from jaxkern._primitive.settings import with_standard_promotion
 from jaxkern._primitive.sharded_axis import ShardedAxis, Split
 from jaxkern._primitive.signature import Signature, accum_dtype
 
@@ -38,12 +41,15 @@ __all__ = [
     "Split",
     "accum_dtype",
     "apply",
+    "call_handler",
     "call_target",
     "check_handler",
     "every_pass",
+    "finite_if",
     "flattened",
     "handler",
     "slower",
     "unsupported",
+    "with_standard_promotion",
     "with_workspace",
 ]

@@ -10,6 +10,7 @@ from jaxkern._primitive import rules, selection, settings, sharding
 from jaxkern._primitive.op import Arrays, Call, Op, Option, Result
 
 
+@settings.with_standard_promotion
 def apply(op: Op, inputs: Mapping[str, jax.Array | None], **options: Option) -> list[jax.Array]:
     """The outputs of `op`. Batch axes broadcast, and an input that is None is left out."""
     present = {name: x for name, x in inputs.items() if x is not None}

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +21,24 @@ _KINDS = {"c": "complex", "i": "integers", "u": "integers", "b": "bools"}
 def array(op: str, name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
+    if is_wide_on_host(value) and value.size:
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        if value.min() < limits.min or value.max() > limits.max:
+            raise ValueError(
+                f"{op}: {name} has values that do not fit {limits.dtype}; turn on jax_enable_x64"
+            )
     is_numpy_or_number = isinstance(value, np.ndarray | np.generic | numbers.Number)
     if is_numpy_or_number or hasattr(value, "__jax_array__"):
         return jnp.asarray(value)
     if hasattr(value, "__dlpack__"):
         return jnp.from_dlpack(value)
     raise TypeError(f"{op}: {name} must be an array, got {type(value).__name__}")
+
+
+def is_wide_on_host(value: object) -> TypeGuard[np.ndarray]:
+    """Whether `value` holds NumPy's 64-bit integers, which JAX by default wraps to 32 bits."""
+    is_numpy = isinstance(value, np.ndarray | np.generic)
+    return is_numpy and value.dtype.kind in "iu" and value.dtype.itemsize > 4  # type: ignore[attr-defined]
 
 
 def floats(
@@ -53,11 +65,17 @@ def integers(op: str, name: str, value: object) -> jax.Array:
     return x
 
 
+def bools(op: str, name: str, value: object) -> jax.Array:
+    x = array(op, name, value)
+    if x.dtype != bool:
+        raise TypeError(f"{op}: {name} must be bools, got {x.dtype}")
+    return x
+
+
 def indices(op: str, name: str, value: Any) -> jax.Array:
     """int32 indices. Values that do not fit int32 are clipped, so they stay out of range."""
     # NumPy's int64 is clipped on the host, since JAX would wrap it to 32 bits.
-    is_on_host = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "iu"
-    x = value if is_on_host else integers(op, name, value)
+    x = value if is_wide_on_host(value) else integers(op, name, value)
     limits = jnp.iinfo(x.dtype)
     if limits.max > INT32_MAX:
         x = x.clip(max(limits.min, -1), x.dtype.type(INT32_MAX))
@@ -106,6 +124,8 @@ def check_range(op: str, name: str, value: object, minimum: float, maximum: floa
 
 def count(op: str, name: str, value: object, *, maximum: int, minimum: int = 0) -> int:
     """A static integer. A symbolic `maximum` is not checked."""
+    if (isinstance(value, np.ndarray) or compat.is_concrete(value)) and value.shape == ():
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{op}: {name} must be an int that is known while tracing, got {value!r}")
     if value < minimum or (isinstance(maximum, int) and value > maximum):
@@ -135,6 +155,18 @@ def flag(op: str, name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{op}: {name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def axes(op: str, value: object, rank: int) -> tuple[int, ...]:
+    """An axis, several, or None for all of them. They are counted from 0."""
+    if value is None:
+        return tuple(range(rank))
+    result = tuple(
+        axis(op, x, rank) for x in (value if isinstance(value, tuple | list) else [value])
+    )
+    if len(set(result)) < len(result):
+        raise ValueError(f"{op}: axis must not repeat, got {value}")
+    return result
 
 
 def axis(op: str, value: object, rank: int) -> int:

@@ -132,6 +132,11 @@ def zero_tangent(x: jax.Array) -> Zero:
     return Zero(jax.typeof(x).to_tangent_aval())
 
 
+def zeros_of(aval: ShapedArray) -> jax.Array:
+    """Zeros with the sharding and the varying axes of `aval`."""
+    return ad.instantiate_zeros(Zero(aval))
+
+
 def is_linear(operand: object) -> bool:
     """Whether a transpose rule is asked for this operand's cotangent."""
     return ad.is_undefined_primal(operand)
@@ -150,6 +155,13 @@ def result_aval(
 ) -> ShapedArray:
     """A type that varies over the same manual axes as `like`."""
     return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def with_weak_type(x: jax.Array, is_weak: bool) -> jax.Array:
+    """`x`, made weakly typed if `is_weak`, so that it promotes as a Python number does."""
+    if not is_weak:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def varying_axes(x: jax.Array) -> frozenset[str]:
@@ -177,7 +189,8 @@ def call_partitioned(
     The persistent compilation cache can be told to ignore the `partition` callback, so
     `cache_key` is added to the program to tell different calls apart.
     """
-    partitioned = custom_partitioning(function)
+    # The jit holds the constants of `ensure_compile_time_eval`, which custom_partitioning refuses.
+    partitioned = custom_partitioning(jax.jit(function))
     partitioned.def_partition(partition, sharding_rule=sharding_rule)
     with set_xla_metadata(jaxkern=cache_key):
         return partitioned(*operands)

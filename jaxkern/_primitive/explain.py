@@ -1,7 +1,9 @@
 """Reports what each jaxkern call in a function runs."""
 
 import collections
+import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +13,7 @@ from jaxkern._primitive import compat, reference, rules, selection, settings
 from jaxkern._primitive.op import PASS_NAMES, Problem, Rule
 
 _NOTE_PREFIX = "jaxkern: "
+_KERNEL = re.compile(r"\b(jaxkern_\w+) on \w+")
 _T = TypeVar("_T")
 
 
@@ -18,7 +21,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """Lists each jaxkern call in `fn(*args, **kwargs)`: the kernel that runs, or why none does.
 
     `fn` is traced and not run, so arguments may be `jax.ShapeDtypeStruct`s. The platform is that
-    of the first array among them, or else JAX's default.
+    of the first array among them, or else JAX's default. With several devices it is compiled too.
 
     >>> with jk.implementation("reference"):
     ...     print(jk.explain(jk.rms_norm, jnp.ones((8, 64))))
@@ -32,9 +35,27 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
         return fn(*args, **kwargs)
 
     with settings.explaining(True):
-        lines = collections.Counter(describe(call_with, [arrays], compat.platform_of(leaves)))
-    text = "\n".join(line if n == 1 else f"{line} ({n} calls)" for line, n in lines.items())
+        lines = list(describe(call_with, [arrays], compat.platform_of(leaves)))
+    if _is_on_several_devices(leaves) and any(map(_KERNEL.search, lines)):
+        # Some ops use no kernel once they are sharded, and only the compiler knows the shardings.
+        with contextlib.suppress(ValueError, NotImplementedError):  # The lines say what raises.
+            compiled = jax.jit(call_with).lower(arrays).compile().as_text() or ""
+            lines = [_KERNEL.sub(functools.partial(_if_called, compiled), line) for line in lines]
+    counts = collections.Counter(lines)
+    text = "\n".join(line if n == 1 else f"{line} ({n} calls)" for line, n in counts.items())
     return text or "no jaxkern calls"
+
+
+def _is_on_several_devices(leaves: Sequence[Any]) -> bool:
+    shardings = [getattr(x, "sharding", None) for x in leaves]
+    counts = [sharding.num_devices for sharding in shardings if sharding]
+    return max([jax.sharding.get_abstract_mesh().size, *counts]) > 1
+
+
+def _if_called(compiled: str, kernel: re.Match[str]) -> str:
+    if f'custom_call_target="{kernel[1]}"' in compiled:
+        return kernel[0]
+    return "plain JAX on each shard, because the kernel does not serve this sharding"
 
 
 def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iterator[str]:

@@ -83,7 +83,7 @@ def handler(
     def both_checks(problem: Problem) -> Rejection | None:
         return check_handler(problem) or (check(problem) if check else None)
 
-    return Implementation(flattened(run or _call_handler, merged_axes), both_checks)
+    return Implementation(flattened(run or call_handler, merged_axes), both_checks)
 
 
 def flattened(
@@ -136,7 +136,8 @@ def _typed_attribute(value: Attribute) -> object:
     return value
 
 
-def _call_handler(flat: FlatCall) -> Arrays:
+def call_handler(flat: FlatCall) -> Arrays:
+    """One call of the handler, with the op's own operands and options."""
     problem = flat.problem
     dtype = accum_dtype(problem.dtype)
     results = with_workspace(flat.results, flat.target, problem.platform, flat.sizes, dtype)

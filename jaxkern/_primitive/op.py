@@ -102,6 +102,8 @@ class Op:
       shard_definitions: for a splittable size whose shards depend on each other, such as time,
         a function that replaces the pass on each shard. It takes the `ShardedAxis` and then the
         definition's arguments, may call the op itself, and is differentiated by JAX.
+      linear_inputs: from the options to the sets of inputs in which the op is jointly linear. The
+        value is transposed in those by its gradient pass, and in others by the definition.
       higher_order: rules that higher orders differentiate in place of the definition.
       target_name: the name in its XLA targets, if that is not `name`.
       digest: tells apart different ops of the same name.
@@ -114,6 +116,7 @@ class Op:
     limits: Callable[[np.dtype, Sizes], Rejection | None] = lambda dtype, sizes: None
     derived_sizes: Callable[[Sizes], Sizes] = lambda sizes: {}
     shard_definitions: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    linear_inputs: Callable[[Mapping[str, Any]], Sequence[set[str]]] = lambda options: ()
     higher_order: Sequence[Rule] = ()
     target_name: str = ""
     digest: str = ""

@@ -42,12 +42,14 @@ class FactorLayout:
     Attributes:
       sizes: the length of each factor.
       splittable: the factors that devices may split.
+      large_parameters: the positions of the parameters that are larger than the first operand.
     """
 
     operands: list[Factors]
     results: list[Factors]
     sizes: dict[str, int]
     splittable: list[str]
+    large_parameters: list[int]
 
     @classmethod
     def of(cls, call: Call, operands: Sequence[Shaped]) -> Self:
@@ -61,16 +63,31 @@ class FactorLayout:
             return (*leading, *map(size_factor, slot.core))
 
         result_shapes = call.result_shapes(operands)
+        is_static = all(isinstance(x.size, int) for x in operands)
         return cls(
             [factors(slot, x.shape) for slot, x in zip(call.operands, operands, strict=True)],
             [factors(r.slot, shape) for r, shape in zip(call.results, result_shapes, strict=True)],
             batch | {size_factor(name): size for name, size in call.sizes(operands).items()},
             [*batch, *map(size_factor, sorted(call.op.signature.splittable))],
+            [
+                i
+                for i, slot in enumerate(call.inputs)
+                if slot.is_parameter and is_static and operands[i].size > operands[0].size
+            ],
         )
 
-    def infer(self, specs: Sequence[PartitionSpec]) -> Assignment:
+    def plan(self, specs: Sequence[PartitionSpec], mesh: Mesh | AbstractMesh) -> Assignment:
+        """The assignment to run with. Where operands compete for a mesh axis, the smaller moves."""
+        kept: dict[str, tuple[str, ...]] = {}
+        for i in self.large_parameters:
+            for factor, entry in zip(self.operands[i], specs[i], strict=False):
+                if factor in self.splittable and entry and not kept:
+                    kept[factor] = mesh_axes(entry)
+        return self.legalize(self.infer(specs, kept), mesh)
+
+    def infer(self, specs: Sequence[PartitionSpec], fixed: Assignment | None = None) -> Assignment:
         """How the operands are sharded now. Where they disagree, the earlier one decides."""
-        assignment: dict[str, tuple[str, ...]] = {}
+        assignment = dict(fixed or {})
         for factors, spec in zip(self.operands, specs, strict=True):
             for factor, entry in zip(factors, spec, strict=False):
                 if not factor or assignment.get(factor):

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._primitive import compat, selection, sharding
+from jaxkern._primitive import compat, selection, settings, sharding
 from jaxkern._primitive.compat import ShapedArray, Zero
 from jaxkern._primitive.op import PASS_NAMES, Call, Implementation, Problem, Result
 
@@ -82,7 +82,11 @@ def _value_jvp_rule(
         for slot, tangent in zip(call.inputs, tangents, strict=True)
         if not compat.is_zero(tangent)
     }
-    inexact = [i for i, output in enumerate(outputs) if jnp.issubdtype(output.dtype, jnp.inexact)]
+    inexact = [
+        i
+        for i, output in enumerate(outputs)
+        if output.slot.is_differentiable and jnp.issubdtype(output.dtype, jnp.inexact)
+    ]
     # Higher orders do not read the residuals, so their tangents stay zero.
     d_results: list[Tangent] = [compat.zero_tangent(x) for x in results]
     if nonzero_tangents and inexact:
@@ -99,6 +103,7 @@ def _value_jvp_rule(
     return results[: len(call.results)], d_results[: len(call.results)]
 
 
+@settings.with_standard_promotion
 def _derivative_jvp_rule(
     operands: Sequence[jax.Array], tangents: Sequence[Tangent], *, call: Call, hint: object
 ) -> tuple[list[jax.Array], list[Tangent]]:
@@ -147,6 +152,8 @@ def _transpose_rule(
     }
     if not nonzero_cotangents:
         return [None] * len(operands)
+    if any(map(compat.is_linear, operands[: len(call.inputs)])):
+        return _transpose_in_inputs(cotangents, operands, call)
     num_fixed = len(call.inputs) + len(call.residuals)
     avals = [compat.aval_of(x) for x in operands]
     batch = call.batch_shape(avals)
@@ -173,6 +180,37 @@ def _transpose_rule(
     ]
 
 
+@settings.with_standard_promotion
+def _transpose_in_inputs(
+    cotangents: Sequence[jax.Array | Zero], operands: Sequence[Any], call: Call
+) -> list[jax.Array | None]:
+    """For a call that is linear in some of the op's own inputs, as in a matrix-free solver.
+
+    Its transpose is then its gradient at any point, such as zero.
+    """
+    linear = {i: x for i, x in enumerate(operands) if compat.is_linear(x)}
+    zeros = {i: compat.zeros_of(compat.aval_of(x)) for i, x in linear.items()}
+    names = {call.inputs[i].name for i in linear if i < len(call.inputs)}
+    is_declared = any(names <= group for group in call.op.linear_inputs(dict(call.options)))
+    nonzero = {i: x for i, x in enumerate(cotangents) if not compat.is_zero(x)}
+    if not is_declared and call.op.definition is None:
+        raise NotImplementedError(f"{call.op.name} needs a linear reference= to be transposed")
+
+    def results_at(point: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        replaced = [jnp.asarray(point.get(i, x)) for i, x in enumerate(operands)]
+        results = (
+            bind(call, *replaced) if is_declared else sharding.run_in_plain_jax(call, replaced)
+        )
+        return {i: results[i] for i in nonzero}
+
+    # JAX's own transpose refuses a definition that is not linear.
+    pullback = (
+        jax.vjp(results_at, zeros)[1] if is_declared else jax.linear_transpose(results_at, zeros)
+    )
+    (gradients,) = pullback(nonzero)
+    return [gradients.get(i) for i in range(len(operands))]
+
+
 def _broadcast_to_batch(
     call: Call, batch: tuple[int, ...], operands: list[jax.Array]
 ) -> list[jax.Array]:
@@ -194,10 +232,13 @@ def _lowering_rule(
     hint: object,
 ) -> Callable[..., list[jax.Array]]:
     problem = Problem(call, in_avals, platform)
+    if 0 in problem.batch_shape:  # Each result is empty, or a sum of nothing.
+        return lambda *operands: [jnp.zeros(aval.shape, aval.dtype) for aval in out_avals]
     selected = selection.select(problem)
     selected.raise_if_error(call)
     chosen = selected.implementation
 
+    @settings.with_standard_promotion
     def lowered(*operands: jax.Array) -> list[jax.Array]:
         if isinstance(chosen, Implementation):
             results = sharding.run_partitioned(problem, chosen, operands)
@@ -227,7 +268,7 @@ _PRIMITIVES = {
         abstract_eval=_abstract_eval,
         batch=_batching_rule,
         jvp=_value_jvp_rule if kind == "fwd" else _derivative_jvp_rule,
-        transpose=None if kind == "fwd" else _transpose_rule,
+        transpose=_transpose_rule,
         lower=_lowering_rule,
     )
     for kind in PASS_NAMES

@@ -1,11 +1,15 @@
 """Settings that apply to the calls traced in a context."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 import jax
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _CHOICES = ("auto", "kernel", "reference")
 
 
@@ -37,6 +41,17 @@ def implementation(choice: str) -> contextlib.AbstractContextManager[None]:
     False
     """
     return _using(_checked(choice, "implementation"))
+
+
+def with_standard_promotion(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Exempts jaxkern's own code from JAX's strict promotion checks, which are for the user's."""
+
+    @functools.wraps(function)
+    def exempt(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return exempt
 
 
 @contextlib.contextmanager

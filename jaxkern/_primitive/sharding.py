@@ -27,7 +27,13 @@ _T = TypeVar("_T")
 def result_shardings(call: Call, avals: Sequence[ShapedArray]) -> list[NamedSharding]:
     layout = FactorLayout.of(call, avals)
     mesh, assignment = _explicit_assignment(layout, avals)
-    return [NamedSharding(mesh, spec) for spec in layout.result_specs(assignment)]
+    specs = layout.result_specs(assignment)
+    # A parameter's gradient is sharded as the parameter is, even if the other operands disagree.
+    parameters = {slot.derivative: x for slot, x in zip(call.inputs, avals, strict=False)}
+    for i, (result, shape) in enumerate(zip(call.results, call.result_shapes(avals), strict=True)):
+        if result.slot.is_parameter and parameters[result.slot].shape == shape:
+            specs[i] = parameters[result.slot].sharding.spec
+    return [NamedSharding(mesh, spec) for spec in specs]
 
 
 def conform(x: jax.Array, aval: ShapedArray) -> jax.Array:
@@ -129,10 +135,10 @@ def run_partitioned(
     """The results of a call, from running `implementation` on each device's shard."""
     avals = [jax.typeof(x) for x in operands]
     layout = FactorLayout.of(problem.call, avals)
-    mesh, inferred = _explicit_assignment(layout, avals)
+    mesh, _ = _explicit_assignment(layout, avals)
     on_shard = functools.partial(_run_on_shard, problem, implementation, layout)
     if mesh.explicit_axes:
-        assignment = layout.legalize(inferred, mesh)
+        assignment = layout.plan([aval.sharding.spec for aval in avals], mesh)
         in_specs = layout.operand_specs(assignment)
         return jax.shard_map(
             functools.partial(on_shard, assignment),
@@ -162,7 +168,7 @@ def _run_on_auto_mesh(
         if mesh.empty:  # The devices have no named axes, so each computes everything.
             replicated = NamedSharding(mesh, PartitionSpec())
             return mesh, unsharded, [replicated] * len(call.results), (replicated,) * len(types)
-        assignment = layout.legalize(layout.infer([x.sharding.spec for x in types]), mesh)
+        assignment = layout.plan([x.sharding.spec for x in types], mesh)
         return (
             mesh,
             functools.partial(on_shard, assignment),
@@ -179,6 +185,7 @@ def _run_on_auto_mesh(
     )
 
 
+@settings.with_standard_promotion
 def _run_on_shard(
     problem: Problem,
     implementation: Implementation,

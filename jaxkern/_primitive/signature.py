@@ -30,6 +30,7 @@ class Slot:
       dtype: None for the first input's dtype, and "accum" for `accum_dtype` of that.
       is_parameter: many items use one copy, such as a weight, and its gradient sums over them.
       reduction: how devices combine a result when they split a size that it lacks.
+      is_differentiable: False for an output whose tangent is always zero.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Slot:
     dtype: str | None = None
     is_parameter: bool = False
     reduction: Reduction = "sum"
+    is_differentiable: bool = True
 
     @property
     def derivative(self) -> Self:
@@ -82,6 +84,7 @@ class Signature:
       splittable: the core sizes that devices may split, as they do batch axes.
       reductions: for an output that lacks a split size, how the devices' results are combined.
         The default, and the rule for every derivative, is "sum".
+      nondifferentiable: the float outputs that are under `stop_gradient`.
     """
 
     def __init__(
@@ -92,6 +95,7 @@ class Signature:
         parameters: Iterable[str] = (),
         splittable: Iterable[str] = (),
         reductions: Mapping[str, Reduction] | None = None,
+        nondifferentiable: Iterable[str] = (),
     ) -> None:
         def declared(text: str) -> tuple[Slot, ...]:
             return tuple(
@@ -99,6 +103,7 @@ class Signature:
                     slot,
                     is_parameter=slot.name in parameters,
                     reduction=(reductions or {}).get(slot.name, "sum"),
+                    is_differentiable=slot.name not in nondifferentiable,
                 )
                 for slot in parse_slots(text)
             )

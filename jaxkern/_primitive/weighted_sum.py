@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._primitive import compat, sharding
+from jaxkern._primitive import compat, settings, sharding
 from jaxkern._primitive.compat import ClosedJaxpr
 
 
@@ -31,6 +31,7 @@ def _evaluate(*operands: jax.Array, jaxpr: ClosedJaxpr) -> list[jax.Array]:
     return compat.eval_jaxpr(compat.open_jaxpr(jaxpr), jaxpr.consts, *operands)
 
 
+@settings.with_standard_promotion
 def _jvp_rule(
     operands: Sequence[jax.Array], tangents: Sequence[Any], *, jaxpr: ClosedJaxpr
 ) -> tuple[list[jax.Array], list[jax.Array]]:

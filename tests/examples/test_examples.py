@@ -137,16 +137,43 @@ def test_a_table_reads_the_same_however_it_was_saved(content, tmp_path):
     [
         ("x,y\n", "has no numbers"),
         ("1,2\n3\n4,5", "line 2, column 2: it is empty"),
-        ("1,2\n3,n/a", "line 2, column 2: 'n/a' is not plainly a number"),
-        ("x,y\n#DIV/0!,2\n3,4", "line 2, column 1: '#DIV/0!' is not plainly"),
-        ("x\nnan\n3", "line 2, column 1: 'nan' is not plainly"),
-        ("1;1,234\n2;5,000", "line 1, column 2: '1,234' is not plainly"),
-        ("1,5%\n2,6%", "'5%' is not plainly"),
-        ("a,1\nb,2\nTotal,3", "line 3: this sums up the others"),
-        ("1,1e999", "line 1: a value is too large"),
+        ("1,2\n3,n/a", "line 2, column 2: 'n/a' is not a finite number"),
+        ("x,y\n#DIV/0!,2\n3,4", "line 2, column 1: '#DIV/0!' is not a finite"),
+        ("x\nnan\n3", "line 2, column 1: 'nan' is not a finite"),
+        ("1;1,234\n2;5,000", "'1,234' may mark decimals or thousands; pass --decimal"),
+        ("country,2019,2020\nPeru,1.5,2", "may be names or data; pass --header"),
+        ("1,5\n2,25\n3,0", "or one with decimal commas; pass --delimiter , or --decimal ,"),
+        ("", "is empty"),
+        ("1.5,5%\n2,6%", "'5%' is not a finite"),
+        ("a,1.5\nb,2\nTotal,3", "line 3: this sums up the others"),
+        ("1,1e999", "line 1, column 2: '1e999' is not a finite"),
     ],
 )
 def test_an_unclear_table_is_refused(content, message, tmp_path):
     (path := tmp_path / "table.csv").write_text(content)
     with pytest.raises(ValueError, match=message):
+        files.read_table(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "saved_as", "expected", "report"),
+    [
+        ("country,2019,2020\nPeru,1,2", {"header": "yes"}, [[1, 2]], "header 2019, 2020"),
+        ("id,x\n#1,2.5\n#2,3", {}, [[2.5], [3]], "2 rows, 1 columns; header x; left out column 1"),
+        ("#1,2.5\n#2,3", {}, [[2.5], [3]], "2 rows, 1 columns; no header"),
+        ("1,5\n2,25", {"decimal": ","}, [[1.5], [2.25]], "2 rows, 1 columns"),
+        ("1,5\n2,25", {"delimiter": ","}, [[1, 5], [2, 25]], "2 rows, 2 columns"),
+    ],
+)
+def test_flags_settle_a_table_and_it_is_reported(
+    content, saved_as, expected, report, tmp_path, capsys
+):
+    (path := tmp_path / "table.csv").write_text(content)
+    assert files.read_table(path, files.TableFormat(**saved_as)).tolist() == expected
+    assert report in capsys.readouterr().out
+
+
+def test_a_heading_over_decimal_commas_is_not_split(tmp_path):
+    (path := tmp_path / "table.csv").write_text("height\n1,5\n2,25")
+    with pytest.raises(ValueError, match="pass --delimiter , or --decimal ,"):
         files.read_table(path)

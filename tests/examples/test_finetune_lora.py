@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from llama import checkpoint, data, model
+from llama import chat_template, checkpoint, data, model
 from support import oracles
 
 import jaxkern as jk
@@ -196,3 +196,77 @@ def test_both_sides_of_the_llama_bench_have_one_loss(folder):
     ]
     ours, plain = (step.run(step.compile(2), 2)[1] for step in steps)
     assert ours == pytest.approx(plain, rel=1e-3)
+
+
+def test_a_template_has_the_filters_and_variables_of_transformers():
+    template = (
+        "{{ tools is none }} {{ pad_token }} "
+        "{% generation %}{{ messages | tojson }}{% endgeneration %}"
+    )
+    text = chat_template.render(template, [{"z": "<é>", "a": None}], pad_token="<pad>")
+    assert text == 'True <pad> [{"z": "<é>", "a": null}]'
+
+
+def test_completions_and_tool_calls(folder):
+    tokenizer = data.Tokenizer(folder)
+    example = tokenizer.encode({"prompt": "ping tick", "completion": " pong"})
+    assert (example.tokens, example.loss_mask) == ([4, 6, 5, 0], [False, False, True, True])
+    messages = chat("ping", "pong", "tick", "tock")["messages"]
+    example = tokenizer.encode({"prompt": messages[:3], "completion": messages[3:]})
+    assert np.array(example.tokens)[example.loss_mask].tolist() == [7, 0]
+    messages[1] |= {"content": None, "tool_calls": [{"function": {"name": "f"}}]}
+    assert sum(tokenizer.encode({"messages": messages}).loss_mask) == 4
+
+
+def test_a_llama_2_tokenizer_adds_no_space_after_a_special_token(folder):
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    described = {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": "<end>", "special": True, **flags}],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁"}, spaces],
+        },
+        "model": {"type": "BPE", "vocab": {"<end>": 0, "▁": 1, "a": 2}, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    assert data.Tokenizer(folder).encode({"text": "a<end>a a"}).tokens == [1, 2, 0, 2, 1, 2, 0]
+
+
+def test_rope_scaling_wins_over_rope_parameters(folder):
+    both = {
+        "rope_parameters": {"rope_type": "default"},
+        "rope_scaling": {"type": "linear", "factor": 2},
+    }
+    (folder / "config.json").write_text(json.dumps(CONFIG | both))
+    np.testing.assert_allclose(checkpoint.read_config(folder).frequencies, [0.5, 0.05])
+
+
+FACTOR = "base_model.model.model.layers.1.mlp.up_proj.lora_{}.weight"
+
+
+@pytest.mark.parametrize(
+    ("settings", "factors", "message"),
+    [
+        ({"init_lora_weights": "pissa_niter_4"}, {}, "changes the base weights"),
+        ({"r": "2"}, {}, "r must be a positive whole number"),
+        ({"lora_alpha": None}, {}, "lora_alpha must be a positive number"),
+        ({"target_modules": 3}, {}, "target_modules are malformed"),
+        ({}, {"B": None}, "lacks .*layers.1.mlp.up_proj.lora_B"),
+        ({}, {"A": None, "B": None}, "lacks .*layers.1.mlp.up_proj.lora_A"),
+        ({}, {"A": np.full((2, 16), np.nan, np.float32)}, "not finite"),
+    ],
+)
+def test_a_faulty_adapter_is_refused(folder, tmp_path, settings, factors, message):
+    config = checkpoint.read_config(folder)
+    checkpoint.save_adapter(
+        model.new_adapter(config, 2, jax.random.key(0)), saved := tmp_path / "a", ""
+    )
+    path = saved / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    tensors = safetensors.numpy.load_file(path := saved / "adapter_model.safetensors")
+    tensors |= {FACTOR.format(side): x for side, x in factors.items()}
+    safetensors.numpy.save_file({name: x for name, x in tensors.items() if x is not None}, path)
+    with pytest.raises(ValueError, match=message):
+        checkpoint.load_adapter(saved, config)

@@ -7,6 +7,7 @@ import pytest
 import train_lm
 from flax import nnx
 from lm import text
+from lm.checkpoints import Checkpoints
 from lm.mamba import MambaLM
 from lm.transformer import Transformer
 
@@ -97,3 +98,19 @@ def test_the_tokenizer_loses_nothing():
     assert len(tokenizer.pieces) == 1000
     assert len(tokenizer.encode(" the")) == 1
     assert tokenizer.decode(tokenizer.encode(unseen).tolist()) == unseen
+
+
+@pytest.mark.parametrize("part", ["facts", "state"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(part, tmp_path, capsys):
+    saved = Checkpoints(tmp_path, 1, {"model": "m"})
+    for step in 1, 2:
+        saved.save(step, {"w": jnp.full(3, step)}, [step])
+    for path in (tmp_path / "2" / part).rglob("*"):
+        if path.is_file():
+            path.write_bytes(path.read_bytes()[:9])
+    like, resumed = {"w": jnp.zeros(3, int)}, Checkpoints(tmp_path, 1, {"model": "m"})
+    step, state, losses = resumed.restore(like)
+    assert (step, state["w"].tolist(), losses) == (1, [1, 1, 1], [1])
+    assert "step 2 is damaged" in capsys.readouterr().out and any(tmp_path.glob("damaged-2-*/*"))
+    resumed.save(2, {"w": jnp.full(3, 7)}, [7])
+    assert Checkpoints(tmp_path, 1, {"model": "m"}).restore(like)[1]["w"].tolist() == [7, 7, 7]

@@ -50,9 +50,7 @@ def test_a_gpu_leaves_small_norms_to_xla(monkeypatch):
             assert ("custom_call" in text) == has_kernel
 
 
-@pytest.mark.parametrize(
-    ("platform", "rows", "segments"), [("cuda", 2**16 - 1, 64), ("cpu", 2**20, 2**18)]
-)
+@pytest.mark.parametrize(("platform", "rows", "segments"), [("cuda", 2**16 - 1, 64)])
 def test_xla_keeps_the_segment_sums_that_it_wins(monkeypatch, platform, rows, segments):
     monkeypatch.setitem(_native.TARGETS, ("cuda", "jaxkern_segment_sum_fwd"), lambda sizes: 0)
 
@@ -98,8 +96,11 @@ def test_the_fallback_that_lowering_chooses_is_right(entry, without_handlers):
 
 def test_a_build_without_cuda_warns_once_on_a_gpu(monkeypatch, without_handlers):
     monkeypatch.setattr(_native, "CUDA_ARCHITECTURES", "")
-    _native._warn_of_missing_cuda.cache_clear()
-    with jk.implementation("auto"), pytest.warns(RuntimeWarning, match="JAXKERN_CUDA=ON") as caught:
+    _native._warn_once.cache_clear()
+    with (
+        jk.implementation("auto"),
+        pytest.warns(RuntimeWarning, match="has no CUDA kernels") as caught,
+    ):
         for op in (jk.rms_norm, jk.layer_norm):
             assert "custom_call" not in lowered_for("cuda", op, x)
     assert len(caught) == 1

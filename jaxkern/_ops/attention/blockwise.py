@@ -37,6 +37,7 @@ _QUERY_AXES = {"query": 0, "bias": 2, "mask": 2}
 _KEY_AXES = {"key": 0, "value": 0, "bias": 3, "mask": 3}
 
 _Position = int | jax.Array
+_Attended = tuple[jax.Array, jax.Array]  # The output [t, k, g, d], and its logsumexp [t, k, g].
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,35 +46,46 @@ class _Options:
     left: float  # Query i sees the keys from i - left to i + right.
     right: float
     precision: str
+    may_hide_positions: bool  # Whether a query may see no key, or a key be seen by no query.
 
 
 def attend(
     bias_axes: Sequence[str],
     mask_axes: Sequence[str],
+    returns_logsumexp: bool,
     *,
     scale: float,
     left: float,
     right: float,
     precision: str,
     **inputs: jax.Array,
-) -> jax.Array:
+) -> list[jax.Array]:
     """One sequence. A bias or a mask has only the listed axes of `SCORE_AXES`."""
     left, right = (
         side if abs(side) < _UNBOUNDED else math.copysign(math.inf, side) for side in (left, right)
     )
-    options = _Options(scale, left, right, precision)
+    excess_keys = inputs["key"].shape[0] - inputs["query"].shape[0]
+    may_hide_positions = (
+        bool(inputs.keys() & {"bias", "mask", "query_length", "key_length"})
+        or jax.export.is_symbolic_dim(excess_keys)
+        or not -left <= excess_keys <= right
+        or min(left, right) < 0
+    )
+    options = _Options(scale, left, right, precision, may_hide_positions)
 
-    def in_blocks(arrays: dict[str, jax.Array]) -> jax.Array:
+    def in_blocks(arrays: dict[str, jax.Array]) -> _Attended:
         for name, axes in ("bias", bias_axes), ("mask", mask_axes):
             if name in arrays:
                 missing = [i for i, axis in enumerate(SCORE_AXES) if axis not in axes]
                 arrays[name] = lax.expand_dims(arrays[name], missing)
         return _attend_in_blocks(arrays, options)
 
-    return sharding.auto_sharded(in_blocks, jax.typeof(inputs["query"]).sharding.spec)(inputs)
+    spec = jax.typeof(inputs["query"]).sharding.spec
+    out, logsumexp = sharding.auto_sharded(in_blocks, spec[:3])(inputs)
+    return [out, jnp.moveaxis(logsumexp, 0, -1)] if returns_logsumexp else [out]
 
 
-def _attend_in_blocks(arrays: Arrays, options: _Options) -> jax.Array:
+def _attend_in_blocks(arrays: Arrays, options: _Options) -> _Attended:
     query = arrays["query"]
     queries, keys, heads = query.shape[0], arrays["key"].shape[0], math.prod(query.shape[1:3])
     if any(map(jax.export.is_symbolic_dim, (queries, keys, heads))):
@@ -97,7 +109,7 @@ def _attend_in_blocks(arrays: Arrays, options: _Options) -> jax.Array:
     ]
     if remainder:
         bands.append(_attend_band(widened, blocks * block_size, 1, remainder, options))
-    return jnp.concatenate(bands)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *bands)
 
 
 def _block_size(keys: int, heads: int, options: _Options) -> int:
@@ -111,7 +123,7 @@ def _block_size(keys: int, heads: int, options: _Options) -> int:
 
 def _attend_band(
     arrays: Arrays, first_query: int, blocks: int, block_size: int, options: _Options
-) -> jax.Array:
+) -> _Attended:
     """A run of blocks of queries, against the range of keys that any of them can see."""
     dtype, keys = arrays["query"].dtype, arrays["key"].shape[0]
     queries = blocks * block_size
@@ -131,7 +143,7 @@ def _attend_band(
         if name in band and band[name].shape[axis] == queries
     }
 
-    def attend_block(inputs: tuple[jax.Array, dict[str, jax.Array]]) -> jax.Array:
+    def attend_block(inputs: tuple[jax.Array, dict[str, jax.Array]]) -> _Attended:
         index, own_arrays = inputs
         start = first_query + index * block_size
         block = band | own_arrays
@@ -143,7 +155,8 @@ def _attend_band(
         return _attend_block(block, start, first_key + skipped, options)
 
     indices = jnp.arange(blocks, dtype=jnp.int32)
-    return lax.collapse(lax.map(jax.checkpoint(attend_block), (indices, per_block)), 0, 2)
+    results = lax.map(jax.checkpoint(attend_block), (indices, per_block))
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
 
 
 def _slice(
@@ -159,7 +172,7 @@ def _slice(
 
 def _attend_block(
     arrays: Arrays, first_query: _Position, first_key: _Position, options: _Options
-) -> jax.Array:
+) -> _Attended:
     query, key, value = arrays["query"], arrays["key"], arrays["value"]
     dtype = accum_dtype(query.dtype)
 
@@ -169,28 +182,47 @@ def _attend_block(
             a, b = a.astype(dtype), b.astype(dtype)
         return jnp.einsum(spec, a, b, precision=options.precision, preferred_element_type=dtype)
 
-    scores = options.scale * einsum("tkgd,skd->kgts", query, key)
+    is_visible = _visible_pairs(arrays, first_query, first_key, options)
+    if options.may_hide_positions:
+        # A probability of 0 does not stop a NaN, so what is hidden throughout is replaced.
+        sees_a_key = is_visible.any(3).transpose(2, 0, 1)[..., None]
+        is_seen = is_visible.any((1, 2)).T[..., None]
+        query = jnp.where(sees_a_key, query, 0)
+        key, value = jnp.where(is_seen, key, 0), jnp.where(is_seen, value, 0)
+
+    scores = options.scale * arrays.get("factor", 1) * einsum("tkgd,skd->kgts", query, key)
     if "bias" in arrays:
         scores += arrays["bias"].astype(dtype)
-
-    rows = first_query + lax.iota(jnp.int32, query.shape[0])[:, None]
-    columns = first_key + lax.iota(jnp.int32, key.shape[0])
-    conditions = [arrays["mask"]] if "mask" in arrays else []
-    if "query_length" in arrays:
-        conditions.append(rows < arrays["query_length"])
-    if "key_length" in arrays:
-        conditions.append(columns < arrays["key_length"])
-    for distance, limit in (rows - columns, options.left), (columns - rows, options.right):
-        if limit < _UNBOUNDED:
-            conditions.append(distance <= int(max(limit, -_UNBOUNDED)))
-    for is_visible in conditions:
-        scores = jnp.where(is_visible, scores, -jnp.inf)
+    scores = jnp.where(is_visible, scores, -jnp.inf)
 
     row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
     sees_nothing = row_max == -jnp.inf
     probabilities = jnp.exp(scores - jnp.where(sees_nothing, 0, row_max))
-    probabilities /= jnp.where(sees_nothing, 1, probabilities.sum(-1, keepdims=True))
-    return einsum("kgts,skd->tkgd", probabilities.astype(value.dtype), value).astype(query.dtype)
+    row_sum = jnp.where(sees_nothing, 1, probabilities.sum(-1, keepdims=True))
+    out = einsum("kgts,skd->tkgd", (probabilities / row_sum).astype(value.dtype), value)
+    if options.may_hide_positions:
+        out = jnp.where(sees_a_key, out, 0)  # This keeps a NaN cotangent out.
+    logsumexp = lax.stop_gradient(row_max + jnp.log(row_sum))
+    return out.astype(query.dtype), logsumexp[..., 0].transpose(2, 0, 1)
+
+
+def _visible_pairs(
+    arrays: Arrays, first_query: _Position, first_key: _Position, options: _Options
+) -> jax.Array:
+    """Bools with the four `SCORE_AXES`, each of which may have size 1."""
+    rows = first_query + lax.iota(jnp.int32, arrays["query"].shape[0])[:, None]
+    columns = first_key + lax.iota(jnp.int32, arrays["key"].shape[0])
+    is_visible = arrays.get("mask", jnp.ones((1, 1, 1, 1), bool))
+    if "bias" in arrays:
+        is_visible &= arrays["bias"] != -jnp.inf
+    if "query_length" in arrays:
+        is_visible &= rows < arrays["query_length"]
+    if "key_length" in arrays:
+        is_visible &= columns < arrays["key_length"]
+    for distance, limit in (rows - columns, options.left), (columns - rows, options.right):
+        if limit < _UNBOUNDED:
+            is_visible &= distance <= int(max(limit, -_UNBOUNDED))
+    return is_visible
 
 
 def _check(problem: Problem) -> Rejection | None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,15 @@ from jaxkern._primitive import (
     arguments,
     compat,
     sharding,
+    with_standard_promotion,
 )
+from jaxkern._primitive.op import PASS_NAMES
 
 _OP = "dot_product_attention"
+_EMPTY_LOGSUMEXP = -0.7 * float(np.finfo(np.float32).max)  # What `jax.nn` gives if nothing is seen.
 
 
+@with_standard_promotion
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -38,37 +43,46 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-) -> jax.Array:
+    implementation: str | None = None,
+    return_residual: bool = False,
+) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, as `jax.nn.dot_product_attention` has it.
 
     Memory is linear in the length, for every derivative. A query that sees no key gives 0, and
-    has gradient 0. `explain` says whether cuDNN, the tangent kernel or blockwise JAX runs.
+    has gradient 0. It changes no other result even if it holds NaN, and neither does a key that no
+    query sees. `explain` says whether cuDNN, the tangent kernel or blockwise JAX runs.
 
     Args:
       query: `[..., queries, heads, width]` floats.
       key: `[..., keys, key_heads, width]`, in the query's dtype. `key_heads` divides `heads`.
       value: as `key`.
-      bias: floats that broadcast to `[..., heads, queries, keys]`. `-inf` masks.
+      bias: numbers that broadcast to `[..., heads, queries, keys]`. `-inf` masks.
       mask: bools that broadcast to the same. True is visible.
-      scale: a scalar. None is `1 / sqrt(width)`.
+      scale: a scalar. None is `1 / sqrt(width)`. A traced one doubles cuDNN's work.
       is_causal: whether query `i` sees only the keys up to `i`.
       query_seq_lengths: `[...]` integers. Queries from there on see nothing.
       key_value_seq_lengths: `[...]` integers. Keys from there on are not seen.
       local_window_size: `(left, right)`, or one int for both. Query `i` sees only the keys from
         `i - left` to `i + right`.
+      implementation: `"xla"` runs blockwise JAX. None and `"cudnn"` run the fastest that can.
+      return_residual: whether to return the logsumexp of each row of scores too.
 
     Returns:
-      An array with the shape and dtype of `query`.
+      An array with the shape and dtype of `query`. With `return_residual`, that and the logsumexp
+      `[..., queries, heads]`, which has the same dtype and no derivative.
 
     >>> x = jnp.arange(3.0).reshape(3, 1, 1)
     >>> attend = lambda v: jk.dot_product_attention(0 * x, x, v, is_causal=True)
     >>> jax.jvp(attend, (x,), (2 * x,))[1].ravel().tolist()
     [0.0, 1.0, 2.0]
     """
-    query, key, value = (
-        arguments.floats(_OP, name, x, min_rank=3)
-        for name, x in (("query", query), ("key", key), ("value", value))
-    )
+    arguments.one_of(_OP, "implementation", implementation, None, "xla", "cudnn")
+    return_residual = arguments.flag(_OP, "return_residual", return_residual)
+    given = {"query": query, "key": key, "value": value}
+    arrays = [arguments.floats(_OP, name, x, min_rank=1) for name, x in given.items()]
+    out_shape = arrays[0].shape
+    rank = max(3, *(x.ndim for x in arrays))
+    query, key, value = (lax.expand_dims(x, range(rank - x.ndim)) for x in arrays)
     *batch, queries, heads, width = query.shape
     keys, key_heads = key.shape[-3:-1]
     arguments.with_shape(_OP, "key", key, (*batch, keys, key_heads, width))
@@ -82,12 +96,10 @@ def dot_product_attention(
     inputs = {"query": query, "key": key, "value": value}
     scores_shape = (*batch, heads, queries, keys)
     if bias is not None:
-        bias = arguments.floats(_OP, "bias", bias, also=["integers"])
+        bias = arguments.floats(_OP, "bias", bias, also=["integers", "bools"])
         inputs["bias"] = _broadcastable("bias", bias, scores_shape)
     if mask is not None:
-        mask = arguments.array(_OP, "mask", mask)
-        if mask.dtype != bool:
-            raise TypeError(f"{_OP}: mask must be bools, got {mask.dtype}")
+        mask = arguments.bools(_OP, "mask", mask)
         inputs["mask"] = _broadcastable("mask", mask, scores_shape)
     for slot, name, lengths in (
         ("query_length", "query_seq_lengths", query_seq_lengths),
@@ -99,16 +111,33 @@ def dot_product_attention(
     left, right = _window(local_window_size)
     if arguments.flag(_OP, "is_causal", is_causal):
         right = min(right, 0)
+    static_scale, factor = _split_scale(scale, width)
+    if factor is not None:
+        inputs["factor"] = factor.astype(accum_dtype(query.dtype))
+    elif static_scale <= 0:  # The kernels take a positive scale. Neither product is rounded.
+        inputs["query"] = query * (-1 if static_scale else 0)
+        static_scale = -static_scale or 1.0
+    options = static_scale, left, right, return_residual, implementation == "xla"
+    out, logsumexp = _attend(inputs, *options)
+    if rank > len(out_shape):
+        out, logsumexp = jax.tree.map(
+            lambda x: lax.squeeze(x, range(rank - len(out_shape))) if x.ndim else x,
+            (out, logsumexp),
+        )
+    return (out, logsumexp) if return_residual else out
+
+
+def _split_scale(scale: Any, width: int) -> tuple[float, jax.Array | None]:
+    """The scale as a Python number, times a factor if it is traced or not finite."""
     if scale is None:
-        static_scale = max(width, 1) ** -0.5
-    elif isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf:
-        static_scale = float(scale)
-    else:
-        factor = arguments.floats(_OP, "scale", scale, also=["integers"])
-        factor = arguments.with_shape(_OP, "scale", factor, ()).astype(accum_dtype(query.dtype))
-        inputs["query"] = (query * factor).astype(query.dtype)
-        static_scale = 1.0
-    return _attend(inputs, static_scale, left, right)
+        return max(width, 1) ** -0.5, None
+    if isinstance(scale, numbers.Real) and math.isfinite(scale):
+        return float(scale), None
+    factor = arguments.floats(_OP, "scale", scale, also=["integers"])
+    arguments.with_shape(_OP, "scale", factor, ())
+    if (isinstance(scale, np.ndarray) or compat.is_concrete(scale)) and math.isfinite(scale):
+        return float(scale), None
+    return 1.0, factor
 
 
 def _broadcastable(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -127,8 +156,10 @@ def _window(size: int | tuple[int, int] | None) -> tuple[float, float]:
     return int(sides[0]), int(sides[1])
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
-def _attend(arrays: Arrays, scale: float, left: float, right: float) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5), inline=True)
+def _attend(
+    arrays: Arrays, scale: float, left: float, right: float, returns_logsumexp: bool, is_xla: bool
+) -> tuple[jax.Array, jax.Array | None]:
     query = arrays["query"]
     key_heads = arrays["key"].shape[-2]
     inputs = {**arrays, "query": _group_heads(query, -2, key_heads)}
@@ -142,10 +173,16 @@ def _attend(arrays: Arrays, scale: float, left: float, right: float) -> jax.Arra
         inputs[name] = lax.squeeze(x, broadcast)
         varying = [blockwise.SCORE_AXES[axis] for axis in range(-4, 0) if axis not in broadcast]
         core_axes[name] = " ".join(varying)
-    op = _op(core_axes["bias"], core_axes["mask"])
+    op = _op(core_axes["bias"], core_axes["mask"], returns_logsumexp, is_xla)
     precision = compat.matmul_precision()
-    (out,) = apply(op, inputs, scale=scale, left=left, right=right, precision=precision)
-    return lax.reshape(out, query.shape, out_sharding=sharding.explicit_sharding(query))
+    results = apply(op, inputs, scale=scale, left=left, right=right, precision=precision)
+    out = lax.reshape(results[0], query.shape, out_sharding=sharding.explicit_sharding(query))
+    if not returns_logsumexp:
+        return out, None
+    like = query.sum(-1)  # Only for its type.
+    logsumexp = jnp.moveaxis(results[1], -1, -3)
+    logsumexp = lax.reshape(logsumexp, like.shape, out_sharding=sharding.explicit_sharding(like))
+    return out, jnp.where(logsumexp == -jnp.inf, _EMPTY_LOGSUMEXP, logsumexp).astype(query.dtype)
 
 
 def _group_heads(x: jax.Array, axis: int, key_heads: int) -> jax.Array:
@@ -168,20 +205,27 @@ def _group_heads(x: jax.Array, axis: int, key_heads: int) -> jax.Array:
 
 
 @functools.cache
-def _op(bias_axes: str, mask_axes: str) -> Op:
+def _op(bias_axes: str, mask_axes: str, returns_logsumexp: bool, is_xla: bool) -> Op:
     """A bias or a mask has only the axes along which it varies."""
+    residuals = "out(t k g d), logsumexp(k g t):accum"
+    fastest = {"fwd": cudnn, "jvp": tangent, "vjp": cudnn}
     return Op(
         name=_OP,
         signature=Signature(
             f"query(t k g d), key(s k d), value(s k d), bias({bias_axes}), mask({mask_axes}):bool,"
-            " query_length():int32, key_length():int32 -> out(t k g d)",
-            residuals="out(t k g d), logsumexp(k g t):accum",
+            " query_length():int32, key_length():int32, factor():accum"
+            f" -> {residuals if returns_logsumexp else 'out(t k g d)'}",
+            residuals=residuals,
             splittable=["k", "g"],
+            nondifferentiable=["logsumexp"],
         ),
-        definition=functools.partial(blockwise.attend, bias_axes.split(), mask_axes.split()),
+        definition=functools.partial(
+            blockwise.attend, bias_axes.split(), mask_axes.split(), returns_logsumexp
+        ),
         implementations={
-            "fwd": [cudnn.IMPLEMENTATION, blockwise.IMPLEMENTATION],
-            "jvp": [tangent.IMPLEMENTATION, blockwise.IMPLEMENTATION],
-            "vjp": [cudnn.IMPLEMENTATION, blockwise.IMPLEMENTATION],
+            kind: [*([] if is_xla else [fastest[kind].IMPLEMENTATION]), blockwise.IMPLEMENTATION]
+            for kind in PASS_NAMES
         },
+        linear_inputs=lambda options: [{"value"}],
+        digest=f"{is_xla=}",
     )

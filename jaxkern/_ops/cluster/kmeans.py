@@ -16,6 +16,7 @@ from jaxkern._primitive import (
     accum_dtype,
     arguments,
     sharding,
+    with_standard_promotion,
 )
 
 
@@ -39,6 +40,7 @@ class Clustering:
     converged: jax.Array
 
 
+@with_standard_promotion
 def kmeans(
     key: ArrayLike,
     points: ArrayLike,

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern import _native
-from jaxkern._ops.cluster import search
+from jaxkern._ops.cluster import search, second_look
 from jaxkern._ops.sparse.scatter import Scatter
 from jaxkern._primitive import (
     Arrays,
@@ -28,14 +28,17 @@ from jaxkern._primitive import (
     handler,
     sharding,
     unsupported,
+    with_standard_promotion,
 )
 
 
+@with_standard_promotion
 def nearest_centroid(points: ArrayLike, centroids: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """The centroid that is nearest to each point, found with no matrix of points by centroids.
 
     Points of up to 8 coordinates are compared by their differences. Wider ones are centred and
-    compared by dot products, at JAX's matmul precision. The distance to the winner is always found
+    compared by dot products, at JAX's matmul precision, and compared again if centroids are much
+    closer to each other than to the centre. The distance to the winner is always found
     from differences, in float32 or wider. The lower index wins a tie, and NaN never wins.
 
     Args:
@@ -82,7 +85,8 @@ def _definition(
     points: jax.Array, centroids: jax.Array, *, precision: str
 ) -> tuple[jax.Array, jax.Array]:
     def assign(points: jax.Array, centroids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        labels = _labels(*lax.stop_gradient((points, centroids)), precision)
+        constants = lax.stop_gradient((points, centroids))
+        labels = second_look.refined(*constants, _labels(*constants, precision))
         return labels, jnp.sum((points.astype(centroids.dtype) - centroids[labels]) ** 2, -1)
 
     run = sharding.auto_sharded(assign, jax.typeof(points).sharding.spec[:1])
@@ -138,7 +142,8 @@ def _offsets(operands: Arrays, labels: jax.Array) -> jax.Array:
 
 def _value(find_labels: Callable[..., jax.Array], flat: FlatCall) -> Arrays:
     operands = _as_one_item(flat)
-    labels = find_labels(flat.problem, operands["points"], operands["centroids"])
+    points, centroids = operands["points"], operands["centroids"]
+    labels = second_look.refined(points, centroids, find_labels(flat.problem, points, centroids))
     return {"labels": labels, "squared": jnp.sum(_offsets(operands, labels) ** 2, -1)}
 
 

@@ -14,7 +14,7 @@ from jaxkern import _native
 from jaxkern._primitive import Arrays, Problem, Rejection, accum_dtype, call_target, unsupported
 
 TARGET = "jaxkern_nearest_centroid_fwd"
-_MAX_NARROW_WIDTH = _native.CONSTANTS["centroid_max_narrow_width"]
+MAX_NARROW_WIDTH = _native.CONSTANTS["centroid_max_narrow_width"]
 _NARROW_MULTIPLE = _native.CONSTANTS["centroid_run"]
 _TILE = _native.CONSTANTS["centroid_tile"]
 _CHUNK_BYTES = _native.CONSTANTS["centroid_chunk_bytes"]
@@ -41,7 +41,7 @@ def best_match(
     """Each point's lowest score and its label. Scores order centroids as their distances do."""
     x = points.astype(centroids.dtype)
     width = x.shape[1]
-    if isinstance(width, int) and width <= _MAX_NARROW_WIDTH:
+    if isinstance(width, int) and width <= MAX_NARROW_WIDTH:
         scores = sum((x[:, None, i] - centroids[:, i]) ** 2 for i in range(width))
     else:
         c = centroids - center
@@ -53,10 +53,10 @@ def best_match(
 def check_kernel(problem: Problem) -> Rejection | None:
     points, centroids = problem.avals[:2]
     precision = problem.options["precision"]
-    if problem.sizes["d"] <= _MAX_NARROW_WIDTH:
+    if problem.sizes["d"] <= MAX_NARROW_WIDTH:
         return None
     if problem.platform != "cuda" or points.dtype == jnp.float64:
-        return unsupported(f"only tensor cores take over {_MAX_NARROW_WIDTH} coordinates")
+        return unsupported(f"only tensor cores take over {MAX_NARROW_WIDTH} coordinates")
     is_exact = points.dtype.itemsize == 2 and centroids.dtype == points.dtype
     if not is_exact and precision not in _TENSOR_CORE_PRECISIONS:
         return unsupported(f"the matmul precision is {precision!r}")
@@ -65,10 +65,8 @@ def check_kernel(problem: Problem) -> Rejection | None:
 
 def by_kernel(problem: Problem, points: jax.Array, centroids: jax.Array) -> jax.Array:
     n, width = points.shape[2:]
-    if width <= _MAX_NARROW_WIDTH:
-        padded_width = (
-            _MAX_NARROW_WIDTH if width > _MAX_NARROW_WIDTH // 2 else _MAX_NARROW_WIDTH // 2
-        )
+    if width <= MAX_NARROW_WIDTH:
+        padded_width = MAX_NARROW_WIDTH if width > MAX_NARROW_WIDTH // 2 else MAX_NARROW_WIDTH // 2
         padded = _pad(centroids.astype(accum_dtype(points.dtype)), -2, _NARROW_MULTIPLE, jnp.inf)
         operands: Arrays = {"centroids": _pad(padded, -1, padded_width, 0)}
     else:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._ops.loss import common
-from jaxkern._primitive import Arrays, FlatCall, ShardedAxis, accum_dtype, call_target
+from jaxkern._ops.loss import common, vocabulary_parallel
+from jaxkern._primitive import Arrays, FlatCall, accum_dtype, call_target
 
 # Each chunk reads and writes the weight's whole gradient, which fewer tokens would not amortise.
 _MIN_CHUNK_TOKENS = 512
@@ -79,7 +79,9 @@ def _run_chunk(
     vocabulary = flat.split["v"]
     loss_pass: _LossPass
     if vocabulary.is_split:
-        loss_pass = functools.partial(_vocabulary_parallel_pass, flat.kind, vocabulary, **options)
+        loss_pass = functools.partial(
+            vocabulary_parallel.loss_pass, flat.kind, vocabulary, **options
+        )
     else:
         loss_pass = functools.partial(_kernel_pass, flat, options)
 
@@ -109,6 +111,7 @@ def _run_chunk(
         dtype = accum_dtype(hidden.dtype) if vocabulary.is_split else hidden.dtype
         gradients["d_hidden"] = matmul(d_logits, weight.mT, preferred_element_type=dtype)
     if d_weight is not None:
+        hidden = jnp.where((labels == common.IGNORED)[..., None], 0, hidden)  # It may be NaN.
         d_weight += matmul(hidden.mT, d_logits, preferred_element_type=d_weight.dtype)
     return d_weight, gradients
 
@@ -135,50 +138,3 @@ def _kernel_pass(
     operands["d_loss"] = tangent
     results["d_logits"] = jax.ShapeDtypeStruct(operands["logits"].shape, logits.dtype)
     return call_target(flat.target, operands, results, options, aliases={"logits": "d_logits"})
-
-
-def _vocabulary_parallel_pass(
-    kind: str,
-    vocabulary: ShardedAxis,
-    logits: jax.Array,
-    labels: jax.Array,
-    tangent: jax.Array | None,
-    *,
-    label_smoothing: float,
-    z_loss: float,
-    softcap: float,
-) -> Arrays:
-    """For a shard of the vocabulary. Devices exchange a few numbers a token, so XLA does it all.
-
-    The losses and their tangents are partial sums, which the factory adds up over devices.
-    """
-    width = logits.shape[-1]
-    shard = vocabulary.index
-    classes = width * vocabulary.num_shards
-    labels = labels[..., None]
-    is_ignored = labels == common.IGNORED
-    z = jnp.where(is_ignored, 0, logits).astype(accum_dtype(logits.dtype))
-    cap_derivative: jax.Array | float = 1.0
-    if softcap:
-        z = softcap * jnp.tanh(z / softcap)
-        cap_derivative = 1 - (z / softcap) ** 2
-    row_max = vocabulary.all_reduce(z.max(-1, keepdims=True), "max")
-    z -= row_max
-    log_sum = jnp.log(vocabulary.all_reduce(jnp.exp(z).sum(-1, keepdims=True)))
-    logsumexp = row_max + log_sum
-    is_label = shard * width + jnp.arange(width, dtype=jnp.int32) == labels
-    target = ((1 - label_smoothing) * is_label + label_smoothing / classes).astype(z.dtype)
-
-    # Terms that every shard knows are counted once, on the first.
-    loss = jnp.where(shard == 0, log_sum + z_loss * logsumexp**2, 0)
-    loss -= jnp.where(target > 0, target * z, 0).sum(-1, keepdims=True)
-    gradient = (jnp.exp(z - log_sum) * (1 + 2 * z_loss * logsumexp) - target) * cap_derivative
-    is_invalid = (labels < 0) | (labels >= classes)
-    scale = jnp.where(is_ignored, 0, jnp.where(is_invalid, jnp.nan, 1))
-    gradient *= scale
-    results = {"loss": (scale * loss)[..., 0]}
-    if tangent is None:
-        return results
-    if kind == "jvp":
-        return results | {"d_loss": jnp.where(is_ignored, 0, gradient * tangent).sum(-1)}
-    return results | {"d_logits": (gradient * tangent[..., None]).astype(logits.dtype)}

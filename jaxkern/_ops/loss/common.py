@@ -5,6 +5,7 @@ import numbers
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxkern import _native
@@ -33,9 +34,14 @@ def checked_options(
 def checked_labels(
     op: str, value: object, shape: tuple[int, ...], ignore_index: int | None
 ) -> jax.Array:
-    labels = arguments.with_shape(op, "labels", arguments.integers(op, "labels", value), shape)
     if isinstance(ignore_index, bool) or not isinstance(ignore_index, numbers.Integral | None):
         raise TypeError(f"{op}: ignore_index must be an int or None, got {ignore_index!r}")
+    if arguments.is_wide_on_host(value):  # JAX would wrap them to 32 bits.
+        classes = np.where(
+            (value >= 0) & (value <= arguments.INT32_MAX), value.astype(np.int32), _INVALID
+        )
+        value, ignore_index = np.where(value == ignore_index, IGNORED, classes), IGNORED
+    labels = arguments.with_shape(op, "labels", arguments.integers(op, "labels", value), shape)
     return _canonicalize(labels, ignore_index)
 
 
@@ -50,27 +56,44 @@ def _canonicalize(labels: jax.Array, ignore_index: int | None) -> jax.Array:
     return jnp.where(labels == labels.dtype.type(ignore_index), IGNORED, canonical)
 
 
+def is_invalid(labels: jax.Array, classes: int) -> jax.Array:
+    return (labels == _INVALID) | (labels >= classes)
+
+
 def row_loss(
-    logits: jax.Array, labels: jax.Array, *, label_smoothing: float, z_loss: float, softcap: float
+    logits: jax.Array,
+    labels: jax.Array,
+    where: jax.Array | None = None,
+    *,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float,
 ) -> jax.Array:
-    """The definition of the loss, for one row of logits and its label."""
+    """The definition of the loss, for one row of logits and its label.
+
+    Only the classes that `where` selects are in the logsumexp and in the smoothed target.
+    """
     classes = logits.shape[0]
     is_ignored = labels == IGNORED
-    z = jnp.where(is_ignored, 0, logits).astype(accum_dtype(logits.dtype))
+    is_label = jnp.arange(classes, dtype=jnp.int32) == labels
+    is_unread = is_ignored
+    if where is not None:
+        is_ignored |= ~where.any()
+        where |= is_ignored
+        is_unread = is_ignored | ~(where | is_label)
+    z = jnp.where(is_unread, 0, logits).astype(accum_dtype(logits.dtype))
     if softcap:
         z = softcap * jnp.tanh(z / softcap)
-    row_max = lax.stop_gradient(z.max())
+    row_max = lax.stop_gradient(z.max(where=where, initial=-jnp.inf))
     z -= row_max
-    log_sum = jnp.log(jnp.exp(z).sum())
+    log_sum = jnp.log(jnp.exp(z if where is None else jnp.where(where, z, -jnp.inf)).sum())
     loss = log_sum
     # A term with weight 0 is left out, since it may be infinite.
     if label_smoothing < 1:
-        is_label = jnp.arange(classes, dtype=jnp.int32) == labels
         loss -= (1 - label_smoothing) * jnp.where(is_label, z, 0).sum()
     if label_smoothing > 0:
-        loss -= label_smoothing * z.mean()
+        loss -= label_smoothing * z.mean(where=where)
     if z_loss:
         loss += z_loss * (row_max + log_sum) ** 2
     # Multiplying by NaN, unlike selecting it, makes the derivatives NaN too.
-    is_invalid = (labels == _INVALID) | (labels >= classes)
-    return jnp.where(is_ignored, 0, loss * jnp.where(is_invalid, jnp.nan, 1.0))
+    return jnp.where(is_ignored, 0, loss * jnp.where(is_invalid(labels, classes), jnp.nan, 1.0))

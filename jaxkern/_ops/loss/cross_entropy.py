@@ -1,27 +1,38 @@
 """Softmax cross-entropy with integer labels."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxkern._ops.loss import common
+from jaxkern._ops.loss import common, vocabulary_parallel
 from jaxkern._primitive import (
+    Arrays,
+    FlatCall,
+    Implementation,
     Op,
     Rejection,
     Signature,
     Sizes,
     apply,
     arguments,
+    call_handler,
     every_pass,
     handler,
+    reference,
     slower,
+    with_standard_promotion,
 )
 
 
+@with_standard_promotion
 def cross_entropy(
     logits: ArrayLike,
     labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
     *,
     reduction: str = "none",
     ignore_index: int | None = -100,
@@ -29,11 +40,14 @@ def cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
 ) -> jax.Array:
-    """`logsumexp(logits) - logits[label]` over the last axis, in float32 or wider.
+    """`logsumexp(logits) - logits[label]` over `axis`, in float32 or wider.
 
     Args:
       logits: `[..., classes]` floats. They may be masked with `-inf`.
       labels: `[...]` integers. One that is not a class gives its row a NaN loss and gradient.
+      axis: the axis of classes, or several that are flattened into one, as in optax.
+      where: bools with the rank of `logits`, for the classes to include, or of `labels`, for the
+        rows. A row with no class is ignored.
       reduction: `"none"`, `"sum"`, or `"mean"` over the rows that are not ignored (0 if none).
       ignore_index: the label of rows whose loss and gradient are 0, or None.
       label_smoothing: the fraction of the target that is spread evenly over all classes.
@@ -49,12 +63,32 @@ def cross_entropy(
     """
     op = "cross_entropy"
     logits = arguments.floats(op, "logits", logits, min_rank=1)
-    labels = common.checked_labels(op, labels, logits.shape[:-1], ignore_index)
+    axes = arguments.axes(op, axis, logits.ndim)
+    rows = tuple(size for i, size in enumerate(logits.shape) if i not in axes)
+    labels = common.checked_labels(op, labels, rows, ignore_index)
     options = common.checked_options(op, reduction, label_smoothing, z_loss, softcap)
-    if logits.shape[-1] == 0:
+    classes = math.prod(logits.shape[i] for i in axes)
+    if classes == 0:
         raise ValueError(f"{op}: logits must have 1 or more classes, got shape {logits.shape}")
 
-    (losses,) = apply(_CROSS_ENTROPY, {"logits": logits, "labels": labels}, **options)
+    def as_rows(x: jax.Array) -> jax.Array:
+        if axes == (x.ndim - 1,):
+            return x
+        return jnp.moveaxis(x, axes, range(-len(axes), 0)).reshape(*rows, classes)
+
+    inputs = {"logits": as_rows(logits)}
+    if where is not None:
+        where = arguments.bools(op, "where", where)
+        if where.ndim == logits.ndim:
+            arguments.broadcastable(op, "where", where, logits.shape)
+            inputs["where"] = as_rows(jnp.broadcast_to(where, logits.shape))
+            where = inputs["where"].any(-1)
+        labels = jnp.where(
+            arguments.broadcastable(op, "where", where, rows), labels, common.IGNORED
+        )
+
+    declared = _MASKED_CROSS_ENTROPY if "where" in inputs else _CROSS_ENTROPY
+    (losses,) = apply(declared, inputs | {"labels": labels}, **options)
     if reduction == "none":
         return losses
     if reduction == "sum":
@@ -70,12 +104,39 @@ def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
     return slower(f"there are over {_MAX_CLASSES} classes") if sizes["v"] > _MAX_CLASSES else None
 
 
+def _run(flat: FlatCall) -> Arrays:
+    vocabulary, operands = flat.split["v"], flat.operands
+    if not vocabulary.is_split:
+        return call_handler(flat)
+    tangent = operands.get("d_logits", operands.get("d_loss"))
+    logits, labels, options = operands["logits"], operands["labels"], flat.problem.options
+    results = vocabulary_parallel.loss_pass(
+        flat.kind, vocabulary, logits, labels, tangent, **options
+    )
+    # These passes read no residual, so zeros stand in for it.
+    return {
+        name: jnp.broadcast_to(results.get(name, 0), wanted.shape).astype(wanted.dtype)
+        for name, wanted in flat.results.items()
+    }
+
+
+_MASKED_CROSS_ENTROPY = Op(
+    name="cross_entropy",
+    signature=Signature("logits(v), labels():int32, where(v):bool -> loss():accum"),
+    definition=common.row_loss,
+    implementations=every_pass(
+        Implementation(reference.run_on_shard, name="plain JAX, into which XLA fuses the mask")
+    ),
+    limits=lambda dtype, sizes: slower("XLA fuses the mask into its own loss"),
+)
 _CROSS_ENTROPY = Op(
     name="cross_entropy",
     signature=Signature(
-        "logits(v), labels():int32 -> loss():accum", residuals="logsumexp(2):accum"
+        "logits(v), labels():int32 -> loss():accum",
+        residuals="logsumexp(2):accum",
+        splittable=["v"],
     ),
     definition=common.row_loss,
-    implementations=every_pass(handler()),
+    implementations=every_pass(handler(_run)),
     limits=_limits,
 )

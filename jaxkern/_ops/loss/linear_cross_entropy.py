@@ -20,10 +20,12 @@ from jaxkern._primitive import (
     every_pass,
     handler,
     sharding,
+    with_standard_promotion,
 )
 from jaxkern._primitive.weighted_sum import weighted_sum
 
 
+@with_standard_promotion
 def linear_cross_entropy(
     hidden: ArrayLike,
     weight: ArrayLike,
@@ -47,7 +49,8 @@ def linear_cross_entropy(
       weight: `[h, vocabulary]` floats.
       labels: `[...]` integers.
       token_weights: `[...]` weights of the tokens' losses. The mean divides by their sum over the
-        tokens that are not ignored, and is 0 if that sum is 0.
+        tokens that are not ignored, and is 0 if that sum is 0. A token of weight 0 adds nothing,
+        whatever its label and its hidden state.
       recompute: False computes a reduced loss's gradients along with its value and saves them, so
         no matmul is repeated. True forms the logits again in the backward pass and saves nothing
         of the weight's size: use it inside a `scan`. None means False except in float16, where a
@@ -95,6 +98,11 @@ def _loss(
 ) -> jax.Array:
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, weight.dtype))
     dtype = accum_dtype(hidden.dtype)
+    if token_weights is not None:
+        # A token of weight 0 keeps its label if it can, as the weight's gradient is its loss.
+        is_safe = jnp.all(jnp.abs(hidden) < jnp.finfo(hidden.dtype).max ** 0.5, -1)
+        is_safe &= ~common.is_invalid(labels, weight.shape[1])
+        labels = jnp.where((token_weights == 0) & ~is_safe, common.IGNORED, labels)
     unmasked = 1 if token_weights is None else token_weights.astype(dtype)
     token_weights = jnp.where(labels == common.IGNORED, 0, unmasked).astype(dtype)
     if reduction == "mean":
@@ -133,6 +141,7 @@ def _definition(
 ) -> jax.Array:
     def chunk_losses(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
         hidden, labels = chunk
+        hidden = jnp.where((labels == common.IGNORED)[..., None], 0, hidden)
         losses: Callable[..., jax.Array] = functools.partial(common.row_loss, **options)
         for _ in labels.shape:
             losses = jax.vmap(losses)

@@ -20,6 +20,7 @@ from jaxkern._primitive import (
     every_pass,
     handler,
     slower,
+    with_standard_promotion,
 )
 
 
@@ -69,6 +70,7 @@ def layer_norm(
     return _normalize(_LAYER_NORM, x, eps, weight=weight, bias=bias)
 
 
+@with_standard_promotion
 def _normalize(op: Op, x: ArrayLike, eps: float, **parameters: ArrayLike | None) -> jax.Array:
     x = arguments.floats(op.name, "x", x, min_rank=1)
     checked = {
@@ -111,6 +113,7 @@ _RMS_NORM = Op(
     signature=Signature("x(n), weight(n) -> y(n)", parameters=["weight"]),
     definition=functools.partial(_definition, centered=False),
     implementations=every_pass(handler(check=check_fills_gpu)),
+    linear_inputs=lambda options: [{"weight"}],
     limits=_limits,
 )
 _LAYER_NORM = Op(
@@ -118,5 +121,6 @@ _LAYER_NORM = Op(
     signature=Signature("x(n), weight(n), bias(n) -> y(n)", parameters=["weight", "bias"]),
     definition=functools.partial(_definition, centered=True),
     implementations=every_pass(handler(check=check_fills_gpu)),
+    linear_inputs=lambda options: [{"weight", "bias"}],
     limits=_limits,
 )

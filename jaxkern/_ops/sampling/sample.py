@@ -21,9 +21,11 @@ from jaxkern._primitive import (
     compat,
     handler,
     unsupported,
+    with_standard_promotion,
 )
 
 
+@with_standard_promotion
 def sample(
     key: ArrayLike,
     logits: ArrayLike,
@@ -47,7 +49,7 @@ def sample(
       logits: `[..., vocabulary]` floats. `-inf` and NaN are never drawn, and a row with nothing
         else gives 0.
       temperature: 0 or more. 0 takes the largest logit.
-      top_k: keeps exactly this many, 1 or more.
+      top_k: keeps exactly this many, 1 or more. So 0 in a JAX array is greedy, and not "off".
       top_p: keeps the fewest whose probability reaches this, from 0 to 1.
       min_p: keeps those at least this many times as likely as the first, from 0 to 1.
 
@@ -66,6 +68,8 @@ def sample(
         raise ValueError(f"{op}: logits must have 1 or more tokens, got shape {logits.shape}")
     if isinstance(top_k, int) and not isinstance(top_k, bool):
         top_k = min(top_k, arguments.INT32_MAX)
+    elif arguments.is_wide_on_host(top_k):
+        top_k = np.minimum(top_k, top_k.dtype.type(arguments.INT32_MAX))
 
     def checked(name: str, value: ArrayLike, minimum: float, maximum: float) -> jax.Array:
         if name == "top_k":

@@ -25,9 +25,11 @@ from jaxkern._primitive import (
     sharding,
     slower,
     unsupported,
+    with_standard_promotion,
 )
 
 
+@with_standard_promotion
 def causal_conv1d(
     x: ArrayLike,
     weight: ArrayLike,
@@ -182,4 +184,7 @@ _CAUSAL_CONV1D = Op(
     implementations=every_pass(handler()),
     limits=_limits,
     shard_definitions={"t": _time_shard},
+    linear_inputs=lambda options: (
+        [] if options["silu"] else [{"x", "initial", "bias"}, {"weight", "bias"}]
+    ),
 )

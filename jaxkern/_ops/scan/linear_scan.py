@@ -19,11 +19,14 @@ from jaxkern._primitive import (
     apply,
     arguments,
     every_pass,
+    finite_if,
     handler,
     unsupported,
+    with_standard_promotion,
 )
 
 
+@with_standard_promotion
 def linear_scan(
     a: ArrayLike,
     b: ArrayLike,
@@ -36,7 +39,7 @@ def linear_scan(
 
     Args:
       a: real or complex decays that broadcast to `b`'s shape. One that is constant in time is not
-        expanded in memory. 0 restarts the recurrence.
+        expanded in memory. 0 restarts the recurrence, even after a NaN.
       b: real or complex inputs.
       axis: the time axis of `b`.
       initial: `h[-1]`, with `b`'s shape without `axis`, or None for zeros.
@@ -81,7 +84,7 @@ def _scan(
     return h.astype(b.dtype)
 
 
-_Affine = tuple[jax.Array, jax.Array]  # h -> scale * h + shift
+_Affine = tuple[jax.Array, jax.Array, jax.Array]  # h -> scale * h + shift, and whether it resets.
 
 
 def _definition(
@@ -95,12 +98,14 @@ def _definition(
     """The decay is `a`, with a value for each step, or `decay`, which is constant in time."""
 
     def compose(first: _Affine, second: _Affine) -> _Affine:
-        return first[0] * second[0], second[0] * first[1] + second[1]
+        scale, shift, resets = second
+        earlier_scale, earlier_shift = (finite_if(resets, x) for x in first[:2])
+        return scale * earlier_scale, scale * earlier_shift + shift, first[2] | resets
 
     shift = b.astype(accum_dtype(b.dtype))
     scale = jnp.ones_like(shift) * jnp.asarray(decay if a is None else a, shift.dtype)
-    scale, h = lax.associative_scan(compose, (scale, shift), reverse)
-    return (h if initial is None else h + scale * initial).astype(b.dtype)
+    scale, h, resets = lax.associative_scan(compose, (scale, shift, scale == 0), reverse)
+    return (h if initial is None else h + scale * finite_if(resets, initial)).astype(b.dtype)
 
 
 def _time_shard(
@@ -119,8 +124,11 @@ def _time_shard(
     inputs = {"b": b.astype(dtype), "a": None if a is None else decays, "decay": decay}
     (from_zero,) = apply(op, inputs, reverse=reverse)
     increment = from_zero[0 if reverse else -1]
+    decays = finite_if((decays == 0).any(0), decays)
     total_decay = lax.integer_pow(decays[0], len(b)) if a is None else decays.prod(0)
-    inputs["initial"] = TimeShards(time, reverse).incoming_state(initial, total_decay, increment)
+    shards = TimeShards(time, reverse)
+    resets = shards.all_gather((decays == 0).any(0).astype(jnp.int32)) != 0
+    inputs["initial"] = shards.incoming_state(initial, total_decay, increment, resets)
     return apply(op, inputs, reverse=reverse)[0].astype(b.dtype)
 
 
@@ -144,4 +152,5 @@ def _op(channel_axes: int) -> Op:
         implementations=every_pass(handler(merged_axes=("c", axes))),
         limits=_limits,
         shard_definitions={"t": _time_shard},
+        linear_inputs=lambda options: [{"b", "initial"}],
     )

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern._primitive import arguments, sharding
 
@@ -10,6 +11,8 @@ def checked_ids(op: str, value: object, shape: tuple[int, ...]) -> jax.Array | N
     """int32 segment ids that change wherever `value` does."""
     if value is None:
         return None
+    if arguments.is_wide_on_host(value):  # JAX would wrap them to 32 bits.
+        value = np.unique(value, return_inverse=True)[1].reshape(value.shape).astype(np.int32)
     ids = arguments.integers(op, "segment_ids", value)
     ids = sharding.gather_along(arguments.with_shape(op, "segment_ids", ids, shape), -1)
     if ids.dtype.itemsize > 4:  # Narrowing could make neighbouring ids equal.

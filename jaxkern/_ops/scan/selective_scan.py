@@ -26,9 +26,11 @@ from jaxkern._primitive import (
     handler,
     slower,
     unsupported,
+    with_standard_promotion,
 )
 
 
+@with_standard_promotion
 def selective_scan(
     x: ArrayLike,
     dt: ArrayLike,
@@ -203,6 +205,7 @@ def _time_shard(
         ).T
         begins_segment = first_ids != jnp.append(first_ids[0], last_ids[:-1])
         resets = begins_segment | (has_starts != 0)
+        decay = jnp.where(resets[shards.index], 0, decay)
         incoming = shards.incoming_state(initial, decay, increment, resets)
         incoming = jnp.where(begins_segment[shards.index], 0, incoming)
     y, state = apply(_SELECTIVE_SCAN, {**inputs, "initial": incoming})
@@ -235,4 +238,5 @@ _SELECTIVE_SCAN = Op(
     limits=_limits,
     derived_sizes=lambda sizes: {"tiles": -(-sizes["t"] // _TILE_STEPS)},
     shard_definitions={"t": _time_shard},
+    linear_inputs=lambda options: [{"x", "initial"}, {"B", "initial"}, {"C"}],
 )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._primitive import ShardedAxis
+from jaxkern._primitive import ShardedAxis, finite_if
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +42,14 @@ class TimeShards:
     ) -> jax.Array:
         """The state before this shard, given that each maps `h` to `decay * h + increment`.
 
-        `resets` has a flag for every shard: whether it discards the state that enters it.
+        `resets` has flags for every shard: where its decay is 0 by design and not by underflow.
         """
 
         def step(
             h: jax.Array, shard: tuple[jax.Array, jax.Array, jax.Array | None]
         ) -> tuple[jax.Array, jax.Array]:
             decay, increment, resets = shard
-            kept = h if resets is None else jnp.where(resets, 0, h)
+            kept = h if resets is None else finite_if(resets, h)
             return decay * kept + increment, h
 
         first = jnp.zeros_like(increment) if initial is None else initial

@@ -24,6 +24,7 @@ from jaxkern._primitive import (
     rules,
     settings,
     sharding,
+    with_standard_promotion,
 )
 from jaxkern._primitive.closure import TracedFunction
 from jaxkern._primitive.explain import note
@@ -33,10 +34,11 @@ Leaves = list[jax.Array]
 _DERIVATIVE_SLACK = 100  # How far above its tolerance a derivative's own iteration may end.
 
 
+@with_standard_promotion
 def fixed_point(
     step: Callable[..., Any], initial: Any, *params: Any, tol: float = 1e-6, max_steps: int = 1000
 ) -> Solution:
-    """Repeats `x = step(x, *params)` until `max|Δx| <= tol * (1 + max|x|)`.
+    """Repeats `x = step(x, *params)` until `max|Δx| <= tol * (1 + max|x|)` in every leaf.
 
     If `step` only calls jaxkern kernels on `x`, the whole loop is one CUDA graph, which never
     returns to the host. Otherwise it is a `lax.while_loop`; `explain` says which. Under `vmap` each
@@ -50,7 +52,8 @@ def fixed_point(
       step: gives a pytree with the shapes and dtypes of `x`.
       initial: a pytree of floats or complex numbers.
       params: pytrees of arrays.
-      tol: 0 or more.
+      tol: 0 or more. It bounds the last step and not the error, which is larger if the iteration
+        contracts slowly.
       max_steps: reaching it, or a value that is not finite, gives `converged=False`.
 
     >>> root = lambda a: jk.fixed_point(lambda x, a: (x + a / x) / 2, 1.0, a).value
@@ -93,41 +96,50 @@ def _describe_types(leaves: Leaves) -> list[str]:
     return [f"{jnp.result_type(x)}{list(jnp.shape(x))}" for x in leaves]
 
 
-def _max_norm(leaves: Leaves) -> jax.Array:
-    """XLA's maximum over many elements may drop a NaN, so NaN counts as infinite."""
-    norms = (jnp.nan_to_num(jnp.abs(x), nan=jnp.inf, posinf=jnp.inf).max(initial=0) for x in leaves)
-    return functools.reduce(jnp.maximum, norms)
+def _max_norms(leaves: Leaves) -> jax.Array:
+    """One for each leaf. XLA's maximum may drop a NaN, so NaN counts as infinite."""
+    magnitudes = (jnp.nan_to_num(jnp.abs(x), nan=jnp.inf, posinf=jnp.inf) for x in leaves)
+    return jnp.stack([x.max(initial=0) for x in magnitudes])
 
 
 class _State(NamedTuple):
     value: Leaves
-    change: jax.Array  # max|Δx| of the last step.
+    changes: jax.Array  # max|Δx| of the last step, for each leaf.
     steps: jax.Array
     converged: jax.Array
-    norm: jax.Array  # max|x|
+    scales: jax.Array  # What each leaf's change is compared with.
 
 
 def _iterate(
-    step: Callable[[Leaves], Leaves], leaves: Leaves, tol: float, max_steps: int, floor: float = 1
+    step: Callable[[Leaves], Leaves],
+    leaves: Leaves,
+    tol: float,
+    max_steps: int,
+    is_relative: bool = False,
 ) -> _State:
-    """Repeats `step` until `change <= tol * (floor + norm)`."""
+    """Repeats `step` until each leaf's change is at most `tol` times its scale.
+
+    The scale is `1 + max|x|` or, if `is_relative`, the largest `max|x|` so far. The latest alone
+    would never let a leaf converge to 0.
+    """
 
     def widened(leaves: Leaves) -> Leaves:
         return [x.astype(accum_dtype(x.dtype)) for x in leaves]
 
     def should_continue(state: _State) -> jax.Array:
-        is_finite = (state.steps == 0) | jnp.isfinite(state.change)
-        return ~state.converged & (state.steps < max_steps) & is_finite
+        return ~state.converged & (state.steps < max_steps) & jnp.isfinite(state.changes).all()
 
     def advance(state: _State) -> _State:
         value = step(state.value)
-        change = _max_norm(list(map(jnp.subtract, widened(value), widened(state.value))))
-        norm = _max_norm(widened(value))
-        converged = jnp.isfinite(change) & (change <= tol * (floor + norm))
-        return _State(value, change, state.steps + 1, converged, norm)
+        changes = _max_norms(list(map(jnp.subtract, widened(value), widened(state.value))))
+        norms = _max_norms(widened(value))
+        scales = jnp.maximum(state.scales, norms) if is_relative else 1 + norms
+        converged = jnp.all(jnp.isfinite(changes) & (changes <= tol * scales))
+        return _State(value, changes, state.steps + 1, converged, scales)
 
-    zero = jnp.zeros_like(_max_norm(widened(leaves)))
-    first = _State(leaves, zero + jnp.inf, zero.astype(jnp.int32), zero > 0, zero)
+    zeros = jnp.zeros_like(_max_norms(widened(leaves)))
+    changes = zeros if max_steps else zeros + jnp.inf
+    first = _State(leaves, changes, zeros[0].astype(jnp.int32), zeros[0] > 0, zeros)
     return lax.while_loop(should_continue, advance, first)
 
 
@@ -135,7 +147,7 @@ def _by_while_loop(
     step: Step, tol: float, max_steps: int, consts: Leaves, leaves: Leaves
 ) -> Solution:
     last = _iterate(functools.partial(step, consts), leaves, tol, max_steps)
-    return Solution(last.value, last.change, last.steps, last.converged)
+    return Solution(last.value, last.changes.max(), last.steps, last.converged)
 
 
 def _solve(
@@ -208,6 +220,7 @@ def _implicit(
 
 
 @functools.partial(_implicit.defjvp, symbolic_zeros=True)
+@with_standard_promotion
 def _implicit_jvp(
     step: Step, tol: float, max_steps: int, primals: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[Leaves, Leaves]:
@@ -220,14 +233,20 @@ def _implicit_jvp(
         return step([point.get(i, x) for i, x in enumerate(consts)], value)
 
     _, b = jax.jvp(step_at, ({i: consts[i] for i in d_consts},), (d_consts,))
+    # custom_linear_solve cannot transpose a right-hand side of which only some leaves are linear.
+    b = lax.optimization_barrier(b)
     _, jacobian = jax.linearize(functools.partial(step, consts), value)
     # A cotangent may have any scale, so this tolerance is relative, and no finer than rounding.
     tol = max(tol, *(4 * float(jnp.finfo(x.dtype).eps) for x in value))
 
     def solve_by_iteration(linear: Callable[[Leaves], Leaves], b: Leaves) -> Leaves:
-        last = _iterate(lambda x: list(map(jnp.add, linear(x), b)), b, tol, max_steps, floor=0)
-        is_close = last.change / last.norm <= min(_DERIVATIVE_SLACK * tol, 0.1)
-        has_failed = converged & ~is_close & (last.change != 0)
+        last = _iterate(
+            lambda x: list(map(jnp.add, linear(x), b)), b, tol, max_steps, is_relative=True
+        )
+        # A leaf that is only the rounding noise of the others has not failed.
+        change, scale = last.changes.max(), last.scales.max()
+        is_close = jnp.isfinite(change) & (change <= min(_DERIVATIVE_SLACK * tol, 0.1) * scale)
+        has_failed = converged & ~is_close
         return [jnp.where(has_failed, jnp.nan, x) for x in last.value]
 
     def transposed_jacobian(x: Leaves) -> Leaves:

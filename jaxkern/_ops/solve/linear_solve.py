@@ -19,6 +19,7 @@ from jaxkern._primitive import (
     compat,
     settings,
     sharding,
+    with_standard_promotion,
 )
 from jaxkern._primitive.explain import note
 
@@ -33,6 +34,7 @@ _MAX_CONDITION_NUMBER = 0.05 / np.finfo(np.float64).eps
 _T = TypeVar("_T")
 
 
+@with_standard_promotion
 def solve(a: ArrayLike, b: ArrayLike) -> Solution:
     """Solves `a @ x = b` with the backward error of a float64 LU. It needs `jax_enable_x64`.
 
@@ -223,6 +225,7 @@ def _implicit(a: jax.Array, b: jax.Array, x: jax.Array, factors: _Factors) -> ja
 
 
 @functools.partial(_implicit.defjvp, symbolic_zeros=True)
+@with_standard_promotion
 def _implicit_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
     """a dx = db - da x"""
     a, _, _, factors = primals

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _native
+from jaxkern import _gpu, _native
 from jaxkern._primitive import (
     Implementation,
     Problem,
@@ -38,6 +38,7 @@ _PROGRESS_WORDS = _native.CONSTANTS["fixed_point_progress_words"]
 _MAX_UNROLL = _native.CONSTANTS["fixed_point_max_unroll"]
 # Unrolled steps past the last one are wasted, so large steps are unrolled less.
 _MAX_UNROLLED_BYTES = 2**26
+_WHILE_NODE_DRIVER = (12, 3)
 
 
 class _NotRecordable(Exception):
@@ -152,6 +153,10 @@ class WhileGraph:
             return unsupported("this is no GPU")
         if rejection := check_handler(problem):
             return rejection
+        if (_gpu.driver_version() or _WHILE_NODE_DRIVER) < _WHILE_NODE_DRIVER:
+            return unsupported(
+                f"a WHILE node needs a driver for CUDA {_gpu.dotted(_WHILE_NODE_DRIVER)}"
+            )
         batch = problem.batch_shape
         state = [
             jax.ShapeDtypeStruct(batch + x.shape[len(batch) :], x.dtype)
@@ -190,7 +195,9 @@ class WhileGraph:
             "residual": jax.ShapeDtypeStruct(batch, call.results[self.num_leaves].dtype),
             "steps": jax.ShapeDtypeStruct(batch, jnp.int32),
             "converged": jax.ShapeDtypeStruct(batch, jnp.int32),
-            "progress": jax.ShapeDtypeStruct((math.prod(batch), _PROGRESS_WORDS), jnp.int32),
+            "progress": jax.ShapeDtypeStruct(
+                (math.prod(batch), self.num_leaves, _PROGRESS_WORDS), jnp.int32
+            ),
         }
         types = outcome | {f"y{i}": buffer.type for i, buffer in enumerate(buffers)}
         # The handler numbers its arrays: first the operands, and then the results.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._ops.sparse.graph import Graph
-from jaxkern._ops.sparse.scatter import Scatter, divide_by_counts
+from jaxkern._ops.sparse.scatter import XLA_SEGMENT_OPS, Scatter, divide_by_counts
 from jaxkern._primitive import (
     Arrays,
     FlatCall,
@@ -16,11 +16,14 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
+    finite_if,
     handler,
     sharding,
+    with_standard_promotion,
 )
 
 
+@with_standard_promotion
 def aggregate(
     graph: Graph, features: ArrayLike, *, reduce: str = "sum", edge_weights: ArrayLike | None = None
 ) -> jax.Array:
@@ -33,7 +36,8 @@ def aggregate(
       features: `[..., nodes, width]` or `[nodes]` floats.
       reduce: `"sum"`, `"mean"` over the edges that a node receives, or `"max"`. A node that
         receives none gets 0. Messages that tie, in the features' dtype, share the gradient equally.
-      edge_weights: `[..., edges]` floats, in the order that `from_edges` was given.
+      edge_weights: `[..., edges]` floats, in the order that `from_edges` was given. A weight of
+        0 gives a message of 0, even from features that are not finite.
 
     Returns:
       An array with the shape and dtype of `features`.
@@ -113,12 +117,12 @@ def _definition(
             return x
         messages = x.at[senders].get(mode="fill", fill_value=0)
         if weights is not None:
-            messages *= weights[:, None]
+            messages = weights[:, None] * finite_if(weights[:, None] == 0, messages)
         if reduce == "max":
             messages = messages.astype(features.dtype).astype(x.dtype)
-            maxima = jax.ops.segment_max(messages, receivers, nodes)
+            maxima = XLA_SEGMENT_OPS["max"](messages, receivers, nodes)
             return jnp.where(degrees[:, None] > 0, maxima, 0)
-        sums = jax.ops.segment_sum(messages, receivers, nodes)
+        sums = XLA_SEGMENT_OPS["sum"](messages, receivers, nodes)
         return divide_by_counts(sums, degrees[:, None]) if reduce == "mean" else sums
 
     x = features.astype(accum_dtype(features.dtype))
@@ -194,7 +198,8 @@ def _gradient(flat: FlatCall) -> Arrays:
 
     gradients = {}
     if "d_weights" in flat.results:
-        gradients["d_weights"] = edges.transpose({"cotangents": d_out, "values": x, **mask})
+        d_weights = edges.transpose({"cotangents": d_out, "values": x, **mask})
+        gradients["d_weights"] = finite_if(operands["weights"] == 0, d_weights)
     if "d_features" in flat.results:  # The same reduction along the reversed edges.
         back = {"values": d_out, **weights, **mask}
         for name in sorted(back.keys() & {"weights", "mask_weights"}):
@@ -218,6 +223,7 @@ def _op(saves_output: bool) -> Op:
             splittable=["f"],
         ),
         definition=_definition,
+        linear_inputs=lambda options: [] if saves_output else [{"features"}, {"weights"}],
         implementations={
             "fwd": [handler(_value)],
             "jvp": [handler(_tangent)],

@@ -17,6 +17,13 @@ from jaxkern import _native
 from jaxkern._primitive import Arrays, accum_dtype, call_target, with_workspace
 from jaxkern._primitive.sharded_axis import Reduction
 
+# Bound now, as users may replace them in `jax.ops` with jaxkern's.
+XLA_SEGMENT_OPS = {
+    "sum": jax.ops.segment_sum,
+    "max": jax.ops.segment_max,
+    "min": jax.ops.segment_min,
+}
+
 _TABLE_BYTES = _native.CONSTANTS["scatter_table_bytes"]
 _WIDE_ROW = 32  # A warp's width.
 _MIN_SORTED_ELEMENTS = 2**26  # From here on, wide rows' atomics take longer than a sort.

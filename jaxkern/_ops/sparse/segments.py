@@ -2,16 +2,18 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxkern import _native
-from jaxkern._ops.sparse.scatter import Scatter, divide_by_counts
+from jaxkern._ops.sparse.scatter import XLA_SEGMENT_OPS, Scatter, divide_by_counts
 from jaxkern._primitive import (
     Arrays,
     FlatCall,
@@ -24,21 +26,30 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
+    compat,
     every_pass,
     handler,
     sharding,
     slower,
     unsupported,
+    with_standard_promotion,
 )
 from jaxkern._primitive.sharded_axis import Reduction
+
+_Mode = lax.GatherScatterMode | str | None
+_Sharding = NamedSharding | PartitionSpec | None
 
 
 def segment_sum(
     data: ArrayLike,
     segment_ids: ArrayLike,
-    num_segments: int,
-    *,
+    num_segments: int | None = None,
     indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: _Mode = None,
+    out_sharding: _Sharding = None,
+    *,
     deterministic: bool = False,
 ) -> jax.Array:
     """The sum of each segment's rows, as `jax.ops.segment_sum` gives it.
@@ -48,9 +59,14 @@ def segment_sum(
     Args:
       data: `[n, ...]` floats, complex numbers or integers.
       segment_ids: `[n]` integers. Rows whose id is negative or too large are dropped.
-      num_segments: the length of the result. An empty segment is 0.
+      num_segments: the length of the result. An empty segment is 0. None is the largest id plus
+        1, and needs ids that are not traced.
       indices_are_sorted: states that the ids in range ascend, with any others at the two ends.
         If they do not, the result is still right or, for floats on a GPU, all NaN.
+      unique_indices: accepted as in `jax.ops`. It changes nothing.
+      bucket_size: likewise, since the sums are accurate without it.
+      mode: `"clip"` gives the rows with an id out of range to the nearest segment.
+      out_sharding: the result's sharding on an Explicit mesh.
       deterministic: makes unsorted sums on a GPU repeat bit for bit. All other results do already.
 
     Returns:
@@ -59,15 +75,20 @@ def segment_sum(
     >>> jk.segment_sum(jnp.array([1, 2, 4, 8]), jnp.array([2, 0, 2, -1]), 3).tolist()
     [2, 0, 5]
     """
-    return _segment_op("sum", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+    options = indices_are_sorted, unique_indices, bucket_size, mode, out_sharding, deterministic
+    return _segment_op("sum", data, segment_ids, num_segments, *options)
 
 
 def segment_mean(
     data: ArrayLike,
     segment_ids: ArrayLike,
-    num_segments: int,
-    *,
+    num_segments: int | None = None,
     indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: _Mode = None,
+    out_sharding: _Sharding = None,
+    *,
     deterministic: bool = False,
 ) -> jax.Array:
     """The mean of each segment's rows, or 0 if it has none. Arguments are `segment_sum`'s.
@@ -77,15 +98,20 @@ def segment_mean(
     >>> jk.segment_mean(jnp.array([1, 2, 4, 8]), jnp.array([2, 0, 2, -1]), 3).tolist()
     [2.0, 0.0, 2.5]
     """
-    return _segment_op("mean", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+    options = indices_are_sorted, unique_indices, bucket_size, mode, out_sharding, deterministic
+    return _segment_op("mean", data, segment_ids, num_segments, *options)
 
 
 def segment_max(
     data: ArrayLike,
     segment_ids: ArrayLike,
-    num_segments: int,
-    *,
+    num_segments: int | None = None,
     indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: _Mode = None,
+    out_sharding: _Sharding = None,
+    *,
     deterministic: bool = False,
 ) -> jax.Array:
     """The maximum of each segment's rows. Arguments are `segment_sum`'s, but data is real.
@@ -95,15 +121,20 @@ def segment_max(
     >>> jk.segment_max(jnp.array([-1.0, 2.0, -4.0]), jnp.array([2, 0, 2]), 3).tolist()
     [2.0, -inf, -1.0]
     """
-    return _segment_op("max", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+    options = indices_are_sorted, unique_indices, bucket_size, mode, out_sharding, deterministic
+    return _segment_op("max", data, segment_ids, num_segments, *options)
 
 
 def segment_min(
     data: ArrayLike,
     segment_ids: ArrayLike,
-    num_segments: int,
-    *,
+    num_segments: int | None = None,
     indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+    bucket_size: int | None = None,
+    mode: _Mode = None,
+    out_sharding: _Sharding = None,
+    *,
     deterministic: bool = False,
 ) -> jax.Array:
     """The minimum of each segment's rows. Arguments are `segment_sum`'s, but data is real.
@@ -113,7 +144,8 @@ def segment_min(
     >>> jk.segment_min(jnp.array([-1.0, 2.0, -4.0]), jnp.array([2, 0, 2]), 3).tolist()
     [2.0, inf, -4.0]
     """
-    return _segment_op("min", data, segment_ids, num_segments, indices_are_sorted, deterministic)
+    options = indices_are_sorted, unique_indices, bucket_size, mode, out_sharding, deterministic
+    return _segment_op("min", data, segment_ids, num_segments, *options)
 
 
 _OTHER_KINDS: dict[str, list[arguments.Kind]] = {
@@ -125,22 +157,43 @@ _OTHER_KINDS: dict[str, list[arguments.Kind]] = {
 _MAX_SIZE = _native.CONSTANTS["max_axis_length"]
 
 
+@with_standard_promotion
 def _segment_op(
     reduction: str,
     data: ArrayLike,
     segment_ids: ArrayLike,
-    num_segments: int,
+    num_segments: int | None,
     indices_are_sorted: bool,
+    unique_indices: bool,
+    bucket_size: int | None,
+    mode: _Mode,
+    out_sharding: _Sharding,
     deterministic: bool,
 ) -> jax.Array:
     op = f"segment_{reduction}"
-    data = arguments.floats(op, "data", data, min_rank=1, also=_OTHER_KINDS[reduction])
+    data = arguments.floats(op, "data", data, also=_OTHER_KINDS[reduction])
     ids = arguments.indices(op, "segment_ids", segment_ids)
-    arguments.with_shape(op, "segment_ids", ids, data.shape[:1])
+    if num_segments is None:
+        if isinstance(segment_ids, jax.Array) and not compat.is_concrete(segment_ids):
+            raise TypeError(f"{op}: num_segments must be given if segment_ids is traced")
+        num_segments = int(np.max(np.asarray(segment_ids), initial=0)) + 1
     segments = arguments.count(op, "num_segments", num_segments, maximum=_MAX_SIZE)
     is_sorted = arguments.flag(op, "indices_are_sorted", indices_are_sorted)
+    arguments.flag(op, "unique_indices", unique_indices)
+    if bucket_size is not None:
+        arguments.count(op, "bucket_size", bucket_size, minimum=1, maximum=sys.maxsize)
     deterministic = arguments.flag(op, "deterministic", deterministic)
-    return _reduce(data, ids, reduction, segments, is_sorted, deterministic)
+    if mode is not None and lax.GatherScatterMode.from_any(mode) == lax.GatherScatterMode.CLIP:
+        ids = jnp.clip(ids, 0, segments - 1)
+
+    if ids.shape != data.shape[:1] or data.ndim == 0:
+        # As in `jax.ops`, data broadcasts to the ids' shape followed by its own other axes.
+        shape = ids.shape + data.shape[1:]
+        if data.shape[:1] not in ((), (1,), ids.shape[-1:]) or (data.ndim and not ids.ndim):
+            arguments.with_shape(op, "segment_ids", ids, data.shape[:1])
+        data, ids = jnp.broadcast_to(data, shape).reshape(ids.size, *data.shape[1:]), ids.ravel()
+    out = _reduce(data, ids, reduction, segments, is_sorted, deterministic)
+    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
 
 
 def means_and_counts(data: jax.Array, ids: jax.Array, segments: int) -> list[jax.Array]:
@@ -194,10 +247,9 @@ def _definition(
             data, ids
         )
 
-    extrema = {"max": jax.ops.segment_max, "min": jax.ops.segment_min}
-    out = scatter(extrema.get(reduction, jax.ops.segment_sum), data.astype(accum_dtype(data.dtype)))
+    out = scatter(XLA_SEGMENT_OPS[_REDUCTIONS[reduction]], data.astype(accum_dtype(data.dtype)))
     if reduction == "mean":
-        counts = scatter(jax.ops.segment_sum, jnp.ones_like(ids))
+        counts = scatter(XLA_SEGMENT_OPS["sum"], jnp.ones_like(ids))
         out = divide_by_counts(out, lax.expand_dims(counts, range(1, out.ndim)))
     return (out, counts) if returns_counts else out.astype(data.dtype)
 
@@ -262,23 +314,14 @@ def _extremum_derivative(
 # XLA's scatter of fewer rows ends before our launches do, unless most go to one segment.
 _MIN_GPU_ROWS = 2**16
 _MIN_GPU_ELEMENTS = 2**23
-# On a CPU, threads cannot divide narrow rows among many results, and ours take twice the cache.
-_NARROW_ROW = 16
-_MANY_RESULTS = 2**15
-_MIN_ROWS_PER_SEGMENT = 64
 
 
 def _check_speed(problem: Problem) -> Rejection | None:
     if any(problem.options.values()):  # XLA honours neither option.
         return None
-    sizes = problem.sizes
-    rows, segments = sizes["n"], sizes["k"]
+    rows = problem.sizes["n"]
     if problem.platform == "cuda" and rows < _MIN_GPU_ROWS and problem.elements < _MIN_GPU_ELEMENTS:
         return slower(f"XLA is faster under {_MIN_GPU_ROWS} rows")
-    width = _row_width(sizes)
-    is_sparse = segments * width >= _MANY_RESULTS and rows < _MIN_ROWS_PER_SEGMENT * segments
-    if problem.platform == "cpu" and is_sparse and width < _NARROW_ROW:
-        return slower("XLA is faster on a CPU for narrow rows and so many segments")
     return None
 
 
@@ -314,5 +357,6 @@ def _op(reduction: str, segments: int, feature_axes: int, returns_counts: bool =
         implementations=every_pass(handler(functools.partial(_run, reduction), check=_check_speed)),
         limits=_limits,
         derived_sizes=lambda _: {"k": segments},
+        linear_inputs=lambda options: [{"data"}] if reduction in ("sum", "mean") else [],
         digest=str(segments),
     )

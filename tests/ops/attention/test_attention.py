@@ -49,8 +49,8 @@ CASES = [
     ((300, 300, 1, 1, 64), {"local_window_size": (200, -1)}, False),
     ((270, 300, 2, 1, 128), lengths([131, 999], [300, 0]), True),
     ((270, 300, 2, 2, 64), lengths([0, 270], [300, 129]) | {"is_causal": True}, True),
-    ((270, 300, 2, 2, 64), lengths([270, 260], [1, 129]) | {"local_window_size": (9, 0)}, False),
-    ((1, 4099, 8, 2, 128), {}, False),
+    ((270, 300, 2, 2, 64), lengths([270, 260], [1, 129]) | {"local_window_size": (9, 0)}, True),
+    ((1, 4099, 8, 2, 128), {}, True),
 ]
 
 
@@ -200,8 +200,8 @@ def test_explain_names_each_path():
         assert text.count("blockwise JAX, because this is no GPU") == 3
         return
     assert text.count("cuDNN") == 2 and "jaxkern_dot_product_attention_jvp on cuda" in text
-    text = jk.explain(jk.dot_product_attention, *args, mask=np.ones((16, 16), bool))
-    assert "blockwise JAX, because there is a bias or a mask" in text
+    text = jk.explain(jk.dot_product_attention, *args, local_window_size=3)
+    assert "blockwise JAX, because cuDNN has only causal windows" in text
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": 100}], ids=str)

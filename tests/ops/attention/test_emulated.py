@@ -1,4 +1,4 @@
-"""The tangent kernel, run by the emulator so that it is tested with no GPU."""
+"""The tangent and repair kernels, run by the emulator so that they are tested with no GPU."""
 
 from functools import partial
 
@@ -49,3 +49,48 @@ def test_tangent(sizes, window, lengths):
     by_key = jnp.stack([*primals[1:], *tangents[1:]])
     d_out = kernel(by_query.view(jnp.uint16), by_key.view(jnp.uint16), np.int32(lengths))
     assert_close(d_out.view(q.dtype), expected, 0.01)
+
+
+def test_repair_of_results_that_are_all_nan():
+    b, t, s, n, k, d = 2, 19, 45, 4, 2, 40
+    kernel = module.kernel(
+        "repair",
+        "queries(2,b,t,n,d):uint16, keys(2,b,s,k,d):uint16, bias(t,s):float32, mask(b,t,s):bool,"
+        " by_query(2,b,t,n,d):uint16, by_key(2,b,s,k,d):uint16, d_bias(t,s):uint16,"
+        " scratch(w):float32 -> o1(2,b,t,n,d):uint16, o2(2,b,s,k,d):uint16,"
+        " o3(t,s):uint16, o4(w):float32",
+        grid=jk.cdiv(b * s * k, 32),
+        block=(32, 8),
+        constants={"phase": 0},
+        arguments="queries, keys, bias, mask, o1, o2, o3, o4, b, t, n, d, s, k, phase",
+        in_place={"o1": "by_query", "o2": "by_key", "o3": "d_bias", "o4": "scratch"},
+    )
+    query, key, value = ATTENTION.arguments((b,), (t, s, n, k, d), "bfloat16")
+    d_out = query[::-1]
+    rng = np.random.default_rng(0)
+    bias = np.float32(rng.normal(size=(t, s)))
+    bias[4] -= 2e4
+    bias[:, 7] = -np.inf
+    mask = rng.random((b, t, s)) < 0.8
+    mask[:, 2] = False
+
+    def passes(d_out, *args):
+        attend = partial(
+            oracles.dot_product_attention, jnp, mask=mask[:, None], local_window_size=(999, 20)
+        )
+        out, pull = jax.vjp(attend, *args)
+        return out, *pull(d_out)
+
+    expected = exactly(passes, d_out, query, key, value, bias)
+    queries = jnp.stack([query, d_out]).at[:, :, 2].set(jnp.nan).view(jnp.uint16)
+    keys = (
+        jnp.stack([key, value]).at[:, :, 7].set(jnp.inf).at[:, :, 40:].set(jnp.nan).view(jnp.uint16)
+    )
+    state = [
+        jnp.full(x.shape, jnp.nan, jnp.bfloat16).view(jnp.uint16) for x in (queries, keys, bias)
+    ]
+    state.append(jnp.zeros(3 * b * n * t + 2 * (b * k + 1)))
+    for phase in range(4):
+        state = kernel(queries, keys, bias, mask, *state, phase=phase)
+    by_query, by_key, d_bias = (x.view(jnp.bfloat16) for x in state[:3])
+    assert_close((*by_query, *by_key, d_bias), expected, 0.02)

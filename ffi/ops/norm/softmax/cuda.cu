@@ -33,7 +33,8 @@ void launch_softmax(const Softmax<T>& p, Slices<Accum<T>> slices, const Call& ca
       std::max<int64_t>(std::min<int64_t>(packs, kMinThreadsPerRow), Layout::kStride);
   const dim3 block = row_block(std::max(ceil_div(packs, Layout::kHeld), minimum), kSoftmaxThreads);
   LaunchConfig grid = {ceil_div(p.batch.size(), block.y) * slices.count, block};
-  if (slices.count == 1 || (slices.count <= kMaxClusterSize && has_clusters(kernel))) {
+  if (slices.count == 1 ||
+      (slices.count <= kMaxClusterSize && cluster_fits(kernel, block, slices.count))) {
     grid.cluster = slices.count;
     return launch(kernel, grid, stream, p, slices);
   }

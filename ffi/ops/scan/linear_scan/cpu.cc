@@ -51,12 +51,13 @@ void scan_forward(const LinearScan<T>& p, Position at, int first, int count) {
       const A *d_a = d_a_at(p.offset(t)), *h = t ? h_at(p.offset(t - 1)) : initial(0);
 #pragma omp simd
       for (int i = 0; i < count; ++i) {
-        out[i] = narrow<T>(state[i] = S(a[i]) * state[i] + S(d_a[i] * h[i] + source[i]));
+        out[i] = narrow<T>(state[i] = weighted(S(a[i]), state[i]) +
+                                      S(d_a[i] * state_before(a[i], h[i]) + source[i]));
       }
     } else {
 #pragma omp simd
       for (int i = 0; i < count; ++i) {
-        out[i] = narrow<T>(state[i] = S(a[i]) * state[i] + S(source[i]));
+        out[i] = narrow<T>(state[i] = weighted(S(a[i]), state[i]) + S(source[i]));
       }
     }
   }
@@ -81,10 +82,14 @@ void scan_backward(const LinearScan<T>& p, Position at, int first, int count) {
     }
     if (p.gradient.a) {
       T* const d_a = p.gradient.a[at] + offset + first;
-      for_each_lane(count, [=](int i) { d_a[i] = narrow<T>(state[i] * S(h[i])); });
+      for_each_lane(count, [=](int i) {
+        d_a[i] = narrow<T>(weighted(state[i], S(state_before(a[i], h[i]))));
+      });
     }
-    if (p.gradient.decay) for_each_lane(count, [=](int i) { d_decay[i] += state[i] * S(h[i]); });
-    for_each_lane(count, [=](int i) { state[i] = state[i] * S(a[i]); });
+    if (p.gradient.decay)
+      for_each_lane(count,
+                    [=](int i) { d_decay[i] += weighted(state[i], S(state_before(a[i], h[i]))); });
+    for_each_lane(count, [=](int i) { state[i] = weighted(S(a[i]), state[i]); });
   }
   if (p.gradient.decay) std::copy_n(d_decay, count, p.gradient.decay[at] + first);
   if (p.gradient.initial) std::copy_n(state, count, p.gradient.initial[at] + first);

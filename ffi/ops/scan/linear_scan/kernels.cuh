@@ -125,6 +125,12 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   };
 
   const A decay = channel_value(p.decay), initial = channel_value(p.initial);
+  // h[t-1] for the derivatives in a[t]. The decay is read again only if the state is not finite.
+  const auto previous = [&](int i, RawElement<T> h) {
+    const A state = is_t0(i) ? initial : widen(h);
+    if (is_finite(state)) return state;
+    return state_before(p.a ? widen(p.a[at][start + offset(i)]) : decay, state);
+  };
   const auto a =
       fetch(p.a, kBackward ? step_stride : 0, [&](int i) { return !kBackward || i || first; });
   const auto source = fetch(p.source, 0, always);
@@ -137,7 +143,7 @@ __global__ void __launch_bounds__(kScanThreads, 4)
     const A d_decay = channel_value(p.tangent.decay);
 #pragma unroll
     for (int i = 0; i < R; ++i) {
-      if (has(i)) map_at(i).shift += (widen(d_a[i]) + d_decay) * (is_t0(i) ? initial : widen(h[i]));
+      if (has(i)) map_at(i).shift += (widen(d_a[i]) + d_decay) * previous(i, h[i]);
     }
   }
   __syncthreads();
@@ -183,7 +189,7 @@ __global__ void __launch_bounds__(kScanThreads, 4)
     const A result = map_at(i).shift;
     if (!kBackward || p.out) out[offset(i)] = narrow<T>(result);
     if constexpr (kBackward) {
-      const A term = result * (is_t0(i) ? initial : widen(h[i]));
+      const A term = weighted(result, previous(i, h[i]));
       if (p.gradient.a) d_a[offset(i)] = narrow<T>(term);
       d_decay += term;
     }
@@ -192,7 +198,7 @@ __global__ void __launch_bounds__(kScanThreads, 4)
     if (p.gradient.initial && remaining > 0 && (remaining - 1) % height == 0 &&
         remaining <= R * height) {
       const A a0 = p.a ? widen(p.a[at][p.offset(0) + channel]) : decay;
-      p.gradient.initial[at][channel] = a0 * map_at((remaining - 1) / height).shift;
+      p.gradient.initial[at][channel] = weighted(a0, map_at((remaining - 1) / height).shift);
     }
     if (p.gradient.decay) {
       const auto add = [](Map f, Map g) { return Map{f.scale, f.shift + g.shift}; };

@@ -16,8 +16,22 @@ struct alignas(2 * sizeof(A)) Affine {
   A scale, shift;
 
   __device__ static Affine identity() { return {A(1), A(0)}; }
-  __device__ A operator()(A h) const { return scale * h + shift; }
-  __device__ Affine then(Affine next) const { return {next.scale * scale, next(shift)}; }
+  __device__ A operator()(A h) const { return weighted(scale, h) + shift; }
+  __device__ Affine then(Affine next) const {
+    // A scale of 0 means a reset, so one that underflows stays just above it.
+    A product = weighted(next.scale, scale);
+    if (product == A(0) && !(scale == A(0)) && !(next.scale == A(0))) product = smallest();
+    return {product, next(shift)};
+  }
+
+ private:
+  __device__ static A smallest() {
+    if constexpr (std::is_same_v<A, double>) {
+      return 0x1p-1074;
+    } else {
+      return A(0x1p-149f);
+    }
+  }
 };
 
 constexpr int kTreeBits = 3, kTreeChildren = 1 << kTreeBits;

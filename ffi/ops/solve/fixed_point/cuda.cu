@@ -59,7 +59,7 @@ void copy(const Buffer& from, const Buffer& to, cudaStream_t stream) {
 }
 
 void commit(const Buffer& state, const Buffer& next, int64_t items, Progress* progress,
-            StoppingRule rule, int step, cudaStream_t stream) {
+            StoppingRule rule, int leaf, int step, cudaStream_t stream) {
   dispatch_float(state.dtype, [&]<class T>() {
     const int64_t size = state.bytes / sizeof(T) / items;
     const unsigned threads = std::clamp<int64_t>(
@@ -67,7 +67,7 @@ void commit(const Buffer& state, const Buffer& next, int64_t items, Progress* pr
     const int64_t blocks = std::max<int64_t>(ceil_div(size, threads * kCommitElements), 1);
     launch(fixed_point_commit_kernel<T>, {items * blocks, threads}, stream,
            static_cast<T*>(state.data), static_cast<const T*>(next.data), size, blocks, progress,
-           rule, step);
+           rule, leaf, step);
   });
 }
 
@@ -82,11 +82,11 @@ void iterate(const RawCall& call, cudaStream_t stream) {
       max_steps > INT32_MAX || unroll < 1 || unroll > kMaxUnroll) {
     throw Plan::malformed();
   }
-  const StoppingRule rule = {call.attribute<double>("tol"), int(max_steps)};
+  const StoppingRule rule = {call.attribute<double>("tol"), int(max_steps), int(leaves.size() / 3)};
   const Buffer &residuals = call.results[0], &scratch = call.results[3];
   const int64_t items = call.results[1].bytes / sizeof(int32_t);
   if (items == 0 || call.results[2].bytes != call.results[1].bytes ||
-      scratch.bytes < items * sizeof(Progress)) {
+      scratch.bytes < items * rule.leaves * sizeof(Progress)) {
     throw Plan::malformed();
   }
   Progress* const progress = static_cast<Progress*>(scratch.data);
@@ -106,7 +106,7 @@ void iterate(const RawCall& call, cudaStream_t stream) {
         if (step.handler) (*step.handler)(step.call, body);
       }
       for (size_t i = 0; i < leaves.size(); i += 3) {
-        commit(plan.result(leaves[i + 1]), plan.array(leaves[i + 2]), items, progress, rule,
+        commit(plan.result(leaves[i + 1]), plan.array(leaves[i + 2]), items, progress, rule, i / 3,
                step_index, body);
       }
     }

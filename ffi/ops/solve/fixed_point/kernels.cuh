@@ -17,17 +17,27 @@ constexpr int kCommitElements = 4;  // Per thread.
 
 struct StoppingRule {
   double tolerance;
-  int max_steps;
+  int max_steps, leaves;
 
-  __device__ bool is_met(StepNorms norms) const {
-    const double change = __longlong_as_double(norms.change),
-                 size = __longlong_as_double(norms.size);
-    return isfinite(change) && isfinite(size) && change <= tolerance * (1 + size);
-  }
+  struct Outcome {
+    double change;  // The largest of any leaf, or NaN.
+    bool is_met, stops;
+  };
 
-  // A step that was left out has no change, so it stops those after it too.
-  __device__ bool stops(StepNorms norms, int steps) const {
-    return is_met(norms) || !isfinite(__longlong_as_double(norms.change)) || steps >= max_steps;
+  // Of an item's step number `step` in the body. One that was left out has no change, so it stops
+  // those after it too.
+  __device__ Outcome outcome(const Progress* item, int step) const {
+    unsigned long long largest = 0;
+    bool is_met = true;
+    for (int leaf = 0; leaf < leaves; ++leaf) {
+      const StepNorms norms = item[leaf].norms[step];
+      const double change = __longlong_as_double(norms.change);
+      const double size = __longlong_as_double(norms.size);
+      is_met &= isfinite(change) && isfinite(size) && change <= tolerance * (1 + size);
+      largest = max(largest, norms.change);
+    }
+    const double change = __longlong_as_double(largest);
+    return {change, is_met, is_met || !isfinite(change) || item->steps + step + 1 >= max_steps};
   }
 };
 
@@ -35,7 +45,7 @@ struct StoppingRule {
 template <class T>
 __global__ void __launch_bounds__(kCommitThreads)
     fixed_point_commit_kernel(T* state, const T* next, int64_t size, unsigned blocks,
-                              Progress* progress, StoppingRule rule, int step) {
+                              Progress* progress, StoppingRule rule, int leaf, int step) {
   using A = Accum<T>;
   const int64_t item = blockIdx.x / blocks;
   const int64_t first = int64_t{blockIdx.x % blocks} * blockDim.x * kCommitElements + threadIdx.x;
@@ -50,10 +60,8 @@ __global__ void __launch_bounds__(kCommitThreads)
       after[i] = next[at];
     }
   }
-  Progress& item_progress = progress[item];
-  if (item_progress.is_done ||
-      (step && rule.stops(item_progress.norms[step - 1], item_progress.steps + step)))
-    return;
+  Progress* const own = progress + item * rule.leaves;
+  if (own->is_done || (step && rule.outcome(own, step - 1).stops)) return;
 
   const auto max_with_nan = [](A a, A b) { return a != a || a > b ? a : b; };
   Values<A, 2> maxima = {};
@@ -67,9 +75,8 @@ __global__ void __launch_bounds__(kCommitThreads)
   if (threadIdx.x < 2) {
     const unsigned long long bits =
         __double_as_longlong(threadIdx.x ? maxima[1] : maxima[0]) & ~0ull >> 1;
-    unsigned long long* const stored =
-        threadIdx.x ? &item_progress.norms[step].size : &item_progress.norms[step].change;
-    atomicMax(stored, bits);
+    StepNorms& norms = own[leaf].norms[step];
+    atomicMax(threadIdx.x ? &norms.size : &norms.change, bits);
   }
 }
 
@@ -86,21 +93,22 @@ __global__ void fixed_point_condition_kernel(Progress* progress, int64_t items, 
                                              cudaGraphConditionalHandle condition) {
   bool should_continue = false;
   for (int64_t item = threadIdx.x; item < items; item += blockDim.x) {
-    Progress item_progress = progress[item];
-    if (item_progress.is_done) continue;
-    StepNorms last;
+    Progress* const own = progress + item * rule.leaves;
+    if (own->is_done) continue;
+    // The steps that were left out come last and stop too, so the first to stop is found by
+    // independent loads.
+    int last_step = unroll - 1;
 #pragma unroll
-    for (int step = 0; step < kMaxUnroll; ++step) {
-      if (step < unroll && !item_progress.is_done) {
-        last = item_progress.norms[step];
-        item_progress.is_done = rule.stops(last, ++item_progress.steps);
-      }
+    for (int step = kMaxUnroll - 2; step >= 0; --step) {
+      if (step < unroll && rule.outcome(own, step).stops) last_step = step;
     }
-    results.residual[item] = __longlong_as_double(last.change);
-    results.steps[item] = item_progress.steps;
-    results.converged[item] = rule.is_met(last);
-    progress[item] = {{}, item_progress.steps, item_progress.is_done};
-    should_continue |= !item_progress.is_done;
+    const StoppingRule::Outcome last = rule.outcome(own, last_step);
+    const int steps = own->steps + last_step + 1;
+    results.residual[item] = last.change;
+    results.steps[item] = steps;
+    results.converged[item] = last.is_met;
+    for (int leaf = 0; leaf < rule.leaves; ++leaf) own[leaf] = {{}, steps, last.stops};
+    should_continue |= !last.stops;
   }
   should_continue = __syncthreads_or(should_continue);
   if (threadIdx.x == 0) cudaGraphSetConditional(condition, should_continue);

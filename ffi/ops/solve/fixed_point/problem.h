@@ -1,4 +1,4 @@
-// The progress of a fixed-point iteration. An item has converged once
+// The progress of a fixed-point iteration. An item has converged once, in every leaf of its state,
 //
 //   max|x_new - x| <= tolerance * (1 + max|x_new|).
 #pragma once
@@ -15,7 +15,7 @@ struct StepNorms {
   unsigned long long change, size;
 };
 
-// One for each item.
+// One for each leaf of each item. Only the first leaf's counts the steps.
 struct Progress {
   StepNorms norms[kMaxUnroll];
   int32_t steps, is_done;

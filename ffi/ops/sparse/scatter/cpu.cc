@@ -73,11 +73,12 @@ void add_entries(const Entries<T>& p, Position at, Combine combine, int begin, i
         continue;
       }
       for_mask(p, at, j, ids[j], row, [=](int i, bool selected) {
-        const Accum<T> term = weight * widen(value[i]);
+        const Accum<T> term = weighted(weight, widen(value[i]));
         total[i] += selected ? term : 0;
       });
     } else if (value) {
-      for_each_lane(width, [=](int i) { total[i] = combine(total[i], weight * widen(value[i])); });
+      for_each_lane(
+          width, [=](int i) { total[i] = combine(total[i], weighted(weight, widen(value[i]))); });
     } else {
       for (int i = 0; i < width; ++i) total[i] = combine(total[i], weight);
     }

@@ -58,7 +58,7 @@ struct ArgmaxMask {
   JAXKERN_INLINE explicit operator bool() const { return bool(extrema); }
 
   JAXKERN_INLINE static bool is_selected(Accum<T> weight, Accum<T> input, Accum<T> extremum) {
-    return widen(narrow<T>(weight * input)) == extremum;
+    return widen(narrow<T>(weighted(weight, input))) == extremum;
   }
 };
 

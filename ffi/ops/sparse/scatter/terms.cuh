@@ -193,7 +193,8 @@ class Terms {
 
   __device__ Total operator()(const Entry& entry) const {
     Total term = Lane::template widened<T>(entry.value);
-    for (A& value : term.at) value = has_values() ? entry.weight * value : entry.weight;
+    for (A& value : term.at)
+      value = !has_values() ? entry.weight : kIndirect ? weighted(entry.weight, value) : value;
     if constexpr (kMasked) {
       const Total input = Lane::template widened<T>(entry.input);
       const Total extremum = Lane::template widened<T>(entry.extremum);
