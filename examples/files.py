@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import io
-import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ from PIL import Image, ImageOps
 
 _DELIMITERS = {"tab": "\t", ";": ";", "|": "|", ",": ",", "space": r"\s+"}
 _TO_ASCII = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u200b": ""})
+# What NumPy or a spreadsheet writes for a missing number. A row of these is not a header.
+_MISSING_VALUE = r"nan|NaN|NA|[nN]/[aA]|#N/A|#[A-Z/0]+[!?]"
 _SUMMARY_WORDS = ("total", "grand total", "sum", "mean", "average")
 
 
@@ -31,7 +32,7 @@ class TableFormat:
     def add_options(parser: argparse.ArgumentParser) -> None:
         option = parser.add_argument_group("tables in text files").add_argument
         option("--encoding", help="if the text is not UTF-8 and has no byte-order mark")
-        option("--delimiter", choices=list(_DELIMITERS), help="default: the one in the first rows")
+        option("--delimiter", choices=list(_DELIMITERS), help="default: the one in most rows")
         option("--decimal", choices=[".", ","], help="the decimal mark")
         option("--header", choices=["yes", "no"], help="whether the first row names the columns")
 
@@ -71,10 +72,7 @@ def read_table(path: Path, saved_as: TableFormat | None = None) -> np.ndarray:
         except pd.errors.EmptyDataError:
             raise ValueError(f"{path} is empty") from None
         except pd.errors.ParserError as error:
-            raise ValueError(
-                f"{path}: {str(error).strip()}. If the first line is a title, remove it; if "
-                "numbers have decimal commas, pass --decimal ,"
-            ) from None
+            raise ValueError(f"{path}: {str(error).strip()}") from None
     print(f"{path}: {len(table)} rows, {table.shape[1]} columns", *remarks, sep="; ")
     return table
 
@@ -94,14 +92,21 @@ def _read_array(path: Path) -> np.ndarray:
 
 def _read_text(path: Path, saved_as: TableFormat) -> tuple[np.ndarray, list[str]]:
     content = text.decode(path, saved_as.encoding).translate(_TO_ASCII)
+    content, comments = re.subn(r"(?m)^#( .*)?$", "", content)  # As `numpy.savetxt` writes them.
     cells, delimiter = _cells(content, saved_as)
     decimal = saved_as.decimal or _decimal_mark(path, cells)
     numbers = _as_numbers(cells, decimal)
-    has_header = saved_as.header == "yes" if saved_as.header else _has_header(path, cells, numbers)
-    header = cells.iloc[0] if has_header else None
-    cells, numbers = cells.iloc[int(has_header) :], numbers.iloc[int(has_header) :]
-    if not numbers.notna().any(axis=None):
+    is_missing = cells.apply(lambda column: column.str.fullmatch(_MISSING_VALUE))
+    if not (has_numbers := (numbers.notna() | is_missing).any(axis=1)).any():
         raise ValueError(f"{path} has no numbers; write them plainly, as in -1234.5")
+    # Rows of text alone come first: any titles, and then the header.
+    start = 0 if saved_as.header == "no" else int(has_numbers.argmax())
+    if start == 0 and saved_as.header != "no":
+        start = int(saved_as.header == "yes" or _starts_with_header(path, cells, numbers))
+    header = cells.iloc[start - 1] if start else None
+    cells, numbers = cells.iloc[start:], numbers.iloc[start:]
+    if not numbers.notna().any(axis=None):
+        raise ValueError(f"{path} has only a header")
     is_plain = saved_as.delimiter or saved_as.decimal or (header is not None and header.all())
     if not is_plain and delimiter == "," and _may_be_one_column(cells):
         raise ValueError(
@@ -126,6 +131,8 @@ def _read_text(path: Path, saved_as: TableFormat) -> tuple[np.ndarray, list[str]
         raise ValueError(f"{path}, line {cells.index[row]}, column {kept[column] + 1}: {problem}")
 
     remarks = ["no header" if header is None else f"header {', '.join(header[kept][:8])}"]
+    if skipped := comments + max(start - 1, 0):
+        remarks.append(f"left out {skipped} lines of comments or titles")
     if left_out := [str(i + 1) for i in cells if i not in kept and cells[i].any()]:
         remarks.append(f"left out column {', '.join(left_out)}")
     return table, remarks
@@ -134,30 +141,26 @@ def _read_text(path: Path, saved_as: TableFormat) -> tuple[np.ndarray, list[str]
 def _cells(content: str, saved_as: TableFormat) -> tuple[pd.DataFrame, str]:
     """The rows that are not blank, as strings, indexed by their line numbers. And the delimiter."""
     lines = content.split("\n")
-    # Comments come first, as `numpy.savetxt` writes them. A title has a blank line below it.
-    skipped = len(list(itertools.takewhile(lambda x: not x.strip() or x[:2].strip() == "#", lines)))
-    if lines[skipped + 1 : skipped + 2] == [""] and len(set(lines[skipped]) & set("\t;|,")) == 0:
-        skipped += 2 * lines[skipped][0].isalpha()
+    sample = [re.sub(r'"[^"]*"', "", line) for line in lines if re.search(r"\d", line)][:100]
     candidates = [mark for mark in "\t;|," if mark != saved_as.decimal]
-    first_rows = re.sub(r'"[^"]*"', "", "\n".join(lines[skipped : skipped + 2]))
-    delimiter = next((mark for mark in candidates if mark in first_rows), r"\s+")
+    common = (mark for mark in candidates if 2 * sum(mark in x for x in sample) > len(sample))
+    delimiter = next(common, r"\s+")
     if saved_as.delimiter:
         delimiter = _DELIMITERS[saved_as.delimiter]
-    # Spreadsheets may end some rows with a delimiter.
-    width = 1 + max(line.count(delimiter) for line in lines) if len(delimiter) == 1 else None
+    # Rows may differ in length, as a title does. The widest sets the number of columns.
+    width = max(len(x.split(delimiter if len(delimiter) == 1 else None)) for x in lines) or 1
     cells = pd.read_csv(
         io.StringIO(content),
         sep=delimiter,
         header=None,
-        names=range(width) if width else None,
-        skiprows=skipped,
+        names=range(width),
         dtype=str,
         keep_default_na=False,
         skip_blank_lines=False,
         skipinitialspace=True,
     )
     cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells.index += skipped + 1
+    cells.index += 1
     is_filled = cells != ""
     if not is_filled.any(axis=None):
         raise pd.errors.EmptyDataError
@@ -183,10 +186,12 @@ def _decimal_mark(path: Path, cells: pd.DataFrame) -> str:
     return ","
 
 
-def _has_header(path: Path, cells: pd.DataFrame, numbers: pd.DataFrame) -> bool:
+def _starts_with_header(path: Path, cells: pd.DataFrame, numbers: pd.DataFrame) -> bool:
     is_number = numbers.notna()
     first = is_number.iloc[0]
-    if not first.any() or (cells.iloc[0, 0] == "" and len(cells) > 1):
+    if not first.any():
+        return False
+    if cells.iloc[0, 0] == "" and len(cells) > 1 and cells.iloc[1:, 0].all():  # Above an index.
         return True
     # Years or column numbers, or any numbers beside text, may be names.
     values = numbers.iloc[0][first]

@@ -98,17 +98,18 @@ class Launch:
             input_output_aliases=dict(aliases or {}),
             has_side_effect=is_timed,
         )
-        return list(
-            call(
-                *(x for _, x in operands),
-                operands=" ".join(name for name, _ in operands),
-                results=" ".join(name for name, _ in results),
-                symbol=self.program.symbol,
-                digest=binary.digest,
-                image=binary.image,
-                ptx=binary.portable_ptx,
-                shape=np.array([*self.grid, *self.block, self.items, self.shared_bytes], np.int64),
-                numbers=np.array(self.numbers, np.int64),
-                check=check,
-            )
+        # XLA fuses a custom call with the slices around it, as in a scan, and forgets its aliases.
+        isolate = jax.lax.optimization_barrier if aliases else lambda x: x
+        outputs = call(
+            *(isolate(x) if i in (aliases or ()) else x for i, (_, x) in enumerate(operands)),
+            operands=" ".join(name for name, _ in operands),
+            results=" ".join(name for name, _ in results),
+            symbol=self.program.symbol,
+            digest=binary.digest,
+            image=binary.image,
+            ptx=binary.portable_ptx,
+            shape=np.array([*self.grid, *self.block, self.items, self.shared_bytes], np.int64),
+            numbers=np.array(self.numbers, np.int64),
+            check=check,
         )
+        return [isolate(x) for x in outputs]

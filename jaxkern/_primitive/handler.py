@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxkern import _native
 from jaxkern._primitive.op import (
@@ -109,13 +110,15 @@ def call_target(
         for operand, result in (aliases or {}).items()
     }
     call = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=positions)
+    # XLA fuses a custom call with the slices around it, as in a scan, and then forgets its aliases.
+    isolate = lax.optimization_barrier if aliases else lambda x: x
     arrays = call(
-        *operands.values(),
+        *(isolate(x) if name in (aliases or ()) else x for name, x in operands.items()),
         operands=" ".join(operands),
         results=" ".join(results),
         **{name: _typed_attribute(value) for name, value in options.items()},
     )
-    return dict(zip(results, arrays, strict=True))
+    return dict(zip(results, isolate(arrays), strict=True))
 
 
 def with_workspace(

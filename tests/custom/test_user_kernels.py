@@ -309,3 +309,11 @@ def test_an_unused_template_may_name_a_function_that_needs_a_gpu():
     __global__ void twice(const float* x, float* y) { *y = 2 * *x; }
     """)
     assert module.kernel("twice", "x(1) -> y(1)", grid=1, block=1)(jnp.ones(1)) == 2
+
+
+def test_an_in_place_kernel_inside_a_scan():
+    double = jk.Module("__global__ void f(float* x) { x[threadIdx.x] *= 2; }").kernel(
+        "f", "x(n) -> y(n)", grid=1, block=64, arguments="y", in_place={"y": "x"}
+    )
+    rows = jnp.arange(192.0).reshape(3, 64)
+    np.testing.assert_array_equal(jax.jit(lambda x: jax.lax.map(double, x))(rows), 2 * rows)

@@ -136,7 +136,7 @@ def test_a_table_reads_the_same_however_it_was_saved(content, tmp_path):
     ("content", "message"),
     [
         ("x,y\n", "has no numbers"),
-        ("1,2\n3\n4,5", "line 2, column 2: it is empty"),
+        ("1.5,2\n3\n4,5", "line 2, column 2: it is empty"),
         ("1,2\n3,n/a", "line 2, column 2: 'n/a' is not a finite number"),
         ("x,y\n#DIV/0!,2\n3,4", "line 2, column 1: '#DIV/0!' is not a finite"),
         ("x\nnan\n3", "line 2, column 1: 'nan' is not a finite"),

@@ -179,7 +179,7 @@ def test_sharded_core_axis(entry, kind, items):
     specs = [P(None, "a") if x.shape[:2] == args[0].shape[:2] else P() for x in args]
     hlo = run_sharded(entry, mesh_of(kind), args, specs)
     # Where the batch divides, each device gets whole items of its own and not all of them.
-    is_divided = entry.splits_rows or entry.name in SEQUENCE_OPS
+    is_divided = entry.splits_rows or entry.name in (*SEQUENCE_OPS, "cross_entropy")
     assert is_divided or items_per_device(hlo) == {2 if items == 8 else 3}
 
 

@@ -51,6 +51,8 @@ def _check(problem: Problem) -> Rejection | None:
         return unsupported("cuDNN has only causal windows")
     if left is not None and queries > keys:
         return unsupported("cuDNN's window needs a key for every query")
+    if problem.wants("d_factor"):
+        return unsupported("cuDNN's rounding would swamp the gradient of the scale")
     if keys == 1:
         return unsupported("there is only one key")
     if (max(queries, keys) + 1) * heads * width > _MAX_ELEMENTS or heads > _MAX_SEQUENCES:
@@ -163,9 +165,7 @@ def _with_traced_scale(problem: Problem, arrays: Arrays) -> Arrays:
     for name in sorted(results.keys() & {"out", "d_value"}):
         results[name] = results[name][..., :width]
     if "d_query" in results:
-        d_scaled = results["d_query"][..., :width].astype(factor.dtype)
-        results["d_query"] = d_scaled * factor
-        results["d_factor"] = jnp.where(d_scaled == 0, 0, d_scaled * query).sum((1, 2, 3))
+        results["d_query"] = results["d_query"][..., :width].astype(factor.dtype) * factor
         results["d_key"] = jnp.add(*jnp.split(results["d_key"].astype(factor.dtype), 2, -1))
     return results
 
@@ -173,8 +173,8 @@ def _with_traced_scale(problem: Problem, arrays: Arrays) -> Arrays:
 def _in_parts(problem: Problem, arrays: Arrays) -> Arrays:
     """As many sequences at a time as cuDNN takes."""
     sequences, queries, heads, width = arrays["query"].shape
-    keys = arrays["key"].shape[1]
-    sequence_size = (max(queries, keys) + 1) * heads * width
+    keys, key_heads = arrays["key"].shape[1:3]
+    sequence_size = max((queries + 1) * heads, (keys + 1) * key_heads) * width
     scores = [x for name, x in arrays.items() if name in _SCORE_OPERANDS]
     if any(len(x) > 1 for x in scores):
         score_heads = max(x.shape[1] for x in scores)

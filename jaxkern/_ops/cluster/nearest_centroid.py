@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern import _native
-from jaxkern._ops.cluster import search, second_look
+from jaxkern._ops.cluster import centering, search, second_look
 from jaxkern._ops.sparse.scatter import Scatter
 from jaxkern._primitive import (
     Arrays,
@@ -95,7 +95,7 @@ def _definition(
 
 def _labels(points: jax.Array, centroids: jax.Array, precision: str) -> jax.Array:
     """Searches a chunk of centroids at a time. Chunks of points would cross their shards."""
-    center = search.center_of(centroids)
+    center = centering.center_of(centroids)
     if any(map(jax.export.is_symbolic_dim, points.shape + centroids.shape)):
         return search.best_match(points, centroids, center, precision)[1]
     k, width = centroids.shape
@@ -142,8 +142,7 @@ def _offsets(operands: Arrays, labels: jax.Array) -> jax.Array:
 
 def _value(find_labels: Callable[..., jax.Array], flat: FlatCall) -> Arrays:
     operands = _as_one_item(flat)
-    points, centroids = operands["points"], operands["centroids"]
-    labels = second_look.refined(points, centroids, find_labels(flat.problem, points, centroids))
+    labels = find_labels(flat.problem, operands["points"], operands["centroids"])
     return {"labels": labels, "squared": jnp.sum(_offsets(operands, labels) ** 2, -1)}
 
 

@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 
 from jaxkern import _native
+from jaxkern._ops.cluster import second_look
+from jaxkern._ops.cluster.centering import are_crowded, center_of
 from jaxkern._primitive import Arrays, Problem, Rejection, accum_dtype, call_target, unsupported
 
 TARGET = "jaxkern_nearest_centroid_fwd"
-MAX_NARROW_WIDTH = _native.CONSTANTS["centroid_max_narrow_width"]
+_MAX_NARROW_WIDTH = _native.CONSTANTS["centroid_max_narrow_width"]
 _NARROW_MULTIPLE = _native.CONSTANTS["centroid_run"]
 _TILE = _native.CONSTANTS["centroid_tile"]
 _CHUNK_BYTES = _native.CONSTANTS["centroid_chunk_bytes"]
@@ -23,16 +25,6 @@ _TENSOR_CORE_PRECISIONS = ("default", "bfloat16", "high", "tensorfloat32", "TF32
 _INPUT_BITS = {"float16": (5, 10), "bfloat16": (8, 7), "float32": (8, 10)}
 _BLOCK_SCORES = {"cpu": 2**19, "cuda": 2**25}  # What fits a CPU's cache, and what fills a GPU.
 _MIN_BLOCK_POINTS = 64
-_CENTER_SAMPLES = 15
-
-
-def center_of(centroids: jax.Array) -> jax.Array:
-    """The coordinate-wise median of a few centroids. One outlier would move their mean."""
-    k = len(centroids) if isinstance(centroids.shape[0], int) else 1
-    samples = centroids[: k : -(-k // _CENTER_SAMPLES)]
-    samples = jnp.where(jnp.isfinite(samples), samples, 0)
-    reaches_half = 2 * (samples[:, None] >= samples).sum(1) >= samples.shape[0]
-    return jnp.where(reaches_half, samples, jnp.inf).min(0)
 
 
 def best_match(
@@ -41,7 +33,7 @@ def best_match(
     """Each point's lowest score and its label. Scores order centroids as their distances do."""
     x = points.astype(centroids.dtype)
     width = x.shape[1]
-    if isinstance(width, int) and width <= MAX_NARROW_WIDTH:
+    if isinstance(width, int) and width <= _MAX_NARROW_WIDTH:
         scores = sum((x[:, None, i] - centroids[:, i]) ** 2 for i in range(width))
     else:
         c = centroids - center
@@ -53,10 +45,10 @@ def best_match(
 def check_kernel(problem: Problem) -> Rejection | None:
     points, centroids = problem.avals[:2]
     precision = problem.options["precision"]
-    if problem.sizes["d"] <= MAX_NARROW_WIDTH:
+    if problem.sizes["d"] <= _MAX_NARROW_WIDTH:
         return None
     if problem.platform != "cuda" or points.dtype == jnp.float64:
-        return unsupported(f"only tensor cores take over {MAX_NARROW_WIDTH} coordinates")
+        return unsupported(f"only tensor cores take over {_MAX_NARROW_WIDTH} coordinates")
     is_exact = points.dtype.itemsize == 2 and centroids.dtype == points.dtype
     if not is_exact and precision not in _TENSOR_CORE_PRECISIONS:
         return unsupported(f"the matmul precision is {precision!r}")
@@ -65,8 +57,10 @@ def check_kernel(problem: Problem) -> Rejection | None:
 
 def by_kernel(problem: Problem, points: jax.Array, centroids: jax.Array) -> jax.Array:
     n, width = points.shape[2:]
-    if width <= MAX_NARROW_WIDTH:
-        padded_width = MAX_NARROW_WIDTH if width > MAX_NARROW_WIDTH // 2 else MAX_NARROW_WIDTH // 2
+    if width <= _MAX_NARROW_WIDTH:
+        padded_width = (
+            _MAX_NARROW_WIDTH if width > _MAX_NARROW_WIDTH // 2 else _MAX_NARROW_WIDTH // 2
+        )
         padded = _pad(centroids.astype(accum_dtype(points.dtype)), -2, _NARROW_MULTIPLE, jnp.inf)
         operands: Arrays = {"centroids": _pad(padded, -1, padded_width, 0)}
     else:
@@ -77,7 +71,7 @@ def by_kernel(problem: Problem, points: jax.Array, centroids: jax.Array) -> jax.
 
 
 def prepare_for_tensor_cores(dtype: np.dtype, centroids: jax.Array) -> Arrays:
-    """The centred, rounded and padded centroids, and their biases.
+    """The centred, rounded and padded centroids, their biases, and what the second look needs.
 
     The kernel centres float32 points. 16-bit points are exact as they are, so their centre goes
     into the bias instead.
@@ -86,6 +80,7 @@ def prepare_for_tensor_cores(dtype: np.dtype, centroids: jax.Array) -> Arrays:
     chunk_width = _CHUNK_BYTES // dtype.itemsize
     c = centroids.astype(jnp.float32)
     center = jnp.zeros_like(c[0]) if is_16_bit and centroids.dtype == dtype else center_of(c)
+    exact = {"exact_centroids": c, "is_crowded": are_crowded(c - center)}
     c -= center
     if dtype == jnp.float16:
         largest = float(jnp.finfo(dtype).max)
@@ -95,6 +90,7 @@ def prepare_for_tensor_cores(dtype: np.dtype, centroids: jax.Array) -> Arrays:
     operands = {
         "centroids": _pad(_pad(c.astype(dtype), -2, _TILE, 0), -1, chunk_width, 0),
         "bias": _pad(bias, -1, _TILE, -jnp.inf),
+        **exact,
     }
     return operands if is_16_bit else operands | {"center": _pad(center, -1, chunk_width, 0)}
 
@@ -109,7 +105,8 @@ def by_blocks(problem: Problem, points: jax.Array, centroids: jax.Array) -> jax.
     max_scores = _BLOCK_SCORES[problem.platform] // max(len(points), len(centroids))
     search = functools.partial(_search_in_blocks, max_scores, problem.options["precision"])
     widened = centroids.astype(accum_dtype(points.dtype))
-    return jnp.vectorize(search, signature="(n,d),(k,d)->(n)")(points, widened)
+    labels = jnp.vectorize(search, signature="(n,d),(k,d)->(n)")(points, widened)
+    return second_look.refined(points, widened, labels)
 
 
 def _search_in_blocks(

@@ -5,20 +5,18 @@ Scores are then taken again about each point's first answer w, where r = x - w i
 
     (|x - c|^2 - |r|^2) / 2 = |c - w|^2 / 2 - r . c + r . w
 
-The first term comes from differences, and the last is the same for every c.
+The first term comes from differences, and the last is the same for every c. This is the form in
+plain JAX. The tensor-core search has its own, in second_look.cuh, which needs no `cond`.
 """
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._ops.cluster import search
-from jaxkern._primitive import accum_dtype
+from jaxkern import _native
+from jaxkern._ops.cluster.centering import are_crowded, center_of
 
-# Centroids are crowded if their gap is under this fraction of their distance from the centre.
-# TF32 moves one by 2^-11 of that distance.
-_CROWDED_GAP = 1 / 64
-_MAX_TESTED = 2048  # The test is quadratic, so it takes only the centroids farthest out.
+_MAX_NARROW_WIDTH = _native.CONSTANTS["centroid_max_narrow_width"]
 _MAX_CHUNK_SCORES = 2**24
 
 
@@ -27,31 +25,18 @@ def refined(points: jax.Array, centroids: jax.Array, labels: jax.Array) -> jax.A
     sizes = *points.shape, *centroids.shape
     if any(map(jax.export.is_symbolic_dim, sizes[-2:])) or 0 in sizes:
         return labels
-    if points.shape[-1] <= search.MAX_NARROW_WIDTH:  # These were compared by differences.
+    if points.shape[-1] <= _MAX_NARROW_WIDTH:  # These were compared by differences.
         return labels
-    centroids = centroids.astype(accum_dtype(points.dtype))
-    is_crowded = jnp.vectorize(_is_crowded, signature="(k,d)->()")(centroids).any()
+    test = jnp.vectorize(lambda c: are_crowded(c - center_of(c)), signature="(k,d)->(k)")
+    is_crowded = test(centroids).any()
     search_again = jnp.vectorize(_search_about, signature="(n,d),(k,d),(n)->(n)")
     return lax.cond(is_crowded, search_again, lambda *_: labels, points, centroids, labels)
-
-
-def _is_crowded(centroids: jax.Array) -> jax.Array:
-    c = centroids - search.center_of(centroids)
-    squares = jnp.sum(c * c, -1)
-    tested = jnp.arange(len(c))
-    x, x_squares = c, squares
-    if len(c) > _MAX_TESTED:
-        x_squares, tested = lax.top_k(squares, _MAX_TESTED)
-        x = c[tested]
-    gaps = x_squares[:, None] + squares - 2 * jnp.matmul(x, c.T, precision="highest")
-    is_other = tested[:, None] != jnp.arange(len(c))
-    return jnp.any(is_other & (gaps < _CROWDED_GAP**2 * x_squares[:, None]))
 
 
 def _search_about(points: jax.Array, centroids: jax.Array, labels: jax.Array) -> jax.Array:
     k, width = centroids.shape
     offsets = points.astype(centroids.dtype) - centroids[labels]
-    center = search.center_of(centroids)
+    center = center_of(centroids)
     rows = k if jax.export.is_symbolic_dim(points.shape[0]) else max(len(points), k)
     chunk_size = min(max(_MAX_CHUNK_SCORES // rows, 16), k)
     chunks = jnp.pad(centroids, ((0, -k % chunk_size), (0, 0)), constant_values=jnp.nan)

@@ -233,8 +233,10 @@ def _implicit_jvp(
         return step([point.get(i, x) for i, x in enumerate(consts)], value)
 
     _, b = jax.jvp(step_at, ({i: consts[i] for i in d_consts},), (d_consts,))
-    # custom_linear_solve cannot transpose a right-hand side of which only some leaves are linear.
-    b = lax.optimization_barrier(b)
+    if len(b) > 1 and d_consts:
+        # custom_linear_solve cannot be transposed unless every leaf of b depends on a tangent.
+        zero = jnp.where(False, next(iter(d_consts.values())), 0).sum().real
+        b = [x + zero.astype(x.dtype) for x in b]
     _, jacobian = jax.linearize(functools.partial(step, consts), value)
     # A cotangent may have any scale, so this tolerance is relative, and no finer than rounding.
     tol = max(tol, *(4 * float(jnp.finfo(x.dtype).eps) for x in value))

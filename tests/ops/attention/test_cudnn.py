@@ -116,9 +116,9 @@ def test_masks_biases_wide_heads_and_one_query(case):
     assert_right_by_cudnn(operands(*sizes), **options)
 
 
-def test_a_traced_scale_and_its_gradient():
+def test_a_traced_scale():
     def gradients(attend):
-        return pullback(lambda q, k, v, scale: attend(q, k, v, scale=scale))
+        return pullback(lambda q, k, v, scale: attend(q, k, v, scale=scale), (0, 1, 2))
 
     args = *operands(32, 64), jnp.float32(0.3)
     assert "gradient bfloat16[2,32,2,2,16]: cuDNN" in jk.explain(

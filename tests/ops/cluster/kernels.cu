@@ -1,6 +1,7 @@
 // This family's kernels behind plain arguments, for the emulator.
 #include "emulation.h"
 #include "ops/cluster/nearest_centroid/narrow.cuh"
+#include "ops/cluster/nearest_centroid/second_look.cuh"
 #include "ops/cluster/nearest_centroid/wide.cuh"
 
 using namespace jaxkern;
@@ -11,6 +12,11 @@ __global__ void nearest(const float* x, const float* centroids, const float* bia
   nearest_wide_kernel<float>(
       {{1, 1}, n, d, k, padded / 32, {x}, {centroids}, {bias}, {center}, {labels}}, gridDim.x,
       slots, {d % 4 == 0, d % 4 == 0});
+}
+
+__global__ void second_look(const float* x, const float* centroids, const bool* is_crowded,
+                            int* labels, int n, int d, int k) {
+  second_look_kernel<float>({{1, 1}, n, d, k, {x}, {centroids}, {is_crowded}, {labels}}, gridDim.x);
 }
 
 __global__ void nearest_narrow(const float* x, const float* centroids, int* labels, int n, int d,

@@ -41,3 +41,20 @@ def test_nearest_of_narrow_points():
     kernel = module.kernel("nearest_narrow", signature, grid=2, block=128)
     labels = kernel(points, np.pad(centroids, [(0, 0), (0, 1)]))
     np.testing.assert_array_equal(labels, oracles.nearest_centroid(np, points, centroids)[0])
+
+
+def test_second_look():
+    kernel = module.kernel(
+        "second_look",
+        "x(n,d), centroids(k,d), is_crowded(k):bool, first(n):int32 -> labels(n):int32",
+        grid=2,
+        block=256,
+        arguments="x, centroids, is_crowded, labels, n, d, k",
+        in_place={"labels": "first"},
+    )
+    rng = np.random.default_rng(0)
+    is_far = np.arange(70) >= 30
+    centroids = np.float32(rng.normal(size=(70, 9)) + 1e4 * is_far[:, None])
+    own = np.arange(300, dtype=np.int32) % 70
+    points = np.float32(centroids[own] + rng.normal(0, 0.01, (300, 9)))
+    np.testing.assert_array_equal(kernel(points, centroids, is_far, np.minimum(own, 30)), own)

@@ -31,7 +31,8 @@ AttentionRepair<T> read_repair(const Call& call) {
   const int s = call.size("key", -3), k = call.size("key", -2);
   const Batch batch = call.batch();
   if (batch.items != 1 || n % k || d % kPackSize<T> || d > kMaxRepairedHeadSize ||
-      std::max(t, s) > kMaxSequenceLength || batch.groups * std::max(t, s) > INT32_MAX / n) {
+      std::max(t, s) > kMaxSequenceLength ||
+      batch.groups * std::max(int64_t{t} * n, int64_t{s} * k) > INT32_MAX) {
     throw std::invalid_argument("there is no kernel for these heads or lengths");
   }
   const auto window = [&](const char* side) {

@@ -1,6 +1,7 @@
 #include "cuda/launch.cuh"
 #include "ops/cluster/nearest_centroid/narrow.cuh"
 #include "ops/cluster/nearest_centroid/read.h"
+#include "ops/cluster/nearest_centroid/second_look.cuh"
 #include "ops/cluster/nearest_centroid/wide.cuh"
 #include "xla/handler.h"
 
@@ -34,12 +35,30 @@ void launch_wide(const NearestWide<T>& p, cudaStream_t stream) {
           are_pack_aligned(p.centroids.data)});
 }
 
+template <class T>
+void launch_second_look(const NearestWide<T>& first, const Call& call, cudaStream_t stream) {
+  const int k = call.size("is_crowded", -1);
+  const SecondLook<T> p = {first.batch,
+                           first.points,
+                           first.width,
+                           k,
+                           first.x,
+                           call.input<float>("exact_centroids", {k, first.width}),
+                           call.input<bool>("is_crowded", {k}),
+                           first.labels};
+  const int64_t blocks = ceil_div(p.points, kSecondLookThreads);
+  launch(second_look_kernel<T>, {p.batch.size() * blocks, kSecondLookThreads}, stream, p, blocks);
+}
+
 void handle(const Call& call, cudaStream_t stream) {
   if (!call.has("bias")) {
     return dispatch_narrow(call, [&](const auto& p) { launch_narrow(p, stream); });
   }
-  dispatch<Float16, BFloat16, float>(call.dtype("points"),
-                                     [&]<class T>() { launch_wide(read_wide<T>(call), stream); });
+  dispatch<Float16, BFloat16, float>(call.dtype("points"), [&]<class T>() {
+    const NearestWide<T> p = read_wide<T>(call);
+    launch_wide(p, stream);
+    launch_second_look(p, call, stream);
+  });
 }
 
 const Registration<handle> kValue("jaxkern_nearest_centroid_fwd");

@@ -126,8 +126,7 @@ __global__ void __launch_bounds__(kScanThreads, 4)
 
   const A decay = channel_value(p.decay), initial = channel_value(p.initial);
   // h[t-1] for the derivatives in a[t]. The decay is read again only if the state is not finite.
-  const auto previous = [&](int i, RawElement<T> h) {
-    const A state = is_t0(i) ? initial : widen(h);
+  const auto at_reset = [&](int i, A state) {
     if (is_finite(state)) return state;
     return state_before(p.a ? widen(p.a[at][start + offset(i)]) : decay, state);
   };
@@ -136,14 +135,16 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   const auto source = fetch(p.source, 0, always);
 #pragma unroll
   for (int i = 0; i < R; ++i) {
-    map_at(i) = {!has(i) ? A(1) : p.a ? widen(a[i]) : decay, widen(source[i])};
+    map_at(i) = Map::of_step(!has(i) ? A(1) : p.a ? widen(a[i]) : decay, widen(source[i]));
   }
   if (kPass == Pass::kTangent && (p.tangent.a || p.tangent.decay)) {
     const auto d_a = fetch(p.tangent.a, 0, always), h = fetch_previous_h();
     const A d_decay = channel_value(p.tangent.decay);
 #pragma unroll
     for (int i = 0; i < R; ++i) {
-      if (has(i)) map_at(i).shift += (widen(d_a[i]) + d_decay) * previous(i, h[i]);
+      if (has(i))
+        map_at(i).shift +=
+            (widen(d_a[i]) + d_decay) * at_reset(i, is_t0(i) ? initial : widen(h[i]));
     }
   }
   __syncthreads();
@@ -189,12 +190,22 @@ __global__ void __launch_bounds__(kScanThreads, 4)
     const A result = map_at(i).shift;
     if (!kBackward || p.out) out[offset(i)] = narrow<T>(result);
     if constexpr (kBackward) {
-      const A term = weighted(result, previous(i, h[i]));
+      const A term = result * (is_t0(i) ? initial : widen(h[i]));
       if (p.gradient.a) d_a[offset(i)] = narrow<T>(term);
       d_decay += term;
     }
   }
   if constexpr (kBackward) {
+    if (!is_finite(d_decay)) {  // Rare, so the loop above need not look for resets.
+      d_decay = 0;
+#pragma unroll 1
+      for (int i = 0; i < R && has(i); ++i) {
+        const A before = is_t0(i) ? initial : widen(p.h[at][start - step_stride + offset(i)]);
+        const A term = weighted(map_at(i).shift, at_reset(i, before));
+        if (p.gradient.a) d_a[offset(i)] = narrow<T>(term);
+        d_decay += term;
+      }
+    }
     if (p.gradient.initial && remaining > 0 && (remaining - 1) % height == 0 &&
         remaining <= R * height) {
       const A a0 = p.a ? widen(p.a[at][p.offset(0) + channel]) : decay;

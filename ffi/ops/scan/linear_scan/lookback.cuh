@@ -10,28 +10,19 @@
 
 namespace jaxkern {
 
-// h -> scale * h + shift
+// h -> scale * h + shift. A scale of NaN marks a reset, h -> shift, since products keep that mark
+// at no cost. A scale that underflows to 0 is no reset, and lets a NaN in h through.
 template <class A>
 struct alignas(2 * sizeof(A)) Affine {
   A scale, shift;
 
   __device__ static Affine identity() { return {A(1), A(0)}; }
-  __device__ A operator()(A h) const { return weighted(scale, h) + shift; }
-  __device__ Affine then(Affine next) const {
-    // A scale of 0 means a reset, so one that underflows stays just above it.
-    A product = weighted(next.scale, scale);
-    if (product == A(0) && !(scale == A(0)) && !(next.scale == A(0))) product = smallest();
-    return {product, next(shift)};
+  __device__ static Affine of_step(A decay, A source) {
+    if (!(decay == decay)) return {A(0), decay};
+    return {decay == A(0) ? A(NAN) : decay, source};
   }
-
- private:
-  __device__ static A smallest() {
-    if constexpr (std::is_same_v<A, double>) {
-      return 0x1p-1074;
-    } else {
-      return A(0x1p-149f);
-    }
-  }
+  __device__ A operator()(A h) const { return scale == scale ? scale * h + shift : shift; }
+  __device__ Affine then(Affine next) const { return {next.scale * scale, next(shift)}; }
 };
 
 constexpr int kTreeBits = 3, kTreeChildren = 1 << kTreeBits;
