@@ -5,6 +5,7 @@
 #include <nanobind/stl/string.h>
 
 #include "build_info.h"
+#include "ops/attention/decode/problem.h"
 #include "ops/attention/repair/problem.h"
 #include "ops/attention/tangent/problem.h"
 #include "ops/cluster/nearest_centroid/problem.h"
@@ -28,6 +29,7 @@ std::map<std::string, int64_t> constants() {
       {"max_axis_length", kMaxAxisLength},
       {"max_block_threads", kMaxBlockThreads},
       {"emulator_shared_bytes", kMaxSharedBytes},
+      {"attention_max_decode_group", kMaxDecodeGroup},
       {"attention_max_head_size", kMaxHeadSize},
       {"attention_max_length", kMaxSequenceLength},
       {"attention_max_logsumexp", kMaxLogsumexp},

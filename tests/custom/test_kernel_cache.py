@@ -25,8 +25,20 @@ def folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def compiles(monkeypatch):
-    found, run = [], COMPILER.run
-    monkeypatch.setattr(COMPILER, "run", lambda *args: found.append(1) or run(*args))
+    found, ptx_of, run = [], COMPILER.portable_ptx, COMPILER.run
+
+    def counted(*args):
+        found.append(1)
+        return run(*args)
+
+    def uncounted(*args):
+        """On a new card, each kernel is compiled a second time for the older ones."""
+        count, ptx = len(found), ptx_of(*args)
+        del found[count:]
+        return ptx
+
+    monkeypatch.setattr(COMPILER, "run", counted)
+    monkeypatch.setattr(COMPILER, "portable_ptx", uncounted)
     return found
 
 

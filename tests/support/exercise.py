@@ -52,6 +52,12 @@ def other_paths(name):
             *[normal(2, keys, 2, width)] * 2,
         ]
 
+    def repaired(*args):
+        """Rows that see nothing, and so take the repair kernels' slow paths."""
+        attend = partial(jk.dot_product_attention, mask=np.arange(65)[:, None] % 7 != 0)
+        out, pull = jax.vjp(attend, *args)
+        return pull(out)
+
     def iterate(x):
         return jax.vmap(lambda x: jk.fixed_point(jk.softmax, x, max_steps=20))(x)
 
@@ -61,6 +67,11 @@ def other_paths(name):
                 257, 131, 72, local_window_size=(200, 0), key_value_seq_lengths=np.array([0, 99])
             ),
             attention(65, 391, 40, local_window_size=(7, 150)),
+            (
+                partial(jk.dot_product_attention, key_value_seq_lengths=np.array([0, 999])),
+                attention(1, 1001, 72)[1],
+            ),
+            (repaired, attention(65, 391, 40)[1] + [normal(4, 65, 391)]),
         ]
     if name == "nearest_centroid":
         sizes = (129, 33, 130, "bfloat16"), (300, 128, 257, "float32"), (131, 777, 3, "float32")

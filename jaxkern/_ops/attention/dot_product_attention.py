@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxkern._ops.attention import blockwise, cudnn, tangent
+from jaxkern._ops.attention import blockwise, cudnn, decode, tangent
 from jaxkern._primitive import (
     Arrays,
     Op,
@@ -50,7 +50,7 @@ def dot_product_attention(
 
     Memory is linear in the length, for every derivative. A query that sees no key gives 0, and
     has gradient 0. It changes no other result even if it holds NaN, and neither does a key that no
-    query sees. `explain` says whether cuDNN, the tangent kernel or blockwise JAX runs.
+    query sees. `explain` says whether cuDNN, a kernel or blockwise JAX runs.
 
     Args:
       query: `[..., queries, heads, width]` floats.
@@ -208,7 +208,7 @@ def _group_heads(x: jax.Array, axis: int, key_heads: int) -> jax.Array:
 def _op(bias_axes: str, mask_axes: str, returns_logsumexp: bool, is_xla: bool) -> Op:
     """A bias or a mask has only the axes along which it varies."""
     residuals = "out(t k g d), logsumexp(k g t):accum"
-    fastest = {"fwd": cudnn, "jvp": tangent, "vjp": cudnn}
+    on_gpu = {"fwd": [decode, cudnn], "jvp": [tangent], "vjp": [cudnn]}
     return Op(
         name=_OP,
         signature=Signature(
@@ -223,7 +223,7 @@ def _op(bias_axes: str, mask_axes: str, returns_logsumexp: bool, is_xla: bool) -
             blockwise.attend, bias_axes.split(), mask_axes.split(), returns_logsumexp
         ),
         implementations={
-            kind: [*([] if is_xla else [fastest[kind].IMPLEMENTATION]), blockwise.IMPLEMENTATION]
+            kind: [way.IMPLEMENTATION for way in [*([] if is_xla else on_gpu[kind]), blockwise]]
             for kind in PASS_NAMES
         },
         linear_inputs=lambda options: [{"value"}],

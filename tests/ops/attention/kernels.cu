@@ -1,5 +1,6 @@
 // The kernels for sm_80 behind plain arguments. bfloat16 is passed as its bits.
 #include "emulation.h"
+#include "ops/attention/decode/kernels.cuh"
 #include "ops/attention/repair/kernels.cuh"
 #include "ops/attention/tangent/kernels.cuh"
 
@@ -31,6 +32,34 @@ __global__ void tangent(const uint16_t* queries, const uint16_t* keys, const int
        .query_length = {lengths},
        .key_length = {lengths + 1},
        .d_out = {reinterpret_cast<BFloat16*>(d_out)}});
+}
+
+template <int TILES>
+__global__ void decode(const uint16_t* query, const uint16_t* keys, const int* lengths,
+                       uint16_t* out, float* scratch, int b, int n, int d, int s, int k, int chunk,
+                       int merges) {
+  const auto* const kv = reinterpret_cast<const BFloat16*>(keys);
+  const int splits = ceil_div(s, chunk);
+  const AttentionDecode<BFloat16> p = {
+      .batch = {1, b},
+      .keys = s,
+      .heads = n,
+      .key_heads = k,
+      .width = d,
+      .first_key = 3,
+      .end_key = s,
+      .scale = 1 / sqrtf(d),
+      .query = {reinterpret_cast<const BFloat16*>(query), 0, n * d},
+      .key = {kv, 0, s * k * d},
+      .value = {kv + b * s * k * d, 0, s * k * d},
+      .key_length = {lengths, 0, 1},
+      .out = {reinterpret_cast<BFloat16*>(out), 0, n * d},
+      .split_keys = chunk,
+      .splits = splits,
+      .split_outs = scratch,
+      .split_stats = reinterpret_cast<SoftmaxStats*>(scratch + b * n * splits * d)};
+  if (!merges) attention_decode_kernel<BFloat16, TILES, TILES == 1>(p);
+  if (merges) attention_merge_kernel(p);
 }
 
 // The repair kernels in the order of their launches, by `phase`. All of them work in place.

@@ -156,6 +156,33 @@ def test_transforms_of_cudnn_and_the_kernel(transform):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "options"),
+    [
+        ((4099, 8, 2, 128), "bfloat16", {}),
+        ((70_001, 8, 1, 64), "float16", lengths([1, 1, 0], [70_001, 33, 9])),
+        ((1000, 3, 3, 40), "bfloat16", lengths([1, 1, 1], [-5, 0, 2000])),
+        ((700, 10, 2, 72), "float16", {"local_window_size": (-70, 500), "scale": 3.0}),
+        ((33, 4, 2, 8), "bfloat16", {"is_causal": True}),
+    ],
+)
+def test_decoding(sizes, dtype, options):
+    q, k, v = operands(1, *sizes, dtype, (3,))
+    expected = oracles.dot_product_attention(np, *map(widened, (q, k, v)), **options)
+    cache_lengths = options.get("key_value_seq_lengths", np.full(3, sizes[0]))
+    is_unused = (np.arange(sizes[0]) >= cache_lengths[:, None])[..., None, None]
+    k, v = (jnp.where(is_unused, jnp.nan, x) for x in (k, v))
+
+    def attend(q, k, buffer):
+        shifted = buffer[1:].reshape(v.shape)
+        return [jk.dot_product_attention(q, k, x, **options) for x in (v, shifted)]
+
+    args = q, k, jnp.pad(v.ravel(), (1, 0))
+    assert set(kernel_calls(compiled_text(attend, *args))) == {"dot_product_attention_decode"}
+    assert_close(jax.jit(attend)(*args), [expected] * 2, tolerance_for([q]))
+
+
+@pytest.mark.gpu
 def test_value_and_grad_runs_one_forward_pass():
     loss = jax.value_and_grad(lambda *a: jnp.sum(jk.dot_product_attention(*a) ** 2), (0, 1, 2))
     assert sorted(cudnn_calls(compiled_text(loss, *operands(256, 256, 2, 2, 64, "bfloat16")))) == [

@@ -102,7 +102,7 @@ CASES = {
     ),
     "float32 bias": ((64, 64), {"bias": 200 + draw(4, 64, 64, seed=7, dtype=np.float32)}),
     "heads of 256": ((128, 128, 256), {"is_causal": True}),
-    "one query": ((1, 301, 128), {"key_value_seq_lengths": np.int32([301, 130])}),
+    "one query": ((1, 301, 128, None, 32), {"key_value_seq_lengths": np.int32([301, 130])}),
     "one query with a mask": ((1, 256), {"mask": mask_of(2, 1, 1, 256)}),
 }
 

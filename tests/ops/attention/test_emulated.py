@@ -1,4 +1,4 @@
-"""The tangent and repair kernels, run by the emulator so that they are tested with no GPU."""
+"""This family's CUDA kernels, run by the emulator so that they are tested with no GPU."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from support.helpers import exactly
 from support.table import ATTENTION
 
 import jaxkern as jk
-from jaxkern.testing._compare import assert_close
+from jaxkern.testing._compare import assert_close, widened
 
 module = load_kernels(__file__)
 pytestmark = pytest.mark.on_cpu
@@ -49,6 +49,36 @@ def test_tangent(sizes, window, lengths):
     by_key = jnp.stack([*primals[1:], *tangents[1:]])
     d_out = kernel(by_query.view(jnp.uint16), by_key.view(jnp.uint16), np.int32(lengths))
     assert_close(d_out.view(q.dtype), expected, 0.01)
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    ("heads", "width", "chunk"), [((6, 2), 40, 64), ((8, 1), 72, 192), ((2, 2), 128, 64)]
+)
+@each_thread_order
+def test_decode(heads, width, chunk):
+    b, s, splits = 3, 150, jk.cdiv(150, chunk)
+    kernel = module.kernel(
+        "decode<TILES>",
+        "query(b,n,d):uint16, keys(2,b,s,k,d):uint16, lengths(b):int32, before(w):float32"
+        " -> out(b,n,d):uint16, scratch(w):float32",
+        grid=lambda size: b * (heads[0] if size.merges else heads[1] * splits),
+        block=128,
+        constants={"TILES": jk.cdiv(width, 64), "chunk": chunk, "merges": 0},
+        arguments="query, keys, lengths, out, scratch, b, n, d, s, k, chunk, merges",
+        in_place={"scratch": "before"},
+    )
+    q, k, v = ATTENTION.arguments((b,), (1, s, *heads, width), "bfloat16")
+    lengths = np.int32([999, 2, 77])
+    expected = oracles.dot_product_attention(
+        np, *map(widened, (q, k, v)), local_window_size=(-3, s), key_value_seq_lengths=lengths
+    )
+    keys = jnp.stack([k, v]).at[:, :, :3].set(jnp.nan).at[:, 2, 77:].set(jnp.nan)
+    operands = q[:, 0].view(jnp.uint16), keys.view(jnp.uint16), lengths
+    out, scratch = kernel(*operands, jnp.full(b * heads[0] * splits * (width + 2), jnp.nan))
+    if splits > 1:
+        out, _ = kernel(*operands, scratch, merges=1)
+    assert_close(out.view(q.dtype), expected[:, 0], 0.01)
 
 
 def test_repair_of_results_that_are_all_nan():

@@ -14,6 +14,21 @@ __global__ void linear_scan(const float* a, const float* b, float* h, int steps,
   linear_scan_kernel<float, Pass::kValue, 0>(p, {channels, 1, gridDim.x});
 }
 
+__global__ void linear_scan_gradient(const float* a, const float* h, const float* initial,
+                                     const float* d_h, float* d_a, float* d_b, float* d_initial,
+                                     int steps, int channels) {
+  const LinearScan<float> p = {.batch = {1, 1},
+                               .steps = steps,
+                               .channels = channels,
+                               .a = {a},
+                               .initial = {initial},
+                               .source = {d_h},
+                               .h = {h},
+                               .out = {d_b},
+                               .gradient = {.a = {d_a}, .initial = {d_initial}}};
+  linear_scan_kernel<float, Pass::kGradient, 0>(p, {channels, 1, gridDim.x});
+}
+
 // Selective scan. With `summary` set, a kernel makes the first of its two launches.
 
 ScanInputs<float> inputs_of(const float* x, const float* dt, const float* A, const float* B,

@@ -30,6 +30,27 @@ def test_linear_scan():
     check(kernel, a, b, reference=partial(oracles.linear_scan, jnp, axis=0))
 
 
+@each_thread_order
+def test_linear_scan_gradient_with_a_reset_at_each_step():
+    kernel = module.kernel(
+        "linear_scan_gradient",
+        "a(t,c), h(t,c), initial(c), d_h(t,c) -> d_a(t,c), d_b(t,c), d_initial(c)",
+        grid=2,
+        block=(32, 8),
+    )
+    a, b, initial = LINEAR_SCAN.arguments((), (37, 37))
+    a, d_h = a * (1 - np.eye(37)), b[::-1]
+
+    def passes(d_h, a, b, initial):
+        h, pull = jax.vjp(LINEAR_SCAN.reference, a, b, initial)
+        return h, pull(d_h)
+
+    h, (d_a, d_b, d_initial) = exactly(passes, d_h, a, b, initial)
+    h = np.float32(np.where(np.eye(37, k=1), np.nan, h))
+    found = kernel(a, h, initial.at[0].set(np.inf), d_h)
+    assert_close(found, (d_a * (1 - np.eye(37)), d_b, d_initial), 3e-5)
+
+
 def oracle_passes(entry, floats, ids, cotangents):
     """The value, the tangent along the inputs themselves, and the gradients."""
 

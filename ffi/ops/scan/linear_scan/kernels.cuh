@@ -124,15 +124,20 @@ __global__ void __launch_bounds__(kScanThreads, 4)
     return fetch(p.h, -step_stride, [&](int i) { return !is_t0(i); });
   };
 
-  const A decay = channel_value(p.decay), initial = channel_value(p.initial);
-  // h[t-1] for the derivatives in a[t]. The decay is read again only if the state is not finite.
-  const auto at_reset = [&](int i, A state) {
-    if (is_finite(state)) return state;
-    return state_before(p.a ? widen(p.a[at][start + offset(i)]) : decay, state);
-  };
+  const A decay = channel_value(p.decay);
+  const auto decay_at = [&](int t) { return p.a ? widen(p.a[at][p.offset(t) + channel]) : decay; };
+  A initial = channel_value(p.initial);
+  if (kBackward && !is_finite(initial)) initial = state_before(decay_at(0), initial);
   const auto a =
       fetch(p.a, kBackward ? step_stride : 0, [&](int i) { return !kBackward || i || first; });
   const auto source = fetch(p.source, 0, always);
+  Map* const run = &maps[threadIdx.y * (R + 1) * width + threadIdx.x];
+  if constexpr (kBackward) {
+    // The map that follows that of step t has a[t], and so shows a reset to d_a[t]. The padding
+    // takes that place at the end of a run.
+    const int last = max(p.steps - (tile * height + int(threadIdx.y) + 1) * R, 0);
+    run[R * width] = Map::of_step(decay_at(last), 0);
+  }
 #pragma unroll
   for (int i = 0; i < R; ++i) {
     map_at(i) = Map::of_step(!has(i) ? A(1) : p.a ? widen(a[i]) : decay, widen(source[i]));
@@ -142,14 +147,14 @@ __global__ void __launch_bounds__(kScanThreads, 4)
     const A d_decay = channel_value(p.tangent.decay);
 #pragma unroll
     for (int i = 0; i < R; ++i) {
-      if (has(i))
-        map_at(i).shift +=
-            (widen(d_a[i]) + d_decay) * at_reset(i, is_t0(i) ? initial : widen(h[i]));
+      if (!has(i)) break;
+      const A before = is_t0(i) ? initial : widen(h[i]);
+      Map& map = map_at(i);
+      map.shift += (widen(d_a[i]) + d_decay) * (map.resets() && !is_finite(before) ? A(0) : before);
     }
   }
   __syncthreads();
 
-  Map* const run = &maps[threadIdx.y * (R + 1) * width + threadIdx.x];
   Map local = run[0];
 #pragma unroll
   for (int i = 1; i < R; ++i) local = local.then(run[i * width]);
@@ -179,6 +184,8 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   for (int i = 0; i < R; ++i) {
     state = run[i * width](state);
     run[i * width].shift = state;
+    // From here on, a scale of 0 says that d_a[t] ignores an h[t-1] that is not finite.
+    if (kBackward) run[i * width].scale = run[(i + 1) * width].resets() ? A(0) : state;
   }
   __syncthreads();
 
@@ -190,26 +197,17 @@ __global__ void __launch_bounds__(kScanThreads, 4)
     const A result = map_at(i).shift;
     if (!kBackward || p.out) out[offset(i)] = narrow<T>(result);
     if constexpr (kBackward) {
-      const A term = result * (is_t0(i) ? initial : widen(h[i]));
+      const A before = is_t0(i) ? initial : widen(h[i]);
+      const A term = result * (map_at(i).scale == A(0) && !is_finite(before) ? A(0) : before);
       if (p.gradient.a) d_a[offset(i)] = narrow<T>(term);
       d_decay += term;
     }
   }
   if constexpr (kBackward) {
-    if (!is_finite(d_decay)) {  // Rare, so the loop above need not look for resets.
-      d_decay = 0;
-#pragma unroll 1
-      for (int i = 0; i < R && has(i); ++i) {
-        const A before = is_t0(i) ? initial : widen(p.h[at][start - step_stride + offset(i)]);
-        const A term = weighted(map_at(i).shift, at_reset(i, before));
-        if (p.gradient.a) d_a[offset(i)] = narrow<T>(term);
-        d_decay += term;
-      }
-    }
     if (p.gradient.initial && remaining > 0 && (remaining - 1) % height == 0 &&
         remaining <= R * height) {
-      const A a0 = p.a ? widen(p.a[at][p.offset(0) + channel]) : decay;
-      p.gradient.initial[at][channel] = weighted(a0, map_at((remaining - 1) / height).shift);
+      const A first_result = map_at((remaining - 1) / height).shift;
+      p.gradient.initial[at][channel] = weighted(decay_at(0), first_result);
     }
     if (p.gradient.decay) {
       const auto add = [](Map f, Map g) { return Map{f.scale, f.shift + g.shift}; };

@@ -21,7 +21,8 @@ struct alignas(2 * sizeof(A)) Affine {
     if (!(decay == decay)) return {A(0), decay};
     return {decay == A(0) ? A(NAN) : decay, source};
   }
-  __device__ A operator()(A h) const { return scale == scale ? scale * h + shift : shift; }
+  __device__ bool resets() const { return !(scale == scale); }
+  __device__ A operator()(A h) const { return resets() ? shift : scale * h + shift; }
   __device__ Affine then(Affine next) const { return {next.scale * scale, next(shift)}; }
 };
 

@@ -115,8 +115,10 @@ void iterate(const RawCall& call, cudaStream_t stream) {
       const Results<A> results = {static_cast<A*>(residuals.data),
                                   static_cast<int32_t*>(call.results[1].data),
                                   static_cast<int32_t*>(call.results[2].data)};
-      launch(fixed_point_condition_kernel<A>, {1, items > kWarpSize ? 256u : kWarpSize}, body,
-             progress, items, rule, unroll, results, condition);
+      const unsigned threads =
+          std::min<int64_t>(ceil_div(items * kMaxUnroll, kWarpSize), kWarpSize) * kWarpSize;
+      launch(fixed_point_condition_kernel<A>, {1, threads}, body, progress, items, rule, unroll,
+             results, condition);
     });
   });
 }

@@ -27,8 +27,10 @@ struct StoppingRule {
   // Of an item's step number `step` in the body. One that was left out has no change, so it stops
   // those after it too.
   __device__ Outcome outcome(const Progress* item, int step) const {
+    const bool is_last = item->steps + step + 1 >= max_steps;
     unsigned long long largest = 0;
     bool is_met = true;
+#pragma unroll 1
     for (int leaf = 0; leaf < leaves; ++leaf) {
       const StepNorms norms = item[leaf].norms[step];
       const double change = __longlong_as_double(norms.change);
@@ -37,7 +39,7 @@ struct StoppingRule {
       largest = max(largest, norms.change);
     }
     const double change = __longlong_as_double(largest);
-    return {change, is_met, is_met || !isfinite(change) || item->steps + step + 1 >= max_steps};
+    return {change, is_met, is_met || !isfinite(change) || is_last};
   }
 };
 
@@ -61,7 +63,9 @@ __global__ void __launch_bounds__(kCommitThreads)
     }
   }
   Progress* const own = progress + item * rule.leaves;
-  if (own->is_done || (step && rule.outcome(own, step - 1).stops)) return;
+  const bool is_done = own->is_done;  // Loaded first, so that it overlaps the loads of the norms.
+  const bool has_stopped = step && rule.outcome(own, step - 1).stops;
+  if (is_done || has_stopped) return;
 
   const auto max_with_nan = [](A a, A b) { return a != a || a > b ? a : b; };
   Values<A, 2> maxima = {};
@@ -86,29 +90,31 @@ struct Results {
   int32_t *steps, *converged;
 };
 
-// Runs on one block. It counts each item's steps, and tells the node whether to repeat its body.
+// Runs on one block, with a thread for each unrolled step of an item. It counts each item's steps,
+// and tells the node whether to repeat its body.
 template <class A>
-__global__ void fixed_point_condition_kernel(Progress* progress, int64_t items, StoppingRule rule,
-                                             int unroll, Results<A> results,
-                                             cudaGraphConditionalHandle condition) {
+__global__ void __launch_bounds__(1024)
+    fixed_point_condition_kernel(Progress* progress, int64_t items, StoppingRule rule, int unroll,
+                                 Results<A> results, cudaGraphConditionalHandle condition) {
   bool should_continue = false;
-  for (int64_t item = threadIdx.x; item < items; item += blockDim.x) {
-    Progress* const own = progress + item * rule.leaves;
-    if (own->is_done) continue;
-    // The steps that were left out come last and stop too, so the first to stop is found by
-    // independent loads.
-    int last_step = unroll - 1;
-#pragma unroll
-    for (int step = kMaxUnroll - 2; step >= 0; --step) {
-      if (step < unroll && rule.outcome(own, step).stops) last_step = step;
-    }
-    const StoppingRule::Outcome last = rule.outcome(own, last_step);
-    const int steps = own->steps + last_step + 1;
-    results.residual[item] = last.change;
-    results.steps[item] = steps;
-    results.converged[item] = last.is_met;
-    for (int leaf = 0; leaf < rule.leaves; ++leaf) own[leaf] = {{}, steps, last.stops};
-    should_continue |= !last.stops;
+  const int step = threadIdx.x % kMaxUnroll, first_lane = threadIdx.x % kWarpSize - step;
+  for (int64_t first = 0; first < items; first += blockDim.x / kMaxUnroll) {
+    const int64_t item = first + threadIdx.x / kMaxUnroll;
+    Progress* const own = progress + min(item, items - 1) * rule.leaves;
+    const StoppingRule::Outcome outcome = rule.outcome(own, step);
+    const int steps = own->steps + step + 1;
+    const bool is_running = item < items && !own->is_done;
+    // The item's last step is the first that stops it, or else the last of the body.
+    const unsigned ends = __ballot_sync(kFullMask, outcome.stops || step == unroll - 1);
+    __syncwarp();  // Every lane has read what the lines below overwrite.
+    if (!is_running) continue;
+    for (int leaf = 0; leaf < rule.leaves; ++leaf) own[leaf].norms[step] = {};
+    if (step != __ffs(ends >> first_lane) - 1) continue;
+    results.residual[item] = outcome.change;
+    results.steps[item] = own->steps = steps;
+    results.converged[item] = outcome.is_met;
+    own->is_done = outcome.stops;
+    should_continue |= !outcome.stops;
   }
   should_continue = __syncthreads_or(should_continue);
   if (threadIdx.x == 0) cudaGraphSetConditional(condition, should_continue);

@@ -25,6 +25,13 @@ inline unsigned __brev(unsigned x) {
   return reversed;
 }
 
+inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selectors) {
+  const unsigned long long bytes = 1ull * y << 32 | x;
+  unsigned result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
+
 // These saturate, and take NaN to 0.
 inline int __float2int_rz(float x) {
   return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? ~0x7fffffff : int(x);

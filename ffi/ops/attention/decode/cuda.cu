@@ -1,0 +1,80 @@
+#include <algorithm>
+#include <bit>
+
+#include "cuda/launch.cuh"
+#include "ops/attention/decode/kernels.cuh"
+#include "ops/attention/tangent/problem.h"
+#include "xla/handler.h"
+
+namespace jaxkern {
+namespace {
+
+static_assert(kMaxHeadSize <= kMergeWidth);
+
+// Many short blocks even out caches of unequal length, but each one writes a partial result.
+constexpr int64_t kWantedBlocks = 8192;
+constexpr int64_t kMinSplitKeys = 256;
+
+int split_keys(int64_t key_heads_in_batch, int64_t keys) {
+  const int64_t wanted = ceil_div(keys, ceil_div(kWantedBlocks, key_heads_in_batch));
+  return std::bit_ceil<uint64_t>(std::max(wanted, kMinSplitKeys));
+}
+
+int64_t workspace(const Sizes& sizes) {
+  const int64_t key_heads = sizes.at("groups") * sizes.at("items") * sizes.at("k");
+  const int64_t splits = ceil_div(sizes.at("s"), split_keys(key_heads, sizes.at("s")));
+  return splits == 1 ? 0 : key_heads * sizes.at("g") * splits * (sizes.at("d") + 2);
+}
+
+template <class T>
+AttentionDecode<T> read_decode(const Call& call) {
+  const int n = call.size("query", -2), d = call.size("query", -1);
+  const int s = call.size("key", -3), k = call.size("key", -2);
+  if (k == 0 || n % k || n / k > kMaxDecodeGroup || d % kPackSize<T> || d > kMaxHeadSize ||
+      s > kMaxSequenceLength) {
+    throw std::invalid_argument("there is no kernel for these heads or lengths");
+  }
+  const int64_t left = call.option<int64_t>("left"), right = call.option<int64_t>("right");
+  AttentionDecode<T> p = {.batch = call.batch(),
+                          .keys = s,
+                          .heads = n,
+                          .key_heads = k,
+                          .width = d,
+                          .first_key = int(-std::clamp<int64_t>(left, -s, 0)),
+                          .end_key = int(std::clamp<int64_t>(right, -1, s - 1) + 1),
+                          .scale = float(call.option<double>("scale")),
+                          .query = call.input<T>("query", {n, d}),
+                          .key = call.input<T>("key", {s, k, d}),
+                          .value = call.input<T>("value", {s, k, d}),
+                          .query_length = call.input<int32_t>("query_length", {}, kOptional),
+                          .key_length = call.input<int32_t>("key_length", {}, kOptional),
+                          .out = call.output<T>("out", {n, d})};
+  p.split_keys = split_keys(p.batch.size() * k, s);
+  p.splits = ceil_div(s, p.split_keys);
+  if (p.splits > 1) {
+    WorkspaceAllocator<float> scratch(call);
+    const int64_t partials = p.batch.size() * n * p.splits;
+    p.split_outs = scratch.take(partials * d);
+    p.split_stats = reinterpret_cast<SoftmaxStats*>(scratch.take(2 * partials));
+  }
+  return p;
+}
+
+void decode(const Call& call, cudaStream_t stream) {
+  dispatch<Float16, BFloat16>(call.dtype("query"), [&]<class T>() {
+    const AttentionDecode<T> p = read_decode<T>(call);
+    auto kernel = p.width <= 64 ? attention_decode_kernel<T, 1> : attention_decode_kernel<T, 2>;
+    if (!are_pack_aligned(p.query.data, p.key.data, p.value.data)) {
+      kernel = attention_decode_kernel<T, 2, false>;
+    }
+    launch(kernel, {p.batch.size() * p.splits * p.key_heads, kDecodeThreads}, stream, p);
+    if (p.splits == 1) return;
+    const unsigned warps = std::min<int64_t>(ceil_div(p.splits, 4), kWarpSize);
+    launch(attention_merge_kernel<T>, {p.batch.size() * p.heads, warps * kWarpSize}, stream, p);
+  });
+}
+
+const Registration<decode> kDecode("jaxkern_dot_product_attention_decode", workspace);
+
+}  // namespace
+}  // namespace jaxkern

@@ -1,0 +1,50 @@
+"""Attention's value for one query, by the kernel in ffi/ops/attention/decode."""
+
+import jax
+import numpy as np
+
+from jaxkern import _native
+from jaxkern._ops.attention.problem import check_tensor_cores, integer_window
+from jaxkern._primitive import (
+    Arrays,
+    FlatCall,
+    Implementation,
+    Problem,
+    Rejection,
+    call_target,
+    check_handler,
+    flattened,
+    unsupported,
+    with_workspace,
+)
+
+_TARGET = "jaxkern_dot_product_attention_decode"
+_MAX_HEAD_SIZE = _native.CONSTANTS["attention_max_head_size"]
+_MAX_GROUP = _native.CONSTANTS["attention_max_decode_group"]
+
+
+def _check(problem: Problem) -> Rejection | None:
+    if problem.sizes["t"] != 1 or problem.wants("logsumexp"):
+        return unsupported("this is no step of decoding")
+    if rejection := check_tensor_cores(problem, _MAX_HEAD_SIZE):
+        return rejection
+    if problem.has("bias", "mask", "factor"):
+        return unsupported("there is a bias, a mask or a traced scale")
+    if problem.sizes["g"] > _MAX_GROUP:
+        return unsupported(f"a key head has over {_MAX_GROUP} query heads")
+    return check_handler(problem)
+
+
+def _run(flat: FlatCall) -> Arrays:
+    sizes, query = flat.sizes, flat.operands["query"]
+    core = sizes["items"], sizes["k"] * sizes["g"], sizes["d"]
+    out = jax.ShapeDtypeStruct((sizes["groups"], *core), query.dtype)
+    return call_target(
+        _TARGET,
+        {**flat.operands, "query": query.reshape(-1, *core)},
+        with_workspace({"out": out}, _TARGET, "cuda", sizes, np.dtype(np.float32)),
+        {"scale": flat.problem.options["scale"], **integer_window(flat.problem)},
+    )
+
+
+IMPLEMENTATION = Implementation(flattened(_run), _check, "the decoding kernel")
