@@ -61,7 +61,7 @@ class Plan {
 
     auto listed = step.call.attribute<RawCall::Integers>("arrays");
     for (const auto& [key, arrays] :
-         {std::pair{"operands", &step.call.operands}, {"results", &step.call.results}}) {
+         {std::pair("operands", &step.call.operands), std::pair("results", &step.call.results)}) {
       for (std::string_view names = step.call.attribute<std::string_view>(key); !names.empty();) {
         if (listed.size() < 2 || size_t(listed[1]) > listed.size() - 2) throw malformed();
         Buffer view = arrays == &step.call.results ? result(listed[0]) : array(listed[0]);
