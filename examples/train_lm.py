@@ -23,7 +23,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lm import cluster, text
 from lm.checkpoints import Checkpoints
-from lm.mamba import MambaLM
+from lm.mamba import Mamba2LM, MambaLM
 from lm.transformer import Transformer
 
 import jaxkern as jk
@@ -49,10 +49,12 @@ class Config:
 
 ON_CPU = {
     "mamba": Config(MambaLM, 150, 4, 128, 128, 4, 8192, 5e-3, jnp.float32),
+    "mamba2": Config(Mamba2LM, 150, 4, 128, 128, 4, 8192, 5e-3, jnp.float32),
     "transformer": Config(Transformer, 350, 8, 64, 128, 2, 8192, 3e-3, jnp.float32),
 }
 ON_GPU = {
     "mamba": Config(MambaLM, 100, 8, 2048, 768, 24, 50304, 1e-3, jnp.bfloat16),
+    "mamba2": Config(Mamba2LM, 100, 8, 2048, 768, 24, 50304, 1e-3, jnp.bfloat16),
     "transformer": Config(Transformer, 300, 16, 1024, 768, 12, 32768, 6e-4, jnp.bfloat16),
 }
 

@@ -13,6 +13,7 @@
 #include "ops/sampling/sample/problem.h"
 #include "ops/sampling/top_k/problem.h"
 #include "ops/scan/causal_conv1d/problem.h"
+#include "ops/scan/linear_attention/problem.h"
 #include "ops/scan/selective_scan/problem.h"
 #include "ops/solve/fixed_point/problem.h"
 #include "ops/sparse/scatter/problem.h"
@@ -42,6 +43,11 @@ std::map<std::string, int64_t> constants() {
       {"fixed_point_max_unroll", kMaxUnroll},
       {"fixed_point_progress_words", sizeof(Progress) / sizeof(int32_t)},
       {"ignored_label", kIgnoredLabel},
+      {"linear_attention_chunk_steps", kChunkSteps},
+      {"linear_attention_gate_words", sizeof(ChunkGates) / sizeof(float)},
+      {"linear_attention_max_chunked_key_width", kMaxChunkedKeyWidth},
+      {"linear_attention_max_width", kMaxRecurrentWidth},
+      {"linear_attention_min_log_decay", kMinLogDecay},
       {"sample_token_groups", kTokenGroups},
       {"scatter_table_bytes", kTableBytes},
       {"selective_scan_tile_steps", kTileSteps},

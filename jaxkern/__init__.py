@@ -16,6 +16,7 @@ from jaxkern._ops.norm.softmax import softmax
 from jaxkern._ops.sampling.sample import sample
 from jaxkern._ops.sampling.top_k import top_k
 from jaxkern._ops.scan.causal_conv1d import causal_conv1d
+from jaxkern._ops.scan.linear_attention.ops import gated_delta_rule, linear_attention
 from jaxkern._ops.scan.linear_scan import linear_scan
 from jaxkern._ops.scan.selective_scan import selective_scan
 from jaxkern._ops.solve.fixed_point import fixed_point
@@ -47,9 +48,11 @@ __all__ = [
     "explain",
     "fixed_point",
     "fuse",
+    "gated_delta_rule",
     "implementation",
     "kmeans",
     "layer_norm",
+    "linear_attention",
     "linear_cross_entropy",
     "linear_scan",
     "nearest_centroid",

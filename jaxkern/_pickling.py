@@ -1,7 +1,7 @@
 """Lets users store results: in exports, and in pickles that outlive a move of private modules.
 
-A pickle names each class by its module. Classes that users store are therefore given the module
-name `jaxkern`, and the private names that version 0.1 wrote stay importable.
+A pickle names each class by its module. Classes that users store are therefore given a public module
+name, and the private names that version 0.1 wrote stay importable.
 """
 
 import json
@@ -20,10 +20,10 @@ _FORMER_MODULES = {
 }
 
 
-def publish(*classes: type) -> None:
-    """Makes `classes` pickle as `jaxkern.<name>`, and load under their former names too."""
+def publish(*classes: type, module: str = "jaxkern") -> None:
+    """Makes `classes` pickle as `<module>.<name>`, and load under their former names too."""
     for cls in classes:
-        cls.__module__ = "jaxkern"
+        cls.__module__ = module
         if former := _FORMER_MODULES.get(cls.__name__):
             _module(former.rpartition(".")[0])  # Python imports the parent first.
             setattr(_module(former), cls.__name__, cls)

@@ -49,6 +49,16 @@ def default_device(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def emulated_handlers(request, monkeypatch):
+    """An op that has only CUDA kernels runs them on the CPU too, in the table's tests."""
+    entry = getattr(request.node, "callspec", None) and request.node.callspec.params.get("entry")
+    if entry and entry.is_emulated:
+        from support import emulation
+
+        emulation.emulate_linear_attention(monkeypatch)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def release_executables():
     yield

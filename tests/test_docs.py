@@ -11,14 +11,13 @@ from support.helpers import ROOT
 import jaxkern as jk
 import jaxkern.nnx
 
+LAYERS = jaxkern.nnx.GatedDeltaNet, jaxkern.nnx.Mamba, jaxkern.nnx.Mamba2
 # Result types are shown by the functions that return them.
 NO_EXAMPLE = ("testing", "Clustering", "Inspection", "Measurement")
 PUBLIC = [getattr(jk, name) for name in jk.__all__ if name not in NO_EXAMPLE]
 
 
-@pytest.mark.parametrize(
-    "thing", [*PUBLIC, jk.testing.check, jaxkern.nnx.Mamba], ids=lambda t: t.__name__
-)
+@pytest.mark.parametrize("thing", [*PUBLIC, jk.testing.check, *LAYERS], ids=lambda t: t.__name__)
 def test_docstring(thing):
     names = {"jax": jax, "jnp": jnp, "jk": jk, thing.__name__: thing}
     example = doctest.DocTestParser().get_doctest(thing.__doc__, names, thing.__name__, None, None)

@@ -1,14 +1,16 @@
-"""A Mamba language model with float32 parameters and activations of any precision."""
+"""Mamba and Mamba-2 language models, with float32 parameters and activations of any precision."""
 
 from typing import Any
 
 import jax
 from flax import nnx
 
-from jaxkern.nnx import Mamba, RMSNorm
+from jaxkern.nnx import Mamba, Mamba2, RMSNorm
 
 
 class MambaLM(nnx.Module):
+    block_type: type[Mamba | Mamba2] = Mamba
+
     def __init__(
         self, vocabulary: int, width: int, layers: int, length: int, dtype: Any, rngs: nnx.Rngs
     ) -> None:
@@ -20,8 +22,8 @@ class MambaLM(nnx.Module):
         # Stacked layers run in a scan, so compile time does not grow with depth.
         @nnx.split_rngs(splits=layers)
         @nnx.vmap
-        def stack(rngs: nnx.Rngs) -> tuple[RMSNorm, Mamba]:
-            block = Mamba(width, dtype=dtype, rngs=rngs)
+        def stack(rngs: nnx.Rngs) -> tuple[RMSNorm, Mamba | Mamba2]:
+            block = self.block_type(width, dtype=dtype, rngs=rngs)
             block.out_proj.kernel[...] /= layers**0.5  # Keeps the residual stream's size in check.
             return RMSNorm(width, rngs=rngs), block
 
@@ -51,3 +53,7 @@ class MambaLM(nnx.Module):
 
         x, cache = layer(self.embed(token[:, None]), self.norms, self.blocks, cache)
         return self.embed.attend(self.norm(x[:, 0])), cache
+
+
+class Mamba2LM(MambaLM):
+    block_type = Mamba2

@@ -37,6 +37,16 @@ inline int device_attribute(cudaDeviceAttr attribute) {
 
 inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
+inline int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
+
+// A kernel's launch bound, which may depend on which of its builds the driver chose.
+template <class Kernel>
+int max_block_threads(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.maxThreadsPerBlock;
+}
+
 // A kernel must opt in to over 48 KiB. It always asks for the maximum, so that host threads which
 // launch it with different sizes do not undo each other's request.
 template <class Kernel>
@@ -44,8 +54,7 @@ void allow_shared_memory(Kernel kernel, size_t dynamic_bytes) {
   if (dynamic_bytes <= 16 * 1024) return;  // Our kernels have at most 32 KiB besides.
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  const int maximum =
-      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes.sharedSizeBytes;
+  const int maximum = max_shared_bytes() - attributes.sharedSizeBytes;
   if (attributes.maxDynamicSharedSizeBytes == maximum) return;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, maximum));
 }

@@ -88,6 +88,19 @@ __device__ Pack<T, N> load(const T* from) {
   return bit_cast<Pack<T, N>>(parts);
 }
 
+// The same for one pack of a stream. It bypasses L1, and has L2 fetch all of its 256 bytes at once.
+__device__ inline Values<uint32_t, 4> load_streaming(const void* from) {
+#ifdef __CUDA_ARCH__
+  Values<uint32_t, 4> words;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+  return words;
+#else
+  return *static_cast<const Values<uint32_t, 4>*>(from);
+#endif
+}
+
 // A loaded element in a register of its own. Widening it, or pairing it with another, would wait
 // for the load.
 template <class T>

@@ -15,6 +15,7 @@ from jaxkern._bench import (
     attention,
     cluster,
     fuse,
+    linear_attention,
     loss,
     mamba,
     norm,
@@ -64,7 +65,19 @@ def _on_gpu() -> bool:
 
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
-    families = mamba, scan, norm, loss, sampling, sparse, cluster, attention, fuse, solve
+    families = [
+        mamba,
+        scan,
+        linear_attention,
+        norm,
+        loss,
+        sampling,
+        sparse,
+        cluster,
+        attention,
+        fuse,
+        solve,
+    ]
     all_rows = [w for family in families for w in family.workloads(_on_gpu())]
     for name in names:
         if not any(workload.name.startswith(name) for workload in all_rows):

@@ -98,6 +98,36 @@ def explicit_sharding(x: jax.Array) -> NamedSharding | None:
     return sharding if sharding.mesh.explicit_axes else None
 
 
+def group_heads(x: jax.Array, axis: int, key_heads: int) -> jax.Array:
+    """Splits an axis of heads into key heads and the query heads of each.
+
+    Whichever of the two the shards divide takes over the sharding.
+    """
+    group_size = x.shape[axis] // key_heads
+    shape = *x.shape[:axis], key_heads, group_size, *x.shape[axis + 1 :]
+    current = explicit_sharding(x)
+    if current is None:
+        return x.reshape(shape)
+    spec = list(current.spec)
+    shards = num_shards(x, axis)
+    if key_heads % shards == 0:
+        spec[axis : axis + 1] = spec[axis], None
+    else:
+        spec[axis : axis + 1] = None, spec[axis] if group_size % shards == 0 else None
+    return lax.reshape(x, shape, out_sharding=NamedSharding(current.mesh, PartitionSpec(*spec)))
+
+
+def ungroup_heads(x: jax.Array, axis: int) -> jax.Array:
+    """The inverse of `group_heads`."""
+    shape = *x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]
+    current = explicit_sharding(x)
+    if current is None:
+        return x.reshape(shape)
+    spec = list(current.spec)
+    spec[axis : axis + 2] = [spec[axis] or spec[axis + 1]]
+    return lax.reshape(x, shape, out_sharding=NamedSharding(current.mesh, PartitionSpec(*spec)))
+
+
 def auto_sharded(function: Callable[..., _T], out_spec: Sequence[Any]) -> Callable[..., _T]:
     """`function`, with XLA choosing the shardings inside it even on an Explicit mesh.
 

@@ -8,7 +8,7 @@ import train_lm
 from flax import nnx
 from lm import text
 from lm.checkpoints import Checkpoints
-from lm.mamba import MambaLM
+from lm.mamba import Mamba2LM, MambaLM
 from lm.transformer import Transformer
 
 from jaxkern.testing._compare import assert_close
@@ -17,7 +17,7 @@ POEM = "Café au lait,\n\n  naïve_words: 12345!\n"
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("model", ["mamba", "transformer"])
+@pytest.mark.parametrize("model", ["mamba", "mamba2", "transformer"])
 def test_the_loss_falls_and_follows_the_reference(model, tmp_path, capsys):
     (path := tmp_path / "text.txt").write_text(POEM * 300, encoding="utf-8")
     sizes = [
@@ -40,7 +40,7 @@ def test_the_loss_falls_and_follows_the_reference(model, tmp_path, capsys):
     assert "jaxkern_linear_cross_entropy_vjp" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("model_type", [MambaLM, Transformer])
+@pytest.mark.parametrize("model_type", [MambaLM, Mamba2LM, Transformer])
 def test_decoding_token_by_token_gives_the_parallel_logits(model_type):
     model = model_type(50, 64, 2, 18, jnp.float32, nnx.Rngs(0))
     tokens = np.random.default_rng(0).integers(50, size=(2, 18))

@@ -148,7 +148,8 @@ def test_a_poisoned_item_spoils_no_other(entry):
 
     clean = run(*args)
     for poison in (np.inf, np.nan):
-        args[first] = args[first].at[(2, *[3] * (args[first].ndim - 1))].set(poison)
+        inside = [min(3, size - 1) for size in args[first].shape[1:]]
+        args[first] = args[first].at[(2, *inside)].set(poison)
         poisoned = run(*args)
         assert_close(of_others(*poisoned), of_others(*clean), 0)
     assert np.isnan(jax.tree.leaves(poisoned)[0][2]).any()
@@ -169,7 +170,9 @@ def test_error_is_within_three_times_that_of_plain_jax(entry, dtype):
 
     with jk.implementation("reference"):
         plain = errors(jax.jit(three_passes(entry.op))(*args))
-    one_rounding = np.finfo(np.float32).eps * np.array([np.linalg.norm(x) for x in expected])
+    eps = float(jnp.finfo(dtype).eps) / 4 if entry.rounds_matmul_operands else 0
+    eps = max(eps, np.finfo(np.float32).eps)
+    one_rounding = eps * np.array([np.linalg.norm(x) for x in expected])
     ours = errors(run_kernels(entry, *args))
     assert (ours <= 3 * np.maximum(plain, one_rounding)).all(), (ours, plain)
 
@@ -200,7 +203,9 @@ def test_twenty_runs_give_the_same_bits(entry):
 
 @pytest.mark.quick(0)
 def test_ops_shapes_and_threads_do_not_disturb_each_other():
-    entries = [entry for entry in MAIN_OPS if entry.targets("fwd")]
+    entries = [
+        entry for entry in MAIN_OPS if entry.targets("fwd") and (ON_GPU or not entry.is_emulated)
+    ]
     problems = [(e, e.arguments((items,), e.large)) for e in entries for items in (3, 70)]
     programs = [jax.jit(three_passes(e.op)).lower(*args).compile() for e, args in problems]
     assert all(kernel_calls(program.as_text()) for program in programs)

@@ -24,7 +24,7 @@ def total(entry):
 def assert_calls(entry, hlo, *passes):
     calls = kernel_calls(hlo)
     assert set(calls) == entry.targets(*passes)
-    assert all(calls[f"{entry.name}_{p}"] <= entry.calls.get(p, 1) for p in passes), calls
+    assert all(calls[entry.target(p)] <= entry.calls.get(p, 1) for p in passes), calls
 
 
 @pytest.mark.quick(0)
@@ -120,8 +120,8 @@ def test_vmap_over_any_operands_adds_no_loop(entry):
         stacks = [x if a is None else jnp.stack([x] * 5) for x, a in zip(args, axes, strict=True)]
         hlo = compiled_text(jax.vmap(jax.grad(total(entry)), axes), *stacks)
         calls = kernel_calls(hlo)
-        assert calls[f"{entry.name}_fwd"] == entry.calls.get("fwd", 1)
-        assert calls[f"{entry.name}_vjp"] <= 1
+        assert calls[entry.target("fwd")] == entry.calls.get("fwd", 1)
+        assert calls[entry.target("vjp")] <= 1
         assert " while(" not in hlo
 
 

@@ -40,7 +40,9 @@ def signatures():
     kernel = jk.Module("__global__ void f(float* y) {}").kernel("f", "-> y()", grid=1, block=1)
     public["Kernel"] = type(kernel)
     for prefix, cls in [item for item in public.items() if inspect.isclass(item[1])]:
-        names = [name for name in vars(cls) if name == "__call__" or not name.startswith("_")]
+        bases = [base for base in cls.__mro__ if base.__module__.startswith("jaxkern")]
+        defined = [name for base in bases for name in vars(base)]
+        names = [name for name in defined if name == "__call__" or not name.startswith("_")]
         public |= {f"{prefix}.{name}": getattr(cls, name) for name in names}
     public["Kernel"] = None  # Users do not construct it.
     return {name: _parameters(value) for name, value in public.items()}

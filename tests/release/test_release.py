@@ -87,7 +87,8 @@ def test_an_adapter_loads(folder):
 
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("model", record.MODELS)
-def test_a_training_run_resumes(folder, recorded, model, tmp_path, capsys):
+def test_a_training_run_resumes(folder, recorded, model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(train_lm, "ON_GPU", train_lm.ON_CPU)  # The recorded run's learning rate.
     zipfile.ZipFile(folder / f"{model}.zip").extractall(tmp_path / "saved")
     (run,) = train_lm.main(record.training_arguments(model, tmp_path))
     assert f"resumed after step {record.SAVED_STEP}" in capsys.readouterr().out

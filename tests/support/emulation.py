@@ -1,22 +1,84 @@
-"""Runs built-in CUDA kernels in the emulator, through the wrappers in a family's kernels.cu."""
+"""Runs built-in CUDA code in the emulator.
 
+Single kernels run through the wrappers in a family's kernels.cu. An op that is a sequence of calls
+has its CUDA handlers compiled for the CPU instead, so that its Python code runs too.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
 from functools import partial
 from pathlib import Path
 
+import filelock
+import jax
 import pytest
 
 import jaxkern as jk
+from jaxkern import _native
+from jaxkern._jit import emulator
+from jaxkern._jit.compiler import INCLUDE_DIR
 from support.helpers import ROOT
+
+# The first folder's headers replace those of the same name in the second.
+FOLDERS = Path(__file__).parent / "emulated", ROOT / "ffi"
+# Multiprocessors, shared memory, a pipeline's threads, and whether threads run in reverse order.
+CARDS = {"hopper": (3, 227 << 10, 384, False), "consumer": (2, 99 << 10, 256, True)}
 
 check = partial(jk.testing.check, transforms=["jit"])
 
 
 def load_kernels(test_file):
-    # The first folder's headers replace those of the same name in the second.
-    folders = Path(__file__).parent / "emulated", ROOT / "ffi"
     return jk.Module.from_file(
-        Path(test_file).with_name("kernels.cu"), folders, ["-U__CUDA_ARCH__"]
+        Path(test_file).with_name("kernels.cu"), FOLDERS, ["-U__CUDA_ARCH__"]
     )
+
+
+@functools.cache
+def _handlers(op_folder):
+    """Registers the folder's CUDA handlers for the CPU. Workers share one build."""
+    path = Path(os.environ["JAXKERN_CACHE_DIR"], f"{op_folder.replace('/', '-')}.so")
+    sources = [FOLDERS[0] / "handlers.cc", *sorted((ROOT / "ffi/ops" / op_folder).glob("*.cu"))]
+    with filelock.FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            command = [
+                *emulator.local_compiler().command,
+                "-x",
+                "c++",
+                "-",
+                "-o",
+                path,
+                "-w",
+                "-Wno-psabi",
+            ]
+            command += [
+                "-std=c++20",
+                "-O1",
+                "-shared",
+                "-fPIC",
+                "-fvisibility=hidden",
+                "-fno-strict-aliasing",
+            ]
+            command += [f"-I{folder}" for folder in (*FOLDERS, INCLUDE_DIR, jax.ffi.include_dir())]
+            text = "".join(f'#include "{source}"\n' for source in sources)
+            subprocess.run(command, input=text, text=True, check=True)
+    library = ctypes.CDLL(str(path))
+    library.target_name.restype = ctypes.c_char_p
+    library.target_entry.restype = ctypes.CFUNCTYPE(None)
+    for i in range(library.target_count()):
+        entry = jax.ffi.pycapsule(library.target_entry(i))
+        jax.ffi.register_ffi_target(library.target_name(i).decode(), entry, "cpu")
+    return library
+
+
+def emulate_linear_attention(monkeypatch, card="hopper"):
+    """Until the test ends, a CPU runs those CUDA handlers as one of `CARDS` would."""
+    library = _handlers("scan/linear_attention")
+    library.set_card(*CARDS[card])
+    for i in range(library.target_count()):
+        target = "cpu", library.target_name(i).decode()
+        monkeypatch.setitem(_native.TARGETS, target, lambda sizes: 0)
 
 
 def each_thread_order(test):

@@ -24,11 +24,17 @@ def compiled_text(fn, *args):
     return jax.jit(fn).lower(*args).compile().as_text()
 
 
-def kernel_calls(hlo):
+def all_kernel_calls(hlo):
     """How often each jaxkern target is called, in compiled or in lowered text."""
     return collections.Counter(
         re.findall(r'(?:custom_call_target="|custom_call @)jaxkern_(\w+)', hlo)
     )
+
+
+def kernel_calls(hlo):
+    """Those of the targets that are named after a pass."""
+    calls = all_kernel_calls(hlo)
+    return collections.Counter({name: n for name, n in calls.items() if name.endswith(PASSES)})
 
 
 def collectives(hlo):

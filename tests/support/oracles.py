@@ -170,6 +170,37 @@ def selective_scan(xp, x, dt, A, B, C, *, initial=None, segment_ids=None):
     return xp.moveaxis(y, 0, -2), h
 
 
+def gated_delta_rule(
+    xp, q, k, v, log_decay, beta, *, scale=None, normalize_qk=False, initial=None, segment_ids=None
+):
+    def step(state, inputs):
+        q, k, v, log_decay, beta, restarts = inputs
+        state = xp.exp(log_decay)[..., None] * xp.where(restarts[..., None], 0.0, state)
+        if is_delta:
+            v = beta * (v - xp.einsum("...k,...kv->...v", k, state))
+        state = state + k[..., :, None] * v[..., None, :]
+        return state, scale * xp.einsum("...k,...kv->...v", q, state)
+
+    is_delta = beta is not None
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    if normalize_qk:
+        q, k = (x / xp.sqrt(xp.sum(x * x, -1, keepdims=True) + 1e-6) for x in (q, k))
+    q, k = (xp.repeat(x, v.shape[-2] // x.shape[-2], -2) for x in (q, k))
+    gates = [xp.zeros(v.shape[:-1]) if x is None else x for x in (log_decay, beta)]
+    gates = [x if x.ndim == v.ndim else x[..., None] for x in gates]
+    series = [xp.moveaxis(x, -3, 0) for x in (q, k, v, *gates)]
+    restarts = _restarts(xp, segment_ids, v.sum(-1))
+    shape = *v.shape[:-3], *k.shape[-2:], v.shape[-1]
+    state, out = _recur(
+        xp, step, xp.zeros(shape) if initial is None else initial, [*series, restarts]
+    )
+    return xp.moveaxis(out, 0, -3), state
+
+
+def linear_attention(xp, q, k, v, log_decay=None, **options):
+    return gated_delta_rule(xp, q, k, v, log_decay, None, **options)
+
+
 def causal_conv1d(xp, x, weight, bias=0.0, *, activation=None, initial=None, segment_ids=None):
     def step(past, inputs):
         window = xp.concatenate([xp.where(inputs[1], 0.0, past), inputs[0][..., None, :]], -2)

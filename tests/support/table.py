@@ -31,6 +31,9 @@ class Entry:
       has_loop: whether XLA runs its kernels a chunk at a time.
       calls: how many custom calls a pass takes at most, where that is not one.
       splits_rows: whether devices may divide an item, so that their shards are not whole items.
+      rounds_matmul_operands: whether its float32 results come from 16-bit matmuls.
+      is_emulated: whether a CPU runs its CUDA handlers, in the emulator.
+      target_name: the name in its targets, if that is not `name`.
       is_main: whether it gets all tests, or only those that options can affect.
     """
 
@@ -50,6 +53,9 @@ class Entry:
     has_loop: bool = False
     calls: Mapping[str, int] = dataclasses.field(default_factory=dict)
     splits_rows: bool = False
+    rounds_matmul_operands: bool = False
+    is_emulated: bool = False
+    target_name: str = ""
     variant: str = ""
     is_main: bool = True
 
@@ -67,11 +73,16 @@ class Entry:
             for x, d in zip(drawn, dtypes, strict=True)
         ]
 
+    def target(self, kind):
+        return f"{self.target_name or self.name}_{kind}"
+
     def targets(self, *passes):
-        return {f"{self.name}_{p}" for p in passes if self.calls.get(p, 1)}
+        return {self.target(p) for p in passes if self.calls.get(p, 1)}
 
     def items_for(self, elements):
         """The batch of `large` items that has about this many elements."""
+        if self.is_emulated and jax.default_backend() == "cpu":
+            return (1,)
         return (elements // int(np.prod(np.ravel(self.large)[:2])),)
 
     def with_options(self, variant, *, draw=None, **options):
@@ -272,6 +283,50 @@ CAUSAL_CONV1D = Entry(
     even=(12, 20, 4),
     large=(70, 36, 4),
     stress=lambda x: 30 + x,
+)
+
+
+def _linear_attention(is_delta, has_channel_decay):
+    def draw(rng, batch, core):
+        t, d, key_heads, heads, v = core
+        q, k = rng.normal(0, max(d, 1) ** -0.5, (2, *batch, t, key_heads, d))
+        log_decay = -rng.exponential(0.1, (*batch, t, heads, *[d] * has_channel_decay))
+        beta = [rng.uniform(0, 0.8, (*batch, t, heads))] * is_delta
+        value, initial = (
+            rng.normal(size=(*batch, t, heads, v)),
+            rng.normal(size=(*batch, heads, d, v)),
+        )
+        return [q, k, value, log_decay, *beta, initial, _segment_ids(rng, batch, t)]
+
+    name = "gated_delta_rule" if is_delta else "linear_attention"
+    return {
+        **_sequence_op(name, draw, ["initial", "segment_ids"]),
+        "batched": range(6 + is_delta),
+    }
+
+
+GATED_DELTA_RULE = Entry(
+    **_linear_attention(True, False),
+    core=(5, 4, 1, 2, 4),
+    ragged=[
+        (1, 70, 2, 2, 5),
+        (3, 2, 1, 1, 3),
+        (63, 8, 1, 2, 72),
+        (65, 31, 1, 1, 9),
+        (257, 16, 1, 1, 8),
+    ],
+    empty=[(0, 3, 1, 2, 2), (3, 0, 1, 2, 2), (3, 2, 1, 2, 0)],
+    even=(12, 20, 4, 4, 8),
+    large=(70, 128, 1, 1, 64),
+    lean=(256, 128, 1, 1, 8),
+    stress=lambda q: 30 + q,
+    has_loop=True,
+    plain_dtypes=["float64"],
+    rounds_matmul_operands=True,
+    calls={"fwd": 2},
+    splits_rows=True,
+    is_emulated=True,
+    target_name="linear_attention",
 )
 
 
@@ -480,6 +535,8 @@ OPS = [
         [0, 1, 3, 4],
         **_sequence_op("selective_scan", _first(5, _mamba), []),
     ),
+    GATED_DELTA_RULE,
+    dataclasses.replace(GATED_DELTA_RULE, **_linear_attention(False, True), is_main=False),
     CAUSAL_CONV1D,
     _variant(
         CAUSAL_CONV1D, "bare", [0], **_sequence_op("causal_conv1d", _first(2, _convolution), [])

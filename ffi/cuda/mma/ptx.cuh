@@ -6,6 +6,17 @@
 
 namespace jaxkern {
 
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// The block's dynamic shared memory, aligned for swizzled tiles.
+template <class T>
+__device__ T* dynamic_shared_memory() {
+  extern __shared__ __align__(1024) char dynamic_memory[];
+  return reinterpret_cast<T*>(dynamic_memory);
+}
+
 // Starts to copy a pack to shared memory, or zeros if it is out of bounds.
 __device__ inline void cp_async(void* to, const void* from, bool is_in_bounds) {
   asm volatile(
@@ -43,6 +54,55 @@ __device__ Values<uint32_t, 4> ldmatrix_x4(const void* row) {
   }
   return words;
 }
+
+// Transposes one such matrix.
+__device__ inline uint32_t movmatrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
+// Waits for `threads` threads, in whole warps. Barrier 0 is that of __syncthreads.
+template <int kBarrier>
+__device__ void named_barrier_sync(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+
+// A barrier in shared memory. A phase ends when `count` arrivals have come, and the next begins.
+struct MBarrier {
+  uint64_t word;
+
+  __device__ void init(int count) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count)
+                 : "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile(
+        "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this))
+        : "memory");
+  }
+
+  // Arrives once this thread's earlier cp_async copies are done.
+  __device__ void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. The one before the first has parity 1.
+  __device__ void wait(int parity) {
+#if __CUDA_ARCH__ >= 900
+#define JAXKERN_WAIT "try_wait"  // It sleeps, where test_wait returns at once.
+#else
+#define JAXKERN_WAIT "test_wait"
+#endif
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier." JAXKERN_WAIT
+        ".parity.shared.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+#undef JAXKERN_WAIT
+  }
+};
 
 // Tensor cores would truncate the low bits instead.
 __device__ inline float round_to_tf32(float value) {

@@ -38,6 +38,33 @@ __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
   }
 }
 
+template <class T>
+__device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>& a,
+                        const SquareTile<T>& b) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int step = 0; step < kTileSize / 16; ++step) {
+    const auto* const first = &b.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2);
+#pragma unroll
+    for (int i = 0; i < kTileSize / 8; i += 2) {
+      const auto right = ldmatrix_x4(first + i * 8 * kPacksPerTileRow);
+      mma_sync<T>(c.groups[i], a.steps[step], right[0], right[1]);
+      mma_sync<T>(c.groups[i + 1], a.steps[step], right[2], right[3]);
+    }
+  }
+}
+
+template <bool kTransposed = false, class T>
+__device__ void store_fragment(SquareTile<T>& tile, const FragmentA<T, kTileSize>& a) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int i = 0; i < kTileSize / 4; ++i) {
+    const uint32_t word = a.steps[i / 4][i % 4];
+    fragment_row<kTransposed>(tile, i / 4, i % 4, lane / 4)->words[lane % 4] =
+        kTransposed ? movmatrix(word) : word;
+  }
+}
+
 template <class T, int kInner, int kTiles>
 __device__ void gemm_nn(Accumulator<kTiles * 64>& c, const FragmentA<T, kInner>& a,
                         const SmemTile<T, kInner> (&b)[kTiles]) {

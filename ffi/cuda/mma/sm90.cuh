@@ -39,18 +39,18 @@ __device__ void from_shared(Values<float, 4> (&c)[16], uint64_t a, uint64_t b, b
 #undef JAXKERN_WGMMA
 }
 
-// a is in registers, and b is N-major.
-template <class T, int kGroups>
+// a is in registers, and b is N-major or K-major.
+template <class T, bool kIsNMajor, int kGroups>
 __device__ void from_registers(Values<float, 4> (&c)[kGroups], const Values<uint32_t, 4>& a, uint64_t b) {
 #define JAXKERN_WGMMA(columns, type, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type \
-               " {" operands ", 1, 1, 1, 1;" \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+               " {" operands ";" \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kIsNMajor}))
 #define JAXKERN_EITHER_WIDTH(type) \
   if constexpr (kGroups == 8) { \
-    JAXKERN_WGMMA("64", type, JAXKERN_FIRST_32 "}, {%32, %33, %34, %35}, %36", JAXKERN_64_COLUMNS(0)); \
+    JAXKERN_WGMMA("64", type, JAXKERN_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37", JAXKERN_64_COLUMNS(0)); \
   } else { \
-    JAXKERN_WGMMA("128", type, JAXKERN_FIRST_64 "}, {%64, %65, %66, %67}, %68", \
+    JAXKERN_WGMMA("128", type, JAXKERN_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69", \
                   JAXKERN_64_COLUMNS(0), JAXKERN_64_COLUMNS(8)); \
   }
   if constexpr (std::is_same_v<T, BFloat16>) { JAXKERN_EITHER_WIDTH("bf16") }
@@ -89,6 +89,12 @@ __device__ void fence_operand(FragmentA<T, kColumns>& fragment) {
   }
 }
 
+template <class Operand, int kCount>
+__device__ void fence_operand(Operand (&operands)[kCount]) {
+#pragma unroll
+  for (Operand& operand : operands) fence_operand(operand);
+}
+
 template <class... Registers>
 __device__ void fence_operands(Registers&... registers) {
   (fence_operand(registers), ...);
@@ -111,14 +117,42 @@ __device__ void gemm_wait(Registers&... registers) {
 template <class T, int kRows, int kColumns>
 __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
                         const SmemTile<T, kColumns>& b, bool accumulate) {
-  // The shuffle tells the compiler that the value is uniform across the warp.
-  const int warpgroup = __shfl_sync(kFullMask, threadIdx.x / kWarpgroupSize, 0);
-  const uint64_t left = wgmma::descriptor(a.packs[warpgroup * kWarpgroupRows]);
+  const uint64_t left = wgmma::descriptor(a.packs[warpgroup_index() * kWarpgroupRows]);
   const uint64_t right = wgmma::descriptor(b.packs);
 #pragma unroll
   for (int pack = 0; pack < kPacksPerTileRow; pack += 2) {
     wgmma::from_shared<T>(c.groups, left + pack, right + pack, accumulate || pack);
   }
+}
+
+template <class T>
+__device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>& a,
+                        const SquareTile<T>& b) {
+#pragma unroll
+  for (int step = 0; step < kTileSize / 16; ++step) {
+    wgmma::from_registers<T, false>(c.groups, a.steps[step], wgmma::descriptor(b.packs) + 2 * step);
+  }
+}
+
+template <bool kTransposed = false, class T>
+__device__ void store_fragment(SquareTile<T>& tile, const FragmentA<T, kTileSize>& a) {
+  const int lane = threadIdx.x % kWarpSize;
+#define JAXKERN_STMATRIX(modifier)                                                            \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               :                                                                              \
+               : "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])         \
+               : "memory")
+#pragma unroll
+  for (int step = 0; step < kTileSize / 16; ++step) {
+    const uint32_t row = shared_address(fragment_row<kTransposed>(tile, step, lane / 8, lane % 8));
+    const Values<uint32_t, 4>& words = a.steps[step];
+    if constexpr (kTransposed) {
+      JAXKERN_STMATRIX(".trans");
+    } else {
+      JAXKERN_STMATRIX("");
+    }
+  }
+#undef JAXKERN_STMATRIX
 }
 
 template <class T, int kInner, int kTiles>
@@ -128,7 +162,7 @@ __device__ void gemm_nn(Accumulator<kTiles * 64>& c, const FragmentA<T, kInner>&
   for (int step = 0; step < kInner / 16; ++step) {
     const uint64_t right =
         wgmma::descriptor(b[0].packs, sizeof(b[0])) + step * 16 * kPacksPerTileRow;
-    wgmma::from_registers<T>(c.groups, a.steps[step], right);
+    wgmma::from_registers<T, true>(c.groups, a.steps[step], right);
   }
 }
 

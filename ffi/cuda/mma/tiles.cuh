@@ -11,6 +11,22 @@ constexpr int kWarpgroupSize = 4 * kWarpSize;
 constexpr int kWarpgroupRows = 64;
 constexpr int kPacksPerTileRow = 8;
 
+__device__ inline int thread_in_warpgroup() { return threadIdx.x % kWarpgroupSize; }
+
+// The shuffle tells the compiler that the value is uniform across the warp.
+__device__ inline int warpgroup_index() {
+  return __shfl_sync(kFullMask, threadIdx.x / kWarpgroupSize, 0);
+}
+
+// For the first two warpgroups. A barrier number in a register would reserve all 16 barriers.
+__device__ inline void warpgroup_sync() {
+  if (threadIdx.x < kWarpgroupSize) {
+    named_barrier_sync<1>(kWarpgroupSize);
+  } else {
+    named_barrier_sync<2>(kWarpgroupSize);
+  }
+}
+
 // 128 bytes of each of a matrix's rows, with Hopper's 128-byte swizzle: each row's packs are
 // permuted, so that a column of packs spans all banks.
 template <class T, int kRows>
@@ -75,6 +91,7 @@ struct Accumulator {
   __device__ static int row(int half) {
     return threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / 4 + 8 * half;
   }
+  __device__ static int row_in_warpgroup(int half) { return unsigned(row(half)) % kWarpgroupRows; }
   // Element i is in column first_column() + offset(i).
   __device__ static int first_column() { return threadIdx.x % 4 * 2; }
   __device__ static constexpr int offset(int i) { return i / 2 * 8 + i % 2; }
@@ -87,7 +104,71 @@ struct FragmentA {
 
   // Elements i and i + 1, for even i.
   __device__ uint32_t& pair(int half, int i) { return steps[i / 4][half + i % 4]; }
+  __device__ float at(int half, int i) const {
+    return Pack<T, 2>{steps[i / 4][half + i % 4 / 2 * 2]}.values()[i % 2];
+  }
+
+  // Rounds element(half, i), which counts as Accumulator::at does.
+  template <class Element>
+  __device__ static FragmentA of(Element element) {
+    FragmentA fragment;
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; i += 2) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Values<float, 2> both = {element(half, i), element(half, i + 1)};
+        fragment.pair(half, i) = Pack<T, 2>::from_values(both).words[0];
+      }
+    }
+    return fragment;
+  }
 };
+
+// 64 x 64 elements of 16 bits: what one warpgroup copies and multiplies at a time.
+constexpr int kTileSize = kWarpgroupRows;
+template <class T>
+using SquareTile = SmemTile<T, kTileSize>;
+
+// Where row `row` of the four 8 x 8 matrices of a fragment's step is in a tile.
+template <bool kTransposed, class Tile>
+__device__ auto* fragment_row(Tile& tile, int step, int matrix, int row) {
+  const int warp = thread_in_warpgroup() / kWarpSize;
+  return kTransposed ? &tile.at(16 * step + matrix / 2 * 8 + row, 2 * warp + matrix % 2)
+                     : &tile.at(16 * warp + matrix % 2 * 8 + row, 2 * step + matrix / 2);
+}
+
+// A tile, or its transpose, in the registers of a warpgroup.
+template <bool kTransposed = false, class T>
+__device__ FragmentA<T, kTileSize> load_fragment(const SquareTile<T>& tile) {
+  const int lane = threadIdx.x % kWarpSize;
+  FragmentA<T, kTileSize> fragment;
+#pragma unroll
+  for (int step = 0; step < kTileSize / 16; ++step) {
+    fragment.steps[step] =
+        ldmatrix_x4<kTransposed>(fragment_row<kTransposed>(tile, step, lane / 8, lane % 8));
+  }
+  return fragment;
+}
+
+// The entries of a vector that belong to this thread's columns of an accumulator.
+__device__ inline Values<float, kTileSize / 4> load_by_column(const float* vector) {
+  Values<float, kTileSize / 4> values;
+#pragma unroll
+  for (int i = 0; i < kTileSize / 4; i += 2) {
+    const int column = Accumulator<kTileSize>::first_column() + Accumulator<kTileSize>::offset(i);
+    const float2 both = *reinterpret_cast<const float2*>(vector + column);
+    values[i] = both.x;
+    values[i + 1] = both.y;
+  }
+  return values;
+}
+
+// Calls visit(half, i) for each of a thread's elements of a 64 x 64 accumulator.
+template <class Visit>
+__device__ void for_each_element(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kTileSize / 2; ++i) visit(i % 2, i / 2);
+}
 
 // Reduces over the four lanes that hold one row of an accumulator.
 template <class Combine>

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxkern._ops.attention import blockwise, cudnn, decode, tangent
@@ -162,13 +161,13 @@ def _attend(
 ) -> tuple[jax.Array, jax.Array | None]:
     query = arrays["query"]
     key_heads = arrays["key"].shape[-2]
-    inputs = {**arrays, "query": _group_heads(query, -2, key_heads)}
+    inputs = {**arrays, "query": sharding.group_heads(query, -2, key_heads)}
     if "bias" in inputs and not jnp.issubdtype(inputs["bias"].dtype, jnp.floating):
         inputs["bias"] = inputs["bias"].astype(accum_dtype(query.dtype))
     core_axes = {"bias": "", "mask": ""}
     for name in sorted(core_axes.keys() & inputs.keys()):
         x = lax.expand_dims(inputs[name], range(3 - inputs[name].ndim))
-        x = _group_heads(x, -3, 1 if x.shape[-3] == 1 else key_heads)
+        x = sharding.group_heads(x, -3, 1 if x.shape[-3] == 1 else key_heads)
         broadcast = [axis for axis in range(-4, 0) if x.shape[axis] == 1]
         inputs[name] = lax.squeeze(x, broadcast)
         varying = [blockwise.SCORE_AXES[axis] for axis in range(-4, 0) if axis not in broadcast]
@@ -183,25 +182,6 @@ def _attend(
     logsumexp = jnp.moveaxis(results[1], -1, -3)
     logsumexp = lax.reshape(logsumexp, like.shape, out_sharding=sharding.explicit_sharding(like))
     return out, jnp.where(logsumexp == -jnp.inf, _EMPTY_LOGSUMEXP, logsumexp).astype(query.dtype)
-
-
-def _group_heads(x: jax.Array, axis: int, key_heads: int) -> jax.Array:
-    """Splits an axis of heads into key heads and the query heads of each.
-
-    Whichever of the two the shards divide takes over the sharding.
-    """
-    group_size = x.shape[axis] // key_heads
-    shape = *x.shape[:axis], key_heads, group_size, *x.shape[axis + 1 :]
-    current = sharding.explicit_sharding(x)
-    if current is None:
-        return x.reshape(shape)
-    spec = list(current.spec)
-    shards = sharding.num_shards(x, axis)
-    if key_heads % shards == 0:
-        spec[axis : axis + 1] = spec[axis], None
-    else:
-        spec[axis : axis + 1] = None, spec[axis] if group_size % shards == 0 else None
-    return lax.reshape(x, shape, out_sharding=NamedSharding(current.mesh, PartitionSpec(*spec)))
 
 
 @functools.cache

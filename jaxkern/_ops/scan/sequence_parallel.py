@@ -4,6 +4,7 @@ Each op declares a function that computes one shard with its own kernels, and JA
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -39,10 +40,12 @@ class TimeShards:
         decay: jax.Array,
         increment: jax.Array,
         resets: jax.Array | None = None,
+        multiply: Callable[[jax.Array, jax.Array], jax.Array] = jnp.multiply,
     ) -> jax.Array:
         """The state before this shard, given that each maps `h` to `decay * h + increment`.
 
         `resets` has flags for every shard: where its decay is 0 by design and not by underflow.
+        `multiply` is a matmul if the decay is a matrix.
         """
 
         def step(
@@ -50,7 +53,7 @@ class TimeShards:
         ) -> tuple[jax.Array, jax.Array]:
             decay, increment, resets = shard
             kept = h if resets is None else finite_if(resets, h)
-            return decay * kept + increment, h
+            return multiply(decay, kept) + increment, h
 
         first = jnp.zeros_like(increment) if initial is None else initial
         shards = self.all_gather(decay), self.all_gather(increment), resets

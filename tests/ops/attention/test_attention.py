@@ -10,7 +10,15 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import oracles
-from support.helpers import ON_GPU, collectives, compiled_text, exactly, kernel_calls, three_passes
+from support.helpers import (
+    ON_GPU,
+    all_kernel_calls,
+    collectives,
+    compiled_text,
+    exactly,
+    kernel_calls,
+    three_passes,
+)
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close, tolerance_for, widened
@@ -178,7 +186,7 @@ def test_decoding(sizes, dtype, options):
         return [jk.dot_product_attention(q, k, x, **options) for x in (v, shifted)]
 
     args = q, k, jnp.pad(v.ravel(), (1, 0))
-    assert set(kernel_calls(compiled_text(attend, *args))) == {"dot_product_attention_decode"}
+    assert set(all_kernel_calls(compiled_text(attend, *args))) == {"dot_product_attention_decode"}
     assert_close(jax.jit(attend)(*args), [expected] * 2, tolerance_for([q]))
 
 

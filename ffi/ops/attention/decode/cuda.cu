@@ -12,12 +12,12 @@ namespace {
 static_assert(kMaxHeadSize <= kMergeWidth);
 
 // Many short blocks even out caches of unequal length, but each one writes a partial result.
-constexpr int64_t kWantedBlocks = 8192;
-constexpr int64_t kMinSplitKeys = 256;
+constexpr int64_t kWantedBlocks = 2048;
+constexpr int64_t kMinSplitKeys = 256, kMaxSplitKeys = 2048;
 
 int split_keys(int64_t key_heads_in_batch, int64_t keys) {
   const int64_t wanted = ceil_div(keys, ceil_div(kWantedBlocks, key_heads_in_batch));
-  return std::bit_ceil<uint64_t>(std::max(wanted, kMinSplitKeys));
+  return std::bit_ceil<uint64_t>(std::clamp(wanted, kMinSplitKeys, kMaxSplitKeys));
 }
 
 int64_t workspace(const Sizes& sizes) {

@@ -30,7 +30,7 @@ __device__ Values<uint32_t, 4> load_words(const T* from, bool exists) {
   if (!exists) return {};
   Values<uint32_t, 4> words;
   if constexpr (kAligned) {
-    words = bit_cast<Values<uint32_t, 4>>(load<8>(from));
+    words = load_streaming(from);
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i) words[i] = from[2 * i].bits | uint32_t{from[2 * i + 1].bits} << 16;

@@ -44,9 +44,7 @@ AttentionTangent<T> read_tangent(const Call& call) {
 template <int kColumnTiles, bool kAligned = true, class T>
 void launch_tangent(const AttentionTangent<T>& p, cudaStream_t stream) {
   const auto kernel = attention_tangent_kernel<T, kColumnTiles, kAligned>;
-  cudaFuncAttributes loaded;  // The tile depends on which of its builds the driver chose.
-  check_cuda(cudaFuncGetAttributes(&loaded, kernel));
-  const unsigned threads = loaded.maxThreadsPerBlock, tile = threads / kThreadsPerQuery;
+  const unsigned threads = max_block_threads(kernel), tile = threads / kThreadsPerQuery;
   const size_t bytes = kAttentionMatrices * kColumnTiles * tile * kPacksPerTileRow * kPackBytes;
   launch(kernel, {p.batch.size() * p.heads * ceil_div(p.queries, tile), threads, bytes}, stream, p);
 }

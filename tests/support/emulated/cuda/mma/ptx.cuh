@@ -5,6 +5,11 @@
 
 namespace jaxkern {
 
+template <class T>
+__device__ T* dynamic_shared_memory() {
+  return static_cast<T*>(block->dynamic_shared);
+}
+
 __device__ inline void cp_async(void* to, const void* from, bool exists) {
   *static_cast<uint4*>(to) = exists ? *static_cast<const uint4*>(from) : uint4{};
 }
@@ -36,6 +41,44 @@ __device__ Values<uint32_t, 4> ldmatrix_x4(const void* row) {
   }
   return words;
 }
+
+__device__ inline uint32_t movmatrix(uint32_t word) {
+  const auto* const lanes = of_all_lanes(bit_cast<Values<uint16_t, 2>>(word));
+  const int column = threadIdx.x % kWarpSize / 4, row = threadIdx.x % 4 * 2;
+  const auto element = [&](int row) { return lanes[4 * row + column / 2][column % 2]; };
+  return element(row) | uint32_t(element(row + 1)) << 16;
+}
+
+// Lets the other threads run until `is_over()`. A deadlock traps.
+template <class Condition>
+__device__ void spin_until(Condition is_over) {
+  for (int turns = 0; !is_over(); ++turns) {
+    if (turns > 1'000'000) __trap();
+    __activemask();
+  }
+}
+
+// Barriers last as long as a thread of the host, and every use leaves one with no arrivals.
+template <int kBarrier>
+__device__ void named_barrier_sync(int threads) {
+  static thread_local unsigned arrivals, phase;
+  const unsigned own_phase = phase;
+  if (++arrivals == threads) arrivals = 0, ++phase;
+  spin_until([&] { return phase != own_phase; });
+}
+
+struct alignas(8) MBarrier {
+  uint16_t count, pending, parity;
+
+  __device__ void init(int arrivals) { *this = {uint16_t(arrivals), uint16_t(arrivals), 0}; }
+  __device__ void arrive() {
+    if (--pending == 0) pending = count, parity ^= 1;
+  }
+  __device__ void arrive_after_cp_async() { arrive(); }
+  __device__ void wait(int ended) {
+    spin_until([&] { return parity != ended; });
+  }
+};
 
 __device__ inline float round_to_tf32(float value) {
   return bit_cast<float>((bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu);

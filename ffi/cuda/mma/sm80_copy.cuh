@@ -1,0 +1,54 @@
+// The interface of pipeline.cuh by cp.async, for every card but Hopper.
+#pragma once
+
+#include "cuda/mma/tile_array.cuh"
+
+namespace jaxkern {
+
+// Registers cannot move between warps, and two consumers would get too few.
+constexpr int kMaxConsumers = 1;
+constexpr int kProducerThreads = kWarpgroupSize;
+
+template <class Produce, class Consume>
+__device__ void specialize_warps(Produce produce, Consume consume) {
+  if (threadIdx.x + kWarpgroupSize >= blockDim.x) {
+    produce();
+    cp_async_wait_all();
+  } else {
+    consume(warpgroup_index());
+  }
+}
+
+template <class T>
+__device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
+                          MBarrier&) {
+  array.for_thread_packs(tile, index, [&](auto& pack, const T* from, bool is_inside) {
+    cp_async(&pack, is_inside ? from : array.items.data, is_inside);
+  });
+}
+
+template <class Struct>
+__device__ void load_struct(Struct& to, const Struct& from, MBarrier&) {
+  for (int i = thread_in_warpgroup(); i < sizeof(Struct) / kPackBytes; i += kWarpgroupSize) {
+    cp_async(reinterpret_cast<uint4*>(&to) + i, reinterpret_cast<const uint4*>(&from) + i, true);
+  }
+}
+
+__device__ inline void commit_loads(MBarrier& full) { full.arrive_after_cp_async(); }
+
+template <class Issue>
+__device__ void store_tiles(Issue issue) {
+  warpgroup_sync();
+  issue();
+}
+
+template <class T>
+__device__ void store_tile(const SquareTile<T>& tile, const TileArray<T>& array, TileIndex index) {
+  array.for_thread_packs(tile, index, [](const auto& pack, T* to, bool is_inside) {
+    if (is_inside) *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(pack);
+  });
+}
+
+__device__ inline void wait_for_stores() { warpgroup_sync(); }
+
+}  // namespace jaxkern

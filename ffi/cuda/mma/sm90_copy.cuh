@@ -1,0 +1,85 @@
+// The interface of pipeline.cuh by TMA, which one thread drives. setmaxnreg needs sm_90a.
+#pragma once
+
+#include "cuda/mma/sm90.cuh"
+#include "cuda/mma/tile_array.cuh"
+
+namespace jaxkern {
+
+constexpr int kMaxConsumers = 2;
+constexpr int kProducerThreads = 1;
+
+// Three warpgroups start with 168 registers a thread, and the producer hands most of its own over.
+template <class Produce, class Consume>
+__device__ void specialize_warps(Produce produce, Consume consume) {
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == kMaxConsumers) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (thread_in_warpgroup() == 0) produce();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(warpgroup);
+  }
+}
+
+__device__ inline void expect_bytes(MBarrier& full, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&full)), "r"(bytes)
+               : "memory");
+}
+
+#define JAXKERN_TENSOR_OPERANDS                                                         \
+  "r"(shared_address(&tile)), "l"(array.tensor_map), "r"(index.column), "r"(index.row), \
+      "r"(index.head), "r"(int(index.at.item)),                                         \
+      "r"(array.items.group_stride ? int(index.at.group) : 0)
+
+template <class T>
+__device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
+                          MBarrier& full) {
+  expect_bytes(full, sizeof(tile));
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::JAXKERN_TENSOR_OPERANDS,
+      "r"(shared_address(&full))
+      : "memory");
+}
+
+template <class T>
+__device__ void store_tile(const SquareTile<T>& tile, const TileArray<T>& array, TileIndex index) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+      " [%1, {%2, %3, %4, %5, %6}], [%0];" ::JAXKERN_TENSOR_OPERANDS
+      : "memory");
+}
+
+#undef JAXKERN_TENSOR_OPERANDS
+
+template <class Struct>
+__device__ void load_struct(Struct& to, const Struct& from, MBarrier& full) {
+  expect_bytes(full, sizeof(Struct));
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(&to)),
+      "l"(&from), "n"(sizeof(Struct)), "r"(shared_address(&full))
+      : "memory");
+}
+
+__device__ inline void commit_loads(MBarrier& full) { full.arrive(); }
+
+template <class Issue>
+__device__ void store_tiles(Issue issue) {
+  fence_async_proxy();
+  warpgroup_sync();
+  if (thread_in_warpgroup() == 0) {
+    issue();
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+  __syncwarp();
+}
+
+// Only the thread that started the stores has any to wait for.
+__device__ inline void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  warpgroup_sync();
+}
+
+}  // namespace jaxkern

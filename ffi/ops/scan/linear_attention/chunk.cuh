@@ -1,0 +1,53 @@
+// What the chunked kernels have in common. A chunk's steps are the rows of a square tile.
+#pragma once
+
+#include "cuda/mma/pipeline.cuh"
+#include "ops/scan/linear_attention/problem.h"
+
+namespace jaxkern {
+
+static_assert(kChunkSteps == kTileSize);
+constexpr int kMaxKeyTiles = kMaxChunkedKeyWidth / kTileSize;
+
+using ChunkAccumulator = Accumulator<kTileSize>;
+template <class T>
+using ChunkFragment = FragmentA<T, kTileSize>;
+using RowPair = Values<float, 2>;  // For this thread's two rows of an accumulator.
+
+JAXKERN_INLINE int tiles_for(int width) { return (width + kTileSize - 1) / kTileSize; }
+
+__device__ inline int row_of(int half) { return ChunkAccumulator::row_in_warpgroup(half); }
+__device__ inline int column_of(int i) {
+  return ChunkAccumulator::first_column() + ChunkAccumulator::offset(i);
+}
+
+__device__ inline RowPair load_by_row(const float* vector, float scale = 1) {
+  return {scale * vector[row_of(0)], scale * vector[row_of(1)]};
+}
+
+template <class T>
+__device__ ChunkFragment<T> rounded(ChunkAccumulator& x, float scale = 1) {
+  return ChunkFragment<T>::of([&](int half, int i) { return scale * x.at(half, i); });
+}
+
+__device__ inline float quad_sum(float x) {
+  return quad_reduce(x, [](float a, float b) { return a + b; });
+}
+
+__device__ inline float clamped_log2_decay(float log_decay) {
+  return (log_decay < kMinLogDecay ? kMinLogDecay : log_decay) * kLog2E;
+}
+
+// Stores d_V = diag(beta) Y.
+template <class T>
+__device__ void store_d_value(const SquareTile<T>& d_updates, const float* beta,
+                              const TileArray<T>& d_value, TileIndex index) {
+  d_value.for_thread_packs(d_updates, index, [&](const auto& pack, T* to, bool is_inside) {
+    const float factor = beta[(&pack - d_updates.packs[0]) / kPacksPerTileRow];
+    auto values = bit_cast<Pack<T, kPackSize<T>>>(reinterpret_cast<const uint4&>(pack)).values();
+    for (float& value : values.at) value *= factor;
+    if (is_inside) store(to, values);
+  });
+}
+
+}  // namespace jaxkern

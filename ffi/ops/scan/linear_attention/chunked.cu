@@ -1,0 +1,178 @@
+#include <algorithm>
+
+#include "cuda/launch.cuh"
+#include "cuda/mma/tensor_map.cuh"
+#include "ops/scan/linear_attention/chunk_channel_gradient.cuh"
+#include "ops/scan/linear_attention/chunk_prepare.cuh"
+#include "ops/scan/linear_attention/chunk_scan.cuh"
+#include "ops/scan/linear_attention/read.h"
+#include "xla/handler.h"
+
+namespace jaxkern {
+namespace {
+
+constexpr int kGateWords = sizeof(ChunkGates) / sizeof(float);
+
+// As many stages as the card's shared memory holds.
+template <class Layout>
+int stages_for(const Layout& layout) {
+  const size_t available = max_shared_bytes();
+  int stages = kMaxStages;
+  while (stages > 1 && layout.shared_bytes(stages) > available) --stages;
+  return stages;
+}
+
+Items<const float> read_gates(const Call& call, const LinearAttentionSizes& n) {
+  const Items<const float> gates = call.input<float>("gates", {n.heads, n.chunks(), kGateWords});
+  if (!are_pack_aligned(gates.data))
+    throw std::invalid_argument("gates is not aligned to 16 bytes");
+  return gates;
+}
+
+// A decay for each channel is copied in packs.
+Items<const float> read_log_decay(const Call& call, const LinearAttentionSizes& n) {
+  const Items<const float> x = call.input<float>("log_decay", {n.steps, n.heads, n.decay_width()});
+  if (n.has_channel_decay && !are_pack_aligned(x.data)) {
+    throw std::invalid_argument("log_decay is not aligned to 16 bytes");
+  }
+  return x;
+}
+
+void prepare(const Call& call, cudaStream_t stream) {
+  const LinearAttentionSizes n = read_sizes(call, "key", kMaxChunkedKeyWidth);
+  const int t = n.steps, h = n.heads, d = n.key_width, c = n.chunks();
+  const bool is_delta = call.has("beta");
+  const int matrices = is_delta ? 2 : 1, operands = is_delta ? 3 : 2;
+  dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
+    ChunkPrepare<T> p = {
+        .matrices = heads_first(call.output<T>("matrices", {h, c, matrices, kTileSize, kTileSize}),
+                                n.batch, h * c * matrices, kTileSize, kTileSize),
+        .decayed = rows_first(
+            call.output<T>("decayed", {t, h * operands, d}, Presence(n.has_channel_decay)), n.batch,
+            t, h * operands, d),
+        .sizes = n,
+        .scale = float(call.option<double>("scale")),
+        .block_heads = is_delta || n.has_channel_decay ? 1 : kMaxPreparedHeads,
+        .in = read_inputs<T>(call, n),
+        .gates = call.output<float>("gates", {h, c, kGateWords})};
+    p.in.query = call.input<T>("query", {t, n.key_heads, d});
+    p.in.log_decay = read_log_decay(call, n);
+    if (!are_pack_aligned(p.in.query.data, p.in.key.data)) {
+      throw std::invalid_argument("query and key are not aligned to 16 bytes");
+    }
+    while (n.group_size() % p.block_heads) --p.block_heads;
+    const int64_t blocks = n.batch.size() * c * (h / p.block_heads);
+    if (n.has_channel_decay) {
+      launch(prepare_channel_decay_kernel<T>,
+             {blocks, kWarpgroupSize, sizeof(ChannelDecayMemory<T>)}, stream, p);
+    } else {
+      launch(is_delta ? prepare_head_decay_kernel<T, true> : prepare_head_decay_kernel<T, false>,
+             {blocks, kWarpgroupSize, sizeof(HeadDecayMemory<T>)}, stream, p);
+    }
+  });
+}
+
+void chunk_scan(const Call& call, cudaStream_t stream) {
+  const LinearAttentionSizes n = read_sizes(call, "state", kMaxChunkedKeyWidth);
+  const int t = n.steps, h = n.heads, d = n.key_width, v = n.value_width, c = n.chunks();
+  const bool reverse = call.option<bool>("reverse"), is_delta = call.size("matrices", -3) > 1;
+  const int matrices = is_delta ? 2 : 1, segments = call.size("state", -4);
+  const int segment_chunks = ceil_div(c, segments);
+  if ((segments - 1) * segment_chunks >= c) throw std::invalid_argument("a segment would be empty");
+  dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
+    const auto keys = [&](const char* name) {
+      const int heads = n.has_channel_decay ? h * (is_delta ? 3 : 2) : n.key_heads;
+      return rows_first(call.input<T>(n.has_channel_decay ? "decayed" : name, {t, heads, d}),
+                        n.batch, t, heads, d);
+    };
+    const bool has_query = reverse || call.has("query");
+    const Presence has_out = Presence(has_query && !reverse);
+    ChunkScan<T> p = {
+        .query = has_query ? keys("query") : TileArray<T>{},
+        .key = keys("key"),
+        .matrices = heads_first(call.input<T>("matrices", {h, c, matrices, kTileSize, kTileSize}),
+                                n.batch, h * c * matrices, kTileSize, kTileSize),
+        .value = rows_first(call.input<T>("value", {t, h, v}, kOptional), n.batch, t, h, v),
+        .out = rows_first(call.output<T>("out", {t, h, v}, has_out), n.batch, t, h, v),
+        .checkpoints = heads_first(call.output<T>("checkpoints", {h, c, v, d}, kOptional), n.batch,
+                                   h * c, v, d),
+        .sizes = n,
+        .scale = float(call.option<double>("scale")),
+        .is_delta = is_delta,
+        .segments = segments,
+        .segment_chunks = segment_chunks,
+        .gates = read_gates(call, n),
+        .initial = call.input<float>("initial", {segments, h, d, v}, kOptional),
+        .state = call.output<float>("state", {segments, h, d, v})};
+    auto kernel = reverse ? chunk_scan_kernel<T, 2, true> : chunk_scan_kernel<T, 2, false>;
+    if (d <= kTileSize)
+      kernel = reverse ? chunk_scan_kernel<T, 1, true> : chunk_scan_kernel<T, 1, false>;
+    const unsigned threads = max_block_threads(kernel);
+    const ScanLayout layout(p, consumers_in(threads));
+    p.stages = stages_for(layout);
+    launch(kernel,
+           {n.batch.size() * segments * layout.blocks, threads, layout.shared_bytes(p.stages)},
+           stream, p);
+  });
+}
+
+void chunk_gradient(const Call& call, cudaStream_t stream) {
+  const LinearAttentionSizes n = read_sizes(call, "d_out", kMaxChunkedKeyWidth);
+  const int t = n.steps, h = n.heads, d = n.key_width, v = n.value_width, c = n.chunks();
+  const int parts = read_parts(call, n), all_parts = n.key_heads * parts;
+  const int64_t tasks = n.batch.size() * c * all_parts;
+  const bool is_delta = call.has("beta");
+  if (tasks > INT32_MAX) throw std::invalid_argument("the batch is too large; split it");
+  if (n.has_channel_decay && all_parts != h) {
+    throw std::invalid_argument("with a decay for each channel, d_key must have every head");
+  }
+  dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
+    const auto input = [&](const char* name, int heads, int width, bool is_required = true) {
+      return rows_first(call.input<T>(name, {t, heads, width}, Presence(is_required)), n.batch, t,
+                        heads, width);
+    };
+    const auto output = [&](const char* name, int heads, int width, bool is_required = true) {
+      return rows_first(call.output<T>(name, {t, heads, width}, Presence(is_required)), n.batch, t,
+                        heads, width);
+    };
+    const auto checkpoints = [&](const char* name) {
+      return heads_first(call.input<T>(name, {h, c, v, d}), n.batch, h * c, v, d);
+    };
+    ChunkGradient<T> p = {
+        .query = input("query", n.key_heads, d),
+        .key = input("key", n.key_heads, d),
+        .d_out = input("d_out", h, v),
+        .errors = input("errors", h, v),
+        .d_updates = input("d_updates", h, v, is_delta),
+        .checkpoints = checkpoints("checkpoints"),
+        .d_checkpoints = checkpoints("d_checkpoints"),
+        .d_query = output("d_query", all_parts, d),
+        .d_key = output("d_key", all_parts, d),
+        .d_value = output("d_value", h, v, is_delta),
+        .sizes = n,
+        .scale = float(call.option<double>("scale")),
+        .parts = parts,
+        .gates = read_gates(call, n),
+        .log_decay = read_log_decay(call, n),
+        .needs_repair = call.input<int32_t>("needs_repair", {n.key_heads}),
+        .d_log_decay = call.output<float>("d_log_decay", {t, h, n.d_decay_width()}),
+        .d_beta = call.output<float>("d_beta", {t, h}, Presence(is_delta))};
+    if (n.has_channel_decay) {
+      return launch(channel_gradient_kernel<T>,
+                    {tasks, kWarpgroupSize, sizeof(ChannelGradientMemory<T>)}, stream, p);
+    }
+    const auto kernel = is_delta ? chunk_gradient_kernel<T, true> : chunk_gradient_kernel<T, false>;
+    const unsigned threads = max_block_threads(kernel);
+    const GradientLayout layout = {consumers_in(threads), is_delta ? 3 : 2};
+    p.stages = stages_for(layout);
+    const int64_t blocks = std::min<int64_t>(tasks, multiprocessor_count());
+    launch(kernel, {blocks, threads, layout.shared_bytes(p.stages)}, stream, p);
+  });
+}
+
+const Registration<prepare> kPrepare("jaxkern_linear_attention_prepare");
+const Registration<chunk_scan> kChunkScan("jaxkern_linear_attention_scan");
+const Registration<chunk_gradient> kChunkGradient("jaxkern_linear_attention_gradient");
+
+}  // namespace
+}  // namespace jaxkern

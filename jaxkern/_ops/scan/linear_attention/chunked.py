@@ -1,0 +1,193 @@
+"""The value and the gradient of 16-bit inputs, by the chunked kernels on tensor cores.
+
+Their matmuls spread a NaN over a chunk and past resets, and it then shows in the last state. The
+recurrent kernels run again any key head where it does, and otherwise return at once.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern import _native
+from jaxkern._ops.scan.linear_attention import recurrent
+from jaxkern._ops.scan.linear_attention.problem import CHUNK_STEPS, Operands, Scans, check_kernels
+from jaxkern._primitive import (
+    Arrays,
+    FlatCall,
+    Implementation,
+    Problem,
+    Rejection,
+    flattened,
+    unsupported,
+)
+
+_GATE_WORDS = _native.CONSTANTS["linear_attention_gate_words"]
+_MAX_KEY_WIDTH = _native.CONSTANTS["linear_attention_max_chunked_key_width"]
+_MIN_LOG_DECAY = _native.CONSTANTS["linear_attention_min_log_decay"]
+_MIN_STEPS = 16  # Below this, the recurrent kernel's one launch is faster.
+# How many columns of state fill a large card. It is no query of the card, so that results do not
+# depend on it.
+_COLUMNS_PER_CARD = 128 * 128
+_MIN_SEGMENTS = 3  # Splitting time about doubles a scan's work.
+_MIN_SEGMENT_CHUNKS = 8
+
+
+def _check(problem: Problem) -> Rejection | None:
+    sizes = problem.sizes
+    if rejection := check_kernels(problem):
+        return rejection
+    if problem.dtype.itemsize != 2:
+        return unsupported(f"the dtype is {problem.dtype}")
+    if sizes["d"] % 8 or sizes["v"] % 8:
+        return unsupported("a width is no multiple of 8")
+    if sizes["d"] > _MAX_KEY_WIDTH:
+        return unsupported(f"keys are wider than {_MAX_KEY_WIDTH}")
+    if sizes["t"] < _MIN_STEPS:
+        return unsupported(f"there are fewer than {_MIN_STEPS} steps")
+    return None
+
+
+def _operands(flat: FlatCall) -> Operands:
+    """XLA may pass a slice of a buffer to a handler, at any alignment, but not past a barrier."""
+    x = Operands.of(flat)
+    tiled = x.arrays.keys() & {"query", "key", "value", "d_out", "log_decay"}
+    aligned = {name: lax.optimization_barrier(x.arrays[name]) for name in sorted(tiled)}
+    return dataclasses.replace(x, arrays={**x.arrays, **aligned})
+
+
+def _prepare(x: Operands) -> Arrays:
+    matrices = x.heads, x.chunks, 1 + x.is_delta, CHUNK_STEPS, CHUNK_STEPS
+    types = {"matrices": x.narrow(*matrices), "gates": x.wide(x.heads, x.chunks, _GATE_WORDS)}
+    if x.has_channel_decay:
+        types["decayed"] = x.narrow(x.steps, x.heads * (2 + x.is_delta), x.key_width)
+    return x.call("prepare", {"query": x.arrays["query"]}, types)
+
+
+def _segments(x: Operands) -> int:
+    """Into how many segments time is split, so that a few heads still fill the card."""
+    columns = math.prod(x.batch) * x.heads * 64 * math.ceil(x.value_width / 64)
+    # The segments' states are joined one after another, at about the cost of a chunk each.
+    wanted = min(
+        _COLUMNS_PER_CARD // columns, x.chunks // _MIN_SEGMENT_CHUNKS, math.isqrt(x.chunks)
+    )
+    return math.ceil(x.chunks / math.ceil(x.chunks / wanted)) if wanted >= _MIN_SEGMENTS else 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scanner:
+    """Scans all segments of time at once. Each takes a state `S` to `transition @ S + increment`.
+
+    `transitions` are matrices for the delta rule, and otherwise their diagonals, as columns.
+    """
+
+    x: Operands
+    prepared: Arrays
+    segments: int
+
+    def run(
+        self,
+        value: jax.Array,
+        initial: jax.Array | None,
+        query: jax.Array | None,
+        results: tuple[str, ...],
+        reverse: bool = False,
+    ) -> Arrays:
+        """Gives the last state and `results`. The reverse scan always needs `query`."""
+        operands = {"value": value, "query": query}
+        if self.segments == 1:
+            incoming = None if initial is None else initial[:, :, None]
+        else:
+            summary = operands if reverse else {"value": value}
+            increments = self._call(summary, self.x.value_width, (), reverse)["state"]
+            incoming = self._incoming(initial, increments, reverse)
+        found = self._call({**operands, "initial": incoming}, self.x.value_width, results, reverse)
+        return {**found, "state": found["state"][:, :, 0 if reverse else -1]}
+
+    def _call(
+        self,
+        operands: dict[str, jax.Array | None],
+        width: int,
+        results: tuple[str, ...],
+        reverse: bool,
+    ) -> Arrays:
+        x = self.x
+        types = x.scan_types(*results) | {
+            "state": x.wide(self.segments, x.heads, x.key_width, width)
+        }
+        return x.call("scan", {**self.prepared, **operands}, types, reverse=reverse)
+
+    def _transitions(self) -> jax.Array:
+        x = self.x
+        if x.is_delta:  # With no values, the identity becomes the transition.
+            shape = 1, x.batch[1], self.segments, x.heads, x.key_width, x.key_width
+            identity = jnp.broadcast_to(jnp.eye(x.key_width, dtype=jnp.float32), shape)
+            return self._call({"initial": identity}, x.key_width, (), False)["state"]
+        log_decay = x.arrays["log_decay"]
+        steps = self.segments * math.ceil(x.chunks / self.segments) * CHUNK_STEPS
+        padded = jnp.pad(log_decay, [(0, 0), (0, 0), (0, steps - x.steps), (0, 0), (0, 0)])
+        by_segment = padded.reshape(*log_decay.shape[:2], self.segments, -1, *log_decay.shape[3:])
+        return jnp.exp(by_segment.sum(3))[..., None]
+
+    def _incoming(
+        self, initial: jax.Array | None, increments: jax.Array, reverse: bool
+    ) -> jax.Array:
+        transitions = self._transitions()
+        first, *others, _ = sorted(range(self.segments), reverse=reverse)
+        zeros = jnp.zeros_like(increments[:, :, first])
+        states = [zeros if initial is None else zeros + initial]
+        for segment in first, *others:
+            transition, state = transitions[:, :, segment], states[-1]
+            if self.x.is_delta:
+                carried = jnp.matmul(
+                    transition.mT if reverse else transition, state, precision="highest"
+                )
+            else:
+                carried = transition * state
+            states.append(carried + increments[:, :, segment])
+        return jnp.stack(states[::-1] if reverse else states, 2)
+
+
+def _needs_repair(x: Operands, *states: jax.Array) -> jax.Array:
+    by_key_head = jnp.stack(states, 3).reshape(*x.batch, x.key_heads, -1)
+    return jnp.any(~jnp.isfinite(by_key_head), -1).astype(jnp.int32)
+
+
+def _value(flat: FlatCall) -> Arrays:
+    x = _operands(flat)
+    scanner = _Scanner(x, _prepare(x), _segments(x))
+    results = scanner.run(x.arrays["value"], x.arrays.get("initial"), x.arrays["query"], ("out",))
+    return recurrent.value(x, _needs_repair(x, results["state"]), results)
+
+
+def _gradient(flat: FlatCall) -> Arrays:
+    x = _operands(flat)
+    scanner = _Scanner(x, _prepare(x), _segments(x))
+    saved = ("checkpoints", "out")
+    scans = Scans(
+        scanner.run(x.arrays["value"], x.arrays.get("initial"), None, saved[: 1 + x.is_delta]),
+        scanner.run(x.cotangent(), x.arrays.get("d_state"), x.arrays["query"], saved, reverse=True),
+    )
+    needs_repair = _needs_repair(x, scans.forward["state"], scans.reverse["state"])
+    scans = recurrent.scans(x, needs_repair, scans)
+
+    operands = {
+        **scans.operands(x),
+        "gates": scanner.prepared["gates"],
+        "needs_repair": needs_repair,
+    }
+    aliases = {"d_updates": "d_value"} if x.is_delta else {}
+    results = x.call("gradient", operands, x.gradient_types(), aliases)
+    gradients = scans.gradients(x, recurrent.last_step(x, scans, needs_repair, results))
+    if x.has_channel_decay:  # That kernel does the following itself, which saves a large pass.
+        return gradients
+    # Where the kernels raised a log decay to the minimum, its gradient is only rounding error.
+    is_raised = x.arrays["log_decay"] < _MIN_LOG_DECAY
+    return gradients | {"d_log_decay": jnp.where(is_raised, 0, gradients["d_log_decay"])}
+
+
+_NAME = "the chunked kernels"
+VALUE = Implementation(flattened(_value), _check, _NAME)
+GRADIENT = Implementation(flattened(_gradient), _check, _NAME)

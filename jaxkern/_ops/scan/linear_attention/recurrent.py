@@ -1,0 +1,82 @@
+"""The kernels that take one step at a time: decoding, float32, any width, and the tangent.
+
+They also repair the chunked kernels' results, in place, for the key heads in `needs_repair`.
+"""
+
+import jax
+
+from jaxkern._ops.scan.linear_attention.problem import Operands, Scans, Type, check_kernels
+from jaxkern._primitive import Arrays, FlatCall, Implementation, flattened
+
+
+def _call(
+    x: Operands,
+    handler: str,
+    operands: dict[str, jax.Array | None],
+    types: dict[str, Type],
+    needs_repair: jax.Array | None,
+    chunked: Arrays,
+    aliases: dict[str, str] | None = None,
+) -> Arrays:
+    """`chunked` has the results that stand wherever no repair is needed."""
+    aliases = aliases or {}
+    kept = {f"chunked_{name}": y for name, y in chunked.items() if name not in aliases.values()}
+    aliases = aliases | {name: name.removeprefix("chunked_") for name in kept}
+    return x.call(handler, {**operands, **kept, "needs_repair": needs_repair}, types, aliases)
+
+
+def value(
+    x: Operands, needs_repair: jax.Array | None = None, chunked: Arrays | None = None
+) -> Arrays:
+    operands = {name: x.arrays.get(name) for name in ("query", "value", "initial")}
+    types, initial = x.scan_types("out", "state"), x.arrays.get("initial")
+    # A step of decoding is one pass over the state, so it updates a donated one in place.
+    is_in_place = not chunked and initial is not None and initial.shape == types["state"].shape
+    aliases = {"initial": "state"} if is_in_place else {}
+    return _call(x, "fwd", operands, types, needs_repair, chunked or {}, aliases)
+
+
+def scans(
+    x: Operands, needs_repair: jax.Array | None = None, chunked: Scans | None = None
+) -> Scans:
+    chunked = chunked or Scans({}, {})
+    operands = {name: x.arrays.get(name) for name in ("value", "initial")}
+    types = x.scan_types("state", "checkpoints", *["out"] * x.is_delta)
+    forward = _call(x, "fwd", operands, types, needs_repair, chunked.forward)
+    operands = {
+        "query": x.arrays["query"],
+        "value": x.cotangent(),
+        "initial": x.arrays.get("d_state"),
+    }
+    types = x.scan_types("state", "checkpoints", "out")
+    return Scans(forward, _call(x, "reverse", operands, types, needs_repair, chunked.reverse))
+
+
+def last_step(
+    x: Operands,
+    scanned: Scans,
+    needs_repair: jax.Array | None = None,
+    chunked: Arrays | None = None,
+) -> Arrays:
+    operands, chunked = scanned.operands(x), chunked or {}
+    if "d_value" in chunked:  # The chunked kernel left `y` there for the heads that it skipped.
+        operands["d_updates"] = chunked["d_value"]
+    aliases = {"d_updates": "d_value"} if x.is_delta else {}
+    return _call(x, "vjp", operands, x.gradient_types(), needs_repair, chunked, aliases)
+
+
+def _tangent(flat: FlatCall) -> Arrays:
+    x = Operands.of(flat)
+    return x.call("jvp", x.arrays, x.scan_types(*flat.results))
+
+
+def _gradient(flat: FlatCall) -> Arrays:
+    x = Operands.of(flat)
+    scanned = scans(x)
+    return scanned.gradients(x, last_step(x, scanned))
+
+
+_NAME = "the recurrent kernel"
+VALUE = Implementation(flattened(lambda flat: value(Operands.of(flat))), check_kernels, _NAME)
+TANGENT = Implementation(flattened(_tangent), check_kernels, _NAME)
+GRADIENT = Implementation(flattened(_gradient), check_kernels, f"{_NAME}s")

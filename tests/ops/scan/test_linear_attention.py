@@ -1,0 +1,320 @@
+"""What is particular to linear attention and the delta rule, on each of their paths.
+
+With no GPU, "hopper" and "consumer" run the CUDA handlers in the emulator as such a card would.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import emulation, oracles
+from support.helpers import ON_GPU, all_kernel_calls, collectives, exactly, three_passes
+
+import jaxkern as jk
+from jaxkern._bench.linear_attention import chunked_delta_rule, chunked_mamba2
+from jaxkern.testing._compare import assert_close, tolerance_for, widened
+from jaxkern.testing._transforms import TRANSFORMS, pullback
+
+KINDS = "attention", "attention by channel", "delta", "delta by channel"
+CARDS = ("gpu",) if ON_GPU else tuple(emulation.CARDS)
+each_kind = pytest.mark.parametrize("kind", KINDS)
+each_card = pytest.mark.parametrize("path", CARDS, indirect=True)
+each_path = pytest.mark.parametrize("path", [*CARDS, "jax"], indirect=True)
+
+
+@pytest.fixture
+def path(request, monkeypatch):
+    if request.param in emulation.CARDS:
+        emulation.emulate_linear_attention(monkeypatch, request.param)
+    with jk.implementation("reference" if request.param == "jax" else "kernel"):
+        yield request.param
+
+
+def operands(kind, sizes, dtype="float32", batch=(), seed=0):
+    """q, k, v, log_decay, beta for the delta rule, and the initial state."""
+    steps, key_heads, heads, key_width, value_width = sizes
+    rng = np.random.default_rng(seed)
+
+    def normal(*shape):
+        return rng.normal(size=(*batch, *shape))
+
+    q, k = (normal(steps, key_heads, key_width) for _ in range(2))
+    series = q, k / np.linalg.norm(k, axis=-1, keepdims=True), normal(steps, heads, value_width)
+    log_decay = -np.logaddexp(0, normal(steps, heads, *[key_width] * ("channel" in kind)) - 4)
+    beta = [1 + np.tanh(normal(steps, heads) - 0.5)] * ("delta" in kind)
+    wide = log_decay, *beta, normal(heads, key_width, value_width)
+    return [*(np.asarray(x, jnp.dtype(dtype)) for x in series), *map(np.float32, wide)]
+
+
+def both(kind, **options):
+    """The op and its oracle, on `operands`."""
+    name = "gated_delta_rule" if "delta" in kind else "linear_attention"
+    functions = getattr(jk, name), partial(getattr(oracles, name), jnp)
+    return [lambda *x, f=f: f(*x[:-1], initial=x[-1], **options) for f in functions]
+
+
+def documents(steps, *starts):
+    return np.int32(np.searchsorted(starts, np.arange(steps), "right") % 2)
+
+
+def assert_right(kind, args, handler=None, **options):
+    ours, oracle = both(kind, **options)
+    compiled = jax.jit(three_passes(ours)).lower(*args).compile()
+    calls = all_kernel_calls(compiled.as_text())
+    assert calls[f"linear_attention_{handler}"] if handler else not calls
+    assert_close(compiled(*args), exactly(three_passes(oracle), *args), 2 * tolerance_for(args))
+    return calls
+
+
+@pytest.mark.quick(8)
+@each_card
+@each_kind
+@pytest.mark.parametrize(
+    "sizes",
+    [(130, 1, 1, 128, 128), (64, 1, 3, 128, 64), (17, 2, 4, 8, 8), (150, 1, 2, 72, 136)],
+    ids=str,
+)
+def test_chunked_kernels(path, kind, sizes):
+    dtype = ("bfloat16", "float16")[(KINDS.index(kind) + sizes[2]) % 2]
+    assert_right(kind, operands(kind, sizes, dtype), "gradient")
+
+
+@pytest.mark.quick(4)
+@each_card
+@each_kind
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        ((67, 1, 2, 70, 131), "float32"),
+        ((9, 1, 1, 256, 256), "bfloat16"),
+        ((130, 2, 2, 3, 1), "float16"),
+        ((1, 2, 4, 128, 128), "bfloat16"),
+    ],
+    ids=str,
+)
+def test_recurrent_kernels(path, kind, sizes, dtype):
+    calls = assert_right(kind, operands(kind, sizes, dtype), "reverse")
+    assert not calls["linear_attention_scan"]
+
+
+@pytest.mark.quick(2)
+@each_card
+@each_kind
+def test_one_long_sequence_is_split_exactly(path, kind):
+    args = operands(kind, (1570, 1, 1, 16, 8), "float16")
+    args[3] /= 30  # The state then lasts through several segments.
+    args[1] /= 4
+    assert assert_right(kind, args, "gradient")["linear_attention_scan"] >= 5
+
+
+@pytest.mark.quick(1)
+@each_card
+def test_a_block_of_the_gradient_sums_over_its_heads(path, monkeypatch):
+    monkeypatch.setattr("jaxkern._ops.scan.linear_attention.problem._WANTED_TASKS", 4)
+    for dtype in "bfloat16", "float32":
+        assert_right("delta", operands("delta", (70, 1, 6, 16, 8), dtype), "vjp")
+
+
+@pytest.mark.quick(6)
+@each_path
+@each_kind
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_extreme_decays_and_documents_at_the_edges_of_chunks(path, kind, dtype):
+    args = operands(kind, (260, 1, 2, 16, 8), dtype)
+    args[3][:40], args[3][[50, 51, 200]], args[3][[70, 259], 0, ...] = 0, -200, -np.inf
+    args[3][100:110, 1, ...] = -30
+    if "channel" in kind:
+        args[3][90, :, ::3] = -np.inf
+    handler = None if path == "jax" else "vjp"
+    assert_right(kind, args, handler, segment_ids=documents(260, 63, 128, 193))
+
+
+def relative_errors(results, expected):
+    pairs = zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True)
+    return np.array([np.linalg.norm(widened(a) - b) / np.linalg.norm(b) for a, b in pairs])
+
+
+@pytest.mark.quick(5)
+@each_card
+@pytest.mark.parametrize("kind", ["attention", "delta", "delta by channel"])
+@pytest.mark.parametrize("stress", ["none", "beta near 1", "beta near 2", "strong decay"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_error_is_within_three_times_that_of_chunked_jax(path, kind, stress, dtype):
+    *args, _ = operands(kind, (256, 1, 1, 64, 64), dtype, (1,))
+    if stress == "strong decay":
+        args[3] *= 300
+    elif stress != "none":
+        args[1][:, 30:] = args[1][:, 30:31]
+        args[3] /= 20
+        args[4:] = [int(stress[-1]) - beta / 100 for beta in args[4:]]
+    ours, oracle = (lambda *x, f=f: f(*x, None)[0] for f in both(kind, scale=1))
+    plain = partial(chunked_delta_rule, by_series=False) if "delta" in kind else chunked_mamba2
+
+    def passes(f):
+        return lambda *x: (f(*x), pullback(f)(*x))
+
+    expected = exactly(passes(oracle), *args)
+    errors = [relative_errors(jax.jit(passes(f))(*args), expected) for f in (ours, plain)]
+    assert (errors[0] <= 3 * errors[1]).all(), errors[0] / errors[1]
+
+
+@pytest.mark.quick(5)
+@each_path
+@each_kind
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_garbage_in_other_documents_changes_nothing(path, kind, dtype):
+    """Key head 1 has none, so the chunked kernels' results stand for it."""
+    args, kept = operands(kind, (150, 2, 2, 16, 8), dtype), slice(40, 100)
+    ours, oracle = both(kind, segment_ids=documents(150, 40, 100))
+
+    def passes(f, *args):
+        results = three_passes(lambda *x: f(*x)[0][kept])(*args)
+        return results[:2], [gradient[kept] for gradient in results[2][:-1]]
+
+    expected, run = exactly(partial(passes, oracle), *args), jax.jit(partial(passes, ours))
+    for i in range(len(args) - 1):
+        spoiled = [x.copy() for x in args]
+        spoiled[i][[3, 39, 100, 149], 0, ...] = np.nan if i % 2 else np.inf
+        spoiled[-1][0] = np.nan if i == 2 else 0
+        assert_close(run(*spoiled), expected, 2 * tolerance_for(args), f"operand {i}")
+
+
+@each_path
+def test_a_nan_reaches_the_rest_of_its_document_and_nothing_else(path):
+    args = operands("delta", (100, 1, 2, 8, 8), "bfloat16")
+    args[2][20, 1], args[3][30] = np.nan, -200
+    out, state = jax.jit(both("delta", segment_ids=documents(100, 70))[0])(*args)
+    is_nan = np.isnan(np.float32(out)).any(-1)
+    assert np.flatnonzero(is_nan[:, 1]).tolist() == list(range(20, 70))
+    assert not is_nan[:, 0].any() and np.isfinite(state).all()
+
+
+@pytest.mark.quick(3)
+@each_path
+@each_kind
+def test_pieces_decoding_and_separate_documents_agree_with_one_pass(path, kind):
+    args = operands(kind, (90, 1, 2, 16, 8), "float16")
+    (op, _), (packed, _) = both(kind), both(kind, segment_ids=documents(90, 70))
+
+    def in_pieces(*args):
+        *series, state = args
+        first, state = op(*(x[:67] for x in series), state)
+        steps = [x[67:70, None] for x in series]
+        _, decoded = jax.lax.scan(lambda state, step: op(*step, state)[::-1], state, steps)
+        last, state = op(*(x[70:] for x in series), None)
+        return jnp.concatenate([first, decoded[:, 0], last]), state
+
+    found, expected = (jax.jit(three_passes(f))(*args) for f in (in_pieces, packed))
+    assert_close(found, expected, 2 * tolerance_for(args))
+
+
+@pytest.mark.gpu
+def test_a_step_of_decoding_updates_a_donated_state_in_place():
+    *series, state = operands("delta", (1, 2, 2, 64, 64), "bfloat16", (3,))
+    ours, oracle = both("delta")
+    expected, state = exactly(oracle, *series, state), jnp.array(state) + 0
+    step = jax.jit(ours, donate_argnums=5).lower(*series, state).compile()
+    assert step.memory_analysis().temp_size_in_bytes < state.nbytes // 2
+    address = state.unsafe_buffer_pointer()
+    found = step(*series, state)
+    assert found[1].unsafe_buffer_pointer() == address
+    assert_close(found, expected, tolerance_for(series))
+
+
+@pytest.mark.quick(3)
+@each_card
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transforms_of_the_chunked_kernels(path, transform):
+    ours, oracle = both("delta")
+    args = list(map(jnp.asarray, operands("delta", (18, 1, 2, 8, 8), "float16", (2,))))
+    assert "the chunked kernels" in jk.explain(ours, *args)
+    jk.testing.check(ours, *args, reference=oracle, transforms=[transform])
+
+
+@pytest.mark.on_cpu
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transforms_on_a_cpu(transform):
+    ours, oracle = both("delta by channel")
+    args = list(map(jnp.asarray, operands("delta by channel", (6, 1, 2, 3, 2), batch=(2,))))
+    assert "chunked JAX" in jk.explain(ours, *args)
+    jk.testing.check(ours, *args, reference=oracle, transforms=[transform])
+
+
+@pytest.mark.parametrize("scale", [None, -0.5, np.float64(3), jnp.float32(2), "traced"], ids=str)
+def test_any_scale_and_no_decay(scale):
+    q, k, v, *_ = operands("attention", (5, 1, 2, 4, 3))
+    known = 0.7 if isinstance(scale, str) else scale
+    expected = oracles.linear_attention(np, *map(widened, (q, k, v)), scale=known and float(known))
+
+    def attend(scale):
+        return jk.linear_attention(q, k, v, scale=scale)
+
+    assert_close((jax.jit(attend) if isinstance(scale, str) else attend)(known), expected, 1e-5)
+
+
+def test_no_pass_holds_a_state_for_every_step():
+    def all_orders(*args):
+        def tangent(*args):
+            return jax.jvp(both("delta")[0], args, args)[1][0]
+
+        return jax.grad(lambda *x: jnp.sum(tangent(*x) ** 2), range(6))(*args)
+
+    steps, width = 2**13, 128
+    args = jax.eval_shape(lambda: operands("delta", (steps, 1, 1, width, width)))
+    scratch = jax.jit(all_orders).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 4 * steps * width**2 / 2
+
+
+@pytest.mark.on_cpu
+@pytest.mark.quick(4)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("axis", ["heads", "heads of one key", "time"])
+@each_kind
+def test_sharding(axis_type, axis, kind):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    args = operands(kind, (400 if axis == "time" else 10, 2 - ("one" in axis), 4, 3, 2), batch=(2,))
+    args[3] /= 10
+    specs = [P("a", "b") if axis == "time" else P("a", None, "b")] * (len(args) - 1)
+    specs.append(P("a") if axis == "time" else P("a", "b"))
+    if axis == "heads of one key":
+        specs[:2] = P("a"), P("a")
+    ids = np.stack([documents(args[0].shape[1], *starts) for starts in ([3], [200])])
+
+    def passes(f, *args):
+        results, pull = jax.vjp(f, *args)
+        return results, jax.jvp(f, args, args)[1], pull(results)
+
+    ours, oracle = (partial(passes, f) for f in both(kind, segment_ids=ids))
+    expected = exactly(oracle, *args)
+    placed = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(ours).lower(*placed).compile()
+        assert_close(compiled(*placed), expected, 1e-4)
+    text = compiled.as_text()
+    assert set(collectives(text)) == (set() if axis == "heads" else {"all-reduce"})
+    # Only states are exchanged, and no axis of time.
+    assert axis != "time" or not any(
+        ",200," in line for line in text.splitlines() if "all-reduce(" in line
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({1: np.ones((5, 2, 3))}, ValueError, r"k must have shape \(5, 2, 4\), got \(5, 2, 3\)"),
+        ({2: np.ones((5, 3, 6))}, ValueError, "the heads of q and k must divide v's 3, got 2"),
+        ({2: np.ones((4, 4, 6))}, ValueError, r"v must have shape \(5, 4, 6\)"),
+        ({3: np.ones((5, 2))}, ValueError, r"log_decay must have shape \(5, 4\) or \(5, 4, 4\)"),
+        ({4: np.ones((5, 4), np.int32)}, TypeError, "beta must be float16"),
+        ({5: np.ones((4, 6, 4))}, ValueError, r"initial must have shape \(4, 4, 6\)"),
+    ],
+)
+def test_mistakes_are_named(change, error, message):
+    args = dict(enumerate(operands("delta", (5, 2, 4, 4, 6)))) | change
+    with pytest.raises(error, match=f"gated_delta_rule: {message}"):
+        both("delta")[0](*args.values())
