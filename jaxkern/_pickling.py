@@ -1,7 +1,7 @@
 """Lets users store results: in exports, and in pickles that outlive a move of private modules.
 
-A pickle names each class by its module. Classes that users store are therefore given a public module
-name, and the private names that version 0.1 wrote stay importable.
+A pickle names each class by its module. Classes that users store are therefore given a public
+module name, and the private names that version 0.1 wrote stay importable.
 """
 
 import json

@@ -16,7 +16,7 @@ from jaxkern.testing._compare import assert_close, widened
 x = np.random.default_rng(0).normal(size=(2, 21, 8)).astype(np.float32)
 LAYERS = {
     Mamba: {"state_size": 5, "dt_rank": 3},
-    Mamba2: {"state_size": 5, "head_size": 4, "groups": 2, "norm_groups": 2},
+    Mamba2: {"state_size": 5, "head_size": 4, "groups": 2},
     GatedDeltaNet: {"heads": 4, "key_heads": 2, "key_size": 3, "value_size": 5},
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)

@@ -35,7 +35,7 @@ class MambaLM(nnx.Module):
 
     def hidden(self, tokens: jax.Array) -> jax.Array:
         @nnx.scan(out_axes=nnx.Carry, in_axes=(nnx.Carry, 0, 0))
-        def layer(x: jax.Array, norm: RMSNorm, block: Mamba) -> jax.Array:
+        def layer(x: jax.Array, norm: RMSNorm, block: Mamba | Mamba2) -> jax.Array:
             return x + block(norm(x))
 
         return self.norm(layer(self.embed(tokens), self.norms, self.blocks))
@@ -47,7 +47,9 @@ class MambaLM(nnx.Module):
         """Logits `[batch, vocabulary]` for the token after `[batch]`, and the new cache."""
 
         @nnx.scan(in_axes=(nnx.Carry, 0, 0, 0))
-        def layer(x: jax.Array, norm: RMSNorm, block: Mamba, cache: Any) -> tuple[jax.Array, Any]:
+        def layer(
+            x: jax.Array, norm: RMSNorm, block: Mamba | Mamba2, cache: Any
+        ) -> tuple[jax.Array, Any]:
             y, cache = block.decode(norm(x), cache)
             return x + y, cache
 

@@ -104,7 +104,7 @@ class Mamba2(RecurrentLayer):
       state_size: the states of each channel.
       head_size: the channels of each head, which have one decay.
       groups: how many groups of heads there are, each with its own `B` and `C`.
-      norm_groups: how many groups of channels the gated norm treats apart.
+      norm_groups: how many groups of channels the gated norm treats apart; by default `groups`.
       epsilon: of that norm.
 
     >>> from flax import nnx
@@ -124,7 +124,7 @@ class Mamba2(RecurrentLayer):
         groups: int = 1,
         conv_size: int = 4,
         expand: int = 2,
-        norm_groups: int = 1,
+        norm_groups: int | None = None,
         epsilon: float = 1e-5,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
@@ -134,6 +134,7 @@ class Mamba2(RecurrentLayer):
         out_kernel_metadata: Metadata | None = None,
         rngs: nnx.Rngs,
     ) -> None:
+        norm_groups = groups if norm_groups is None else norm_groups
         sizes = {"state_size": state_size, "head_size": head_size, "groups": groups}
         sizes |= {"conv_size": conv_size, "expand": expand, "norm_groups": norm_groups}
         _recurrent.check_sizes("Mamba2", features=features, **sizes)

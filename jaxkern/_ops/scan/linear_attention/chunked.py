@@ -6,6 +6,7 @@ recurrent kernels run again any key head where it does, and otherwise return at 
 
 import dataclasses
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +109,7 @@ class _Scanner:
 
     def _call(
         self,
-        operands: dict[str, jax.Array | None],
+        operands: Mapping[str, jax.Array | None],
         width: int,
         results: tuple[str, ...],
         reverse: bool,

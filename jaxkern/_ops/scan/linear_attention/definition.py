@@ -27,7 +27,9 @@ from jaxkern._primitive import (
     unsupported,
 )
 
-_CHUNK_STEPS = 64
+# Shorter chunks make the inverse and the halvings cheaper, but the gradient saves a state for each.
+_CHUNK_STEPS = 32
+_CHANNEL_CHUNK_STEPS = 16
 _MIN_LOG_DECAY = -1e4  # It decays to 0 as -inf does, but gives no NaN from inf * 0.
 
 _exact_einsum = functools.partial(jnp.einsum, precision="highest")
@@ -71,9 +73,9 @@ def chunked(
     steps, state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), (steps, initial))
 
     length = value.shape[0]
-    size = (
-        min(_CHUNK_STEPS, 1 << max(length - 1, 0).bit_length()) if isinstance(length, int) else 16
-    )
+    size = _CHUNK_STEPS if log_decay.shape[-1] == 1 else _CHANNEL_CHUNK_STEPS
+    if isinstance(length, int):
+        size = min(size, 1 << max(length - 1, 0).bit_length())
     chunks = -(-length // size)
 
     def in_chunks(x: jax.Array) -> jax.Array:
@@ -121,12 +123,17 @@ def _advance(scale: float, state: jax.Array, chunk: _Steps) -> tuple[jax.Array, 
     from_start = jnp.exp(_exact_einsum("is,kgsd->kgid", up_to, log_decay))
     to_end = jnp.exp(_exact_einsum("is,kgsd->kgid", 1 - up_to, log_decay))
 
+    # One decay a head moves out of the matmuls, which then serve a whole group of heads.
+    has_head_decay = log_decay.shape[-1] == 1
+
     def read(rows: jax.Array) -> jax.Array:
+        if has_head_decay:
+            return from_start * einsum("kid,kgdv->kgiv", rows, state)
         return einsum("kgid,kgdv->kgiv", rows[:, None] * from_start, state)
 
     def with_keys(rows: jax.Array) -> jax.Array:
         """`<rows_i, k_j>` for j <= i."""
-        if log_decay.shape[-1] == 1:
+        if has_head_decay:
             between = _exact_einsum(
                 "is,kgsj->kgij", up_to, log_decay * np.tril(up_to, -1)[None, None]
             )
@@ -141,7 +148,10 @@ def _advance(scale: float, state: jax.Array, chunk: _Steps) -> tuple[jax.Array, 
         inverse = _unit_lower_inverse(with_keys(key) * beta.mT * np.tril(up_to, -1)[None, None])
         update = beta * einsum("kgij,kgjv->kgiv", inverse, value - read(key))
     out = scale * (read(query) + einsum("kgij,kgjv->kgiv", with_keys(query), update))
-    added = einsum("kgid,kgiv->kgdv", key[:, None] * to_end, update)
+    if has_head_decay:
+        added = einsum("kid,kgiv->kgdv", key, to_end * update)
+    else:
+        added = einsum("kgid,kgiv->kgdv", key[:, None] * to_end, update)
     return from_start[..., -1, :, None] * state + added, jnp.moveaxis(out, -2, 0).astype(dtype)
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -199,6 +200,7 @@ def _time_shard(
     shards = TimeShards(time)
     _, increment = apply(op, inputs, scale=scale)
     by_channel = log_decay if log_decay.ndim == 4 else log_decay[..., None]
+    multiply: Callable[[jax.Array, jax.Array], jax.Array]
     if "beta" in inputs:
         # With no values, the identity becomes the matrix that multiplies the state.
         *heads, width, _ = increment.shape

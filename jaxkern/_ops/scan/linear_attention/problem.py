@@ -55,8 +55,8 @@ class Operands:
         sizes = flat.sizes
         steps, heads = sizes["t"], sizes["k"] * sizes["g"]
         rows, state = (steps, heads, sizes["v"]), (heads, sizes["d"], sizes["v"])
-        cores = {"value": rows, "out": rows, "initial": state, "state": state}
-        cores |= {"log_decay": (steps, heads, -1), "beta": (steps, heads)}
+        cores: dict[str, tuple[int, ...]] = {"value": rows, "out": rows, "initial": state}
+        cores |= {"state": state, "log_decay": (steps, heads, -1), "beta": (steps, heads)}
         arrays = {
             name: x.reshape(*x.shape[:2], *cores.get(name.removeprefix("d_"), x.shape[2:]))
             for name, x in flat.operands.items()
@@ -133,7 +133,7 @@ class Operands:
         aliases: Mapping[str, str] | None = None,
         **options: bool,
     ) -> Arrays:
-        """Calls a handler on the keys, the gates and `more`, of which those that are None are left out."""
+        """Calls a handler on the keys, the gates and those of `more` that are not None."""
         common = {name: self.arrays.get(name) for name in ("key", "log_decay", "beta")}
         operands = {name: x for name, x in {**common, **more}.items() if x is not None}
         # A handler counts the groups by its operands.
