@@ -151,6 +151,13 @@ def _with_gradients(value: Workload) -> Workload:
     return value.derived(value.mode.replace("fwd", "value_and_grad"), transform, value.arguments)
 
 
+def _with_tangent(value: Workload) -> Workload:
+    def transform(f: Function) -> Function:
+        return lambda primals, tangents: jax.jvp(f, primals, tangents)
+
+    return value.derived("jvp", transform, lambda: (value.arguments(), value.arguments()))
+
+
 def _decoding(batch: int, heads: int, width: int, steps: int = 32) -> Workload:
     """Steps in a loop, which updates its state in place as a donating call does."""
 
@@ -201,5 +208,5 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
         yield value
         yield _with_gradients(value)
     if on_gpu:
-        yield values[0].jvp()
+        yield _with_tangent(values[0])
         yield _decoding(64, 32, 128)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from support.helpers import kernel_calls
+from support.helpers import all_kernel_calls
 from support.rankings import hard_rows
 from support.table import OPS
 
@@ -73,6 +73,15 @@ def other_paths(name):
             ),
             (repaired, attention(65, 391, 40)[1] + [normal(4, 65, 391)]),
         ]
+    if name == "linear_attention":  # Whole tiles, a reset to repair, and a sequence that is split.
+        entries = [entry for entry in OPS if entry.target_name == name]
+        problems = [
+            (partial(passes, entry), entry.arguments((1,), core, "float16"))
+            for entry in entries
+            for core in [(130, 128, 1, 2, 128), (1570, 24, 1, 3, 40)]
+        ]
+        problems[0][1][2] = problems[0][1][2].at[0, 0].set(np.nan)
+        return problems
     if name == "nearest_centroid":
         sizes = (129, 33, 130, "bfloat16"), (300, 128, 257, "float32"), (131, 777, 3, "float32")
         return [
@@ -92,7 +101,9 @@ def main(name):
                 entry.arguments((3,), core, ("bfloat16", "float32")[(i + j) % 2]),
             )
             for i, entry in enumerate(
-                entry for entry in OPS if entry.name == name and entry.targets("fwd")
+                entry
+                for entry in OPS
+                if entry.target("fwd") == f"{name}_fwd" and entry.targets("fwd")
             )
             for j, core in enumerate(entry.ragged)
         ]
@@ -103,7 +114,7 @@ def main(name):
     with jk.implementation("kernel"):
         compiled = program.lower(arguments).compile()
     jax.device_get(compiled(arguments))
-    print(kernel_calls(compiled.as_text()).total(), "calls on", jax.default_backend())
+    print(all_kernel_calls(compiled.as_text()).total(), "calls on", jax.default_backend())
 
 
 if __name__ == "__main__":
