@@ -25,7 +25,8 @@ def cases():
             entries = [entry for entry in MAIN_OPS if dtype not in entry.plain_dtypes]
             entry = entries[(i * len(MESHES) + j) % len(entries)]
             name = f"{transform}-{mesh}-{dtype}-{entry.name}"
-            yield pytest.param(transform, mesh, dtype, entry, id=name)
+            marks = [] if mesh == "none" else [pytest.mark.on_cpu]
+            yield pytest.param(transform, mesh, dtype, entry, id=name, marks=marks)
 
 
 def sharded_over_batch(entry, kind, mesh):
@@ -51,7 +52,6 @@ def test_transform_on_a_mesh(transform, kind, dtype, entry, lowered_targets):
             devices = jax.devices("cpu")
             axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
             mesh = jax.make_mesh((4,), ("a",), (axis_type,), devices=devices)
-            stack.enter_context(jax.default_device(devices[0]))
             stack.enter_context(jax.set_mesh(mesh))
             op = sharded_over_batch(entry, kind, mesh)
         if transform == "eager":

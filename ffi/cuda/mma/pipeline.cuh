@@ -37,7 +37,7 @@ struct PipelineBarriers {
 #pragma unroll
     for (int stage = 0; stage < kMaxStages; ++stage) {
       full[stage].init(kProducerThreads);
-      empty[stage].init(consumers * kWarpgroupSize / kWarpSize);
+      empty[stage].init(consumers * kWarpgroupSize);
     }
     fence_async_proxy();
   }
@@ -63,8 +63,7 @@ class Pipeline {
   // A consumer reads the stage between these two.
   __device__ void wait() { barriers_.full[stage_].wait(parity_); }
   __device__ void release() {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) barriers_.empty[stage_].arrive();
+    barriers_.empty[stage_].arrive();
     advance();
   }
 

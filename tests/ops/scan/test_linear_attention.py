@@ -17,7 +17,7 @@ from support.helpers import ON_GPU, all_kernel_calls, collectives, exactly, thre
 import jaxkern as jk
 from jaxkern._bench.linear_attention import chunked_delta_rule, chunked_mamba2
 from jaxkern.testing._compare import assert_close, tolerance_for, widened
-from jaxkern.testing._transforms import TRANSFORMS, pullback
+from jaxkern.testing._transforms import TRANSFORMS
 
 KINDS = "attention", "attention by channel", "delta", "delta by channel"
 CARDS = ("gpu",) if ON_GPU else tuple(emulation.CARDS)
@@ -80,7 +80,8 @@ def assert_right(kind, args, handler=None, **options):
 )
 def test_chunked_kernels(path, kind, sizes):
     dtype = ("bfloat16", "float16")[(KINDS.index(kind) + sizes[2]) % 2]
-    assert_right(kind, operands(kind, sizes, dtype), "gradient")
+    calls = assert_right(kind, operands(kind, sizes, dtype), "gradient")
+    assert calls["linear_attention_tangent"] == ("channel" not in kind)
 
 
 @pytest.mark.quick(4)
@@ -154,11 +155,8 @@ def test_error_is_within_three_times_that_of_chunked_jax(path, kind, stress, dty
     ours, oracle = (lambda *x, f=f: f(*x, None)[0] for f in both(kind, scale=1))
     plain = partial(chunked_delta_rule, by_series=False) if "delta" in kind else chunked_mamba2
 
-    def passes(f):
-        return lambda *x: (f(*x), pullback(f)(*x))
-
-    expected = exactly(passes(oracle), *args)
-    errors = [relative_errors(jax.jit(passes(f))(*args), expected) for f in (ours, plain)]
+    expected = exactly(three_passes(oracle), *args)
+    errors = [relative_errors(jax.jit(three_passes(f))(*args), expected) for f in (ours, plain)]
     assert (errors[0] <= 3 * errors[1]).all(), errors[0] / errors[1]
 
 

@@ -38,6 +38,19 @@ __device__ inline float clamped_log2_decay(float log_decay) {
   return (log_decay < kMinLogDecay ? kMinLogDecay : log_decay) * kLog2E;
 }
 
+// Called by one warp, with the terms of two neighbouring steps in each lane.
+__device__ inline void store_cumulative_sums(Values<float, 2> terms, float* sums) {
+  const int lane = threadIdx.x % kWarpSize;
+  float sum = terms[0] + terms[1];
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const float earlier = __shfl_up_sync(kFullMask, sum, distance);
+    if (lane >= distance) sum += earlier;
+  }
+  sums[2 * lane] = sum - terms[1];
+  sums[2 * lane + 1] = sum;
+}
+
 // Stores d_V = diag(beta) Y.
 template <class T>
 __device__ void store_d_value(const SquareTile<T>& d_updates, const float* beta,

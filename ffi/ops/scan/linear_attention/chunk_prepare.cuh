@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 4)
   // A warp sums a head's log decays, two steps a lane.
 #pragma unroll 1
   for (int i = threadIdx.x / kWarpSize; i < heads; i += kWarpgroupSize / kWarpSize) {
-    float terms[2], betas[2];
+    Values<float, 2> terms, betas;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const int64_t gate = work.gate(2 * lane + j, work.first_head + i);
@@ -111,17 +111,10 @@ __global__ void __launch_bounds__(kWarpgroupSize, 4)
       betas[j] = kDelta ? p.in.beta[work.at][gate] : 1;
       terms[j] = 2 * lane + j < work.steps ? clamped_log2_decay(log_decay) : 0;
     }
-    float sum = terms[0] + terms[1];
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const float earlier = __shfl_up_sync(kFullMask, sum, distance);
-      if (lane >= distance) sum += earlier;
-    }
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      shared.log2_decay[i][2 * lane + j] = j ? sum : sum - terms[1];
-      if (i == 0) shared.beta[2 * lane + j] = betas[j];
-    }
+    store_cumulative_sums(terms, shared.log2_decay[i]);
+    if (i > 0) continue;
+    shared.beta[2 * lane] = betas[0];
+    shared.beta[2 * lane + 1] = betas[1];
   }
   cp_async_wait_all();
   fence_async_proxy();

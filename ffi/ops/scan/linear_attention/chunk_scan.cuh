@@ -26,6 +26,7 @@ struct ChunkScan {
   TileArray<T> query, key, matrices, value;  // A missing value is zeros.
   TileArray<T> out;                          // The output; or E if there is no query; or Y.
   TileArray<T> checkpoints;                  // [heads, chunks, value_width, key_width]
+  TileArray<T> added_outputs, added_states;  // From chunk_tangent.cuh, and shaped as those two.
   LinearAttentionSizes sizes;
   float scale;
   bool is_delta;
@@ -40,7 +41,7 @@ struct ScanLayout {
   bool shares_head;                                         // Else each consumer has its own head.
   int blocks;                                               // For each segment of an item.
   int read_key, update_key, matrices, values, stage_tiles;  // The query is at 0.
-  int matrix_count, staging_tiles;
+  int matrix_count, value_count, staging_tiles;  // A consumer's additions follow its value.
 
   template <class T>
   JAXKERN_INLINE ScanLayout(const ChunkScan<T>& p, int consumers) : consumers(consumers) {
@@ -55,7 +56,8 @@ struct ScanLayout {
     read_key = update_key + (n.has_channel_decay && p.is_delta ? key_tiles : 0);
     matrices = read_key + key_tiles;
     values = matrices + matrix_count * (shares_head ? 1 : consumers);
-    stage_tiles = values + consumers;
+    value_count = p.added_states ? 2 + key_tiles : 1;
+    stage_tiles = values + consumers * value_count;
     staging_tiles = 1 + (p.checkpoints ? key_tiles : 0);
   }
 
@@ -123,11 +125,15 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
         if (p.query) load_keys(0, p.query, kDecayedQuery);
 #pragma unroll 1
         for (int c = 0; c < active; ++c) {
-          if (p.value)
-            load_tile(stage[layout.values + c], p.value, {at, head_of(c), row, first_column_of(c)},
-                      full);
-          if (c && layout.shares_head) continue;
+          Tile* const values = stage + layout.values + c * layout.value_count;
+          const TileIndex rows = {at, head_of(c), row, first_column_of(c)};
           const int index = head_of(c) * n.chunks() + chunk;
+          if (p.value) load_tile(values[0], p.value, rows, full);
+          if (!kReverse && p.added_outputs) load_tile(values[1], p.added_outputs, rows, full);
+          for (int j = 0; j < kKeyTiles && !kReverse && p.added_states; ++j) {
+            load_tile(values[2 + j], p.added_states, {at, index, rows.column, j * kTileSize}, full);
+          }
+          if (c && layout.shares_head) continue;
           load_struct(gates[c], reinterpret_cast<const ChunkGates*>(p.gates[at])[index], full);
 #pragma unroll 1
           for (int m = has_scores ? kScoreMatrix : kSolveMatrix; m < layout.matrix_count; ++m) {
@@ -233,8 +239,12 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
       };
 
       pipeline.wait();
+      const Tile* const values = stage + layout.values + consumer * layout.value_count;
+      const auto add = [](ChunkAccumulator& sum, const Fragment& term) {
+        for_each_element([&](int half, int i) { sum.at(half, i) += term.at(half, i); });
+      };
       Fragment value = {};
-      if (p.value) value = load_fragment<true>(stage[layout.values + consumer]);
+      if (p.value) value = load_fragment<true>(values[0]);
       ChunkAccumulator x = {};
       if constexpr (kReverse) {
         if (p.is_delta || p.out) {
@@ -254,7 +264,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
         }
       } else {
         if (p.is_delta) x = read_state(stage + layout.read_key, gates.from_start, -1);
-        for_each_element([&](int half, int i) { x.at(half, i) += value.at(half, i); });
+        add(x, value);
         if (p.is_delta) {
           Fragment left = scaled(x, gates.beta, -1);
           gemm_sync([&] { gemm_nn(x, left, matrices[kSolveMatrix]); }, x, left);
@@ -266,10 +276,15 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
         if (p.query) {
           x = read_state(stage, gates.from_start, p.scale);
           gemm_sync([&] { gemm_nt(x, update, matrices[kScoreMatrix]); }, x, update);
+          if (p.added_outputs) add(x, load_fragment<true>(values[1]));
           store_out(x);
         }
         decay_state();
         add_to_state(decayed_update, stage + layout.update_key);
+        if (p.added_states) {
+#pragma unroll
+          for (int j = 0; j < kKeyTiles; ++j) add(state[j], load_fragment(values[2 + j]));
+        }
       }
       pipeline.release();
     }

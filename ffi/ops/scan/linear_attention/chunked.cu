@@ -5,6 +5,7 @@
 #include "ops/scan/linear_attention/chunk_channel_gradient.cuh"
 #include "ops/scan/linear_attention/chunk_prepare.cuh"
 #include "ops/scan/linear_attention/chunk_scan.cuh"
+#include "ops/scan/linear_attention/chunk_tangent.cuh"
 #include "ops/scan/linear_attention/read.h"
 #include "xla/handler.h"
 
@@ -38,24 +39,56 @@ Items<const float> read_log_decay(const Call& call, const LinearAttentionSizes& 
   return x;
 }
 
+// A call's arrays, described for tiled copies.
+template <class T>
+struct TiledCall {
+  const Call& call;
+  LinearAttentionSizes n;
+
+  // [steps, heads, width]
+  TileArray<T> input(const char* name, int heads, int width, bool is_required = true) const {
+    const auto x = call.input<T>(name, {n.steps, heads, width}, Presence(is_required));
+    return rows_first(x, n.batch, n.steps, heads, width);
+  }
+  TileArray<T> output(const char* name, int heads, int width, bool is_required = true) const {
+    const auto x = call.output<T>(name, {n.steps, heads, width}, Presence(is_required));
+    return rows_first(x, n.batch, n.steps, heads, width);
+  }
+
+  // [heads, chunks, value_width, key_width]
+  TileArray<T> input_states(const char* name, Presence presence = kRequired) const {
+    return states(call.input<T>(name, {n.heads, n.chunks(), n.value_width, n.key_width}, presence));
+  }
+  TileArray<T> output_states(const char* name, Presence presence = kRequired) const {
+    return states(
+        call.output<T>(name, {n.heads, n.chunks(), n.value_width, n.key_width}, presence));
+  }
+  TileArray<T> states(auto x) const {
+    return heads_first(x, n.batch, n.heads * n.chunks(), n.value_width, n.key_width);
+  }
+
+  TileArray<T> matrices(auto x, int count) const {
+    return heads_first(x, n.batch, n.heads * n.chunks() * count, kTileSize, kTileSize);
+  }
+};
+
 void prepare(const Call& call, cudaStream_t stream) {
   const LinearAttentionSizes n = read_sizes(call, "key", kMaxChunkedKeyWidth);
-  const int t = n.steps, h = n.heads, d = n.key_width, c = n.chunks();
+  const int h = n.heads, d = n.key_width, c = n.chunks();
   const bool is_delta = call.has("beta");
   const int matrices = is_delta ? 2 : 1, operands = is_delta ? 3 : 2;
   dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
+    const TiledCall<T> arrays = {call, n};
     ChunkPrepare<T> p = {
-        .matrices = heads_first(call.output<T>("matrices", {h, c, matrices, kTileSize, kTileSize}),
-                                n.batch, h * c * matrices, kTileSize, kTileSize),
-        .decayed = rows_first(
-            call.output<T>("decayed", {t, h * operands, d}, Presence(n.has_channel_decay)), n.batch,
-            t, h * operands, d),
+        .matrices = arrays.matrices(
+            call.output<T>("matrices", {h, c, matrices, kTileSize, kTileSize}), matrices),
+        .decayed = arrays.output("decayed", h * operands, d, n.has_channel_decay),
         .sizes = n,
         .scale = float(call.option<double>("scale")),
         .block_heads = is_delta || n.has_channel_decay ? 1 : kMaxPreparedHeads,
         .in = read_inputs<T>(call, n),
         .gates = call.output<float>("gates", {h, c, kGateWords})};
-    p.in.query = call.input<T>("query", {t, n.key_heads, d});
+    p.in.query = call.input<T>("query", {n.steps, n.key_heads, d});
     p.in.log_decay = read_log_decay(call, n);
     if (!are_pack_aligned(p.in.query.data, p.in.key.data)) {
       throw std::invalid_argument("query and key are not aligned to 16 bytes");
@@ -74,28 +107,28 @@ void prepare(const Call& call, cudaStream_t stream) {
 
 void chunk_scan(const Call& call, cudaStream_t stream) {
   const LinearAttentionSizes n = read_sizes(call, "state", kMaxChunkedKeyWidth);
-  const int t = n.steps, h = n.heads, d = n.key_width, v = n.value_width, c = n.chunks();
-  const bool reverse = call.option<bool>("reverse"), is_delta = call.size("matrices", -3) > 1;
+  const int h = n.heads, d = n.key_width, v = n.value_width, c = n.chunks();
+  const bool reverse = call.option<bool>("reverse"), is_delta = call.has("beta");
   const int matrices = is_delta ? 2 : 1, segments = call.size("state", -4);
   const int segment_chunks = ceil_div(c, segments);
   if ((segments - 1) * segment_chunks >= c) throw std::invalid_argument("a segment would be empty");
   dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
+    const TiledCall<T> arrays = {call, n};
     const auto keys = [&](const char* name) {
-      const int heads = n.has_channel_decay ? h * (is_delta ? 3 : 2) : n.key_heads;
-      return rows_first(call.input<T>(n.has_channel_decay ? "decayed" : name, {t, heads, d}),
-                        n.batch, t, heads, d);
+      return n.has_channel_decay ? arrays.input("decayed", h * (is_delta ? 3 : 2), d)
+                                 : arrays.input(name, n.key_heads, d);
     };
     const bool has_query = reverse || call.has("query");
-    const Presence has_out = Presence(has_query && !reverse);
     ChunkScan<T> p = {
         .query = has_query ? keys("query") : TileArray<T>{},
         .key = keys("key"),
-        .matrices = heads_first(call.input<T>("matrices", {h, c, matrices, kTileSize, kTileSize}),
-                                n.batch, h * c * matrices, kTileSize, kTileSize),
-        .value = rows_first(call.input<T>("value", {t, h, v}, kOptional), n.batch, t, h, v),
-        .out = rows_first(call.output<T>("out", {t, h, v}, has_out), n.batch, t, h, v),
-        .checkpoints = heads_first(call.output<T>("checkpoints", {h, c, v, d}, kOptional), n.batch,
-                                   h * c, v, d),
+        .matrices = arrays.matrices(
+            call.input<T>("matrices", {h, c, matrices, kTileSize, kTileSize}), matrices),
+        .value = arrays.input("value", h, v, false),
+        .out = arrays.output("out", h, v, has_query && !reverse),
+        .checkpoints = arrays.output_states("checkpoints", kOptional),
+        .added_outputs = arrays.input("added_outputs", h, v, false),
+        .added_states = arrays.input_states("added_states", Presence(call.has("added_outputs"))),
         .sizes = n,
         .scale = float(call.option<double>("scale")),
         .is_delta = is_delta,
@@ -116,39 +149,57 @@ void chunk_scan(const Call& call, cudaStream_t stream) {
   });
 }
 
+void chunk_tangent(const Call& call, cudaStream_t stream) {
+  const LinearAttentionSizes n = read_sizes(call, "errors", kMaxChunkedKeyWidth);
+  const int h = n.heads, k = n.key_heads, d = n.key_width, v = n.value_width;
+  const bool is_delta = call.has("beta");
+  dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
+    const TiledCall<T> arrays = {call, n};
+    const ChunkTangent<T> p = {
+        .query = arrays.input("query", k, d),
+        .key = arrays.input("key", k, d),
+        .d_query = arrays.input("d_query", k, d),
+        .d_key = arrays.input("d_key", k, d),
+        .d_value = arrays.input("d_value", h, v, is_delta),
+        .errors = arrays.input("errors", h, v),
+        .checkpoints = arrays.input_states("checkpoints"),
+        .values = is_delta ? arrays.output("value", h, v) : TileArray<T>{},
+        .added_outputs = arrays.output("added_outputs", h, v),
+        .added_states = arrays.output_states("added_states"),
+        .sizes = n,
+        .scale = float(call.option<double>("scale")),
+        .gates = read_gates(call, n),
+        .d_log_decay = call.input<float>("d_log_decay", {n.steps, h, 1}),
+        .d_beta = call.input<float>("d_beta", {n.steps, h}, Presence(is_delta))};
+    const int64_t blocks = n.batch.size() * n.chunks() * h;
+    launch(chunk_tangent_kernel<T>, {blocks, kWarpgroupSize, sizeof(ChunkTangentMemory<T>)}, stream,
+           p);
+  });
+}
+
 void chunk_gradient(const Call& call, cudaStream_t stream) {
   const LinearAttentionSizes n = read_sizes(call, "d_out", kMaxChunkedKeyWidth);
-  const int t = n.steps, h = n.heads, d = n.key_width, v = n.value_width, c = n.chunks();
+  const int t = n.steps, h = n.heads, d = n.key_width, v = n.value_width;
   const int parts = read_parts(call, n), all_parts = n.key_heads * parts;
-  const int64_t tasks = n.batch.size() * c * all_parts;
+  const int64_t tasks = n.batch.size() * n.chunks() * all_parts;
   const bool is_delta = call.has("beta");
   if (tasks > INT32_MAX) throw std::invalid_argument("the batch is too large; split it");
   if (n.has_channel_decay && all_parts != h) {
     throw std::invalid_argument("with a decay for each channel, d_key must have every head");
   }
   dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
-    const auto input = [&](const char* name, int heads, int width, bool is_required = true) {
-      return rows_first(call.input<T>(name, {t, heads, width}, Presence(is_required)), n.batch, t,
-                        heads, width);
-    };
-    const auto output = [&](const char* name, int heads, int width, bool is_required = true) {
-      return rows_first(call.output<T>(name, {t, heads, width}, Presence(is_required)), n.batch, t,
-                        heads, width);
-    };
-    const auto checkpoints = [&](const char* name) {
-      return heads_first(call.input<T>(name, {h, c, v, d}), n.batch, h * c, v, d);
-    };
+    const TiledCall<T> arrays = {call, n};
     ChunkGradient<T> p = {
-        .query = input("query", n.key_heads, d),
-        .key = input("key", n.key_heads, d),
-        .d_out = input("d_out", h, v),
-        .errors = input("errors", h, v),
-        .d_updates = input("d_updates", h, v, is_delta),
-        .checkpoints = checkpoints("checkpoints"),
-        .d_checkpoints = checkpoints("d_checkpoints"),
-        .d_query = output("d_query", all_parts, d),
-        .d_key = output("d_key", all_parts, d),
-        .d_value = output("d_value", h, v, is_delta),
+        .query = arrays.input("query", n.key_heads, d),
+        .key = arrays.input("key", n.key_heads, d),
+        .d_out = arrays.input("d_out", h, v),
+        .errors = arrays.input("errors", h, v),
+        .d_updates = arrays.input("d_updates", h, v, is_delta),
+        .checkpoints = arrays.input_states("checkpoints"),
+        .d_checkpoints = arrays.input_states("d_checkpoints"),
+        .d_query = arrays.output("d_query", all_parts, d),
+        .d_key = arrays.output("d_key", all_parts, d),
+        .d_value = is_delta ? arrays.output("d_value", h, v) : TileArray<T>{},
         .sizes = n,
         .scale = float(call.option<double>("scale")),
         .parts = parts,
@@ -170,6 +221,7 @@ void chunk_gradient(const Call& call, cudaStream_t stream) {
   });
 }
 
+const Registration<chunk_tangent> kChunkTangent("jaxkern_linear_attention_tangent");
 const Registration<prepare> kPrepare("jaxkern_linear_attention_prepare");
 const Registration<chunk_scan> kChunkScan("jaxkern_linear_attention_scan");
 const Registration<chunk_gradient> kChunkGradient("jaxkern_linear_attention_gradient");

@@ -1,4 +1,4 @@
-"""The value and the gradient of 16-bit inputs, by the chunked kernels on tensor cores.
+"""All three passes for 16-bit inputs, by the chunked kernels on tensor cores.
 
 Their matmuls spread a NaN over a chunk and past resets, and it then shows in the last state. The
 recurrent kernels run again any key head where it does, and otherwise return at once.
@@ -51,10 +51,17 @@ def _check(problem: Problem) -> Rejection | None:
     return None
 
 
+def _check_tangent(problem: Problem) -> Rejection | None:
+    if any(slot.name == "log_decay" and "d" in slot.core for slot in problem.call.inputs):
+        return _check(problem) or unsupported("each channel has its own decay")
+    return _check(problem)
+
+
 def _operands(flat: FlatCall) -> Operands:
     """XLA may pass a slice of a buffer to a handler, at any alignment, but not past a barrier."""
     x = Operands.of(flat)
-    tiled = x.arrays.keys() & {"query", "key", "value", "d_out", "log_decay"}
+    names = "query", "key", "value", "d_query", "d_key", "d_value", "d_out", "log_decay"
+    tiled = x.arrays.keys() & names
     aligned = {name: lax.optimization_barrier(x.arrays[name]) for name in sorted(tiled)}
     return dataclasses.replace(x, arrays={**x.arrays, **aligned})
 
@@ -95,13 +102,19 @@ class _Scanner:
         query: jax.Array | None,
         results: tuple[str, ...],
         reverse: bool = False,
+        added_outputs: jax.Array | None = None,
+        added_states: jax.Array | None = None,
     ) -> Arrays:
         """Gives the last state and `results`. The reverse scan always needs `query`."""
-        operands = {"value": value, "query": query}
+        summary = {
+            "value": value,
+            "added_states": added_states,
+            "query": query if reverse else None,
+        }
+        operands = {**summary, "query": query, "added_outputs": added_outputs}
         if self.segments == 1:
             incoming = None if initial is None else initial[:, :, None]
         else:
-            summary = operands if reverse else {"value": value}
             increments = self._call(summary, self.x.value_width, (), reverse)["state"]
             incoming = self._incoming(initial, increments, reverse)
         found = self._call({**operands, "initial": incoming}, self.x.value_width, results, reverse)
@@ -163,6 +176,36 @@ def _value(flat: FlatCall) -> Arrays:
     return recurrent.value(x, _needs_repair(x, results["state"]), results)
 
 
+def _tangent(flat: FlatCall) -> Arrays:
+    x = _operands(flat)
+    scanner = _Scanner(x, _prepare(x), _segments(x))
+    saved = ("checkpoints", "out")[: 1 + x.is_delta]
+    forward = scanner.run(x.arrays["value"], x.arrays.get("initial"), None, saved)
+    varied = x.arrays.keys() & {"query", "key", "value", "log_decay", "beta"}
+    operands = {
+        "query": x.arrays["query"],
+        "errors": forward.get("out", x.arrays["value"]),
+        "checkpoints": forward["checkpoints"],
+        "gates": scanner.prepared["gates"],
+        **{f"d_{n}": x.arrays.get(f"d_{n}", jnp.zeros_like(x.arrays[n])) for n in sorted(varied)},
+    }
+    rows, states = x.scan_types("out", "checkpoints").values()
+    types = {"added_outputs": rows, "added_states": states} | (
+        {"value": rows} if x.is_delta else {}
+    )
+    added = x.call("tangent", operands, types, {"checkpoints": "added_states"})
+    results = scanner.run(
+        added.get("value", operands["d_value"]),
+        x.arrays.get("d_initial"),
+        x.arrays["query"],
+        ("out",),
+        added_outputs=added["added_outputs"],
+        added_states=added["added_states"],
+    )
+    needs_repair = _needs_repair(x, forward["state"], results["state"])
+    return recurrent.tangent(x, needs_repair, {f"d_{name}": y for name, y in results.items()})
+
+
 def _gradient(flat: FlatCall) -> Arrays:
     x = _operands(flat)
     scanner = _Scanner(x, _prepare(x), _segments(x))
@@ -191,4 +234,5 @@ def _gradient(flat: FlatCall) -> Arrays:
 
 _NAME = "the chunked kernels"
 VALUE = Implementation(flattened(_value), _check, _NAME)
+TANGENT = Implementation(flattened(_tangent), _check_tangent, _NAME)
 GRADIENT = Implementation(flattened(_gradient), _check, _NAME)

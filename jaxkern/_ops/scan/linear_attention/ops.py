@@ -237,7 +237,7 @@ def _op(name: str, has_channel_decay: bool) -> Op:
         definition=definition.chunked,
         implementations={
             "fwd": [chunked.VALUE, recurrent.VALUE, definition.IMPLEMENTATION],
-            "jvp": [recurrent.TANGENT, definition.IMPLEMENTATION],
+            "jvp": [chunked.TANGENT, recurrent.TANGENT, definition.IMPLEMENTATION],
             "vjp": [chunked.GRADIENT, recurrent.GRADIENT, definition.IMPLEMENTATION],
         },
         limits=_limits,

@@ -1,4 +1,4 @@
-"""The kernels that take one step at a time: decoding, float32, any width, and the tangent.
+"""The kernels that take one step at a time: for decoding, float32 and any width.
 
 They also repair the chunked kernels' results, in place, for the key heads in `needs_repair`.
 """
@@ -65,9 +65,12 @@ def last_step(
     return _call(x, "vjp", operands, x.gradient_types(), needs_repair, chunked, aliases)
 
 
-def _tangent(flat: FlatCall) -> Arrays:
-    x = Operands.of(flat)
-    return x.call("jvp", x.arrays, x.scan_types(*flat.results))
+def tangent(
+    x: Operands, needs_repair: jax.Array | None = None, chunked: Arrays | None = None
+) -> Arrays:
+    return _call(
+        x, "jvp", dict(x.arrays), x.scan_types("d_out", "d_state"), needs_repair, chunked or {}
+    )
 
 
 def _gradient(flat: FlatCall) -> Arrays:
@@ -78,5 +81,5 @@ def _gradient(flat: FlatCall) -> Arrays:
 
 _NAME = "the recurrent kernel"
 VALUE = Implementation(flattened(lambda flat: value(Operands.of(flat))), check_kernels, _NAME)
-TANGENT = Implementation(flattened(_tangent), check_kernels, _NAME)
+TANGENT = Implementation(flattened(lambda flat: tangent(Operands.of(flat))), check_kernels, _NAME)
 GRADIENT = Implementation(flattened(_gradient), check_kernels, f"{_NAME}s")
