@@ -70,7 +70,7 @@ def assert_right(kind, args, handler=None, **options):
     return calls
 
 
-@pytest.mark.quick(8)
+@pytest.mark.quick(6)
 @each_card
 @each_kind
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_recurrent_kernels(path, kind, sizes, dtype):
     assert not calls["linear_attention_scan"]
 
 
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 @each_card
 @each_kind
 def test_one_long_sequence_is_split_exactly(path, kind):
@@ -120,7 +120,7 @@ def test_a_block_of_the_gradient_sums_over_its_heads(path, monkeypatch):
         assert_right("delta", operands("delta", (70, 1, 6, 16, 8), dtype), "vjp")
 
 
-@pytest.mark.quick(6)
+@pytest.mark.quick(3)
 @each_path
 @each_kind
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -139,7 +139,7 @@ def relative_errors(results, expected):
     return np.array([np.linalg.norm(widened(a) - b) / np.linalg.norm(b) for a, b in pairs])
 
 
-@pytest.mark.quick(5)
+@pytest.mark.quick(3)
 @each_card
 @pytest.mark.parametrize("kind", ["attention", "delta", "delta by channel"])
 @pytest.mark.parametrize("stress", ["none", "beta near 1", "beta near 2", "strong decay"])
@@ -160,7 +160,7 @@ def test_error_is_within_three_times_that_of_chunked_jax(path, kind, stress, dty
     assert (errors[0] <= 3 * errors[1]).all(), errors[0] / errors[1]
 
 
-@pytest.mark.quick(5)
+@pytest.mark.quick(3)
 @each_path
 @each_kind
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -191,7 +191,7 @@ def test_a_nan_reaches_the_rest_of_its_document_and_nothing_else(path):
     assert not is_nan[:, 0].any() and np.isfinite(state).all()
 
 
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 @each_path
 @each_kind
 def test_pieces_decoding_and_separate_documents_agree_with_one_pass(path, kind):
@@ -223,7 +223,7 @@ def test_a_step_of_decoding_updates_a_donated_state_in_place():
     assert_close(found, expected, tolerance_for(series))
 
 
-@pytest.mark.quick(3)
+@pytest.mark.quick(1)
 @each_card
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms_of_the_chunked_kernels(path, transform):
@@ -234,7 +234,7 @@ def test_transforms_of_the_chunked_kernels(path, transform):
 
 
 @pytest.mark.on_cpu
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms_on_a_cpu(transform):
     ours, oracle = both("delta by channel")
@@ -269,7 +269,7 @@ def test_no_pass_holds_a_state_for_every_step():
 
 
 @pytest.mark.on_cpu
-@pytest.mark.quick(4)
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("axis", ["heads", "heads of one key", "time"])
 @each_kind

@@ -154,8 +154,9 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
     const int head = i / kWidth, column = i % kWidth;
     if (column >= p.width) continue;
     SoftmaxStats stats = {-INFINITY, 0};
-    for (const auto& of_warp : warp_stats)
+    for (const auto& of_warp : warp_stats) {
       stats.row_max = fmaxf(stats.row_max, of_warp[head].row_max);
+    }
     float out = 0;
 #pragma unroll
     for (int w = 0; w < kDecodeWarps; ++w) {
@@ -195,8 +196,9 @@ __global__ void __launch_bounds__(1024)
     const float weight = rescale_factor(other.row_max, new_max);
     stats = {new_max, own_weight * stats.row_sum + weight * other.row_sum};
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4; ++i) {
       out.words[i] = own_weight * out.words[i] + weight * other_out.words[i];
+    }
   };
   const int column = min(4 * lane, p.width - 4);
 #pragma unroll 4
@@ -211,8 +213,9 @@ __global__ void __launch_bounds__(1024)
   for (int w = 1; w < warps; ++w) merge(warp_stats[w], warp_outs[w][lane]);
   T* const to = p.out[at] + blockIdx.x % p.heads * p.width + column;
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
+  for (int i = 0; i < 4; ++i) {
     to[i] = narrow<T>(stats.row_sum == 0 ? 0 : out.words[i] / stats.row_sum);
+  }
 }
 
 }  // namespace jaxkern

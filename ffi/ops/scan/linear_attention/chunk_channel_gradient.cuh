@@ -101,8 +101,9 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       for_each_element(
           [&](int half, int i) { whole_chunk[half] += x.at(half, i) * y.at(half, i); });
       // Y is overwritten only once nothing will load it again.
-      if (is_delta && channel + kTileSize >= n.key_width)
+      if (is_delta && channel + kTileSize >= n.key_width) {
         store_d_value(in.d_updates, shared.beta, p.d_value, rows);
+      }
       consumer.release();
     }
 
@@ -123,8 +124,9 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       const int row = row_of(half);
       const float of_beta = quad_sum(d_beta[half]), of_state = quad_sum(whole_chunk[half]);
       if (threadIdx.x % 4) continue;
-      if (is_delta && channel == 0 && row < steps)
+      if (is_delta && channel == 0 && row < steps) {
         p.d_beta[at][first_gate + row * n.heads] = of_beta;
+      }
       shared.whole_chunk[row] = exp2_approx(shared.decay.sums[kChunkSteps - 1][row]) * of_state;
     }
 
@@ -185,8 +187,9 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
         Fragment sum = load_fragment(shared.level.z);
         const Fragment transposed = load_fragment<true>(shared.level.z);
 #pragma unroll
-        for (int i = 0; i < kTileSize / 4; ++i)
+        for (int i = 0; i < kTileSize / 4; ++i) {
           sum.steps[i / 4][i % 4] |= transposed.steps[i / 4][i % 4];
+        }
         add_product(for_key, sum, shared.level.key);
       }
       finish(d_key, for_key, shared.level.key);
@@ -208,8 +211,9 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
     if (threadIdx.x < kTileSize) {
       float sum = 0;
 #pragma unroll 8
-      for (int step = kChunkSteps - 1; step >= 0; --step)
+      for (int step = kChunkSteps - 1; step >= 0; --step) {
         later[step][own] = sum += later[step][own];
+      }
     } else {
       float sum = shared.whole_chunk[own];
 #pragma unroll 8

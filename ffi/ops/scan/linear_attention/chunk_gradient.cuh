@@ -203,16 +203,16 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
             store_d_value(stage[kUpdateCotangents], gates.beta, p.d_value,
                           {at, head, first_step, column});
           }
-          if (column + kTileSize >= n.value_width)
-            break;  // The last stage's gates are still needed.
+          // The last stage is kept for its gates.
+          if (column + kTileSize >= n.value_width) break;
           pipeline.release();
         }
 
         const ChunkGates& gates = all_gates[pipeline.stage()];
-        const auto column_decay = load_by_column(gates.log2_decay),
-                   column_beta = load_by_column(gates.beta);
-        const RowPair row_decay = load_by_row(gates.log2_decay),
-                      row_factor = load_by_row(gates.beta, -1);
+        const auto column_decay = load_by_column(gates.log2_decay);
+        const auto column_beta = load_by_column(gates.beta);
+        const RowPair row_decay = load_by_row(gates.log2_decay);
+        const RowPair row_factor = load_by_row(gates.beta, -1);
         RowPair d_beta = {};
         for_each_element([&](int half, int i) {
           const int column = column_of(i);
@@ -234,8 +234,9 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
         if constexpr (kDelta) add_product(d_key, {1, 1}, z, key, key, from_step);
         warpgroup_sync();
         add_product(d_key, {1, 1}, load_fragment<true>(scratch[0]), query, key, as_column);
-        if constexpr (kDelta)
+        if constexpr (kDelta) {
           add_product(d_key, {1, 1}, load_fragment<true>(scratch[1]), key, key, as_column);
+        }
 
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -253,16 +254,18 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
         for (int distance = 1; distance < kWarpSize; distance *= 2) {
           whole_chunk += __shfl_xor_sync(kFullMask, whole_chunk, distance);
         }
-        if (threadIdx.x % kWarpSize == 0)
+        if (threadIdx.x % kWarpSize == 0) {
           terms.whole_chunk[thread_in_warpgroup() / kWarpSize] = whole_chunk;
+        }
         warpgroup_sync();
         if (thread_in_warpgroup() < kWarpSize) {
           const RowPair both = terms.d_log_decay();
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             const int step = 2 * thread_in_warpgroup() + i;
-            if (first_step + step < n.steps)
+            if (first_step + step < n.steps) {
               p.d_log_decay[at][gate(step, head) * key_tiles + key_tile] = both[i];
+            }
           }
         }
       }

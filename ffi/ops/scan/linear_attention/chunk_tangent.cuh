@@ -57,8 +57,9 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       producer.produce([&](MBarrier& full) {
         load_tile(shared.errors, p.errors, {at, head, first_step, column}, full);
         if (is_delta) load_tile(shared.d_value, p.d_value, {at, head, first_step, column}, full);
-        if (column == 0)
+        if (column == 0) {
           load_struct(shared.gates, reinterpret_cast<const ChunkGates*>(p.gates[at])[matrix], full);
+        }
 #pragma unroll 1
         for (int j = 0; j < key_tiles; ++j) {
           load_tile(shared.state[j], p.checkpoints, {at, matrix, column, j * kTileSize}, full);

@@ -25,8 +25,9 @@ int stages_for(const Layout& layout) {
 
 Items<const float> read_gates(const Call& call, const LinearAttentionSizes& n) {
   const Items<const float> gates = call.input<float>("gates", {n.heads, n.chunks(), kGateWords});
-  if (!are_pack_aligned(gates.data))
+  if (!are_pack_aligned(gates.data)) {
     throw std::invalid_argument("gates is not aligned to 16 bytes");
+  }
   return gates;
 }
 
@@ -138,8 +139,9 @@ void chunk_scan(const Call& call, cudaStream_t stream) {
         .initial = call.input<float>("initial", {segments, h, d, v}, kOptional),
         .state = call.output<float>("state", {segments, h, d, v})};
     auto kernel = reverse ? chunk_scan_kernel<T, 2, true> : chunk_scan_kernel<T, 2, false>;
-    if (d <= kTileSize)
+    if (d <= kTileSize) {
       kernel = reverse ? chunk_scan_kernel<T, 1, true> : chunk_scan_kernel<T, 1, false>;
+    }
     const unsigned threads = max_block_threads(kernel);
     const ScanLayout layout(p, consumers_in(threads));
     p.stages = stages_for(layout);

@@ -66,8 +66,9 @@ __global__ void __launch_bounds__(RecurrentGradientTile<kLanes>::kThreads)
   const auto gate_of = [&](int step, int head) { return (first_step + step) * n.heads + head; };
   const auto for_matrix = [](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kLaneElements * kThreadLines; ++i)
+    for (int i = 0; i < kLaneElements * kThreadLines; ++i) {
       visit(i / kThreadLines, i % kThreadLines);
+    }
   };
 
   for (int first_row = 0; first_row < n.key_width; first_row += kGradientRows) {

@@ -69,8 +69,9 @@ __global__ void __launch_bounds__(kRecurrentThreads, std::is_same_v<Number, floa
         return Pack<float, kThreadLines>{four.x, four.y, four.z, four.w};
       }
 #pragma unroll
-      for (int j = 0; j < kThreadLines; ++j)
+      for (int j = 0; j < kThreadLines; ++j) {
         pack.words[j] = column + j < n.value_width ? row[j] : 0;
+      }
       return pack;
     };
     const auto values = read(p.in.initial), tangents = kTangent ? read(p.tangent.initial) : values;
