@@ -33,9 +33,10 @@ bench: build
 
 build: $(BUILT)
 
+# jax has the bounds of the `examples` extra, since a build needs its own jaxlib or a later one.
 $(VENV)/.ready:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "jax>=0.10.2" "scikit-build-core>=0.11" "nanobind>=2.9" cmake ninja \
+	$(BIN)/pip install -q "jax>=0.10.2,<0.12.2" "scikit-build-core>=0.11" "nanobind>=2.9" cmake ninja \
 		$(foreach requirement,$(GPU_REQUIREMENTS),"$(requirement)")
 	touch $@
 

@@ -16,11 +16,21 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST_JAX = "jax==0.10.2"
 # `make test` runs every test on its own build. These check the wheel's handlers and headers.
-BUILD_TESTS = "test_dtype or test_user_kernels or test_selection"
-# These depend most on JAX's behaviour, so they also run on the newest version.
+BUILD_TESTS = (
+    "tests/custom/test_user_kernels.py",
+    "tests/primitive/test_selection.py",
+)
+DTYPE_TESTS = "tests/primitive/test_edge_cases.py", "-k", "test_dtype"
+# These depend most on JAX's behaviour, so they run on the newest version. None of them needs Flax,
+# which may not support that yet.
 JAX_TESTS = (
-    "test_compat or test_pairwise or test_transforms or test_sharding or test_integration"
-    " or test_fuse or test_fixed_point or test_docs or test_release"
+    "tests/fuse",
+    "tests/ops/solve/test_fixed_point.py",
+    "tests/primitive/test_compat.py",
+    "tests/primitive/test_integration.py",
+    "tests/primitive/test_pairwise.py",
+    "tests/primitive/test_sharding.py",
+    "tests/primitive/test_transforms.py",
 )
 TRAINING = "--steps=3 --width=64 --layers=1 --vocabulary=256 --length=16"
 OWN_KERNEL = """
@@ -60,23 +70,26 @@ class Environment:
         self.python("-m", "jaxkern", "info")
         self.python("-c", OWN_KERNEL)
         self.python("-m", "jaxkern", "bench", "rms_norm fwd")
+
+    def train(self) -> None:
         self.python("examples/train_lm.py", *TRAINING.split())
 
-    def test(self, selection: str) -> None:
-        self.python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "-k", selection)
+    def test(self, *selection: str) -> None:
+        self.python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", *selection)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--git", action="store_true", help="install HEAD by its git URL instead")
-    parser.add_argument("--all", action="store_true", help="run the whole suite on both")
+    parser.add_argument("--all", action="store_true", help="run the whole suite, on two versions")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         user = Environment(Path(name))
         if args.git:
             url = ROOT.as_uri().replace("://", "://localhost")  # An older pip needs a host.
             user.install(f"jaxkern[examples] @ git+{url}", JAXKERN_CUDA="OFF")
-            return user.use()
+            user.use()
+            return user.train()
 
         built = ROOT / "build/dist"
         shutil.rmtree(built, ignore_errors=True)
@@ -89,10 +102,15 @@ def main() -> None:
 
         user.install(f"{wheel}[test,cuda13]", OLDEST_JAX)
         user.use()
-        user.test("" if args.all else BUILD_TESTS)
-        user.install("--upgrade", "jax", "flax", "optax", "orbax-checkpoint")
+        user.train()
+        user.test(*(["tests"] if args.all else BUILD_TESTS))
+        user.test(*DTYPE_TESTS)
+        if args.all:
+            user.install("--upgrade", "--upgrade-strategy=eager", f"{wheel}[test,cuda13]")
+            user.test("tests")
+        user.install("--upgrade", "jax")
         user.use()
-        user.test("" if args.all else f"{BUILD_TESTS} or {JAX_TESTS}")
+        user.test(*BUILD_TESTS, *JAX_TESTS)
 
 
 if __name__ == "__main__":
