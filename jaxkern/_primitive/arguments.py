@@ -113,6 +113,16 @@ def number(
     return result
 
 
+def scale(op: str, value: Any) -> tuple[float, jax.Array | None]:
+    """A scalar as a Python number, times a factor if it is traced or not finite."""
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return float(value), None
+    factor = with_shape(op, "scale", floats(op, "scale", value, also=["integers"]), ())
+    if (isinstance(value, np.ndarray) or compat.is_concrete(value)) and math.isfinite(value):
+        return float(value), None
+    return 1.0, factor
+
+
 def check_range(op: str, name: str, value: object, minimum: float, maximum: float) -> None:
     """Checks values that are on the host. Reading a JAX array would wait for the device."""
     if isinstance(value, np.ndarray | np.generic | numbers.Real):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._primitive import settings
-from jaxkern._primitive.op import Arrays, Call, Problem
+from jaxkern._primitive.op import Arrays, Call, Implementation, Problem, Rejection, unsupported
 from jaxkern._primitive.sharded_axis import Split
 from jaxkern._primitive.signature import accum_dtype
 
@@ -26,6 +26,17 @@ def evaluate(
 def run_on_shard(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
     """An `Implementation.run` that evaluates the definition on each device's shard."""
     return per_item(problem.call, *operands)
+
+
+def as_implementation(name: str) -> Implementation:
+    """For a definition that is the op's own way to run on a CPU or a GPU, and not a fallback."""
+
+    def check(problem: Problem) -> Rejection | None:
+        if problem.platform not in ("cpu", "cuda"):
+            return unsupported("there is no kernel for this platform")
+        return None
+
+    return Implementation(run_on_shard, check, name)
 
 
 def run_as_rule(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:

@@ -14,13 +14,9 @@ from jax import lax
 
 from jaxkern._primitive import (
     Arrays,
-    Implementation,
-    Problem,
-    Rejection,
     accum_dtype,
     reference,
     sharding,
-    unsupported,
 )
 
 # The scores of one block of one sequence. On a CPU they should stay in the cache.
@@ -225,10 +221,4 @@ def _visible_pairs(
     return is_visible
 
 
-def _check(problem: Problem) -> Rejection | None:
-    if problem.platform not in ("cpu", "cuda"):
-        return unsupported("there is no kernel for this platform")
-    return None
-
-
-IMPLEMENTATION = Implementation(reference.run_on_shard, _check, "blockwise JAX")
+IMPLEMENTATION = reference.as_implementation("blockwise JAX")

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from typing import Any
 
 import jax
@@ -110,7 +109,7 @@ def dot_product_attention(
     left, right = _window(local_window_size)
     if arguments.flag(_OP, "is_causal", is_causal):
         right = min(right, 0)
-    static_scale, factor = _split_scale(scale, width)
+    static_scale, factor = arguments.scale(_OP, max(width, 1) ** -0.5 if scale is None else scale)
     if factor is not None:
         inputs["factor"] = factor.astype(accum_dtype(query.dtype))
     elif static_scale <= 0:  # The kernels take a positive scale. Neither product is rounded.
@@ -124,19 +123,6 @@ def dot_product_attention(
             (out, logsumexp),
         )
     return (out, logsumexp) if return_residual else out
-
-
-def _split_scale(scale: Any, width: int) -> tuple[float, jax.Array | None]:
-    """The scale as a Python number, times a factor if it is traced or not finite."""
-    if scale is None:
-        return max(width, 1) ** -0.5, None
-    if isinstance(scale, numbers.Real) and math.isfinite(scale):
-        return float(scale), None
-    factor = arguments.floats(_OP, "scale", scale, also=["integers"])
-    arguments.with_shape(_OP, "scale", factor, ())
-    if (isinstance(scale, np.ndarray) or compat.is_concrete(scale)) and math.isfinite(scale):
-        return float(scale), None
-    return 1.0, factor
 
 
 def _broadcastable(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:

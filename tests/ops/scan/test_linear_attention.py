@@ -27,11 +27,14 @@ each_path = pytest.mark.parametrize("path", [*CARDS, "jax"], indirect=True)
 
 
 @pytest.fixture
-def path(request, monkeypatch):
+def path(request, monkeypatch, lowered_targets):
+    """Chooses what runs, and checks afterwards that it did."""
+    jax.clear_caches()
     if request.param in emulation.CARDS:
         emulation.emulate_linear_attention(monkeypatch, request.param)
     with jk.implementation("reference" if request.param == "jax" else "kernel"):
         yield request.param
+    assert bool(lowered_targets) == (request.param != "jax")
 
 
 def operands(kind, sizes, dtype="float32", batch=(), seed=0):
@@ -225,12 +228,14 @@ def test_a_step_of_decoding_updates_a_donated_state_in_place():
 
 @pytest.mark.quick(1)
 @each_card
-@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("transform", [name for name in TRANSFORMS if TRANSFORMS[name].order < 2])
 def test_transforms_of_the_chunked_kernels(path, transform):
+    """The second derivatives have constant tangents, and so would run only the definition."""
     ours, oracle = both("delta")
     args = list(map(jnp.asarray, operands("delta", (18, 1, 2, 8, 8), "float16", (2,))))
     assert "the chunked kernels" in jk.explain(ours, *args)
-    jk.testing.check(ours, *args, reference=oracle, transforms=[transform])
+    tolerance = 2 * tolerance_for(args)  # What passes between the kernels has 16 bits.
+    jk.testing.check(ours, *args, reference=oracle, transforms=[transform], tolerance=tolerance)
 
 
 @pytest.mark.on_cpu

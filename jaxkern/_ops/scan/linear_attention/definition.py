@@ -18,13 +18,9 @@ import numpy as np
 from jax import lax
 
 from jaxkern._primitive import (
-    Implementation,
-    Problem,
-    Rejection,
     accum_dtype,
     reference,
     sharding,
-    unsupported,
 )
 
 # Shorter chunks make the inverse and the halvings cheaper, but the gradient saves a state for each.
@@ -198,10 +194,4 @@ def _halvings(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack(spans), np.stack(pairs)
 
 
-def _check(problem: Problem) -> Rejection | None:
-    if problem.platform not in ("cpu", "cuda"):
-        return unsupported("there is no kernel for this platform")
-    return None
-
-
-IMPLEMENTATION = Implementation(reference.run_on_shard, _check, "chunked JAX")
+IMPLEMENTATION = reference.as_implementation("chunked JAX")

@@ -1,8 +1,6 @@
 """The public functions, and the declaration that they have in common."""
 
 import functools
-import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +23,6 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
-    compat,
     sharding,
     unsupported,
     with_standard_promotion,
@@ -142,13 +139,10 @@ def _scaled(op: str, arrays: Arrays, scale: Any, normalize_qk: bool) -> tuple[ja
     if scale is None:
         width = arrays["query"].shape[-1]
         scale = max(width, 1) ** -0.5 if isinstance(width, int) else lax.rsqrt(jnp.float32(width))
-    if isinstance(scale, numbers.Real) and math.isfinite(scale):
-        return _run(op, arrays, float(scale), normalize_qk)
-    factor = arguments.floats(op, "scale", scale, also=["integers"])
-    arguments.with_shape(op, "scale", factor, ())
-    if (isinstance(scale, np.ndarray) or compat.is_concrete(scale)) and math.isfinite(scale):
-        return _run(op, arrays, float(scale), normalize_qk)
-    out, state = _run(op, arrays, 1.0, normalize_qk)
+    static_scale, factor = arguments.scale(op, scale)
+    out, state = _run(op, arrays, static_scale, normalize_qk)
+    if factor is None:
+        return out, state
     return (out.astype(state.dtype) * factor.astype(state.dtype)).astype(out.dtype), state
 
 
