@@ -6,9 +6,9 @@
 
 #include "build_info.h"
 #include "ops/attention/decode/problem.h"
-#include "ops/attention/repair/problem.h"
-#include "ops/attention/tangent/problem.h"
+#include "ops/attention/limits.h"
 #include "ops/cluster/nearest_centroid/problem.h"
+#include "ops/experts/moe/problem.h"
 #include "ops/loss/cross_entropy/problem.h"
 #include "ops/sampling/sample/problem.h"
 #include "ops/sampling/top_k/problem.h"
@@ -31,10 +31,12 @@ std::map<std::string, int64_t> constants() {
       {"max_block_threads", kMaxBlockThreads},
       {"emulator_shared_bytes", kMaxSharedBytes},
       {"attention_max_decode_group", kMaxDecodeGroup},
+      {"attention_max_decode_head_size", kMaxDecodeHeadSize},
       {"attention_max_head_size", kMaxHeadSize},
       {"attention_max_length", kMaxSequenceLength},
       {"attention_max_logsumexp", kMaxLogsumexp},
-      {"attention_max_repaired_head_size", kMaxRepairedHeadSize},
+      {"attention_tile_rows", kMaxTileRows},
+      {"attention_unbounded_window", kUnboundedWindow},
       {"centroid_chunk_bytes", kChunkBytes},
       {"centroid_max_narrow_width", kMaxNarrowWidth},
       {"centroid_run", kCentroidRun},
@@ -48,6 +50,7 @@ std::map<std::string, int64_t> constants() {
       {"linear_attention_max_chunked_key_width", kMaxChunkedKeyWidth},
       {"linear_attention_max_width", kMaxRecurrentWidth},
       {"linear_attention_min_log_decay", kMinLogDecay},
+      {"moe_max_experts", kMaxExperts},
       {"sample_token_groups", kTokenGroups},
       {"scatter_table_bytes", kTableBytes},
       {"selective_scan_tile_steps", kTileSteps},

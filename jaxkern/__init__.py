@@ -9,6 +9,8 @@ from jaxkern._measure import Measurement, benchmark
 from jaxkern._ops.attention.dot_product_attention import dot_product_attention
 from jaxkern._ops.cluster.kmeans import Clustering, kmeans
 from jaxkern._ops.cluster.nearest_centroid import nearest_centroid
+from jaxkern._ops.experts.moe import moe
+from jaxkern._ops.experts.ragged_dot import ragged_dot
 from jaxkern._ops.loss.cross_entropy import cross_entropy
 from jaxkern._ops.loss.linear_cross_entropy import linear_cross_entropy
 from jaxkern._ops.norm.norm import layer_norm, rms_norm
@@ -55,7 +57,9 @@ __all__ = [
     "linear_attention",
     "linear_cross_entropy",
     "linear_scan",
+    "moe",
     "nearest_centroid",
+    "ragged_dot",
     "rms_norm",
     "sample",
     "segment_max",

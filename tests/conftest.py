@@ -54,10 +54,10 @@ def emulated_handlers(request, monkeypatch):
     """An op that has only CUDA kernels runs them on the CPU too, in the table's tests."""
     entry = getattr(request.node, "callspec", None) and request.node.callspec.params.get("entry")
     on_cpu = request.node.get_closest_marker("on_cpu") or jax.default_backend() == "cpu"
-    if entry and entry.is_emulated and on_cpu:
+    if entry and entry.emulated_family and on_cpu:
         from support import emulation
 
-        emulation.emulate_linear_attention(monkeypatch)
+        emulation.emulate(monkeypatch, entry.emulated_family)
 
 
 @pytest.fixture(autouse=True, scope="module")

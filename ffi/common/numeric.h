@@ -122,7 +122,7 @@ JAXKERN_INLINE Float16 narrow<Float16>(float value) {
 #endif
 }
 
-constexpr float kLog2E = 1.44269504088896341f;
+constexpr float kLog2E = 1.44269504088896341f, kLn2 = 0.693147180559945309f;
 
 // exp(x) = scale * (1 + excess), with scale a power of two.
 struct SplitExp {
@@ -147,6 +147,13 @@ JAXKERN_INLINE SplitExp split_exp(float x) {
 __device__ __forceinline__ float exp2_approx(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// One instruction, with a relative error of at most 2^-11.
+__device__ __forceinline__ float tanh_approx(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 #endif

@@ -93,6 +93,19 @@ void launch(void (*kernel)(Parameters...), LaunchConfig shape, cudaStream_t stre
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+// How many clusters of `size` blocks the card runs at once. It is 0 where there are no clusters.
+template <class Kernel>
+int resident_clusters(Kernel kernel, dim3 block, size_t shared_bytes, unsigned size) {
+  if (!cluster_fits(kernel, block, size)) return 0;
+  allow_shared_memory(kernel, shared_bytes);
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {size, 1, 1};
+  const cudaLaunchConfig_t config = {dim3(size), block, shared_bytes, nullptr, &cluster, 1};
+  int clusters = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config));
+  return clusters;
+}
+
 // How many blocks of `kernel` the card runs at once.
 template <class Kernel>
 int64_t resident_blocks(Kernel kernel, dim3 block, size_t shared_bytes = 0) {

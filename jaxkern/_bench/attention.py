@@ -85,6 +85,47 @@ def _against_cudnn(
     )
 
 
+def _packed(shape: tuple[int, ...]) -> Workload:
+    """Causal documents with a mean length of 1024. cuDNN takes them as a mask."""
+
+    def arguments() -> tuple[jax.Array, ...]:
+        # The work depends much on the draw, so it is the same in every run.
+        starts = jax.random.randint(jax.random.key(0), shape[:2], 0, 1024) == 0
+        return *(normal(shape, bf16) for _ in range(3)), starts.cumsum(1)
+
+    def masked(*x: jax.Array) -> jax.Array:
+        return _CUDNN(*x[:3], mask=x[3][:, None, :, None] == x[3][:, None, None], is_causal=True)
+
+    return Workload(
+        op="attention",
+        mode="fwd packed",
+        shape=shape,
+        dtype=bf16,
+        ours=lambda *x: jk.dot_product_attention(*x[:3], segment_ids=x[3], is_causal=True),
+        plain=[masked],
+        arguments=arguments,
+        has_floor=False,
+    )
+
+
+def _capped(shape: tuple[int, ...]) -> Workload:
+    """cuDNN has neither option. These values hardly change the result, but cost as much as any."""
+
+    def capped(*x: jax.Array) -> jax.Array:
+        return jk.dot_product_attention(*x, softcap=50, sinks=jnp.full(shape[2], -9.0), is_causal=True)
+
+    return Workload(
+        op="attention",
+        mode="fwd softcap and sinks",
+        shape=shape,
+        dtype=bf16,
+        ours=capped,
+        plain=[partial(_CUDNN, is_causal=True)],
+        arguments=lambda: tuple(normal(shape, bf16) for _ in range(3)),
+        has_floor=False,
+    )
+
+
 def _one_query(batch: int, length: int) -> Workload:
     """A step of decoding with 32 heads on 8, and caches filled to random lengths."""
 
@@ -127,5 +168,8 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     yield _against_cudnn(
         "wide heads", (2, 4096, 8, 256), "", partial(normal, (), bf16), is_causal=True
     )
+    for value in _packed((2, 8192, 16, 128)), _packed((2, 8192, 8, 256)), _capped((2, 8192, 16, 128)):
+        yield value
+        yield value.with_gradients()
     yield _one_query(64, 8192)
     yield _one_query(16, 8192)

@@ -140,17 +140,6 @@ def _mamba2(shape: tuple[int, ...], dtype: DTypeLike) -> Workload:
     )
 
 
-def _with_gradients(value: Workload) -> Workload:
-    def transform(f: Function) -> Function:
-        def both(*args: jax.Array) -> Any:
-            out, pullback = jax.vjp(f, *args)
-            return out, pullback(lax.optimization_barrier(out))
-
-        return both
-
-    return value.derived(value.mode.replace("fwd", "value_and_grad"), transform, value.arguments)
-
-
 def _with_tangent(value: Workload) -> Workload:
     def transform(f: Function) -> Function:
         return lambda primals, tangents: jax.jvp(f, primals, tangents)
@@ -206,7 +195,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
         ]
     for value in values:
         yield value
-        yield _with_gradients(value)
+        yield value.with_gradients()
     if on_gpu:
         yield _with_tangent(values[0])
         yield _decoding(64, 32, 128)

@@ -14,6 +14,7 @@ import jaxkern as jk
 from jaxkern._bench import (
     attention,
     cluster,
+    experts,
     fuse,
     linear_attention,
     loss,
@@ -69,6 +70,7 @@ def select(names: Sequence[str]) -> list[Workload]:
         mamba,
         scan,
         linear_attention,
+        experts,
         norm,
         loss,
         sampling,

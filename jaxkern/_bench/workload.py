@@ -64,6 +64,19 @@ class Workload:
 
         return self.derived("vjp", lambda f: lambda x, d_y: jax.vjp(f, *x)[1](d_y), arguments)
 
+    def with_gradients(self) -> "Workload":
+        """The value, and the gradients for that value as a cotangent that XLA cannot fuse with."""
+
+        def transform(f: Function) -> Function:
+            def both(*args: jax.Array) -> Any:
+                floats = [x for x in args if jnp.issubdtype(x.dtype, jnp.inexact)]
+                out, pullback = jax.vjp(lambda *varied: f(*varied, *args[len(floats) :]), *floats)
+                return out, pullback(jax.lax.optimization_barrier(out))
+
+            return both
+
+        return self.derived(self.mode.replace("fwd", "value_and_grad"), transform, self.arguments)
+
     def jvp(self) -> "Workload":
         """The tangent alone, from the inputs and a tangent for each that is a float."""
 

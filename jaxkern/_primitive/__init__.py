@@ -3,6 +3,7 @@
 from jaxkern._primitive.apply import apply
 from jaxkern._primitive.handler import (
     FlatCall,
+    aligned,
     call_handler,
     call_target,
     check_handler,
@@ -40,6 +41,7 @@ __all__ = [
     "Sizes",
     "Split",
     "accum_dtype",
+    "aligned",
     "apply",
     "call_handler",
     "call_target",

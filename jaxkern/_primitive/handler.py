@@ -121,6 +121,11 @@ def call_target(
     return dict(zip(results, isolate(arrays), strict=True))
 
 
+def aligned(x: jax.Array) -> jax.Array:
+    """XLA may pass a slice of a buffer to a handler, at any alignment, but not past a barrier."""
+    return lax.optimization_barrier(x)
+
+
 def with_workspace(
     results: Types, target: str, platform: str, sizes: Sizes, dtype: np.dtype
 ) -> Types:

@@ -42,6 +42,7 @@ class FactorLayout:
     Attributes:
       sizes: the length of each factor.
       splittable: the factors that devices may split.
+      stationary: the factors whose sharding is always kept.
       large_parameters: the positions of the parameters that are larger than the first operand.
     """
 
@@ -49,6 +50,7 @@ class FactorLayout:
     results: list[Factors]
     sizes: dict[str, int]
     splittable: list[str]
+    stationary: list[str]
     large_parameters: list[int]
 
     @classmethod
@@ -69,6 +71,7 @@ class FactorLayout:
             [factors(r.slot, shape) for r, shape in zip(call.results, result_shapes, strict=True)],
             batch | {size_factor(name): size for name, size in call.sizes(operands).items()},
             [*batch, *map(size_factor, sorted(call.op.signature.splittable))],
+            [*map(size_factor, sorted(call.op.signature.stationary))],
             [
                 i
                 for i, slot in enumerate(call.inputs)
@@ -79,6 +82,10 @@ class FactorLayout:
     def plan(self, specs: Sequence[PartitionSpec], mesh: Mesh | AbstractMesh) -> Assignment:
         """The assignment to run with. Where operands compete for a mesh axis, the smaller moves."""
         kept: dict[str, tuple[str, ...]] = {}
+        for factors, spec in zip(self.operands, specs, strict=True):
+            for factor, entry in zip(factors, spec, strict=False):
+                if factor in self.stationary and entry and not kept:
+                    kept[factor] = mesh_axes(entry)
         for i in self.large_parameters:
             for factor, entry in zip(self.operands[i], specs[i], strict=False):
                 if factor in self.splittable and entry and not kept:

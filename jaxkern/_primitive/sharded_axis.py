@@ -1,7 +1,7 @@
 """Collectives over one of an op's sizes. Ops name sizes, and never mesh axes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import jax
@@ -29,6 +29,10 @@ class ShardedAxis:
     def index(self) -> jax.Array:
         """Which shard this device has."""
         return lax.axis_index(self.mesh_axes)
+
+    def permute(self, x: jax.Array, pairs: Sequence[tuple[int, int]]) -> jax.Array:
+        """Sends `x` from the first shard of each pair to the second. Other shards get zeros."""
+        return lax.ppermute(x, self.mesh_axes, pairs)
 
     def all_reduce(self, x: jax.Array, reduction: Reduction = "sum") -> jax.Array:
         """Combines every shard's `x`. A NaN on any shard reaches the result."""

@@ -128,6 +128,16 @@ def ungroup_heads(x: jax.Array, axis: int) -> jax.Array:
     return lax.reshape(x, shape, out_sharding=NamedSharding(current.mesh, PartitionSpec(*spec)))
 
 
+def split_last_axis(x: jax.Array, size: int) -> jax.Array:
+    """`x` as `[..., -1, size]`, where the first of the two takes over the sharding."""
+    shape = *x.shape[:-1], x.shape[-1] // size, size
+    current = explicit_sharding(x)
+    if current is None:
+        return x.reshape(shape)
+    spec = PartitionSpec(*current.spec, None)
+    return lax.reshape(x, shape, out_sharding=NamedSharding(current.mesh, spec))
+
+
 def auto_sharded(function: Callable[..., _T], out_spec: Sequence[Any]) -> Callable[..., _T]:
     """`function`, with XLA choosing the shardings inside it even on an Explicit mesh.
 

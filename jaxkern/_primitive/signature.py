@@ -82,6 +82,7 @@ class Signature:
       residuals: what the value pass saves for the derivative passes. It may list outputs.
       parameters: the inputs that many items have in common.
       splittable: the core sizes that devices may split, as they do batch axes.
+      stationary: the splittable sizes whose sharding is kept, if other operands must move for it.
       reductions: for an output that lacks a split size, how the devices' results are combined.
         The default, and the rule for every derivative, is "sum".
       nondifferentiable: the float outputs that are under `stop_gradient`.
@@ -94,6 +95,7 @@ class Signature:
         residuals: str = "",
         parameters: Iterable[str] = (),
         splittable: Iterable[str] = (),
+        stationary: Iterable[str] = (),
         reductions: Mapping[str, Reduction] | None = None,
         nondifferentiable: Iterable[str] = (),
     ) -> None:
@@ -113,6 +115,7 @@ class Signature:
         self.outputs = declared(outputs)
         self.residuals = declared(residuals)
         self.splittable = frozenset(splittable)
+        self.stationary = frozenset(stationary)
 
 
 def signature_for(

@@ -7,16 +7,13 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern.nnx import _recurrent
+from jaxkern.nnx import _common, _recurrent
+from jaxkern.nnx._common import LECUN_NORMAL, Metadata, linear, project
 from jaxkern.nnx._norms import RMSNorm
 from jaxkern.nnx._recurrent import (
-    LECUN_NORMAL,
     Context,
     MambaCache,
-    Metadata,
     RecurrentLayer,
-    linear,
-    project,
     split_heads,
 )
 
@@ -61,8 +58,8 @@ class GatedDeltaNet(RecurrentLayer):
         key_heads = heads if key_heads is None else key_heads
         sizes = {"heads": heads, "key_heads": key_heads, "key_size": key_size}
         sizes |= {"value_size": value_size, "conv_size": conv_size}
-        _recurrent.check_sizes("GatedDeltaNet", features=features, **sizes)
-        _recurrent.check_divides("GatedDeltaNet", "key_heads", key_heads, "the heads", heads)
+        _common.check_sizes("GatedDeltaNet", features=features, **sizes)
+        _common.check_divides("GatedDeltaNet", "key_heads", key_heads, "the heads", heads)
         self.features, self.dtype, self.state_shape = features, dtype, (heads, key_size, value_size)
         values = heads * value_size
         convolved = 2 * key_heads * key_size + values

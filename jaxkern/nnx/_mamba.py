@@ -7,15 +7,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern.nnx import _recurrent
+from jaxkern.nnx import _common, _recurrent
+from jaxkern.nnx._common import LECUN_NORMAL, Metadata, linear, project
 from jaxkern.nnx._recurrent import (
-    LECUN_NORMAL,
     Context,
     MambaCache,
-    Metadata,
     RecurrentLayer,
-    linear,
-    project,
     split_heads,
 )
 
@@ -61,7 +58,7 @@ class Mamba(RecurrentLayer):
     ) -> None:
         dt_rank = -(-features // 16) if dt_rank is None else dt_rank
         sizes = {"state_size": state_size, "conv_size": conv_size, "expand": expand}
-        _recurrent.check_sizes("Mamba", features=features, dt_rank=dt_rank, **sizes)
+        _common.check_sizes("Mamba", features=features, dt_rank=dt_rank, **sizes)
         channels = expand * features
         self.features, self.dtype, self.state_shape = features, dtype, (channels, state_size)
         self.in_proj = linear(
@@ -137,12 +134,12 @@ class Mamba2(RecurrentLayer):
         norm_groups = groups if norm_groups is None else norm_groups
         sizes = {"state_size": state_size, "head_size": head_size, "groups": groups}
         sizes |= {"conv_size": conv_size, "expand": expand, "norm_groups": norm_groups}
-        _recurrent.check_sizes("Mamba2", features=features, **sizes)
+        _common.check_sizes("Mamba2", features=features, **sizes)
         channels = expand * features
         heads, convolved = channels // head_size, channels + 2 * groups * state_size
-        _recurrent.check_divides("Mamba2", "head_size", head_size, "the channels", channels)
-        _recurrent.check_divides("Mamba2", "norm_groups", norm_groups, "the channels", channels)
-        _recurrent.check_divides("Mamba2", "groups", groups, "the heads", heads)
+        _common.check_divides("Mamba2", "head_size", head_size, "the channels", channels)
+        _common.check_divides("Mamba2", "norm_groups", norm_groups, "the channels", channels)
+        _common.check_divides("Mamba2", "groups", groups, "the heads", heads)
         self.features, self.dtype, self.state_shape = (
             features,
             dtype,

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -13,9 +12,7 @@ from jax.typing import DTypeLike
 
 import jaxkern as jk
 from jaxkern._primitive import arguments, with_standard_promotion
-
-Metadata = Mapping[str, Any]
-LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+from jaxkern.nnx._common import project
 
 
 @jax.tree_util.register_dataclass
@@ -128,49 +125,8 @@ class RecurrentLayer(nnx.Module):
         return project(functools.partial(self.out_proj, **options), y), cache
 
 
-def check_sizes(layer: str, **sizes: object) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{layer}: {name} must be a positive int, got {size!r}")
-
-
-def check_divides(layer: str, name: str, divisor: int, what: str, size: int) -> None:
-    if size % divisor:
-        raise ValueError(f"{layer}: {name} must divide {what}, {size}, got {divisor}")
-
-
-def project(layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return layer(x).astype(x.dtype)
-
-
 def split_heads(x: jax.Array, width: int) -> jax.Array:
     return x.reshape(*x.shape[:-1], x.shape[-1] // width, width)
-
-
-def linear(
-    inputs: int,
-    outputs: int,
-    param_dtype: DTypeLike,
-    rngs: nnx.Rngs,
-    kernel_init: nnx.Initializer = LECUN_NORMAL,
-    kernel_metadata: Metadata | None = None,
-) -> nnx.Linear:
-    """A projection with no bias, which computes in its input's dtype."""
-    metadata: dict[str, Any] = {"kernel_metadata": kernel_metadata} if kernel_metadata else {}
-    return nnx.Linear(
-        inputs,
-        outputs,
-        use_bias=False,
-        param_dtype=param_dtype,
-        kernel_init=kernel_init,
-        promote_dtype=_to_input_dtype,
-        rngs=rngs,
-        **metadata,
-    )
-
-
-def _to_input_dtype(arrays: Any, /, **options: Any) -> Any:
-    return tuple(None if x is None else jnp.asarray(x, arrays[0].dtype) for x in arrays)
 
 
 def conv_kernel(taps: int, channels: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:

@@ -204,7 +204,9 @@ def test_twenty_runs_give_the_same_bits(entry):
 @pytest.mark.quick(0)
 def test_ops_shapes_and_threads_do_not_disturb_each_other():
     entries = [
-        entry for entry in MAIN_OPS if entry.targets("fwd") and (ON_GPU or not entry.is_emulated)
+        entry
+        for entry in MAIN_OPS
+        if entry.targets("fwd") and (ON_GPU or not entry.emulated_family)
     ]
     problems = [(e, e.arguments((items,), e.large)) for e in entries for items in (3, 70)]
     programs = [jax.jit(three_passes(e.op)).lower(*args).compile() for e, args in problems]
@@ -222,7 +224,8 @@ def test_ops_shapes_and_threads_do_not_disturb_each_other():
 @each_main_op
 def test_offsets_past_2_to_the_32(entry):
     """Zeros, but for the first and last items. Those must equal the two run alone."""
-    if not entry.targets("fwd"):
+    entry = entry.in_dtype(jnp.bfloat16)
+    if not entry.targets("fwd") or entry.name == "moe":
         pytest.skip("it has a test of its own")
     ends = entry.arguments((2,), entry.lean or entry.large, jnp.bfloat16)
     items = 2**32 // ends[0][0].size + 16

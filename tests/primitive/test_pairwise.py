@@ -58,6 +58,7 @@ def test_transform_on_a_mesh(transform, kind, dtype, entry, lowered_targets):
             jax.clear_caches()
         args = entry.arguments((4, 3), dtype=dtype)
         jk.testing.check(op, *args, reference=entry.reference, transforms=[transform])
+    entry = entry.in_dtype(dtype)
     # Second derivatives with constant tangents need only the definition.
     if TRANSFORMS[transform].order < 2 and entry.targets("fwd"):
         assert lowered_targets & entry.targets("fwd", "jvp", "vjp")

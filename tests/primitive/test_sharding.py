@@ -166,9 +166,15 @@ def test_a_mixed_mesh_runs_plain_jax_unless_a_kernel_is_demanded(entry, other):
     assert set(kernel_calls(run_sharded(entry, mesh, args, specs, op))) == entry.targets(*PASSES)
     with jk.implementation("auto"):
         hlo = run_sharded(entry, mesh, args, specs, op)
-    assert not kernel_calls(hlo)
+    # A pass that plain JAX differentiates may call another op, whose own operands are not mixed.
+    assert set(kernel_calls(hlo)) <= set(entry.other_targets.values())
     # XLA itself gathers for lax.top_k, and for a scatter inside such a shard_map.
-    assert "all-gather" not in collectives(hlo) or entry.name in ("top_k", "nearest_centroid")
+    assert "all-gather" not in collectives(hlo) or entry.name in (
+        "top_k",
+        "nearest_centroid",
+        "ragged_dot",
+        "moe",
+    )
 
 
 @pytest.mark.quick(13)

@@ -19,12 +19,15 @@ import jaxkern as jk
 from jaxkern import _native
 from jaxkern._jit import emulator
 from jaxkern._jit.compiler import INCLUDE_DIR
-from support.helpers import ROOT
+from support.helpers import ON_GPU, ROOT
 
 # The first folder's headers replace those of the same name in the second.
 FOLDERS = Path(__file__).parent / "emulated", ROOT / "ffi"
 # Multiprocessors, shared memory, a pipeline's threads, and whether threads run in reverse order.
 CARDS = {"hopper": (3, 227 << 10, 384, False), "consumer": (2, 99 << 10, 256, True)}
+
+# For each family, its folder of handlers that can run here.
+HANDLERS = {"scan": "scan/linear_attention", "experts": "experts", "attention": "attention/flash"}
 
 check = partial(jk.testing.check, transforms=["jit"])
 
@@ -39,7 +42,7 @@ def load_kernels(test_file):
 def _handlers(op_folder):
     """Registers the folder's CUDA handlers for the CPU. Workers share one build."""
     path = Path(os.environ["JAXKERN_CACHE_DIR"], f"{op_folder.replace('/', '-')}.so")
-    sources = [FOLDERS[0] / "handlers.cc", *sorted((ROOT / "ffi/ops" / op_folder).glob("*.cu"))]
+    sources = [FOLDERS[0] / "handlers.cc", *sorted((ROOT / "ffi/ops" / op_folder).rglob("*.cu"))]
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():
             command = [
@@ -65,6 +68,7 @@ def _handlers(op_folder):
             subprocess.run(command, input=text, text=True, check=True)
     library = ctypes.CDLL(str(path))
     library.target_name.restype = ctypes.c_char_p
+    library.target_workspace.restype = ctypes.c_int64
     library.target_entry.restype = ctypes.CFUNCTYPE(None)
     for i in range(library.target_count()):
         entry = jax.ffi.pycapsule(library.target_entry(i))
@@ -72,13 +76,35 @@ def _handlers(op_folder):
     return library
 
 
-def emulate_linear_attention(monkeypatch, card="hopper"):
-    """Until the test ends, a CPU runs those CUDA handlers as one of `CARDS` would."""
-    library = _handlers("scan/linear_attention")
+def _workspace(library, index, sizes):
+    names = (ctypes.c_char_p * len(sizes))(*map(str.encode, sizes))
+    values = (ctypes.c_int64 * len(sizes))(*sizes.values())
+    return library.target_workspace(index, len(sizes), names, values)
+
+
+def emulate(monkeypatch, family, card="hopper"):
+    """Until the test ends, a CPU runs the family's CUDA handlers as one of `CARDS` would."""
+    library = _handlers(HANDLERS[family])
     library.set_card(*CARDS[card])
     for i in range(library.target_count()):
         target = "cpu", library.target_name(i).decode()
-        monkeypatch.setitem(_native.TARGETS, target, lambda sizes: 0)
+        monkeypatch.setitem(_native.TARGETS, target, partial(_workspace, library, i))
+
+
+_CARD_NAMES = ("gpu",) if ON_GPU else tuple(CARDS)
+each_card = pytest.mark.parametrize("path", _CARD_NAMES, indirect=True)
+each_path = pytest.mark.parametrize("path", [*_CARD_NAMES, "jax"], indirect=True)
+
+
+@pytest.fixture
+def path(request, monkeypatch, lowered_targets):
+    """Chooses what runs the ops of the test module's FAMILY, and checks afterwards that it did."""
+    jax.clear_caches()
+    if request.param in CARDS:
+        emulate(monkeypatch, request.module.FAMILY, request.param)
+    with jk.implementation("reference" if request.param == "jax" else "kernel"):
+        yield request.param
+    assert bool(lowered_targets) == (request.param != "jax")
 
 
 def each_thread_order(test):

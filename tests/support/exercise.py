@@ -13,11 +13,11 @@ from support.rankings import hard_rows
 from support.table import OPS
 
 
-def passes(entry, *args):
+def passes(op, *args):
     floats = [x for x in args if x.dtype != jnp.int32]
 
     def f(*floats):
-        return entry.op(*floats, *args[len(floats) :])
+        return op(*floats, *args[len(floats) :])
 
     value, pull = jax.vjp(f, *floats)
     return value, jax.jvp(f, floats, floats)[1], pull(value)
@@ -61,8 +61,19 @@ def other_paths(name):
     def iterate(x):
         return jax.vmap(lambda x: jk.fixed_point(jk.softmax, x, max_steps=20))(x)
 
+    def packed(width, value_width):
+        """All passes of the attention kernels. A NaN in the first document takes their repair."""
+
+        def attend(*args):
+            ids = np.int32([np.arange(300) // 77, np.arange(300) // 290])
+            return jk.dot_product_attention(*args, segment_ids=ids, is_causal=True, softcap=9.0)
+
+        args = [normal(2, 300, 2, width), normal(2, 300, 1, width), normal(2, 300, 1, value_width)]
+        return partial(passes, attend), [args[0].at[0, 0].set(np.nan), *args[1:]]
+
     if name == "dot_product_attention":
         return [
+            *(packed(*widths) for widths in [(128, 128), (136, 72), (256, 200)]),
             attention(
                 257, 131, 72, local_window_size=(200, 0), key_value_seq_lengths=np.array([0, 99])
             ),
@@ -76,12 +87,19 @@ def other_paths(name):
     if name == "linear_attention":  # Whole tiles, a reset to repair, and a sequence that is split.
         entries = [entry for entry in OPS if entry.target_name == name]
         problems = [
-            (partial(passes, entry), entry.arguments((1,), core, "float16"))
+            (partial(passes, entry.op), entry.arguments((1,), core, "float16"))
             for entry in entries
             for core in [(130, 128, 1, 2, 128), (1570, 24, 1, 3, 40)]
         ]
         problems[0][1][2] = problems[0][1][2].at[0, 0].set(np.nan)
         return problems
+    if name in ("ragged_dot", "moe"):
+        (entry,) = (entry for entry in OPS if entry.name == name)
+        large = (700, 136, 264, 5) if name == "ragged_dot" else (600, 72, 136, 5, 2)
+        return [
+            (partial(passes, entry.op), entry.arguments((2,), core, "bfloat16"))
+            for core in [*entry.ragged, large]
+        ]
     if name == "nearest_centroid":
         sizes = (129, 33, 130, "bfloat16"), (300, 128, 257, "float32"), (131, 777, 3, "float32")
         return [
@@ -97,7 +115,7 @@ def main(name):
         + other_paths(name)
         + [
             (
-                partial(passes, entry),
+                partial(passes, entry.op),
                 entry.arguments((3,), core, ("bfloat16", "float32")[(i + j) % 2]),
             )
             for i, entry in enumerate(

@@ -49,7 +49,7 @@ def three_passes(fn):
 def compile_kernels(entry, *args, op=None):
     """Compiles the value, tangents and gradients, and sees that each comes from its kernel."""
     compiled = jax.jit(three_passes(op or entry.op)).lower(*args).compile()
-    assert set(kernel_calls(compiled.as_text())) == entry.targets(*PASSES)
+    assert set(kernel_calls(compiled.as_text())) == entry.in_dtype(args[0].dtype).targets(*PASSES)
     return compiled
 
 

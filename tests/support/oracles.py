@@ -96,27 +96,57 @@ def dot_product_attention(
     local_window_size=None,
     query_seq_lengths=np.inf,
     key_value_seq_lengths=np.inf,
+    segment_ids=None,
+    key_segment_ids=None,
+    query_offset=0,
+    softcap=None,
+    sinks=None,
 ):
     k, v = (xp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
-    scores = scale * xp.einsum("...thd,...shd->...hts", q, k) + bias
+    scores = scale * xp.einsum("...thd,...shd->...hts", q, k)
+    scores = (softcap * xp.tanh(scores / softcap) if softcap else scores) + bias
     t, s = xp.arange(q.shape[-3])[:, None], xp.arange(k.shape[-3])
     left, right = np.broadcast_to(np.inf if local_window_size is None else local_window_size, 2)
     ends = [
         xp.asarray(x)[..., None, None, None] for x in (query_seq_lengths, key_value_seq_lengths)
     ]
-    sees = (
-        mask
-        & (t < ends[0])
-        & (s < ends[1])
-        & (t - s <= left)
-        & (s - t <= right)
-        & (scores != -np.inf)
-    )
-    sees &= (s <= t) | (not is_causal)
+    sees = mask & (t < ends[0]) & (s < ends[1]) & (scores != -np.inf)
+    t = t + xp.asarray(query_offset)[..., None, None, None]
+    sees = sees & (t - s <= left) & (s - t <= (min(right, 0) if is_causal else right))
+    if segment_ids is not None:
+        key_ids = segment_ids if key_segment_ids is None else key_segment_ids
+        sees = sees & (segment_ids[..., None, :, None] == key_ids[..., None, None, :])
     sees_any = xp.any(sees, -1, keepdims=True)
-    p = softmax(xp, xp.where(sees, scores, xp.where(sees_any, -np.inf, 0.0))) * sees_any
+    scores = xp.where(sees, scores, xp.where(sees_any, -np.inf, 0.0))
+    if sinks is not None:
+        scores = xp.concatenate([scores, sinks[:, None, None] + xp.zeros_like(scores[..., :1])], -1)
+    p = softmax(xp, scores)[..., : len(s)] * sees_any
     return xp.einsum("...hts,...shd->...thd", p, v)
+
+
+def ragged_dot(xp, lhs, rhs, sizes, group_offset=0):
+    """Every row times every matrix, of which one is kept."""
+    ends = xp.cumsum(xp.maximum(sizes, 0) * 1.0, -1)
+    groups = xp.sum(ends[..., None, :] <= xp.arange(lhs.shape[-2])[:, None], -1)
+    is_own = (groups[..., None] - group_offset == xp.arange(len(rhs))) & (
+        groups[..., None] < sizes.shape[-1]
+    )
+    return xp.einsum("...mgk,gkn->...mn", xp.where(is_own[..., None], lhs[..., None, :], 0), rhs)
+
+
+def moe(xp, x, w_in, w_out, ids, gates, *, activation="swiglu"):
+    """Every token through every expert."""
+    hidden = xp.einsum("...d,edf->...ef", x, w_in)
+    h, factor = xp.split(hidden, 2, -1) if activation.endswith("glu") else (hidden, 1)
+    if activation == "swiglu":
+        activated = h * (1 + xp.tanh(h / 2)) / 2
+    elif activation in ("geglu", "gelu"):
+        activated = h * (1 + xp.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))) / 2
+    else:
+        activated = xp.where(h > 0, h, 0) ** (1 + (activation == "relu2"))
+    weights = xp.sum(xp.where(ids[..., None] == xp.arange(len(w_in)), gates[..., None], 0), -2)
+    return xp.einsum("...ef,efd->...d", weights[..., None] * activated * factor, w_out)
 
 
 def token_probabilities(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):

@@ -32,7 +32,9 @@ class Entry:
       calls: how many custom calls a pass takes at most, where that is not one.
       splits_rows: whether devices may divide an item, so that their shards are not whole items.
       rounds_matmul_operands: whether its float32 results come from 16-bit matmuls.
-      is_emulated: whether a CPU runs its CUDA handlers, in the emulator.
+      calls_in_16_bits: `calls` for 16-bit arguments, if only those have kernels.
+      other_targets: for a pass, a target of another op that it calls.
+      emulated_family: the family whose CUDA handlers a CPU runs for it, in the emulator.
       target_name: the name in its targets, if that is not `name`.
       is_main: whether it gets all tests, or only those that options can affect.
     """
@@ -54,7 +56,9 @@ class Entry:
     calls: Mapping[str, int] = dataclasses.field(default_factory=dict)
     splits_rows: bool = False
     rounds_matmul_operands: bool = False
-    is_emulated: bool = False
+    calls_in_16_bits: Mapping[str, int] | None = None
+    other_targets: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    emulated_family: str = ""
     target_name: str = ""
     variant: str = ""
     is_main: bool = True
@@ -77,11 +81,18 @@ class Entry:
         return f"{self.target_name or self.name}_{kind}"
 
     def targets(self, *passes):
-        return {self.target(p) for p in passes if self.calls.get(p, 1)}
+        others = {target for p, target in self.other_targets.items() if p in passes}
+        return {self.target(p) for p in passes if self.calls.get(p, 1)} | others
+
+    def in_dtype(self, dtype):
+        if self.calls_in_16_bits is None or jnp.dtype(dtype).itemsize > 2:
+            return self
+        others = {"jvp": "ragged_dot_jvp", "fwd": "ragged_dot_fwd"} if self.name == "moe" else {}
+        return dataclasses.replace(self, calls=self.calls_in_16_bits, other_targets=others)
 
     def items_for(self, elements):
         """The batch of `large` items that has about this many elements."""
-        if self.is_emulated and jax.default_backend() == "cpu":
+        if self.emulated_family and jax.default_backend() == "cpu":
             return (1,)
         return (elements // int(np.prod(np.ravel(self.large)[:2])),)
 
@@ -325,7 +336,7 @@ GATED_DELTA_RULE = Entry(
     rounds_matmul_operands=True,
     calls={"fwd": 2},
     splits_rows=True,
-    is_emulated=True,
+    emulated_family="scan",
     target_name="linear_attention",
 )
 
@@ -491,8 +502,79 @@ ATTENTION = Entry(
     splits_rows=True,
 )
 
+
+def _grouped_rows(rng, batch, core):
+    """The groups leave the last row out."""
+    m, k, n, groups = core
+    sizes = rng.multinomial(max(m - 1, 0), np.ones(groups) / groups, batch)
+    return [rng.normal(size=(*batch, m, k)), rng.normal(size=(groups, k, n)), sizes]
+
+
+def _ragged_dot(lhs, rhs, sizes):
+    def one_item(lhs, sizes):
+        return jk.ragged_dot(lhs, rhs.astype(lhs.dtype), sizes, "highest")
+
+    return _over_batch(one_item, 2)(lhs, sizes)
+
+
+RAGGED_DOT = Entry(
+    "ragged_dot",
+    _ragged_dot,
+    oracles.ragged_dot,
+    _grouped_rows,
+    batched=[0, 2],
+    core=(7, 4, 5, 3),
+    ragged=[(2, 70, 3, 5), (3, 8, 8, 1), (131, 24, 40, 2), (65, 31, 9, 4), (67, 72, 8, 3)],
+    empty=[(0, 3, 2, 2), (3, 0, 2, 2), (3, 2, 0, 2)],
+    even=(12, 20, 8, 4),
+    large=(70, 40, 24, 3),
+    lean=(128, 256, 8, 2),
+    has_loop=True,
+    calls={"fwd": 0, "jvp": 0, "vjp": 0},
+    calls_in_16_bits={},
+    other_targets={"vjp": "segment_sum_fwd"},
+    splits_rows=True,
+    emulated_family="experts",
+)
+
+
+def _routed_tokens(rng, batch, core):
+    t, d, f, experts, top = core
+    w_in, w_out = (
+        rng.normal(0, max(d, 1) ** -0.5, (experts, d, 2 * f)),
+        rng.normal(size=(experts, f, d)),
+    )
+    ids = rng.integers(-1, experts + 1, (*batch, t, top))
+    ids[..., :1] %= experts
+    return [rng.normal(size=(*batch, t, d)), w_in, w_out, rng.uniform(0.1, 1, ids.shape), ids]
+
+
+MOE = dataclasses.replace(
+    RAGGED_DOT,
+    name="moe",
+    op=jax.default_matmul_precision("highest")(lambda *x: jk.moe(*x[:3], x[4], x[3])),
+    oracle=lambda xp, *x: oracles.moe(xp, *x[:3], x[4], x[3]),
+    draw=_routed_tokens,
+    batched=[0, 3, 4],
+    core=(5, 8, 8, 3, 2),
+    ragged=[
+        (1, 72, 8, 5, 1),
+        (2, 8, 8, 2, 1),
+        (33, 24, 40, 2, 3),
+        (17, 31, 9, 4, 2),
+        (3, 8, 136, 1, 5),
+    ],
+    empty=[(0, 3, 2, 2, 1), (3, 0, 2, 2, 1), (3, 2, 0, 2, 1), (3, 2, 2, 2, 0)],
+    even=(12, 20, 8, 4, 2),
+    large=(70, 40, 24, 3, 2),
+    lean=(128, 256, 8, 2, 1),
+    calls_in_16_bits={"jvp": 0},
+)
+
 OPS = [
     ATTENTION,
+    RAGGED_DOT,
+    MOE,
     SEGMENT_SUM,
     _variant(SEGMENT_SUM, "unordered", [0, 1], **_segment_op("sum")),
     _variant(

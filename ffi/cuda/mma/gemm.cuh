@@ -2,10 +2,14 @@
 //
 //   gemm_nt(c, a, b, accumulate)  c (+)= a b^T, with both operands in shared memory. Warpgroup i
 //                                 takes the i-th 64 rows of a.
+//   gemm<kA, kB, kInnerTiles>(c, a, b, accumulate)  c (+)= a b, from square tiles in shared memory:
+//                                 a[kInnerTiles] and b[kInnerTiles][columns / 64].
 //   gemm_nt(c, a, b)              c += a b^T, with a in registers and b one square tile.
 //   gemm_nn(c, a, b)              c += a b, with a in registers and b's columns in several tiles.
 //   gemm_commit(issue, regs...)   Starts the GEMMs that issue() calls, as one group.
 //   gemm_wait<N>(regs...)         Waits for all groups but the last N.
+//   gemm_wait_here<N>(regs...)    The same, but after the arithmetic that precedes it.
+//   kAreGemmsAsynchronous         Whether a group may still be running when gemm_commit returns.
 //   fence_operands(regs...)       Keeps the compiler from moving uses of these across a GEMM.
 //   fence_async_proxy()           Makes this thread's writes to shared memory visible to GEMMs.
 //                                 It goes before the barrier that precedes their use.

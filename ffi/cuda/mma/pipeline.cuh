@@ -5,13 +5,22 @@
 //
 //   kMaxConsumers, kProducerThreads
 //   specialize_warps(produce, consume)   Calls produce() on the producer's threads, and
-//                                        consume(index) on each consumer.
+//                                        consume(index) on each consumer. A third argument of true
+//                                        calls produce() on its whole warpgroup.
 //   load_tile(tile, array, index, full)  The producer starts a copy that `full` will wait for.
 //   load_struct(to, from, full)          The same for an object of whole packs.
 //   commit_loads(full)                   The producer has started all of a stage's copies.
 //   store_tiles(issue)                   A warpgroup stores tiles that it has just written. issue()
 //   store_tile(tile, array, index)       calls store_tile for each.
 //   wait_for_stores()                    Those tiles may be written again, or the block may end.
+//
+// The blocks of a cluster can share tiles, and then release each stage to one another:
+//
+//   expect_bytes(full, bytes)            `full` will wait for this much from copy_tile.
+//   copy_tile(tile, array, index, full)  load_tile, without that.
+//   multicast_tile(...)                  The same, to both blocks of a cluster of two.
+//   cluster_barrier()                    __syncthreads for the cluster.
+//   release_in_cluster(empty, blocks)    A consumer arrives kReleasesPerConsumer times in each.
 #pragma once
 
 #include "cuda/mma/gemm.cuh"
@@ -25,56 +34,83 @@
 namespace jaxkern {
 
 constexpr int kPipelineThreads = (kMaxConsumers + 1) * kWarpgroupSize;
-constexpr int kMaxStages = 4;
+constexpr int kDefaultStages = 4;
 
 JAXKERN_INLINE int consumers_in(int block_threads) { return block_threads / kWarpgroupSize - 1; }
 
-// In shared memory. One thread calls init, before a __syncthreads.
-struct PipelineBarriers {
-  MBarrier full[kMaxStages], empty[kMaxStages];
+// A constant on Hopper. The emulator runs the other build with either number.
+__device__ inline int block_consumers() {
+  return kMaxConsumers > 1 ? kMaxConsumers : consumers_in(blockDim.x);
+}
 
-  __device__ void init(int consumers) {
+struct StageBarriers {
+  MBarrier full, empty;
+};
+
+// In shared memory. One thread calls init, before a __syncthreads.
+template <int kMaxStages = kDefaultStages>
+struct PipelineBarriers {
+  StageBarriers stages[kMaxStages];
+
+  __device__ void init(int consumers) { init(kProducerThreads, consumers * kWarpgroupSize); }
+
+  __device__ void init(int commits, int releases) {
 #pragma unroll
-    for (int stage = 0; stage < kMaxStages; ++stage) {
-      full[stage].init(kProducerThreads);
-      empty[stage].init(consumers * kWarpgroupSize);
+    for (StageBarriers& stage : stages) {
+      stage.full.init(commits);
+      stage.empty.init(releases);
     }
     fence_async_proxy();
   }
 };
 
+// As many stages as `available` bytes of shared memory hold.
+template <class Layout>
+int stages_for(const Layout& layout, size_t available, int max_stages = kDefaultStages) {
+  int stages = max_stages;
+  while (stages > 1 && layout.shared_bytes(stages) > available) --stages;
+  return stages;
+}
+
 // One thread's place in the ring.
 class Pipeline {
  public:
-  __device__ Pipeline(PipelineBarriers& barriers, int stages)
-      : barriers_(barriers), stages_(stages) {}
+  template <int kMaxStages>
+  __device__ Pipeline(PipelineBarriers<kMaxStages>& barriers, int stages)
+      : barriers_(barriers.stages), stages_(stages) {}
 
   __device__ int stage() const { return stage_; }
 
   // The producer waits for the stage to be free, and load(full) starts its copies.
   template <class Load>
   __device__ void produce(Load load) {
-    barriers_.empty[stage_].wait(parity_ ^ 1);
-    load(barriers_.full[stage_]);
-    commit_loads(barriers_.full[stage_]);
+    MBarrier& full = acquire();
+    load(full);
+    commit_loads(full);
     advance();
+  }
+
+  // The first step of produce, for a producer that does the others in its own way.
+  __device__ MBarrier& acquire() {
+    barriers_[stage_].empty.wait(parity_ ^ 1);
+    return barriers_[stage_].full;
   }
 
   // A consumer reads the stage between these two.
-  __device__ void wait() { barriers_.full[stage_].wait(parity_); }
+  __device__ void wait() { barriers_[stage_].full.wait(parity_); }
   __device__ void release() {
-    barriers_.empty[stage_].arrive();
+    barriers_[stage_].empty.arrive();
     advance();
   }
 
- private:
   __device__ void advance() {
     if (++stage_ < stages_) return;
     stage_ = 0;
     parity_ ^= 1;
   }
 
-  PipelineBarriers& barriers_;
+ private:
+  StageBarriers* barriers_;
   int stages_, stage_ = 0, parity_ = 0;
 };
 

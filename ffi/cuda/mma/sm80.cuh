@@ -6,6 +6,8 @@
 
 namespace jaxkern {
 
+constexpr bool kAreGemmsAsynchronous = false;
+
 __device__ inline void fence_async_proxy() {}
 
 template <class... Registers>
@@ -18,6 +20,9 @@ __device__ void gemm_commit(Issue issue, Registers&...) {
 
 template <int kPending, class... Registers>
 __device__ void gemm_wait(Registers&...) {}
+
+template <int kPending, class... Registers>
+__device__ void gemm_wait_here(Registers&...) {}
 
 template <class T, int kRows, int kColumns>
 __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
@@ -52,6 +57,30 @@ __device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>
       mma_sync<T>(c.groups[i + 1], a.steps[step], right[2], right[3]);
     }
   }
+}
+
+template <Major kA, Major kB, int kInnerTiles = 1, class T, int kColumns>
+__device__ void gemm(Accumulator<kColumns>& c, const SquareTile<T>* a, const SquareTile<T>* b,
+                     bool accumulate) {
+  constexpr bool kIsAMMajor = kA == Major::kMN, kIsBNMajor = kB == Major::kMN;
+  const int lane = threadIdx.x % kWarpSize;
+  if (!accumulate) c = {};
+#pragma unroll
+  for (int step = 0; step < kTileSize / 16; ++step) {
+    const auto left =
+        ldmatrix_x4<kIsAMMajor>(fragment_row<kIsAMMajor>(*a, step, lane / 8, lane % 8));
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; i += 2) {
+      const auto right = ldmatrix_x4<kIsBNMajor>(
+          kIsBNMajor ? &b[i / 8].at(lane % 16, i % 8 + lane / 16) + step * 16 * kPacksPerTileRow
+                     : &b->at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2) +
+                           i * 8 * kPacksPerTileRow);
+      mma_sync<T>(c.groups[i], left, right[0], right[1]);
+      mma_sync<T>(c.groups[i + 1], left, right[2], right[3]);
+    }
+  }
+  if constexpr (kInnerTiles > 1)
+    gemm<kA, kB, kInnerTiles - 1>(c, a + 1, b + kColumns / kTileSize, true);
 }
 
 template <bool kTransposed = false, class T>

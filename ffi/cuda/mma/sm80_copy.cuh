@@ -9,8 +9,8 @@ namespace jaxkern {
 constexpr int kMaxConsumers = 1;
 constexpr int kProducerThreads = kWarpgroupSize;
 
-template <class Produce, class Consume>
-__device__ void specialize_warps(Produce produce, Consume consume) {
+template <int kProducerRegisters = 0, class Produce, class Consume>
+__device__ void specialize_warps(Produce produce, Consume consume, bool = false) {
   if (threadIdx.x + kWarpgroupSize >= blockDim.x) {
     produce();
     cp_async_wait_all();
@@ -25,6 +25,23 @@ __device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIn
   array.for_thread_packs(tile, index, [&](auto& pack, const T* from, bool is_inside) {
     cp_async(&pack, is_inside ? from : array.items.data, is_inside);
   });
+}
+
+// There are no clusters, and no counts of bytes.
+constexpr int kReleasesPerConsumer = kWarpgroupSize;
+__device__ inline void expect_bytes(MBarrier&, uint32_t) {}
+__device__ inline void cluster_barrier() { __syncthreads(); }
+__device__ inline void release_in_cluster(MBarrier& empty, int) { empty.arrive(); }
+
+template <class T>
+__device__ void copy_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
+                          MBarrier& full) {
+  load_tile(tile, array, index, full);
+}
+
+template <class T>
+__device__ void multicast_tile(SquareTile<T>&, const TileArray<T>&, TileIndex, MBarrier&) {
+  __trap();
 }
 
 template <class Struct>

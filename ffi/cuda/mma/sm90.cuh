@@ -5,69 +5,99 @@
 
 namespace jaxkern::wgmma {
 
-// The matrix descriptor of swizzled 128-byte rows, in groups of eight. Adding 1 advances a pack.
-__device__ inline uint64_t descriptor(const void* start, uint32_t tile_bytes = kPackBytes) {
-  constexpr uint64_t kGroupStride = 1024 / kPackBytes, kSwizzle128 = 1;
-  const uint32_t address = __cvta_generic_to_shared(start) & 0x3ffff;
-  return kSwizzle128 << 62 | kGroupStride << 32 |
-         (tile_bytes / kPackBytes << 16 | address / kPackBytes);
+// The low word of the matrix descriptor of swizzled 128-byte rows. Adding 1 advances a pack. The
+// shuffle lets the compiler do such sums in uniform registers, where wgmma needs them.
+__device__ inline uint32_t descriptor(const void* start, uint32_t tile_bytes = kPackBytes) {
+  const uint32_t address = shared_address(start) & 0x3ffff;
+  return __shfl_sync(kFullMask, tile_bytes / kPackBytes << 16 | address / kPackBytes, 0);
 }
+
+// The high word gives the swizzle, and the stride between groups of eight rows.
+__device__ inline uint64_t whole(uint32_t descriptor) {
+  return bit_cast<uint64_t>(uint2{descriptor, 1 << 30 | 1024 / kPackBytes});
+}
+
+// How many packs a descriptor advances for 16 steps of the inner axis.
+template <Major kMajor>
+constexpr int kStepPacks = kMajor == Major::kK ? 2 : 16 * kPacksPerTileRow;
 
 // clang-format off
 #define JAXKERN_GROUP(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define JAXKERN_64_COLUMNS(i) \
   JAXKERN_GROUP(i), JAXKERN_GROUP(i + 1), JAXKERN_GROUP(i + 2), JAXKERN_GROUP(i + 3), \
   JAXKERN_GROUP(i + 4), JAXKERN_GROUP(i + 5), JAXKERN_GROUP(i + 6), JAXKERN_GROUP(i + 7)
-#define JAXKERN_FIRST_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define JAXKERN_FIRST_64 JAXKERN_FIRST_32 ", " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define JAXKERN_128_COLUMNS(i) JAXKERN_64_COLUMNS(i), JAXKERN_64_COLUMNS(i + 8)
+#define JAXKERN_192_COLUMNS(i) JAXKERN_128_COLUMNS(i), JAXKERN_64_COLUMNS(i + 16)
+#define JAXKERN_256_COLUMNS(i) JAXKERN_128_COLUMNS(i), JAXKERN_128_COLUMNS(i + 16)
+#define JAXKERN_TEN(tens) \
+  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, " \
+  "%" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+#define JAXKERN_FIRST_30 JAXKERN_TEN() JAXKERN_TEN(1) JAXKERN_TEN(2)
+#define JAXKERN_FIRST_60 JAXKERN_FIRST_30 JAXKERN_TEN(3) JAXKERN_TEN(4) JAXKERN_TEN(5)
+#define JAXKERN_LIST_64 "{" JAXKERN_FIRST_30 "%30, %31}, "
+#define JAXKERN_LIST_128 "{" JAXKERN_FIRST_60 "%60, %61, %62, %63}, "
+#define JAXKERN_LIST_192 "{" JAXKERN_FIRST_60 JAXKERN_TEN(6) JAXKERN_TEN(7) JAXKERN_TEN(8) \
+  "%90, %91, %92, %93, %94, %95}, "
+#define JAXKERN_LIST_256 "{" JAXKERN_FIRST_60 JAXKERN_TEN(6) JAXKERN_TEN(7) JAXKERN_TEN(8) \
+  JAXKERN_TEN(9) JAXKERN_TEN(10) JAXKERN_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
 
-// Both operands are K-major, and in shared memory.
-template <class T>
-__device__ void from_shared(Values<float, 4> (&c)[16], uint64_t a, uint64_t b, bool accumulate) {
-#define JAXKERN_WGMMA(depth, type, transposes) \
-  asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, %66, 0;\n" \
-               "wgmma.mma_async.sync.aligned.m64n128k" depth ".f32." type "." type \
-               " {" JAXKERN_FIRST_64 "}, %64, %65, accumulate, 1, 1" transposes "; }" \
-               : JAXKERN_64_COLUMNS(0), JAXKERN_64_COLUMNS(8) : "l"(a), "l"(b), "r"(int{accumulate}))
-  if constexpr (std::is_same_v<T, BFloat16>) JAXKERN_WGMMA("16", "bf16", ", 0, 0");
-  if constexpr (std::is_same_v<T, Float16>) JAXKERN_WGMMA("16", "f16", ", 0, 0");
-  if constexpr (std::is_same_v<T, float>) JAXKERN_WGMMA("8", "tf32", "");
-#undef JAXKERN_WGMMA
+// `flag` is the operand that holds `accumulate`. The arguments after `operands` are the inputs.
+#define JAXKERN_WGMMA(columns, depth, type, flag, operands, ...) \
+  asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, " flag ", 0;\n" \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k" #depth ".f32." type "." type " " \
+               JAXKERN_LIST_##columns operands "; }" \
+               : JAXKERN_##columns##_COLUMNS(0) : "r"(int{accumulate}), __VA_ARGS__)
+#define JAXKERN_16_BITS(columns, ...) \
+  if constexpr (kGroups * 8 == columns && std::is_same_v<T, BFloat16>) \
+    JAXKERN_WGMMA(columns, 16, "bf16", __VA_ARGS__); \
+  if constexpr (kGroups * 8 == columns && std::is_same_v<T, Float16>) \
+    JAXKERN_WGMMA(columns, 16, "f16", __VA_ARGS__)
+
+template <class T, Major kA, Major kB, int kGroups>
+__device__ void from_shared(Values<float, 4> (&c)[kGroups], uint32_t a, uint32_t b, bool accumulate) {
+  static_assert(kGroups == 16 || (sizeof(T) == 2 && (kGroups == 8 || kGroups == 32)));
+#define JAXKERN_INPUTS "l"(whole(a)), "l"(whole(b)), "n"(int(kA)), "n"(int(kB))
+  JAXKERN_16_BITS(64, "%32", "%33, %34, accumulate, 1, 1, %35, %36", JAXKERN_INPUTS);
+  JAXKERN_16_BITS(128, "%64", "%65, %66, accumulate, 1, 1, %67, %68", JAXKERN_INPUTS);
+  JAXKERN_16_BITS(256, "%128", "%129, %130, accumulate, 1, 1, %131, %132", JAXKERN_INPUTS);
+#undef JAXKERN_INPUTS
+  if constexpr (std::is_same_v<T, float>)
+    JAXKERN_WGMMA(128, 8, "tf32", "%64", "%65, %66, accumulate, 1, 1", "l"(whole(a)), "l"(whole(b)));
 }
 
-// a is in registers, and b is N-major or K-major.
-template <class T, bool kIsNMajor, int kGroups>
-__device__ void from_registers(Values<float, 4> (&c)[kGroups], const Values<uint32_t, 4>& a, uint64_t b) {
-#define JAXKERN_WGMMA(columns, type, operands, ...) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type \
-               " {" operands ";" \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kIsNMajor}))
-#define JAXKERN_EITHER_WIDTH(type) \
-  if constexpr (kGroups == 8) { \
-    JAXKERN_WGMMA("64", type, JAXKERN_FIRST_32 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, %37", JAXKERN_64_COLUMNS(0)); \
-  } else { \
-    JAXKERN_WGMMA("128", type, JAXKERN_FIRST_64 "}, {%64, %65, %66, %67}, %68, 1, 1, 1, %69", \
-                  JAXKERN_64_COLUMNS(0), JAXKERN_64_COLUMNS(8)); \
-  }
-  if constexpr (std::is_same_v<T, BFloat16>) { JAXKERN_EITHER_WIDTH("bf16") }
-  if constexpr (std::is_same_v<T, Float16>) { JAXKERN_EITHER_WIDTH("f16") }
-#undef JAXKERN_EITHER_WIDTH
-#undef JAXKERN_WGMMA
+template <class T, Major kB, int kGroups>
+__device__ void from_registers(Values<float, 4> (&c)[kGroups], const Values<uint32_t, 4>& a,
+                               uint32_t b, bool accumulate = true) {
+  static_assert(kGroups % 8 == 0 && kGroups <= 32);
+#define JAXKERN_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole(b)), "n"(int(kB))
+  JAXKERN_16_BITS(64, "%32", "{%33, %34, %35, %36}, %37, accumulate, 1, 1, %38", JAXKERN_INPUTS);
+  JAXKERN_16_BITS(128, "%64", "{%65, %66, %67, %68}, %69, accumulate, 1, 1, %70", JAXKERN_INPUTS);
+  JAXKERN_16_BITS(192, "%96", "{%97, %98, %99, %100}, %101, accumulate, 1, 1, %102", JAXKERN_INPUTS);
+  JAXKERN_16_BITS(256, "%128", "{%129, %130, %131, %132}, %133, accumulate, 1, 1, %134", JAXKERN_INPUTS);
+#undef JAXKERN_INPUTS
 }
 // clang-format on
 
 #undef JAXKERN_GROUP
 #undef JAXKERN_64_COLUMNS
-#undef JAXKERN_FIRST_32
-#undef JAXKERN_FIRST_64
+#undef JAXKERN_128_COLUMNS
+#undef JAXKERN_192_COLUMNS
+#undef JAXKERN_256_COLUMNS
+#undef JAXKERN_TEN
+#undef JAXKERN_FIRST_30
+#undef JAXKERN_FIRST_60
+#undef JAXKERN_LIST_64
+#undef JAXKERN_LIST_128
+#undef JAXKERN_LIST_192
+#undef JAXKERN_LIST_256
+#undef JAXKERN_WGMMA
+#undef JAXKERN_16_BITS
 
 }  // namespace jaxkern::wgmma
 
 namespace jaxkern {
+
+constexpr bool kAreGemmsAsynchronous = true;
 
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -114,23 +144,50 @@ __device__ void gemm_wait(Registers&... registers) {
   fence_operands(registers...);
 }
 
+// ptxas moves a wait to the top of its basic block. A loop that hardly ever repeats starts one.
+template <int kPending, class... Registers>
+__device__ void gemm_wait_here(Registers&... registers) {
+  asm volatile(
+      "{ .reg .pred repeats; .reg .b32 time; AGAIN: mov.u32 time, %clock;\n"
+      "setp.eq.u32 repeats, time, 0; @repeats bra.uni AGAIN; }" ::
+          : "memory");
+  gemm_wait<kPending>(registers...);
+}
+
 template <class T, int kRows, int kColumns>
 __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
                         const SmemTile<T, kColumns>& b, bool accumulate) {
-  const uint64_t left = wgmma::descriptor(a.packs[warpgroup_index() * kWarpgroupRows]);
-  const uint64_t right = wgmma::descriptor(b.packs);
+  const uint32_t left = wgmma::descriptor(a.packs[warpgroup_index() * kWarpgroupRows]);
+  const uint32_t right = wgmma::descriptor(b.packs);
 #pragma unroll
   for (int pack = 0; pack < kPacksPerTileRow; pack += 2) {
-    wgmma::from_shared<T>(c.groups, left + pack, right + pack, accumulate || pack);
+    wgmma::from_shared<T, Major::kK, Major::kK>(c.groups, left + pack, right + pack,
+                                                accumulate || pack);
   }
 }
 
 template <class T>
 __device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>& a,
                         const SquareTile<T>& b) {
+  const uint32_t right = wgmma::descriptor(b.packs);
 #pragma unroll
   for (int step = 0; step < kTileSize / 16; ++step) {
-    wgmma::from_registers<T, false>(c.groups, a.steps[step], wgmma::descriptor(b.packs) + 2 * step);
+    wgmma::from_registers<T, Major::kK>(c.groups, a.steps[step],
+                                        right + step * wgmma::kStepPacks<Major::kK>);
+  }
+}
+
+template <Major kA, Major kB, int kInnerTiles = 1, class T, int kColumns>
+__device__ void gemm(Accumulator<kColumns>& c, const SquareTile<T>* a, const SquareTile<T>* b,
+                     bool accumulate) {
+  constexpr int kTilePacks = sizeof(*a) / kPackBytes;
+  const uint32_t left = wgmma::descriptor(a, sizeof(*a)), right = wgmma::descriptor(b, sizeof(*b));
+#pragma unroll
+  for (int i = 0; i < kInnerTiles * kTileSize / 16; ++i) {
+    const int tile = i / 4 * kTilePacks, step = i % 4;
+    wgmma::from_shared<T, kA, kB>(
+        c.groups, left + tile + step * wgmma::kStepPacks<kA>,
+        right + tile * (kColumns / kTileSize) + step * wgmma::kStepPacks<kB>, accumulate || i);
   }
 }
 
@@ -158,11 +215,11 @@ __device__ void store_fragment(SquareTile<T>& tile, const FragmentA<T, kTileSize
 template <class T, int kInner, int kTiles>
 __device__ void gemm_nn(Accumulator<kTiles * 64>& c, const FragmentA<T, kInner>& a,
                         const SmemTile<T, kInner> (&b)[kTiles]) {
+  const uint32_t right = wgmma::descriptor(b[0].packs, sizeof(b[0]));
 #pragma unroll
   for (int step = 0; step < kInner / 16; ++step) {
-    const uint64_t right =
-        wgmma::descriptor(b[0].packs, sizeof(b[0])) + step * 16 * kPacksPerTileRow;
-    wgmma::from_registers<T, true>(c.groups, a.steps[step], right);
+    wgmma::from_registers<T, Major::kMN>(c.groups, a.steps[step],
+                                         right + step * wgmma::kStepPacks<Major::kMN>);
   }
 }
 

@@ -10,16 +10,33 @@ constexpr int kMaxConsumers = 2;
 constexpr int kProducerThreads = 1;
 
 // Three warpgroups start with 168 registers a thread, and the producer hands most of its own over.
-template <class Produce, class Consume>
-__device__ void specialize_warps(Produce produce, Consume consume) {
+template <int kProducerRegisters = 40, class Produce, class Consume>
+__device__ void specialize_warps(Produce produce, Consume consume, bool all_produce = false) {
+  constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
   const int warpgroup = warpgroup_index();
   if (warpgroup == kMaxConsumers) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (thread_in_warpgroup() == 0) produce();
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
+    if (all_produce || thread_in_warpgroup() == 0) produce();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
     consume(warpgroup);
   }
+}
+
+__device__ inline void cluster_barrier() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Lane i of each warp arrives in block i.
+constexpr int kReleasesPerConsumer = kWarpgroupSize / kWarpSize;
+__device__ inline void release_in_cluster(MBarrier& empty, int blocks) {
+  const int lane = threadIdx.x % kWarpSize;
+  asm volatile(
+      "{ .reg .pred arrives; .reg .b32 remote; setp.ne.u32 arrives, %2, 0;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "@arrives mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(&empty)),
+      "r"(lane & (blocks - 1)), "r"(int{lane < blocks})
+      : "memory");
 }
 
 __device__ inline void expect_bytes(MBarrier& full, uint32_t bytes) {
@@ -33,14 +50,30 @@ __device__ inline void expect_bytes(MBarrier& full, uint32_t bytes) {
       "r"(array.items.group_stride ? int(index.at.group) : 0)
 
 template <class T>
-__device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
+__device__ void copy_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
                           MBarrier& full) {
-  expect_bytes(full, sizeof(tile));
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::JAXKERN_TENSOR_OPERANDS,
       "r"(shared_address(&full))
       : "memory");
+}
+
+template <class T>
+__device__ void multicast_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
+                               MBarrier& full) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::JAXKERN_TENSOR_OPERANDS,
+      "r"(shared_address(&full)), "h"(uint16_t{0b11})
+      : "memory");
+}
+
+template <class T>
+__device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
+                          MBarrier& full) {
+  expect_bytes(full, sizeof(tile));
+  copy_tile(tile, array, index, full);
 }
 
 template <class T>

@@ -37,4 +37,12 @@ auto heads_first(Items<T> x, Batch batch, int heads, int rows, int columns) {
   return tile_array(x, batch, heads, rows, columns, int64_t{rows} * columns, columns);
 }
 
+// Items of [rows, columns], where head h is the rows from h on. A tile that starts at a negative
+// row then has zeros in place of the rows before h, which cuts a run of rows out of the array.
+// The caller must keep a tile's last row inside the array.
+template <class T>
+auto row_windows(Items<T> x, Batch batch, int rows, int columns) {
+  return tile_array(x, batch, rows, rows, columns, columns, columns);
+}
+
 }  // namespace jaxkern

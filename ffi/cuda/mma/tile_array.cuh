@@ -30,7 +30,8 @@ struct TileArray {
 #pragma unroll
     for (int i = 0; i < kTileSize; i += kRowStep) {
       const int row = i + thread_in_warpgroup() / kPacksPerTileRow;
-      const bool is_inside = index.row + row < rows && column < columns;
+      const bool is_inside =
+          unsigned(index.row + row) < rows && index.head < heads && column < columns;
       visit(tile.at(row, pack), first + (index.row + row) * row_stride, is_inside);
     }
   }

@@ -129,6 +129,9 @@ constexpr int kTileSize = kWarpgroupRows;
 template <class T>
 using SquareTile = SmemTile<T, kTileSize>;
 
+// Which axis of a GEMM's operand is contiguous: the inner one, or that of the result.
+enum class Major { kK, kMN };
+
 // Where row `row` of the four 8 x 8 matrices of a fragment's step is in a tile.
 template <bool kTransposed, class Tile>
 __device__ auto* fragment_row(Tile& tile, int step, int matrix, int row) {
@@ -175,6 +178,30 @@ template <class Combine>
 __device__ float quad_reduce(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(kFullMask, value, 1));
   return combine(value, __shfl_xor_sync(kFullMask, value, 2));
+}
+
+__device__ inline float quad_sum(float x) {
+  return quad_reduce(x, [](float a, float b) { return a + b; });
+}
+__device__ inline float quad_max(float x) {
+  return quad_reduce(x, [](float a, float b) { return fmaxf(a, b); });
+}
+
+// Lane i of those four gets word i of each. So the pairs of four groups of columns become packs.
+__device__ inline Values<uint32_t, 4> quad_transpose(Values<uint32_t, 4> words) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; ++bit) {
+    const bool is_upper = threadIdx.x & bit;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & bit) continue;
+      const uint32_t a = words[low], b = words[low + bit];
+      const uint32_t received = __shfl_xor_sync(kFullMask, is_upper ? a : b, bit);
+      words[low] = is_upper ? received : a;
+      words[low + bit] = is_upper ? b : received;
+    }
+  }
+  return words;
 }
 
 }  // namespace jaxkern

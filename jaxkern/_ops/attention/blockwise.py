@@ -7,17 +7,14 @@ derivative, so memory stays linear in the length at every order.
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxkern._primitive import (
-    Arrays,
-    accum_dtype,
-    reference,
-    sharding,
-)
+from jaxkern._primitive import Arrays, Problem, Split, accum_dtype, compat, reference, sharding
 
 # The scores of one block of one sequence. On a CPU they should stay in the cache.
 _MAX_BLOCK_SCORES = 2**24
@@ -29,66 +26,78 @@ _CAUSAL_BANDS = 4  # Runs of blocks that are compiled separately, each for the k
 _UNBOUNDED = 2**30  # A window of this size hides nothing.
 
 SCORE_AXES = "kgts"  # Key heads, the query heads of each, queries and keys.
-_QUERY_AXES = {"query": 0, "bias": 2, "mask": 2}
-_KEY_AXES = {"key": 0, "value": 0, "bias": 3, "mask": 3}
+_QUERY_AXES = {"query": 0, "query_ids": 0, "bias": 2, "mask": 2}
+_KEY_AXES = {"key": 0, "value": 0, "key_ids": 0, "bias": 3, "mask": 3}
 
 _Position = int | jax.Array
 _Attended = tuple[jax.Array, jax.Array]  # The output [t, k, g, d], and its logsumexp [t, k, g].
 
 
 @dataclasses.dataclass(frozen=True)
-class _Options:
+class Options:
     scale: float
     left: float  # Query i sees the keys from i - left to i + right.
     right: float
+    softcap: float  # 0 is none.
+    dropout_rate: float
     precision: str
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    options: Options
+    # Bounds on the window that are known while tracing. A traced offset leaves none.
+    left: float
+    right: float
     may_hide_positions: bool  # Whether a query may see no key, or a key be seen by no query.
 
 
 def attend(
-    bias_axes: Sequence[str],
-    mask_axes: Sequence[str],
-    returns_logsumexp: bool,
-    *,
-    scale: float,
-    left: float,
-    right: float,
-    precision: str,
-    **inputs: jax.Array,
+    bias_axes: Sequence[str], mask_axes: Sequence[str], returns_logsumexp: bool, **inputs: Any
 ) -> list[jax.Array]:
-    """One sequence. A bias or a mask has only the listed axes of `SCORE_AXES`."""
+    """One sequence, from its arrays and `Options`. A bias or a mask has only the listed axes."""
+    options = Options(
+        **{field.name: inputs.pop(field.name) for field in dataclasses.fields(Options)}
+    )
     left, right = (
-        side if abs(side) < _UNBOUNDED else math.copysign(math.inf, side) for side in (left, right)
+        math.inf
+        if "offset" in inputs
+        else side
+        if abs(side) < _UNBOUNDED
+        else math.copysign(math.inf, side)
+        for side in (options.left, options.right)
     )
     excess_keys = inputs["key"].shape[0] - inputs["query"].shape[0]
     may_hide_positions = (
-        bool(inputs.keys() & {"bias", "mask", "query_length", "key_length"})
+        bool(inputs.keys() & {"bias", "mask", "query_length", "key_length", "query_ids", "offset"})
         or jax.export.is_symbolic_dim(excess_keys)
         or not -left <= excess_keys <= right
         or min(left, right) < 0
     )
-    options = _Options(scale, left, right, precision, may_hide_positions)
+    if min(left, right) == -math.inf:  # Nothing is visible, which the masks will find.
+        left = right = math.inf
+    plan = _Plan(options, left, right, may_hide_positions)
 
     def in_blocks(arrays: dict[str, jax.Array]) -> _Attended:
         for name, axes in ("bias", bias_axes), ("mask", mask_axes):
             if name in arrays:
                 missing = [i for i, axis in enumerate(SCORE_AXES) if axis not in axes]
                 arrays[name] = lax.expand_dims(arrays[name], missing)
-        return _attend_in_blocks(arrays, options)
+        return _attend_in_blocks(arrays, plan)
 
     spec = jax.typeof(inputs["query"]).sharding.spec
     out, logsumexp = sharding.auto_sharded(in_blocks, spec[:3])(inputs)
     return [out, jnp.moveaxis(logsumexp, 0, -1)] if returns_logsumexp else [out]
 
 
-def _attend_in_blocks(arrays: Arrays, options: _Options) -> _Attended:
+def _attend_in_blocks(arrays: Arrays, plan: _Plan) -> _Attended:
     query = arrays["query"]
     queries, keys, heads = query.shape[0], arrays["key"].shape[0], math.prod(query.shape[1:3])
     if any(map(jax.export.is_symbolic_dim, (queries, keys, heads))):
-        return _attend_block(arrays, 0, 0, options)
-    block_size = _block_size(keys, heads, options)
+        return _attend_block(arrays, 0, 0, plan)
+    block_size = _block_size(keys, heads, plan)
     if queries <= block_size or keys == 0:
-        return _attend_block(arrays, 0, 0, options)
+        return _attend_block(arrays, 0, 0, plan)
 
     # The gradients of these are summed over the blocks, which needs more than 16 bits.
     widened = {
@@ -96,21 +105,21 @@ def _attend_in_blocks(arrays: Arrays, options: _Options) -> _Attended:
         for name, x in arrays.items()
     }
     blocks, remainder = divmod(queries, block_size)
-    hides_keys = options.left < queries or options.right < keys
-    is_triangular = hides_keys and block_size + options.left + options.right >= keys
+    hides_keys = plan.left < queries or plan.right < keys
+    is_triangular = hides_keys and block_size + plan.left + plan.right >= keys
     band_blocks = -(-blocks // _CAUSAL_BANDS) if is_triangular else blocks
     bands = [
-        _attend_band(widened, i * block_size, min(band_blocks, blocks - i), block_size, options)
+        _attend_band(widened, i * block_size, min(band_blocks, blocks - i), block_size, plan)
         for i in range(0, blocks, band_blocks)
     ]
     if remainder:
-        bands.append(_attend_band(widened, blocks * block_size, 1, remainder, options))
+        bands.append(_attend_band(widened, blocks * block_size, 1, remainder, plan))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *bands)
 
 
-def _block_size(keys: int, heads: int, options: _Options) -> int:
+def _block_size(keys: int, heads: int, plan: _Plan) -> int:
     """A power of two: about the window's size, or else as many queries as have room for scores."""
-    visible = min(keys, max(options.left + options.right + 1, 1))
+    visible = min(keys, max(plan.left + plan.right + 1, 1))
     max_scores = _MAX_BLOCK_SCORES_ON_CPU if jax.default_backend() == "cpu" else _MAX_BLOCK_SCORES
     size = int(max_scores // max(heads * visible, 1) if visible == keys else visible)
     power_of_two = 1 << max(size.bit_length() - 1, 0)
@@ -118,14 +127,14 @@ def _block_size(keys: int, heads: int, options: _Options) -> int:
 
 
 def _attend_band(
-    arrays: Arrays, first_query: int, blocks: int, block_size: int, options: _Options
+    arrays: Arrays, first_query: int, blocks: int, block_size: int, plan: _Plan
 ) -> _Attended:
     """A run of blocks of queries, against the range of keys that any of them can see."""
     dtype, keys = arrays["query"].dtype, arrays["key"].shape[0]
     queries = blocks * block_size
-    first_key = int(min(max(first_query - options.left, 0), keys - 1))
-    band_keys = int(max(min(first_query + queries + options.right, keys) - first_key, 1))
-    block_keys = int(max(min(band_keys, block_size + options.left + options.right), 1))
+    first_key = int(min(max(first_query - plan.left, 0), keys - 1))
+    band_keys = int(max(min(first_query + queries + plan.right, keys) - first_key, 1))
+    block_keys = int(max(min(band_keys, block_size + plan.left + plan.right), 1))
     band = _slice(arrays, _QUERY_AXES, first_query, queries)
     band = _slice(band, _KEY_AXES, first_key, band_keys)
 
@@ -145,10 +154,10 @@ def _attend_band(
         block = band | own_arrays
         skipped: _Position = 0
         if block_keys < band_keys:
-            skipped = jnp.clip(start - int(options.left) - first_key, 0, band_keys - block_keys)
+            skipped = jnp.clip(start - int(plan.left) - first_key, 0, band_keys - block_keys)
             block = _slice(block, _KEY_AXES, skipped, block_keys)
         block |= {name: block[name].astype(dtype) for name in ("key", "value")}
-        return _attend_block(block, start, first_key + skipped, options)
+        return _attend_block(block, start, first_key + skipped, plan)
 
     indices = jnp.arange(blocks, dtype=jnp.int32)
     results = lax.map(jax.checkpoint(attend_block), (indices, per_block))
@@ -167,10 +176,10 @@ def _slice(
 
 
 def _attend_block(
-    arrays: Arrays, first_query: _Position, first_key: _Position, options: _Options
+    arrays: Arrays, first_query: _Position, first_key: _Position, plan: _Plan
 ) -> _Attended:
-    query, key, value = arrays["query"], arrays["key"], arrays["value"]
-    dtype = accum_dtype(query.dtype)
+    query, key, value, options = arrays["query"], arrays["key"], arrays["value"], plan.options
+    dtype, has_documents = accum_dtype(query.dtype), "query_ids" in arrays
 
     def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
         # XLA's CPU backend lacks most matmuls from 16 bits to float32.
@@ -178,36 +187,87 @@ def _attend_block(
             a, b = a.astype(dtype), b.astype(dtype)
         return jnp.einsum(spec, a, b, precision=options.precision, preferred_element_type=dtype)
 
-    is_visible = _visible_pairs(arrays, first_query, first_key, options)
-    if options.may_hide_positions:
+    rows = first_query + lax.iota(jnp.int32, query.shape[0])[:, None]
+    columns = first_key + lax.iota(jnp.int32, key.shape[0])
+    is_visible = _visible_pairs(arrays, rows, columns, options)
+    if plan.may_hide_positions:
         # A probability of 0 does not stop a NaN, so what is hidden throughout is replaced.
         sees_a_key = is_visible.any(3).transpose(2, 0, 1)[..., None]
         is_seen = is_visible.any((1, 2)).T[..., None]
         query = jnp.where(sees_a_key, query, 0)
         key, value = jnp.where(is_seen, key, 0), jnp.where(is_seen, value, 0)
+    if has_documents:
+        # So is all that is not finite. The rows that see it get NaN, and so does their gradient.
+        is_spoiled = _sees_non_finite(query, key, value, is_visible)
+        spoiled_out = jnp.where(is_spoiled, jnp.nan, 0).astype(dtype) * query.sum(
+            -1, dtype, keepdims=True
+        )
+        query, key, value = (jnp.where(jnp.isfinite(x), x, 0) for x in (query, key, value))
 
     scores = options.scale * arrays.get("factor", 1) * einsum("tkgd,skd->kgts", query, key)
+    if options.softcap:
+        scores = options.softcap * jnp.tanh(scores / options.softcap)
     if "bias" in arrays:
         scores += arrays["bias"].astype(dtype)
-    scores = jnp.where(is_visible, scores, -jnp.inf)
+    probabilities, logsumexp = _softmax(
+        jnp.where(is_visible, scores, -jnp.inf), arrays.get("sinks")
+    )
+    if has_documents:  # A row of NaN stays out of the other documents' gradients.
+        probabilities = jnp.where(is_visible, probabilities, 0)
+    if "seeds" in arrays:
+        positions = rows + arrays.get("offset", 0)
+        probabilities = _dropout(
+            probabilities, arrays["seeds"], positions, columns, options.dropout_rate
+        )
 
-    row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
-    sees_nothing = row_max == -jnp.inf
-    probabilities = jnp.exp(scores - jnp.where(sees_nothing, 0, row_max))
-    row_sum = jnp.where(sees_nothing, 1, probabilities.sum(-1, keepdims=True))
-    out = einsum("kgts,skd->tkgd", (probabilities / row_sum).astype(value.dtype), value)
-    if options.may_hide_positions:
+    out = einsum("kgts,skd->tkgd", probabilities.astype(value.dtype), value)
+    logsumexp = logsumexp.transpose(2, 0, 1)
+    if plan.may_hide_positions:
         out = jnp.where(sees_a_key, out, 0)  # This keeps a NaN cotangent out.
-    logsumexp = lax.stop_gradient(row_max + jnp.log(row_sum))
-    return out.astype(query.dtype), logsumexp[..., 0].transpose(2, 0, 1)
+    if has_documents:
+        out = jnp.where(is_spoiled, spoiled_out, out)
+        logsumexp = jnp.where(is_spoiled[..., 0], jnp.nan, logsumexp)
+    return out.astype(query.dtype), logsumexp
+
+
+def _softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The probabilities, which are 0 in a row of -inf, and the logsumexp."""
+    row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
+    if sinks is not None:
+        row_max = jnp.maximum(row_max, lax.stop_gradient(sinks)[..., None, None])
+    sees_nothing = row_max == -jnp.inf
+    shift = jnp.where(sees_nothing, 0, row_max)
+    exponentials = jnp.exp(scores - shift)
+    row_sum = exponentials.sum(-1, keepdims=True)
+    if sinks is not None:
+        row_sum += jnp.exp(sinks[..., None, None] - shift)
+    row_sum = jnp.where(sees_nothing, 1, row_sum)
+    return exponentials / row_sum, lax.stop_gradient(row_max + jnp.log(row_sum))[..., 0]
+
+
+def _dropout(
+    probabilities: jax.Array, seeds: jax.Array, rows: jax.Array, columns: jax.Array, rate: float
+) -> jax.Array:
+    """A pair's fate depends only on its head's seed and its two positions."""
+    words = seeds[..., 0, None, None], seeds[..., 1, None, None], rows, columns
+    bits, _ = compat.threefry(*(x.astype(jnp.uint32) for x in words))
+    is_kept = bits >= np.uint32(min(rate * 2**32, 2**32 - 1))
+    return jnp.where(is_kept, probabilities, 0) * (1 / (1 - rate) if rate < 1 else 0)
+
+
+def _sees_non_finite(
+    query: jax.Array, key: jax.Array, value: jax.Array, is_visible: jax.Array
+) -> jax.Array:
+    """`[t, k, g, 1]` bools."""
+    is_bad_key = ~(jnp.isfinite(key).all(-1) & jnp.isfinite(value).all(-1))
+    sees_one = jnp.any(is_visible & is_bad_key.T[:, None, None], 3).transpose(2, 0, 1)
+    return (sees_one | ~jnp.isfinite(query).all(-1))[..., None]
 
 
 def _visible_pairs(
-    arrays: Arrays, first_query: _Position, first_key: _Position, options: _Options
+    arrays: Arrays, rows: jax.Array, columns: jax.Array, options: Options
 ) -> jax.Array:
     """Bools with the four `SCORE_AXES`, each of which may have size 1."""
-    rows = first_query + lax.iota(jnp.int32, arrays["query"].shape[0])[:, None]
-    columns = first_key + lax.iota(jnp.int32, arrays["key"].shape[0])
     is_visible = arrays.get("mask", jnp.ones((1, 1, 1, 1), bool))
     if "bias" in arrays:
         is_visible &= arrays["bias"] != -jnp.inf
@@ -215,10 +275,27 @@ def _visible_pairs(
         is_visible &= rows < arrays["query_length"]
     if "key_length" in arrays:
         is_visible &= columns < arrays["key_length"]
-    for distance, limit in (rows - columns, options.left), (columns - rows, options.right):
+    if "query_ids" in arrays:
+        is_visible &= arrays["query_ids"][:, None] == arrays["key_ids"]
+    behind = rows + arrays.get("offset", 0) - columns
+    for distance, limit in (behind, options.left), (-behind, options.right):
         if limit < _UNBOUNDED:
             is_visible &= distance <= int(max(limit, -_UNBOUNDED))
     return is_visible
 
 
-IMPLEMENTATION = reference.as_implementation("blockwise JAX")
+def _run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+    """A tangent or a cotangent that is not finite must stay in its document too.
+
+    The definition sees to that for its inputs, so the input in the same place becomes NaN.
+    """
+    arrays = {slot.name: x for slot, x in zip(problem.call.operands, operands, strict=True)}
+    spoiled = {"d_query": "query", "d_key": "key", "d_value": "value", "d_out": "query"}
+    for derivative, name in spoiled.items():
+        if derivative in arrays and "query_ids" in arrays:
+            is_finite = jnp.isfinite(arrays[derivative]).all(-1, keepdims=True)
+            arrays[name] = jnp.where(is_finite, arrays[name], jnp.nan)
+    return reference.run_on_shard(problem, split, *arrays.values())
+
+
+IMPLEMENTATION = dataclasses.replace(reference.as_implementation("blockwise JAX"), run=_run)

@@ -15,14 +15,13 @@ from jax.nn import dot_product_attention  # Bound now, as users may replace it w
 
 from jaxkern._ops.attention import repair
 from jaxkern._ops.attention.blockwise import SCORE_AXES
-from jaxkern._ops.attention.problem import check_tensor_cores
+from jaxkern._ops.attention.problem import MAX_HEAD_SIZE, check_tensor_cores
 from jaxkern._primitive import (
     Arrays,
     Implementation,
     Problem,
     Rejection,
     Split,
-    check_handler,
     compat,
     slower,
     unsupported,
@@ -41,9 +40,13 @@ _SCORE_OPERANDS = ("bias", "mask", "d_bias")
 def _check(problem: Problem) -> Rejection | None:
     """The gradient needs the value's logsumexp, so it is rejected whenever the value is."""
     widening = 2 if problem.has("factor") else 1
-    if rejection := check_tensor_cores(problem, repair.MAX_HEAD_SIZE // widening):
+    if rejection := check_tensor_cores(problem, MAX_HEAD_SIZE // widening, problem.call.target):
         return rejection
     sizes = problem.sizes
+    if problem.has("query_ids", "offset", "sinks", "seeds") or problem.options["softcap"]:
+        return unsupported("cuDNN has no documents, traced offset, sinks, dropout or softcap")
+    if sizes["d"] != sizes["v"]:
+        return unsupported("cuDNN's keys and values have one width")
     queries, keys, heads = sizes["t"], sizes["s"], sizes["k"] * sizes["g"]
     width = sizes["d"] * widening
     left, right = _window(problem)
@@ -63,7 +66,7 @@ def _check(problem: Problem) -> Rejection | None:
         jax.eval_shape(attend, tiny, tiny, tiny)
     except (NotImplementedError, RuntimeError) as error:
         return unsupported(f"JAX cannot use cuDNN: {error}")
-    return _check_bias_and_mask(problem) or check_handler(problem)
+    return _check_bias_and_mask(problem)
 
 
 def _check_bias_and_mask(problem: Problem) -> Rejection | None:

@@ -12,38 +12,43 @@ from jaxkern._primitive import (
     Problem,
     Rejection,
     call_target,
-    check_handler,
     flattened,
     unsupported,
     with_workspace,
 )
 
 _TARGET = "jaxkern_dot_product_attention_decode"
-_MAX_HEAD_SIZE = _native.CONSTANTS["attention_max_head_size"]
+_MAX_HEAD_SIZE = _native.CONSTANTS["attention_max_decode_head_size"]
 _MAX_GROUP = _native.CONSTANTS["attention_max_decode_group"]
 
 
 def _check(problem: Problem) -> Rejection | None:
     if problem.sizes["t"] != 1 or problem.wants("logsumexp"):
         return unsupported("this is no step of decoding")
-    if rejection := check_tensor_cores(problem, _MAX_HEAD_SIZE):
+    if rejection := check_tensor_cores(problem, _MAX_HEAD_SIZE, _TARGET):
         return rejection
-    if problem.has("bias", "mask", "factor"):
-        return unsupported("there is a bias, a mask or a traced scale")
+    if problem.has("bias", "mask", "factor", "query_ids", "seeds"):
+        return unsupported("there is a bias, a mask, a traced scale, documents or dropout")
+    if problem.sizes["d"] != problem.sizes["v"]:
+        return unsupported("keys and values differ in width")
     if problem.sizes["g"] > _MAX_GROUP:
         return unsupported(f"a key head has over {_MAX_GROUP} query heads")
-    return check_handler(problem)
+    return None
 
 
 def _run(flat: FlatCall) -> Arrays:
     sizes, query = flat.sizes, flat.operands["query"]
     core = sizes["items"], sizes["k"] * sizes["g"], sizes["d"]
     out = jax.ShapeDtypeStruct((sizes["groups"], *core), query.dtype)
+    operands = {**flat.operands, "query": query.reshape(-1, *core)}
+    if "sinks" in operands:
+        operands["sinks"] = operands["sinks"].reshape(-1, *core[:2])
+    options = {name: flat.problem.options[name] for name in ("scale", "softcap")}
     return call_target(
         _TARGET,
-        {**flat.operands, "query": query.reshape(-1, *core)},
+        operands,
         with_workspace({"out": out}, _TARGET, "cuda", sizes, np.dtype(np.float32)),
-        {"scale": flat.problem.options["scale"], **integer_window(flat.problem)},
+        options | integer_window(flat.problem),
     )
 
 

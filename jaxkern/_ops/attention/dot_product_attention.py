@@ -1,6 +1,5 @@
 """Attention that differentiates in both directions, to any order."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,25 +9,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops.attention import blockwise, cudnn, decode, tangent
-from jaxkern._primitive import (
-    Arrays,
-    Op,
-    Signature,
-    accum_dtype,
-    apply,
-    arguments,
-    compat,
-    sharding,
-    with_standard_promotion,
-)
-from jaxkern._primitive.op import PASS_NAMES
+from jaxkern._ops.attention import declaration
+from jaxkern._ops.attention.blockwise import Options
+from jaxkern._ops.attention.problem import MAX_LENGTH
+from jaxkern._primitive import accum_dtype, arguments, compat, with_standard_promotion
 
-_OP = "dot_product_attention"
-_EMPTY_LOGSUMEXP = -0.7 * float(np.finfo(np.float32).max)  # What `jax.nn` gives if nothing is seen.
+_OP = declaration.NAME
 
 
-@with_standard_promotion
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -43,17 +31,25 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
+    segment_ids: ArrayLike | None = None,
+    key_segment_ids: ArrayLike | None = None,
+    query_offset: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
 ) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, as `jax.nn.dot_product_attention` has it.
 
     Memory is linear in the length, for every derivative. A query that sees no key gives 0, and
     has gradient 0. It changes no other result even if it holds NaN, and neither does a key that no
-    query sees. `explain` says whether cuDNN, a kernel or blockwise JAX runs.
+    query sees, or anything in another document. `explain` says whether a kernel, cuDNN or blockwise
+    JAX runs.
 
     Args:
       query: `[..., queries, heads, width]` floats.
       key: `[..., keys, key_heads, width]`, in the query's dtype. `key_heads` divides `heads`.
-      value: as `key`.
+      value: as `key`, but its width may differ.
       bias: numbers that broadcast to `[..., heads, queries, keys]`. `-inf` masks.
       mask: bools that broadcast to the same. True is visible.
       scale: a scalar. None is `1 / sqrt(width)`. A traced one doubles cuDNN's work.
@@ -62,18 +58,50 @@ def dot_product_attention(
       key_value_seq_lengths: `[...]` integers. Keys from there on are not seen.
       local_window_size: `(left, right)`, or one int for both. Query `i` sees only the keys from
         `i - left` to `i + right`.
-      implementation: `"xla"` runs blockwise JAX. None and `"cudnn"` run the fastest that can.
+      implementation: None runs the fastest that can. `"cudnn"` prefers cuDNN, and `"xla"` runs
+        blockwise JAX.
       return_residual: whether to return the logsumexp of each row of scores too.
+      segment_ids: `[..., queries]` integers, in any order. A query sees only keys of its own id.
+      key_segment_ids: `[..., keys]`, by default `segment_ids`.
+      query_offset: a scalar or `[...]` integers. For the causal mask, the window and dropout, query
+        `i` is at position `i + query_offset`.
+      softcap: scores become `softcap * tanh(scores / softcap)`, before the bias is added.
+      sinks: `[heads]` floats. Each is one more score in its head's rows, with no value.
+      dropout_rate: the chance that a probability becomes 0. The others are scaled up.
+      dropout_key: the random key for that.
 
     Returns:
-      An array with the shape and dtype of `query`. With `return_residual`, that and the logsumexp
-      `[..., queries, heads]`, which has the same dtype and no derivative.
+      `[..., queries, heads, value width]` in the query's dtype. With `return_residual`, that and
+      the logsumexp `[..., queries, heads]`, which has the same dtype and no derivative.
 
     >>> x = jnp.arange(3.0).reshape(3, 1, 1)
     >>> attend = lambda v: jk.dot_product_attention(0 * x, x, v, is_causal=True)
     >>> jax.jvp(attend, (x,), (2 * x,))[1].ravel().tolist()
     [0.0, 1.0, 2.0]
     """
+    return attention(**locals())  # Every argument, by its name.
+
+
+@with_standard_promotion
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike | None = None,
+    softcap: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    broadcast_dropout: bool = False,
+    precision: str | None = None,
+    **optional_arrays: Any,
+) -> Any:
+    """`dot_product_attention`, with two more options for Flax's layers."""
     arguments.one_of(_OP, "implementation", implementation, None, "xla", "cudnn")
     return_residual = arguments.flag(_OP, "return_residual", return_residual)
     given = {"query": query, "key": key, "value": value}
@@ -84,7 +112,7 @@ def dot_product_attention(
     *batch, queries, heads, width = query.shape
     keys, key_heads = key.shape[-3:-1]
     arguments.with_shape(_OP, "key", key, (*batch, keys, key_heads, width))
-    arguments.with_shape(_OP, "value", value, key.shape)
+    arguments.with_shape(_OP, "value", value, (*key.shape[:-1], value.shape[-1]))
     if not query.dtype == key.dtype == value.dtype:
         dtypes = f"{query.dtype}, {key.dtype} and {value.dtype}"
         raise TypeError(f"{_OP}: query, key and value must have one dtype, got {dtypes}")
@@ -92,37 +120,136 @@ def dot_product_attention(
         raise ValueError(f"{_OP}: the key's heads must divide the query's {heads}, got {key_heads}")
 
     inputs = {"query": query, "key": key, "value": value}
-    scores_shape = (*batch, heads, queries, keys)
-    if bias is not None:
-        bias = arguments.floats(_OP, "bias", bias, also=["integers", "bools"])
-        inputs["bias"] = _broadcastable("bias", bias, scores_shape)
-    if mask is not None:
-        mask = arguments.bools(_OP, "mask", mask)
-        inputs["mask"] = _broadcastable("mask", mask, scores_shape)
-    for slot, name, lengths in (
-        ("query_length", "query_seq_lengths", query_seq_lengths),
-        ("key_length", "key_value_seq_lengths", key_value_seq_lengths),
-    ):
-        if lengths is not None:
-            inputs[slot] = _broadcastable(name, arguments.indices(_OP, name, lengths), (*batch,))
+    inputs |= _optional_inputs((*batch, heads, queries, keys), query.dtype, **optional_arrays)
+    dropout_rate = arguments.number(_OP, "dropout_rate", dropout_rate, maximum=1)
+    if dropout_rate:
+        if dropout_key is None:
+            raise ValueError(f"{_OP}: a dropout_rate needs a dropout_key")
+        shape = (2,) if broadcast_dropout else (*batch, heads, 2)
+        seeds = jax.random.bits(arguments.random_key(_OP, dropout_key), shape, jnp.uint32)
+        inputs["seeds"] = jnp.broadcast_to(seeds, (*shape[:-2], heads, 2))
 
     left, right = _window(local_window_size)
     if arguments.flag(_OP, "is_causal", is_causal):
         right = min(right, 0)
+    if query_offset is not None:
+        left, right = _apply_offset(query_offset, left, right, inputs)
     static_scale, factor = arguments.scale(_OP, max(width, 1) ** -0.5 if scale is None else scale)
     if factor is not None:
         inputs["factor"] = factor.astype(accum_dtype(query.dtype))
     elif static_scale <= 0:  # The kernels take a positive scale. Neither product is rounded.
         inputs["query"] = query * (-1 if static_scale else 0)
         static_scale = -static_scale or 1.0
-    options = static_scale, left, right, return_residual, implementation == "xla"
-    out, logsumexp = _attend(inputs, *options)
+    options = Options(
+        scale=static_scale,
+        left=left,
+        right=right,
+        softcap=0.0
+        if softcap is None
+        else arguments.number(_OP, "softcap", softcap, allow_zero=False),
+        dropout_rate=dropout_rate,
+        precision=precision or compat.matmul_precision(),
+    )
+    out, logsumexp = declaration.attend(inputs, options, return_residual, implementation)
     if rank > len(out_shape):
         out, logsumexp = jax.tree.map(
             lambda x: lax.squeeze(x, range(rank - len(out_shape))) if x.ndim else x,
             (out, logsumexp),
         )
     return (out, logsumexp) if return_residual else out
+
+
+def _optional_inputs(
+    scores_shape: tuple[int, ...],
+    dtype: np.dtype,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    key_segment_ids: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+) -> dict[str, jax.Array]:
+    *batch, heads, queries, keys = scores_shape
+    inputs = {}
+    if bias is not None:
+        bias = arguments.floats(_OP, "bias", bias, also=["integers", "bools"])
+        inputs["bias"] = _broadcastable("bias", bias, scores_shape)
+    if mask is not None:
+        inputs["mask"] = _broadcastable("mask", arguments.bools(_OP, "mask", mask), scores_shape)
+    for slot, name, lengths in (
+        ("query_length", "query_seq_lengths", query_seq_lengths),
+        ("key_length", "key_value_seq_lengths", key_value_seq_lengths),
+    ):
+        if lengths is not None:
+            inputs[slot] = _broadcastable(name, arguments.indices(_OP, name, lengths), (*batch,))
+    if sinks is not None:
+        sinks = arguments.with_shape(_OP, "sinks", arguments.floats(_OP, "sinks", sinks), (heads,))
+        inputs["sinks"] = sinks.astype(accum_dtype(dtype))
+
+    if segment_ids is None:
+        if key_segment_ids is not None:
+            raise ValueError(f"{_OP}: key_segment_ids needs segment_ids")
+        return inputs
+    if key_segment_ids is None and queries != keys:
+        raise ValueError(
+            f"{_OP}: with {queries} queries and {keys} keys, segment_ids needs key_segment_ids"
+        )
+    query_ids = _ids("segment_ids", segment_ids, (*batch, queries))
+    key_ids = (
+        query_ids
+        if key_segment_ids is None
+        else _ids("key_segment_ids", key_segment_ids, (*batch, keys))
+    )
+    inputs["query_ids"], inputs["key_ids"] = _as_int32(query_ids, key_ids)
+    return inputs
+
+
+def _ids(name: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    ids = _broadcastable(name, arguments.integers(_OP, name, value), shape)
+    return arguments.with_shape(_OP, name, ids, (*ids.shape[:-1], shape[-1]))
+
+
+def _as_int32(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Ids that are equal exactly where the given ones are."""
+    if jnp.result_type(query_ids, key_ids).itemsize <= 4:
+        return query_ids.astype(jnp.int32), key_ids.astype(jnp.int32)
+
+    def ranks(*ids: jax.Array) -> tuple[jax.Array, ...]:
+        ordered = jnp.sort(jnp.concatenate(ids))
+        return tuple(jnp.searchsorted(ordered, x).astype(jnp.int32) for x in ids)
+
+    return jnp.vectorize(ranks, signature="(t),(s)->(t),(s)")(query_ids, key_ids)
+
+
+def _apply_offset(
+    offset: ArrayLike, left: float, right: float, inputs: dict[str, jax.Array]
+) -> tuple[float, float]:
+    """Returns the window. Where it can, the offset becomes something that cuDNN takes too."""
+    *batch, queries, _, _ = inputs["query"].shape
+    has_dropout = "seeds" in inputs
+    if isinstance(offset, int | np.integer) and not isinstance(offset, bool):
+        if queries != 1 and not has_dropout:
+            return left - int(offset), right + int(offset)
+        offset = min(max(int(offset), -MAX_LENGTH), MAX_LENGTH)
+    offset = _broadcastable(
+        "query_offset", arguments.integers(_OP, "query_offset", offset), (*batch,)
+    )
+    limits = jnp.iinfo(offset.dtype)
+    offset = offset.clip(max(limits.min, -MAX_LENGTH), min(limits.max, MAX_LENGTH)).astype(
+        jnp.int32
+    )
+    if (
+        has_dropout
+        or left < math.inf
+        or (right < math.inf and (queries != 1 or abs(right) > MAX_LENGTH))
+    ):
+        inputs["offset"] = offset
+        return left, right
+    if right < math.inf:  # One query's last key is a length.
+        end = offset + int(right) + 1
+        inputs["key_length"] = jnp.minimum(inputs.get("key_length", end), end)
+    return left, math.inf
 
 
 def _broadcastable(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -139,59 +266,3 @@ def _window(size: int | tuple[int, int] | None) -> tuple[float, float]:
     if len(sides) != 2 or not all(isinstance(side, int | np.integer) for side in sides):
         raise TypeError(f"{_OP}: local_window_size must be an int or two, got {size!r}")
     return int(sides[0]), int(sides[1])
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5), inline=True)
-def _attend(
-    arrays: Arrays, scale: float, left: float, right: float, returns_logsumexp: bool, is_xla: bool
-) -> tuple[jax.Array, jax.Array | None]:
-    query = arrays["query"]
-    key_heads = arrays["key"].shape[-2]
-    inputs = {**arrays, "query": sharding.group_heads(query, -2, key_heads)}
-    if "bias" in inputs and not jnp.issubdtype(inputs["bias"].dtype, jnp.floating):
-        inputs["bias"] = inputs["bias"].astype(accum_dtype(query.dtype))
-    core_axes = {"bias": "", "mask": ""}
-    for name in sorted(core_axes.keys() & inputs.keys()):
-        x = lax.expand_dims(inputs[name], range(3 - inputs[name].ndim))
-        x = sharding.group_heads(x, -3, 1 if x.shape[-3] == 1 else key_heads)
-        broadcast = [axis for axis in range(-4, 0) if x.shape[axis] == 1]
-        inputs[name] = lax.squeeze(x, broadcast)
-        varying = [blockwise.SCORE_AXES[axis] for axis in range(-4, 0) if axis not in broadcast]
-        core_axes[name] = " ".join(varying)
-    op = _op(core_axes["bias"], core_axes["mask"], returns_logsumexp, is_xla)
-    precision = compat.matmul_precision()
-    results = apply(op, inputs, scale=scale, left=left, right=right, precision=precision)
-    out = lax.reshape(results[0], query.shape, out_sharding=sharding.explicit_sharding(query))
-    if not returns_logsumexp:
-        return out, None
-    like = query.sum(-1)  # Only for its type.
-    logsumexp = jnp.moveaxis(results[1], -1, -3)
-    logsumexp = lax.reshape(logsumexp, like.shape, out_sharding=sharding.explicit_sharding(like))
-    return out, jnp.where(logsumexp == -jnp.inf, _EMPTY_LOGSUMEXP, logsumexp).astype(query.dtype)
-
-
-@functools.cache
-def _op(bias_axes: str, mask_axes: str, returns_logsumexp: bool, is_xla: bool) -> Op:
-    """A bias or a mask has only the axes along which it varies."""
-    residuals = "out(t k g d), logsumexp(k g t):accum"
-    on_gpu = {"fwd": [decode, cudnn], "jvp": [tangent], "vjp": [cudnn]}
-    return Op(
-        name=_OP,
-        signature=Signature(
-            f"query(t k g d), key(s k d), value(s k d), bias({bias_axes}), mask({mask_axes}):bool,"
-            " query_length():int32, key_length():int32, factor():accum"
-            f" -> {residuals if returns_logsumexp else 'out(t k g d)'}",
-            residuals=residuals,
-            splittable=["k", "g"],
-            nondifferentiable=["logsumexp"],
-        ),
-        definition=functools.partial(
-            blockwise.attend, bias_axes.split(), mask_axes.split(), returns_logsumexp
-        ),
-        implementations={
-            kind: [way.IMPLEMENTATION for way in [*([] if is_xla else on_gpu[kind]), blockwise]]
-            for kind in PASS_NAMES
-        },
-        linear_inputs=lambda options: [{"value"}],
-        digest=f"{is_xla=}",
-    )

@@ -4,24 +4,27 @@ from jaxkern import _native
 from jaxkern._primitive import Problem, Rejection, unsupported
 
 MAX_LENGTH = _native.CONSTANTS["attention_max_length"]
+MAX_HEAD_SIZE = _native.CONSTANTS["attention_max_head_size"]
+_UNBOUNDED = _native.CONSTANTS["attention_unbounded_window"]
 
 
-def check_tensor_cores(problem: Problem, max_head_size: int) -> Rejection | None:
+def check_tensor_cores(problem: Problem, max_head_size: int, target: str) -> Rejection | None:
     sizes = problem.sizes
-    if problem.platform != "cuda":
+    if problem.platform != "cuda" and (problem.platform, target) not in _native.TARGETS:
         return unsupported("this is no GPU")
     if problem.dtype.itemsize != 2:
         return unsupported(f"the dtype is {problem.dtype}")
-    if sizes["d"] % 8 or sizes["d"] > max_head_size:
+    if any(sizes[width] % 8 or sizes[width] > max_head_size for width in "dv"):
         return unsupported(f"the head size is no multiple of 8 up to {max_head_size}")
     if max(sizes["t"], sizes["s"]) > MAX_LENGTH:
         return unsupported(f"a sequence is longer than {MAX_LENGTH}")
-    return None
+    reason = _native.missing_reason(target, problem.platform)
+    return unsupported(reason) if reason else None
 
 
 def integer_window(problem: Problem) -> dict[str, int]:
     """The window's sizes as the handlers take them."""
     options = problem.options
     return {
-        side: int(min(max(options[side], -MAX_LENGTH), MAX_LENGTH)) for side in ("left", "right")
+        side: int(min(max(options[side], -_UNBOUNDED), _UNBOUNDED)) for side in ("left", "right")
     }

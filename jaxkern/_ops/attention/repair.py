@@ -11,7 +11,6 @@ from jaxkern import _native
 from jaxkern._ops.attention.problem import integer_window
 from jaxkern._primitive import Arrays, Problem, call_target, with_workspace
 
-MAX_HEAD_SIZE = _native.CONSTANTS["attention_max_repaired_head_size"]
 _MAX_LOGSUMEXP = _native.CONSTANTS["attention_max_logsumexp"]
 _KEY_TILE = 128  # cuDNN's gradient can overflow on the keys that fill up its last tile.
 

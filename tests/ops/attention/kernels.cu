@@ -2,42 +2,13 @@
 #include "emulation.h"
 #include "ops/attention/decode/kernels.cuh"
 #include "ops/attention/repair/kernels.cuh"
-#include "ops/attention/tangent/kernels.cuh"
 
 using namespace jaxkern;
 
 template <int TILES>
-__global__ void tangent(const uint16_t* queries, const uint16_t* keys, const int* lengths,
-                        uint16_t* d_out, int t, int n, int d, int s, int k, int left, int right) {
-  const auto* const q = reinterpret_cast<const BFloat16*>(queries);
-  const auto* const kv = reinterpret_cast<const BFloat16*>(keys);
-  const int rows = t * n * d, columns = s * k * d;
-  attention_tangent_kernel<BFloat16, TILES, TILES == 1>(
-      {.batch = {1, 1},
-       .queries = t,
-       .keys = s,
-       .heads = n,
-       .key_heads = k,
-       .width = d,
-       .left = left,
-       .right = right,
-       .scale = 1 / sqrtf(d),
-       .query = {q},
-       .key = {kv},
-       .value = {kv + columns},
-       .out = {q + 2 * rows},
-       .d_query = {q + rows},
-       .d_key = {kv + 2 * columns},
-       .d_value = {kv + 3 * columns},
-       .query_length = {lengths},
-       .key_length = {lengths + 1},
-       .d_out = {reinterpret_cast<BFloat16*>(d_out)}});
-}
-
-template <int TILES>
 __global__ void decode(const uint16_t* query, const uint16_t* keys, const int* lengths,
-                       uint16_t* out, float* scratch, int b, int n, int d, int s, int k, int chunk,
-                       int merges) {
+                       const int* offsets, const float* sinks, uint16_t* out, float* scratch, int b,
+                       int n, int d, int s, int k, int chunk, int merges) {
   const auto* const kv = reinterpret_cast<const BFloat16*>(keys);
   const int splits = ceil_div(s, chunk);
   const AttentionDecode<BFloat16> p = {
@@ -46,18 +17,21 @@ __global__ void decode(const uint16_t* query, const uint16_t* keys, const int* l
       .heads = n,
       .key_heads = k,
       .width = d,
-      .first_key = 3,
-      .end_key = s,
+      .left = 70,
+      .right = s,
       .scale = 1 / sqrtf(d),
+      .softcap = 2,
       .query = {reinterpret_cast<const BFloat16*>(query), 0, n * d},
       .key = {kv, 0, s * k * d},
       .value = {kv + b * s * k * d, 0, s * k * d},
       .key_length = {lengths, 0, 1},
+      .offset = {offsets, 0, 1},
+      .sinks = {sinks},
       .out = {reinterpret_cast<BFloat16*>(out), 0, n * d},
       .split_keys = chunk,
       .splits = splits,
       .split_outs = scratch,
-      .split_stats = reinterpret_cast<SoftmaxStats*>(scratch + b * n * splits * d)};
+      .split_stats = reinterpret_cast<SplitStats*>(scratch + b * n * splits * d)};
   if (!merges) attention_decode_kernel<BFloat16, TILES, TILES == 1>(p);
   if (merges) attention_merge_kernel(p);
 }

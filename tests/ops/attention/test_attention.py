@@ -70,6 +70,9 @@ def test_masks_heads_and_ragged_lengths(case):
     passes = three_passes(partial(jk.dot_product_attention, **options))
     compiled = jax.jit(passes).lower(*args).compile()
     assert bool(kernel_calls(compiled.as_text())) == ON_GPU
+    assert bool(all_kernel_calls(compiled.as_text())["dot_product_attention_gradient"]) == (
+        ON_GPU and not by_cudnn
+    )
     assert bool(cudnn_calls(compiled.as_text())) == (by_cudnn and ON_GPU)
     expected = exactly(three_passes(partial(reference, **options)), *args)
     # The gradient of a query with few keys cancels, after the output was rounded.
@@ -172,6 +175,21 @@ def test_transforms_of_cudnn_and_the_kernel(transform):
         ((1000, 3, 3, 40), "bfloat16", lengths([1, 1, 1], [-5, 0, 2000])),
         ((700, 10, 2, 72), "float16", {"local_window_size": (-70, 500), "scale": 3.0}),
         ((33, 4, 2, 8), "bfloat16", {"is_causal": True}),
+        (
+            (5000, 8, 2, 64),
+            "bfloat16",
+            {"is_causal": True, "query_offset": np.int32([4999, -1, 300])},
+        ),
+        (
+            (5000, 4, 2, 128),
+            "float16",
+            {
+                "local_window_size": (600, 0),
+                "query_offset": np.int32([4999, 9000, 3]),
+                "softcap": 2.0,
+                "sinks": np.float32([-np.inf, 0, 3, 9]),
+            },
+        ),
     ],
 )
 def test_decoding(sizes, dtype, options):
@@ -234,9 +252,9 @@ def test_explain_names_each_path():
     if not ON_GPU:
         assert text.count("blockwise JAX, because this is no GPU") == 3
         return
-    assert text.count("cuDNN") == 2 and "jaxkern_dot_product_attention_jvp on cuda" in text
+    assert text.count("cuDNN") == 2 and "the attention kernels" in text
     text = jk.explain(jk.dot_product_attention, *args, local_window_size=3)
-    assert "blockwise JAX, because cuDNN has only causal windows" in text
+    assert "the attention kernels, because cuDNN has only causal windows" in text
 
 
 @pytest.mark.parametrize("options", [{"is_causal": True}, {"local_window_size": 100}], ids=str)
@@ -278,15 +296,19 @@ def test_grad_of_jvp_at_length_65536():
 @pytest.mark.huge
 def test_offsets_past_2_to_the_32():
     ends, count = operands(128, 128, 8, 1, 128, "bfloat16"), 2**15 + 16
+    window = {"local_window_size": (90, 70)}  # cuDNN does not take it.
 
     def through_huge_arrays(*args):
         spread = (
             jax.lax.pad(x, x.dtype.type(0), [(0, 0, count - 2)] + [(0, 0, 0)] * 3) for x in args
         )
-        return jk.dot_product_attention(*spread)[:: count - 1]
+        return jk.dot_product_attention(*spread, **window)[:: count - 1]
 
-    found = jax.jit(pushforward(through_huge_arrays))(*ends)
-    assert_close(found, exactly(pushforward(reference), *ends), tolerance_for(ends))
+    for transform in pushforward, pullback:
+        expected = exactly(transform(partial(reference, **window)), *ends)
+        assert_close(
+            jax.jit(transform(through_huge_arrays))(*ends), expected, 2 * tolerance_for(ends)
+        )
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])

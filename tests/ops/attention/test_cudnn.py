@@ -54,7 +54,6 @@ def cudnn_or_its_stand_in(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(cudnn, "dot_product_attention", stand_in)
         monkeypatch.setattr(cudnn, "check_tensor_cores", lambda *args: None)
-        monkeypatch.setattr(cudnn, "check_handler", lambda problem: None)
         monkeypatch.setattr(
             repair, "call_target", lambda target, operands, *args, aliases: operands
         )

@@ -18,39 +18,6 @@ module = load_kernels(__file__)
 pytestmark = pytest.mark.on_cpu
 
 
-@pytest.mark.parametrize(
-    ("sizes", "window", "lengths"),
-    [((150, 131, 2, 1, 40), (999, 0), (140, 131)), ((70, 200, 1, 1, 72), (9, 70), (70, 129))],
-)
-@each_thread_order
-def test_tangent(sizes, window, lengths):
-    queries, _, heads, _, width = sizes
-    tiles = jk.cdiv(width, 64)
-    kernel = module.kernel(
-        "tangent<TILES>",
-        "queries(3,t,n,d):uint16, keys(4,s,k,d):uint16, lengths(2):int32 -> d_out(t,n,d):uint16",
-        grid=heads * jk.cdiv(queries, 64),
-        block=128,
-        shared_bytes=6 * tiles * 64 * 128,
-        constants={"TILES": tiles, "left": window[0], "right": window[1]},
-        arguments="queries, keys, lengths, d_out, t, n, d, s, k, left, right",
-    )
-    q, k, v = ATTENTION.arguments((), sizes, "bfloat16")
-    primals, tangents = (q, k + 9, v), (q[::-1], v, k)
-    attend = partial(
-        oracles.dot_product_attention,
-        jnp,
-        local_window_size=window,
-        query_seq_lengths=lengths[0],
-        key_value_seq_lengths=lengths[1],
-    )
-    out, expected = exactly(lambda *a: jax.jvp(attend, a[:3], a[3:]), *primals, *tangents)
-    by_query = jnp.stack([q, tangents[0], jnp.asarray(out, q.dtype)])
-    by_key = jnp.stack([*primals[1:], *tangents[1:]])
-    d_out = kernel(by_query.view(jnp.uint16), by_key.view(jnp.uint16), np.int32(lengths))
-    assert_close(d_out.view(q.dtype), expected, 0.01)
-
-
 @pytest.mark.quick(3)
 @pytest.mark.parametrize(
     ("heads", "width", "chunk"), [((6, 2), 40, 64), ((8, 1), 72, 192), ((2, 2), 128, 64)]
@@ -60,21 +27,24 @@ def test_decode(heads, width, chunk):
     b, s, splits = 3, 150, jk.cdiv(150, chunk)
     kernel = module.kernel(
         "decode<TILES>",
-        "query(b,n,d):uint16, keys(2,b,s,k,d):uint16, lengths(b):int32, before(w):float32"
-        " -> out(b,n,d):uint16, scratch(w):float32",
+        "query(b,n,d):uint16, keys(2,b,s,k,d):uint16, lengths(b):int32, offsets(b):int32,"
+        " sinks(n):float32, before(w):float32 -> out(b,n,d):uint16, scratch(w):float32",
         grid=lambda size: b * (heads[0] if size.merges else heads[1] * splits),
         block=128,
         constants={"TILES": jk.cdiv(width, 64), "chunk": chunk, "merges": 0},
-        arguments="query, keys, lengths, out, scratch, b, n, d, s, k, chunk, merges",
+        arguments="query, keys, lengths, offsets, sinks, out, scratch,"
+        " b, n, d, s, k, chunk, merges",
         in_place={"scratch": "before"},
     )
     q, k, v = ATTENTION.arguments((b,), (1, s, *heads, width), "bfloat16")
-    lengths = np.int32([999, 2, 77])
+    lengths, offsets = np.int32([999, 2, 77]), np.int32([140, 73, 75])
+    sinks = np.linspace(-2, 3, heads[0], dtype=np.float32)
+    options = {"local_window_size": (70, s), "softcap": 2, "sinks": sinks, "query_offset": offsets}
     expected = oracles.dot_product_attention(
-        np, *map(widened, (q, k, v)), local_window_size=(-3, s), key_value_seq_lengths=lengths
+        np, *map(widened, (q, k, v)), key_value_seq_lengths=lengths, **options
     )
     keys = jnp.stack([k, v]).at[:, :, :3].set(jnp.nan).at[:, 2, 77:].set(jnp.nan)
-    operands = q[:, 0].view(jnp.uint16), keys.view(jnp.uint16), lengths
+    operands = q[:, 0].view(jnp.uint16), keys.view(jnp.uint16), lengths, offsets, sinks
     out, scratch = kernel(*operands, jnp.full(b * heads[0] * splits * (width + 2), jnp.nan))
     if splits > 1:
         out, _ = kernel(*operands, scratch, merges=1)

@@ -12,7 +12,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import emulation, oracles
-from support.helpers import ON_GPU, all_kernel_calls, collectives, exactly, three_passes
+from support.emulation import each_card, each_path
+from support.helpers import all_kernel_calls, collectives, exactly, three_passes
 
 import jaxkern as jk
 from jaxkern._bench.linear_attention import chunked_delta_rule, chunked_mamba2
@@ -20,21 +21,9 @@ from jaxkern.testing._compare import assert_close, tolerance_for, widened
 from jaxkern.testing._transforms import TRANSFORMS
 
 KINDS = "attention", "attention by channel", "delta", "delta by channel"
-CARDS = ("gpu",) if ON_GPU else tuple(emulation.CARDS)
+FAMILY = "scan"
 each_kind = pytest.mark.parametrize("kind", KINDS)
-each_card = pytest.mark.parametrize("path", CARDS, indirect=True)
-each_path = pytest.mark.parametrize("path", [*CARDS, "jax"], indirect=True)
-
-
-@pytest.fixture
-def path(request, monkeypatch, lowered_targets):
-    """Chooses what runs, and checks afterwards that it did."""
-    jax.clear_caches()
-    if request.param in emulation.CARDS:
-        emulation.emulate_linear_attention(monkeypatch, request.param)
-    with jk.implementation("reference" if request.param == "jax" else "kernel"):
-        yield request.param
-    assert bool(lowered_targets) == (request.param != "jax")
+path = emulation.path
 
 
 def operands(kind, sizes, dtype="float32", batch=(), seed=0):

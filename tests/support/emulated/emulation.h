@@ -8,3 +8,5 @@
 #include "common/numeric.h"
 
 #define exp2_approx exp2f
+#define tanh_approx tanhf
+#define __nanosleep(time) __activemask()  // It lets the other threads run.

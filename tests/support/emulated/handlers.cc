@@ -26,8 +26,8 @@ Job run_at_once(RawCall call) {
   return {{1, [](int64_t) {}}};
 }
 
-template <auto kHandler>
-using EmulatedRegistration = Registration<run_at_once<kHandler>>;
+template <auto kHandler, int kTag = 0>
+using EmulatedRegistration = Registration<run_at_once<kHandler>, kTag>;
 #define Registration EmulatedRegistration
 
 #pragma GCC visibility push(default)
@@ -35,6 +35,11 @@ extern "C" {
 int target_count() { return targets().size(); }
 const char* target_name(int i) { return targets()[i].name; }
 auto target_entry(int i) { return targets()[i].entry; }
+int64_t target_workspace(int i, int count, const char** names, const int64_t* values) {
+  Sizes sizes;
+  for (int j = 0; j < count; ++j) sizes[names[j]] = values[j];
+  return targets()[i].workspace(sizes);
+}
 void set_card(int multiprocessors, int shared_bytes, int pipeline_threads, int reverses_threads) {
   card = {multiprocessors, shared_bytes, pipeline_threads, reverses_threads};
 }

@@ -3,13 +3,13 @@
 
 #include "cuda/launch.cuh"
 #include "ops/attention/decode/kernels.cuh"
-#include "ops/attention/tangent/problem.h"
+#include "ops/attention/limits.h"
 #include "xla/handler.h"
 
 namespace jaxkern {
 namespace {
 
-static_assert(kMaxHeadSize <= kMergeWidth);
+static_assert(kMaxDecodeHeadSize <= kMergeWidth);
 
 // Many short blocks even out caches of unequal length, but each one writes a partial result.
 constexpr int64_t kWantedBlocks = 2048;
@@ -30,24 +30,27 @@ template <class T>
 AttentionDecode<T> read_decode(const Call& call) {
   const int n = call.size("query", -2), d = call.size("query", -1);
   const int s = call.size("key", -3), k = call.size("key", -2);
-  if (k == 0 || n % k || n / k > kMaxDecodeGroup || d % kPackSize<T> || d > kMaxHeadSize ||
+  if (k == 0 || n % k || n / k > kMaxDecodeGroup || d % kPackSize<T> || d > kMaxDecodeHeadSize ||
       s > kMaxSequenceLength) {
     throw std::invalid_argument("there is no kernel for these heads or lengths");
   }
-  const int64_t left = call.option<int64_t>("left"), right = call.option<int64_t>("right");
+  const auto side = [&](const char* name) { return clamp_window(call.option<int64_t>(name)); };
   AttentionDecode<T> p = {.batch = call.batch(),
                           .keys = s,
                           .heads = n,
                           .key_heads = k,
                           .width = d,
-                          .first_key = int(-std::clamp<int64_t>(left, -s, 0)),
-                          .end_key = int(std::clamp<int64_t>(right, -1, s - 1) + 1),
+                          .left = side("left"),
+                          .right = side("right"),
                           .scale = float(call.option<double>("scale")),
+                          .softcap = float(call.option<double>("softcap")),
                           .query = call.input<T>("query", {n, d}),
                           .key = call.input<T>("key", {s, k, d}),
                           .value = call.input<T>("value", {s, k, d}),
                           .query_length = call.input<int32_t>("query_length", {}, kOptional),
                           .key_length = call.input<int32_t>("key_length", {}, kOptional),
+                          .offset = call.input<int32_t>("offset", {}, kOptional),
+                          .sinks = call.input<float>("sinks", {n}, kOptional),
                           .out = call.output<T>("out", {n, d})};
   p.split_keys = split_keys(p.batch.size() * k, s);
   p.splits = ceil_div(s, p.split_keys);
@@ -55,7 +58,7 @@ AttentionDecode<T> read_decode(const Call& call) {
     WorkspaceAllocator<float> scratch(call);
     const int64_t partials = p.batch.size() * n * p.splits;
     p.split_outs = scratch.take(partials * d);
-    p.split_stats = reinterpret_cast<SoftmaxStats*>(scratch.take(2 * partials));
+    p.split_stats = reinterpret_cast<SplitStats*>(scratch.take(2 * partials));
   }
   return p;
 }

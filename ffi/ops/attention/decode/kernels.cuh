@@ -24,6 +24,14 @@ __device__ inline float rescale_factor(float row_max, float new_max) {
   return row_max == new_max ? 1 : exp2_approx(row_max - new_max);
 }
 
+// What a row's sum of values is multiplied by, with its head's sink.
+template <class T>
+__device__ float normalizer(const AttentionDecode<T>& p, Position at, int head, SplitStats stats) {
+  if (stats.row_sum == 0) return 0;
+  return 1 /
+         (stats.row_sum + (p.sinks ? exp2_approx(p.sinks[at][head] * kLog2E - stats.row_max) : 0));
+}
+
 // Eight elements, or zeros.
 template <bool kAligned, class T>
 __device__ Values<uint32_t, 4> load_words(const T* from, bool exists) {
@@ -45,13 +53,15 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
   using Words = Values<uint32_t, 4>;
   constexpr int kWidth = 64 * kColumnTiles;
   __shared__ float warp_outs[kDecodeWarps][kMaxDecodeGroup][kWidth + 1];
-  __shared__ SoftmaxStats warp_stats[kDecodeWarps][kMaxDecodeGroup];
+  __shared__ SplitStats warp_stats[kDecodeWarps][kMaxDecodeGroup];
 
   // Neighbouring blocks read neighbouring heads of the same keys.
   const int key_head = blockIdx.x % p.key_heads, split = blockIdx.x / p.key_heads % p.splits;
   const int64_t item = blockIdx.x / p.key_heads / p.splits;
   const Position at = p.batch.locate(item);
-  const int begin = split * p.split_keys, end = min(begin + p.split_keys, p.visible_end(at));
+  const auto visible = p.visible(at);
+  const int begin = max(split * p.split_keys, visible.begin);
+  const int end = min((split + 1) * p.split_keys, visible.end);
   if (begin >= end && p.splits > 1) return;
 
   const int warp = threadIdx.x / kWarpSize, row = threadIdx.x % kWarpSize / 4;
@@ -59,7 +69,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
   const int first_head = key_head * group_size;
   const int64_t stride = int64_t{p.key_heads} * p.width;
   const T *keys = p.key[at] + key_head * p.width, *values = p.value[at] + key_head * p.width;
-  const auto is_visible = [&](int key) { return key >= p.first_key && key < end; };
+  const auto is_visible = [&](int key) { return key < end; };
 
   Words query[2 * kColumnTiles];
 #pragma unroll
@@ -108,7 +118,9 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
     float new_max = row_max;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      scores[j] = is_visible(own_key(j)) ? products[j / 2][j % 2] * (p.scale * kLog2E) : -INFINITY;
+      float score = products[j / 2][j % 2] * p.scale;
+      if (p.softcap != 0) score = p.softcap * tanh_approx(__fdividef(score, p.softcap));
+      scores[j] = is_visible(own_key(j)) ? score * kLog2E : -INFINITY;
       new_max = fmaxf(new_max, scores[j]);
     }
     new_max = quad_reduce(new_max, [](float a, float b) { return fmaxf(a, b); });
@@ -153,7 +165,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
   for (int i = threadIdx.x; i < group_size * kWidth; i += kDecodeThreads) {
     const int head = i / kWidth, column = i % kWidth;
     if (column >= p.width) continue;
-    SoftmaxStats stats = {-INFINITY, 0};
+    SplitStats stats = {-INFINITY, 0};
     for (const auto& of_warp : warp_stats) {
       stats.row_max = fmaxf(stats.row_max, of_warp[head].row_max);
     }
@@ -166,7 +178,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
     }
     if (p.splits == 1) {
       p.out[at][(first_head + head) * p.width + column] =
-          narrow<T>(stats.row_sum == 0 ? 0 : out / stats.row_sum);
+          narrow<T>(out * normalizer(p, at, first_head + head, stats));
     } else {
       const int64_t index = (item * p.heads + first_head + head) * p.splits + split;
       p.split_outs[index * p.width + column] = out;
@@ -182,15 +194,16 @@ template <class T>
 __global__ void __launch_bounds__(1024)
     attention_merge_kernel(const __grid_constant__ AttentionDecode<T> p) {
   __shared__ Pack<float, 4> warp_outs[kWarpSize][kWarpSize];
-  __shared__ SoftmaxStats warp_stats[kWarpSize];
+  __shared__ SplitStats warp_stats[kWarpSize];
   const Position at = p.batch.locate(blockIdx.x / p.heads);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warps = blockDim.x / kWarpSize;
-  const int splits = (max(p.visible_end(at), 0) + p.split_keys - 1) / p.split_keys;
+  const auto visible = p.visible(at);
+  const int splits = (visible.end + p.split_keys - 1) / p.split_keys;
 
-  SoftmaxStats stats = {-INFINITY, 0};
+  SplitStats stats = {-INFINITY, 0};
   Pack<float, 4> out = {};
-  const auto merge = [&](SoftmaxStats other, Pack<float, 4> other_out) {
+  const auto merge = [&](SplitStats other, Pack<float, 4> other_out) {
     const float new_max = fmaxf(stats.row_max, other.row_max);
     const float own_weight = rescale_factor(stats.row_max, new_max);
     const float weight = rescale_factor(other.row_max, new_max);
@@ -202,7 +215,7 @@ __global__ void __launch_bounds__(1024)
   };
   const int column = min(4 * lane, p.width - 4);
 #pragma unroll 4
-  for (int split = warp; split < splits; split += warps) {
+  for (int split = visible.begin / p.split_keys + warp; split < splits; split += warps) {
     const int64_t index = int64_t{blockIdx.x} * p.splits + split;
     merge(p.split_stats[index], load<4>(p.split_outs + index * p.width + column));
   }
@@ -212,10 +225,9 @@ __global__ void __launch_bounds__(1024)
   if (warp > 0 || 4 * lane >= p.width) return;
   for (int w = 1; w < warps; ++w) merge(warp_stats[w], warp_outs[w][lane]);
   T* const to = p.out[at] + blockIdx.x % p.heads * p.width + column;
+  const float factor = normalizer(p, at, blockIdx.x % p.heads, stats);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    to[i] = narrow<T>(stats.row_sum == 0 ? 0 : out.words[i] / stats.row_sum);
-  }
+  for (int i = 0; i < 4; ++i) to[i] = narrow<T>(out.words[i] * factor);
 }
 
 }  // namespace jaxkern

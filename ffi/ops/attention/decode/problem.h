@@ -12,7 +12,9 @@ namespace jaxkern {
 
 constexpr int kMaxDecodeGroup = 8;  // Query heads for each key head: the columns of one mma.sync.
 
-struct alignas(8) SoftmaxStats {
+constexpr int kMaxDecodeHeadSize = 128;  // A lane holds its part of 16 keys and values.
+
+struct alignas(8) SplitStats {
   float row_max, row_sum;  // The maximum is of base-2 scores.
 };
 
@@ -21,19 +23,29 @@ template <class T>
 struct AttentionDecode {
   Batch batch;
   int keys, heads, key_heads, width;
-  int first_key, end_key;  // The window.
-  float scale;
+  int64_t left, right;   // The query sees the keys from offset - left to offset + right.
+  float scale, softcap;  // A softcap of 0 is none.
   Items<const T> query, key, value;
-  Items<const int32_t> query_length, key_length;
+  Items<const int32_t> query_length, key_length, offset;  // Optional, as the sinks are.
+  Items<const float> sinks;
   Items<T> out;
   int split_keys, splits;
-  float* split_outs;          // [items, heads, splits, width], unless there is one split
-  SoftmaxStats* split_stats;  // [items, heads, splits]
+  float* split_outs;        // [items, heads, splits, width], unless there is one split
+  SplitStats* split_stats;  // [items, heads, splits]
 
-  // The end of the keys that an item sees. Splits from there on write nothing.
-  JAXKERN_INLINE int visible_end(Position at) const {
-    if (query_length && *query_length[at] <= 0) return 0;
-    return key_length && *key_length[at] < end_key ? *key_length[at] : end_key;
+  struct Range {
+    int begin, end;
+  };
+
+  // The keys that an item sees. Splits outside of them write nothing.
+  JAXKERN_INLINE Range visible(Position at) const {
+    const auto clamped = [](int64_t x, int high) { return int(x < 0 ? 0 : x < high ? x : high); };
+    const int64_t position = offset ? *offset[at] : 0;
+    const int length = query_length && *query_length[at] <= 0 ? 0
+                       : key_length                           ? clamped(*key_length[at], keys)
+                                                              : keys;
+    const Range range = {clamped(position - left, length), clamped(position + right + 1, length)};
+    return range.begin < range.end ? range : Range{};
   }
 };
 

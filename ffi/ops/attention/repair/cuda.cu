@@ -2,7 +2,6 @@
 
 #include "cuda/launch.cuh"
 #include "ops/attention/repair/kernels.cuh"
-#include "ops/attention/tangent/problem.h"
 #include "xla/handler.h"
 
 namespace jaxkern {
@@ -30,7 +29,7 @@ AttentionRepair<T> read_repair(const Call& call) {
   const int t = call.size("query", -3), n = call.size("query", -2), d = call.size("query", -1);
   const int s = call.size("key", -3), k = call.size("key", -2);
   const Batch batch = call.batch();
-  if (batch.items != 1 || n % k || d % kPackSize<T> || d > kMaxRepairedHeadSize ||
+  if (batch.items != 1 || n % k || d % kPackSize<T> || d > kMaxHeadSize ||
       std::max(t, s) > kMaxSequenceLength ||
       batch.groups * std::max(int64_t{t} * n, int64_t{s} * k) > INT32_MAX) {
     throw std::invalid_argument("there is no kernel for these heads or lengths");

@@ -14,7 +14,7 @@ namespace jaxkern {
 constexpr int kRepairWarps = 8;  // The block is [kWarpSize, kRepairWarps].
 constexpr int kRowsPerWarp = 4;  // Enough loads in flight to approach the memory's bandwidth.
 
-using RowPart = Values<float, kMaxRepairedHeadSize / kWarpSize>;  // Column lane + 32 i.
+using RowPart = Values<float, kMaxHeadSize / kWarpSize>;  // Column lane + 32 i.
 
 __device__ inline bool is_extreme(float logsumexp) { return !(fabsf(logsumexp) < kMaxLogsumexp); }
 
@@ -118,7 +118,7 @@ struct Sequence {
   template <class Body>
   __device__ void for_columns(Body body) const {
 #pragma unroll
-    for (int i = 0; i < kMaxRepairedHeadSize / kWarpSize; ++i) {
+    for (int i = 0; i < kMaxHeadSize / kWarpSize; ++i) {
       const int column = threadIdx.x + i * kWarpSize;
       if (column < p.width) body(i, column);
     }

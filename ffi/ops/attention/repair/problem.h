@@ -8,16 +8,14 @@
 //
 //   P = softmax(scale * Q K^T + bias),   O = P V,
 //   dS = P * (dO V^T - rowsum(dO * O)),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T dO.
+//
+// cuDNN's gradient is given +inf for a logsumexp past kMaxLogsumexp, so that the row adds nothing.
 #pragma once
 
 #include "common/batch.h"
+#include "ops/attention/limits.h"
 
 namespace jaxkern {
-
-constexpr int kMaxRepairedHeadSize = 256;
-// Past this, float32 is too coarse to recover probabilities from a logsumexp. cuDNN's gradient is
-// given +inf for such a row, so that the row adds nothing.
-constexpr int kMaxLogsumexp = 1 << 13;
 
 // The strides of an array that broadcasts to [heads, queries, keys].
 struct ScoreStrides {

@@ -30,10 +30,6 @@ __device__ ChunkFragment<T> rounded(ChunkAccumulator& x, float scale = 1) {
   return ChunkFragment<T>::of([&](int half, int i) { return scale * x.at(half, i); });
 }
 
-__device__ inline float quad_sum(float x) {
-  return quad_reduce(x, [](float a, float b) { return a + b; });
-}
-
 __device__ inline float clamped_log2_decay(float log_decay) {
   return (log_decay < kMinLogDecay ? kMinLogDecay : log_decay) * kLog2E;
 }

@@ -27,7 +27,7 @@ struct ChannelGradientMemory {
   ChannelDecay<kTileSize> decay;                 // And in the end the terms that count from a step.
   float after_step[kChunkSteps][kTileSize + 8];  // As in DecayTerms.
   float whole_chunk[kTileSize], beta[kChunkSteps];
-  PipelineBarriers barriers;
+  PipelineBarriers<> barriers;
 };
 
 template <class T>

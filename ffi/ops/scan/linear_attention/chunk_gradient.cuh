@@ -68,7 +68,7 @@ struct GradientLayout {
   }
   JAXKERN_INLINE int state(int consumer) const { return rows + 2 * consumer; }  // In a stage.
   size_t shared_bytes(int stages) const {
-    return stage(stages) * sizeof(SquareTile<BFloat16>) + 2 * sizeof(PipelineBarriers) +
+    return stage(stages) * sizeof(SquareTile<BFloat16>) + 2 * sizeof(PipelineBarriers<>) +
            stages * sizeof(ChunkGates) + consumers * sizeof(DecayTerms);
   }
 };
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   const LinearAttentionSizes& n = p.sizes;
   const GradientLayout layout = {consumers_in(blockDim.x), kDelta ? 3 : 2};
   Tile* const tiles = dynamic_shared_memory<Tile>();
-  auto* const barriers = reinterpret_cast<PipelineBarriers*>(tiles + layout.stage(p.stages));
+  auto* const barriers = reinterpret_cast<PipelineBarriers<>*>(tiles + layout.stage(p.stages));
   auto* const all_gates = reinterpret_cast<ChunkGates*>(barriers + 2);
   auto* const all_terms = reinterpret_cast<DecayTerms*>(all_gates + p.stages);
 

@@ -66,7 +66,7 @@ struct ScanLayout {
     return consumers * staging_tiles + stages * stage_tiles;
   }
   size_t shared_bytes(int stages) const {
-    return tiles(stages) * sizeof(SquareTile<BFloat16>) + sizeof(PipelineBarriers) +
+    return tiles(stages) * sizeof(SquareTile<BFloat16>) + sizeof(PipelineBarriers<>) +
            stages * consumers * sizeof(ChunkGates);
   }
 };
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   const LinearAttentionSizes& n = p.sizes;
   const ScanLayout layout(p, consumers_in(blockDim.x));
   Tile* const tiles = dynamic_shared_memory<Tile>();
-  auto& barriers = *reinterpret_cast<PipelineBarriers*>(tiles + layout.tiles(p.stages));
+  auto& barriers = *reinterpret_cast<PipelineBarriers<>*>(tiles + layout.tiles(p.stages));
   ChunkGates* const all_gates = reinterpret_cast<ChunkGates*>(&barriers + 1);
 
   const int block = blockIdx.x % layout.blocks, segment = blockIdx.x / layout.blocks % p.segments;

@@ -32,7 +32,7 @@ struct ChunkTangentMemory {
   SquareTile<T> errors, d_value, state[kMaxKeyTiles];
   ChunkGates gates;
   float d_decay[kChunkSteps], d_beta[kChunkSteps];  // The first is the tangent of G.
-  PipelineBarriers barriers;
+  PipelineBarriers<> barriers;
 };
 
 template <class T>

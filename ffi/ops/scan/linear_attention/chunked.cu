@@ -6,6 +6,7 @@
 #include "ops/scan/linear_attention/chunk_prepare.cuh"
 #include "ops/scan/linear_attention/chunk_scan.cuh"
 #include "ops/scan/linear_attention/chunk_tangent.cuh"
+#include "ops/scan/linear_attention/join_segments.cuh"
 #include "ops/scan/linear_attention/read.h"
 #include "xla/handler.h"
 
@@ -13,15 +14,6 @@ namespace jaxkern {
 namespace {
 
 constexpr int kGateWords = sizeof(ChunkGates) / sizeof(float);
-
-// As many stages as the card's shared memory holds.
-template <class Layout>
-int stages_for(const Layout& layout) {
-  const size_t available = max_shared_bytes();
-  int stages = kMaxStages;
-  while (stages > 1 && layout.shared_bytes(stages) > available) --stages;
-  return stages;
-}
 
 Items<const float> read_gates(const Call& call, const LinearAttentionSizes& n) {
   const Items<const float> gates = call.input<float>("gates", {n.heads, n.chunks(), kGateWords});
@@ -144,11 +136,30 @@ void chunk_scan(const Call& call, cudaStream_t stream) {
     }
     const unsigned threads = max_block_threads(kernel);
     const ScanLayout layout(p, consumers_in(threads));
-    p.stages = stages_for(layout);
+    p.stages = stages_for(layout, max_shared_bytes());
     launch(kernel,
            {n.batch.size() * segments * layout.blocks, threads, layout.shared_bytes(p.stages)},
            stream, p);
   });
+}
+
+void join_segments(const Call& call, cudaStream_t stream) {
+  const int s = call.size("increments", -4), h = call.size("increments", -3);
+  const int d = call.size("increments", -2), v = call.size("increments", -1);
+  if (d > kMaxChunkedKeyWidth || v % 8)
+    throw std::invalid_argument("there is no kernel for these widths");
+  const JoinSegments p = {.batch = call.batch(),
+                          .segments = s,
+                          .heads = h,
+                          .key_width = d,
+                          .value_width = v,
+                          .reverse = call.option<bool>("reverse"),
+                          .transitions = call.input<float>("transitions", {s, h, d, d}),
+                          .increments = call.input<float>("increments", {s, h, d, v}),
+                          .initial = call.input<float>("initial", {h, d, v}, kOptional),
+                          .incoming = call.output<float>("incoming", {s, h, d, v})};
+  const int64_t blocks = p.batch.size() * h * p.column_tiles();
+  launch(join_segments_kernel, {blocks, kJoinThreads, sizeof(JoinMemory)}, stream, p);
 }
 
 void chunk_tangent(const Call& call, cudaStream_t stream) {
@@ -217,13 +228,14 @@ void chunk_gradient(const Call& call, cudaStream_t stream) {
     const auto kernel = is_delta ? chunk_gradient_kernel<T, true> : chunk_gradient_kernel<T, false>;
     const unsigned threads = max_block_threads(kernel);
     const GradientLayout layout = {consumers_in(threads), is_delta ? 3 : 2};
-    p.stages = stages_for(layout);
+    p.stages = stages_for(layout, max_shared_bytes());
     const int64_t blocks = std::min<int64_t>(tasks, multiprocessor_count());
     launch(kernel, {blocks, threads, layout.shared_bytes(p.stages)}, stream, p);
   });
 }
 
 const Registration<chunk_tangent> kChunkTangent("jaxkern_linear_attention_tangent");
+const Registration<join_segments> kJoinSegments("jaxkern_linear_attention_join");
 const Registration<prepare> kPrepare("jaxkern_linear_attention_prepare");
 const Registration<chunk_scan> kChunkScan("jaxkern_linear_attention_scan");
 const Registration<chunk_gradient> kChunkGradient("jaxkern_linear_attention_gradient");

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxkern import _native
 from jaxkern._ops.scan.linear_attention import recurrent
@@ -21,6 +20,7 @@ from jaxkern._primitive import (
     Implementation,
     Problem,
     Rejection,
+    aligned,
     flattened,
     unsupported,
 )
@@ -58,12 +58,12 @@ def _check_tangent(problem: Problem) -> Rejection | None:
 
 
 def _operands(flat: FlatCall) -> Operands:
-    """XLA may pass a slice of a buffer to a handler, at any alignment, but not past a barrier."""
     x = Operands.of(flat)
     names = "query", "key", "value", "d_query", "d_key", "d_value", "d_out", "log_decay"
     tiled = x.arrays.keys() & names
-    aligned = {name: lax.optimization_barrier(x.arrays[name]) for name in sorted(tiled)}
-    return dataclasses.replace(x, arrays={**x.arrays, **aligned})
+    return dataclasses.replace(
+        x, arrays={**x.arrays, **{n: aligned(x.arrays[n]) for n in sorted(tiled)}}
+    )
 
 
 def _prepare(x: Operands) -> Arrays:
@@ -86,10 +86,7 @@ def _segments(x: Operands) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class _Scanner:
-    """Scans all segments of time at once. Each takes a state `S` to `transition @ S + increment`.
-
-    `transitions` are matrices for the delta rule, and otherwise their diagonals, as columns.
-    """
+    """Scans all segments of time at once. Each takes `S` to `transition @ S + increment`."""
 
     x: Operands
     prepared: Arrays
@@ -133,34 +130,34 @@ class _Scanner:
         }
         return x.call("scan", {**self.prepared, **operands}, types, reverse=reverse)
 
-    def _transitions(self) -> jax.Array:
+    def _incoming(
+        self, initial: jax.Array | None, increments: jax.Array, reverse: bool
+    ) -> jax.Array:
         x = self.x
-        if x.is_delta:  # With no values, the identity becomes the transition.
-            shape = 1, x.batch[1], self.segments, x.heads, x.key_width, x.key_width
-            identity = jnp.broadcast_to(jnp.eye(x.key_width, dtype=jnp.float32), shape)
-            return self._call({"initial": identity}, x.key_width, (), False)["state"]
+        if not x.is_delta:
+            return self._incoming_by_decays(initial, increments, reverse)
+        # With no values, the identity becomes the transition.
+        shape = 1, x.batch[1], self.segments, x.heads, x.key_width, x.key_width
+        identity = jnp.broadcast_to(jnp.eye(x.key_width, dtype=jnp.float32), shape)
+        transitions = self._call({"initial": identity}, x.key_width, (), False)["state"]
+        operands = {"transitions": transitions, "increments": increments, "initial": initial}
+        types = {"incoming": x.wide(*increments.shape[2:])}
+        return x.call("join", operands, types, reverse=reverse)["incoming"]
+
+    def _incoming_by_decays(
+        self, initial: jax.Array | None, increments: jax.Array, reverse: bool
+    ) -> jax.Array:
+        """Diagonal transitions are elementwise work, which XLA fuses."""
+        x = self.x
         log_decay = x.arrays["log_decay"]
         steps = self.segments * math.ceil(x.chunks / self.segments) * CHUNK_STEPS
         padded = jnp.pad(log_decay, [(0, 0), (0, 0), (0, steps - x.steps), (0, 0), (0, 0)])
         by_segment = padded.reshape(*log_decay.shape[:2], self.segments, -1, *log_decay.shape[3:])
-        return jnp.exp(by_segment.sum(3))[..., None]
-
-    def _incoming(
-        self, initial: jax.Array | None, increments: jax.Array, reverse: bool
-    ) -> jax.Array:
-        transitions = self._transitions()
-        first, *others, _ = sorted(range(self.segments), reverse=reverse)
-        zeros = jnp.zeros_like(increments[:, :, first])
+        decays = jnp.exp(by_segment.sum(3))[..., None]
+        zeros = jnp.zeros_like(increments[:, :, 0])
         states = [zeros if initial is None else zeros + initial]
-        for segment in first, *others:
-            transition, state = transitions[:, :, segment], states[-1]
-            if self.x.is_delta:
-                carried = jnp.matmul(
-                    transition.mT if reverse else transition, state, precision="highest"
-                )
-            else:
-                carried = transition * state
-            states.append(carried + increments[:, :, segment])
+        for segment in sorted(range(self.segments), reverse=reverse)[:-1]:
+            states.append(decays[:, :, segment] * states[-1] + increments[:, :, segment])
         return jnp.stack(states[::-1] if reverse else states, 2)
 
 

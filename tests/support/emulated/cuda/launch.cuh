@@ -24,10 +24,16 @@ int max_block_threads(Kernel) {
   return card.pipeline_threads;
 }
 
+template <class Kernel>
+int resident_clusters(Kernel, dim3, size_t, unsigned) {
+  return 0;
+}
+
 struct LaunchConfig {
   int64_t blocks;
   dim3 block;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;
 };
 
 template <class... Parameters>

@@ -1,0 +1,159 @@
+// Writes a consumer's result while it multiplies its next task, so tensor cores do not wait.
+//
+// The result is rounded, which frees the accumulator. Two square tiles, one from each half, go to
+// shared memory, and the other two wait in registers for their turn. Each call of step() stores 16
+// rows of two tiles in whole packs. An activation is computed there too.
+#pragma once
+
+#include "cuda/mma/gemm.cuh"
+#include "ops/experts/grouped_gemm/schedule.cuh"
+
+namespace jaxkern {
+
+constexpr int kStagingTiles = 2;
+constexpr int kRowsPerPass = kWarpgroupSize / kPacksPerTileRow;  // A pack for each thread.
+constexpr int kPassesPerTile = kTileSize / kRowsPerPass;
+
+// What a consumer needs of a task.
+struct ResultTile {
+  int steps;
+  int matrix;          // Which of the output's matrices.
+  int row, first_row;  // Rows before first_row belong to another group.
+  int column;
+};
+
+template <class T, GemmForm kForm>
+class Epilogue {
+ public:
+  __device__ Epilogue(const GemmOutput<T>& out, Batch batch, SquareTile<T>* staging)
+      : out_(out), batch_(batch), staging_(staging) {}
+
+  // The last result must be finished.
+  __device__ void start(Accumulator<kBlockColumns>& result, ResultTile tile) {
+    if (kForm == GemmForm::kOut && out_.wide) return store_wide(result, tile);
+    const auto rounded = [&](int j) {
+      return FragmentA<T, kTileSize>::of(
+          [&](int half, int i) { return result.at(half, j * kTileSize / 4 + i); });
+    };
+    stage(rounded(0), rounded(2));
+    held_[0] = rounded(1);
+    held_[1] = rounded(3);
+    tile_ = tile;
+    done_ = 0;
+    // Of the eight lanes that store a row, lane i looks up the row of pass i.
+    const int row = tile.row + threadIdx.x % kPassesPerTile * kRowsPerPass + thread_row();
+    destination_ = row < tile.first_row ? -1 : row;
+    if (kForm != GemmForm::kRhs && out_.destinations && row >= tile.first_row) {
+      destination_ = out_.destinations[batch_.locate(tile.matrix)][row];
+    }
+  }
+
+  __device__ bool is_finished() const { return done_ == kSteps; }
+
+  __device__ void step() {
+    const int part = done_ / kPassesPerTile, pass = done_ % kPassesPerTile;
+    ++done_;
+    if (pass == 0) warpgroup_sync();
+    const int row = pass * kRowsPerPass + thread_row(), pack = threadIdx.x % kPacksPerTileRow;
+    const uint4 first = reinterpret_cast<const uint4&>(staging_[0].at(row, pack));
+    const uint4 second = reinterpret_cast<const uint4&>(staging_[1].at(row, pack));
+    if (pass == kPassesPerTile - 1) {
+      warpgroup_sync();
+      if (part == 0) stage(held_[0], held_[1]);
+    }
+    if (is_transposed()) {
+      const int to = tile_.column + part * kTileSize + row,
+                column = tile_.row + pack * kPackSize<T>;
+      T* const packs =
+          out_.narrow + (int64_t{tile_.matrix} * out_.columns + to) * out_.rows + column;
+      if (column >= out_.rows) return;
+      if (to < out_.columns) store_pack(packs, first);
+      if (to + kHalfColumns < out_.columns)
+        store_pack(packs + int64_t{kHalfColumns} * out_.rows, second);
+      return;
+    }
+
+    const unsigned to = __shfl_sync(kFullMask, destination_, pass, kPacksPerTileRow);
+    const int column = tile_.column + part * kTileSize + pack * kPackSize<T>;
+    const bool gated = kForm == GemmForm::kOut && is_gated(out_.activation);
+    const int half_stride = kForm == GemmForm::kOut ? out_.half_stride() : kHalfColumns;
+    const bool has_second = column + half_stride < out_.columns;
+    if (to >= out_.rows || !(gated ? has_second : column < out_.columns)) return;
+    if (out_.narrow) {
+      T* const packs =
+          out_.narrow + (int64_t{tile_.matrix} * out_.rows + to) * out_.columns + column;
+      store_pack(packs, first);
+      if (has_second) store_pack(packs + half_stride, second);
+    }
+    if (kForm == GemmForm::kOut && out_.activated) {
+      const int64_t own_row = int64_t{tile_.matrix} * out_.rows + tile_.row + row;
+      activate(first, second, has_second,
+               out_.activated + own_row * (gated ? half_stride : out_.columns) + column);
+    }
+  }
+
+ private:
+  static constexpr int kSteps = kColumnTiles / kStagingTiles * kPassesPerTile;
+
+  __device__ static int thread_row() { return thread_in_warpgroup() / kPacksPerTileRow; }
+  __device__ static void store_pack(T* to, uint4 pack) { *reinterpret_cast<uint4*>(to) = pack; }
+  __device__ bool is_transposed() const { return kForm == GemmForm::kRhs && out_.is_transposed; }
+
+  __device__ void stage(const FragmentA<T, kTileSize>& first,
+                        const FragmentA<T, kTileSize>& second) {
+    if (is_transposed()) {
+      store_fragment<true>(staging_[0], first);
+      store_fragment<true>(staging_[1], second);
+    } else {
+      store_fragment(staging_[0], first);
+      store_fragment(staging_[1], second);
+    }
+  }
+
+  __device__ void activate(uint4 first, uint4 second, bool has_second, T* to) const {
+    using Packed = Pack<T, kPackSize<T>>;
+    const bool gated = is_gated(out_.activation);
+#pragma unroll 1
+    for (int half = 0; half < 1 + (has_second && !gated); ++half) {
+      auto values = bit_cast<Packed>(first).values();
+      with_activation(out_.activation, [&](auto f) {
+#pragma unroll
+        for (float& value : values.at) value = f(value).value;
+      });
+      if (gated) {
+        const auto factors = bit_cast<Packed>(second).values();
+#pragma unroll
+        for (int i = 0; i < kPackSize<T>; ++i) values[i] *= factors[i];
+      }
+      store(to + half * kHalfColumns, values);
+      first = second;
+    }
+  }
+
+  // Four lanes write a whole sector, so float32 needs no pass through shared memory.
+  __device__ void store_wide(Accumulator<kBlockColumns>& result, ResultTile tile) const {
+    const int column = tile.column + result.first_column();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + result.row_in_warpgroup(half);
+      const int width = row < tile.first_row ? 0 : out_.columns - column;
+      float* const to =
+          out_.wide + (int64_t{tile.matrix} * out_.rows + row) * out_.columns + column;
+#pragma unroll
+      for (int i = 0; i < result.kCount; i += 2) {
+        if (result.offset(i) >= width) continue;
+        *reinterpret_cast<float2*>(to + result.offset(i)) = {result.at(half, i),
+                                                             result.at(half, i + 1)};
+      }
+    }
+  }
+
+  const GemmOutput<T>& out_;
+  const Batch batch_;
+  SquareTile<T>* const staging_;
+  FragmentA<T, kTileSize> held_[kStagingTiles];
+  ResultTile tile_;
+  int destination_, done_ = kSteps;
+};
+
+}  // namespace jaxkern

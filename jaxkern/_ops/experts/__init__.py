@@ -1,0 +1,1 @@
+"""Grouped matmuls, and mixture-of-experts layers."""

@@ -1,0 +1,318 @@
+"""A matmul whose rows are in groups, each with its own matrix.
+
+`out = lhs @ rhs[g]` is one of three contractions of the same arrays: the gradient of each operand
+is the contraction of the other two. Each is an op whose derivatives are the others, at any order.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkern._ops.experts import blocked
+from jaxkern._ops.experts.batching import Batching
+from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, grouped_gemm
+from jaxkern._primitive import (
+    Arrays,
+    Implementation,
+    Op,
+    Problem,
+    Rule,
+    ShardedAxis,
+    Signature,
+    Split,
+    accum_dtype,
+    apply,
+    arguments,
+    compat,
+    every_pass,
+    reference,
+    settings,
+    sharding,
+    with_standard_promotion,
+)
+
+_CORES = {"lhs": ("m", "k"), "rhs": ("g", "k", "n"), "out": ("m", "n")}
+
+# From a result's name and the other two arrays, with "bounds", to that result.
+Contract = Callable[[str, Arrays], jax.Array]
+
+
+@with_standard_promotion
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`lax.ragged_dot`: consecutive groups of the rows of `lhs`, each times its own matrix.
+
+    Rows past the sum of `group_sizes` give 0. A negative size counts as 0, and groups are cut at
+    the last row.
+
+    Args:
+      lhs: `[m, k]`.
+      rhs: `[groups, k, n]`.
+      group_sizes: `[groups]` integers. With `group_offset`, the sizes of all groups.
+      precision: as for `lax.dot`. 16-bit operands are always multiplied exactly, and summed in
+        float32.
+      preferred_element_type: the result's dtype. The default is that of the operands.
+      group_offset: the first group that `rhs` holds, which may be traced. Other groups give 0.
+      out_sharding: the result's sharding, on an Explicit mesh.
+
+    Returns:
+      `[m, n]`.
+
+    >>> lhs, rhs = jnp.ones((4, 1)), jnp.array([[[2.0]], [[3.0]]])
+    >>> jk.ragged_dot(lhs, rhs, jnp.array([1, 2])).ravel().tolist()
+    [2.0, 3.0, 3.0, 0.0]
+    """
+    op = "ragged_dot"
+    lhs, rhs = arguments.array(op, "lhs", lhs), arguments.array(op, "rhs", rhs)
+    sizes = arguments.indices(op, "group_sizes", group_sizes)
+    if lhs.ndim != 2:
+        raise ValueError(f"{op}: lhs must have shape (m, k), got {lhs.shape}")
+    if rhs.ndim != 3 or rhs.shape[1] != lhs.shape[1]:
+        raise ValueError(f"{op}: rhs must have shape (groups, {lhs.shape[1]}, n), got {rhs.shape}")
+    offset = None
+    if group_offset is None:
+        arguments.with_shape(op, "group_sizes", sizes, rhs.shape[:1])
+    else:
+        offset = arguments.indices(op, "group_offset", group_offset)
+        if offset.size != 1 or sizes.ndim != 1:
+            raise ValueError(
+                f"{op}: group_offset must be a scalar and group_sizes a vector, got shapes "
+                f"{offset.shape} and {sizes.shape}"
+            )
+    common = jnp.result_type(lhs, rhs)
+    dtype = jax.dtypes.canonicalize_dtype(
+        common if preferred_element_type is None else preferred_element_type
+    )
+    precision = compat.matmul_precision() if precision is None else precision
+    out = _ragged_dot(lhs, rhs, sizes, offset, common, dtype, precision)
+    return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+def _ragged_dot(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
+    offset: jax.Array | None,
+    common: np.dtype,
+    dtype: np.dtype,
+    precision: lax.PrecisionLike,
+) -> jax.Array:
+    bounds = _bounds(sharding.gather_along(sizes, 0), offset, lhs.shape[0], rhs.shape[0])
+    lhs, rhs = lhs.astype(common), rhs.astype(common)
+    # JAX checks the precision and the dtype, even if a kernel then has no use for them.
+    one = jax.ShapeDtypeStruct((1, 1), common)
+    jax.eval_shape(
+        functools.partial(lax.dot, precision=precision, preferred_element_type=dtype), one, one
+    )
+    if isinstance(precision, lax.Precision):
+        precision = precision.name.lower()
+    is_wide = dtype == accum_dtype(common) != common
+    if common not in arguments.FLOATS or not isinstance(precision, str):
+        return _definition("out", dtype, lhs=lhs, rhs=rhs, bounds=bounds, precision=precision)
+    if dtype.itemsize > accum_dtype(common).itemsize:
+        lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
+    inputs = {"lhs": lhs, "rhs": rhs, "bounds": bounds}
+    return apply(_op("out", is_wide), inputs, precision=precision)[0].astype(dtype)
+
+
+def _bounds(sizes: jax.Array, offset: jax.Array | None, rows: int, groups: int) -> jax.Array:
+    """The first row and the end of each group that `rhs` holds."""
+    limit = jnp.asarray(rows, jnp.uint32)
+    ends = jnp.minimum(
+        jnp.minimum(sizes.clip(0).astype(jnp.uint32), limit).cumsum(dtype=jnp.uint32), limit
+    )
+    largest_sum = rows * sizes.size
+    if jax.export.is_symbolic_dim(largest_sum) or largest_sum >= 2**32:
+        ends = lax.cummax(ends)  # The sum passes the last row before it wraps around.
+    edges = jnp.pad(ends.astype(jnp.int32), (1, 0))
+    if offset is not None:
+        first = offset.reshape(()).clip(-groups, sizes.size)
+        edges = edges[(first + jnp.arange(groups + 1, dtype=jnp.int32)).clip(0, sizes.size)]
+    return jnp.stack([edges[:-1], edges[1:]], -1)
+
+
+def grouped_matmul(lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, precision: str) -> jax.Array:
+    """`ragged_dot` for other ops, on operands of one dtype and the groups' bounds."""
+    inputs = {"lhs": lhs, "rhs": rhs, "bounds": bounds}
+    return apply(_op("out", False), inputs, precision=precision)[0]
+
+
+def _definition(
+    name: str, dtype: DTypeLike, *, precision: lax.PrecisionLike, **arrays: jax.Array
+) -> jax.Array:
+    def contract(x: Arrays) -> jax.Array:
+        if name == "out":
+            return blocked.times_weights(x["lhs"], x["rhs"], x["bounds"], 1, precision, dtype)
+        if name == "lhs":
+            return blocked.times_weights(x["out"], x["rhs"], x["bounds"], 2, precision, dtype)
+        return blocked.outer_products(x["lhs"], x["out"], x["bounds"], precision)
+
+    return sharding.auto_sharded(contract, ())(arrays).astype(dtype)
+
+
+def _pass(problem: Problem, contract: Contract, inputs: Arrays, tangents: Arrays) -> Arrays:
+    """Any pass as contractions. Tangents and results go by the names of their primal values."""
+    call = problem.call
+    wanted = [result.slot.primal_name for result in call.results]
+
+    def of_others(name: str, arrays: Arrays) -> jax.Array:
+        return contract(name, {other: x for other, x in arrays.items() if other != name})
+
+    if call.kind == "jvp":
+        terms = [of_others(wanted[0], {**inputs, name: x}) for name, x in tangents.items()]
+        return {wanted[0]: functools.reduce(jnp.add, terms)}
+    return {name: of_others(name, {**inputs, **tangents}) for name in wanted}
+
+
+def _by_ops(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
+    is_wide = any(slot.dtype == "accum" for slot in _slots(problem.call.op))
+
+    def contract(name: str, arrays: Arrays) -> jax.Array:
+        # A rule's weights come widened.
+        narrowed = {
+            n: x.astype(problem.dtype) if n in ("lhs", "rhs") else x for n, x in arrays.items()
+        }
+        return apply(_op(name, is_wide), narrowed, **problem.options)[0]
+
+    return _pass(problem, contract, inputs, tangents)
+
+
+def _slots(op: Op) -> tuple[Any, ...]:
+    return op.signature.inputs + op.signature.outputs
+
+
+def _run(
+    backend: Callable[[Problem, str, Arrays, tuple[int, ...], jax.ShapeDtypeStruct], jax.Array],
+    problem: Problem,
+    split: Split,
+    *operands: jax.Array,
+) -> list[jax.Array]:
+    call = problem.call
+    arrays = {slot.name: x for slot, x in zip(call.operands, operands, strict=True)}
+    inputs = {slot.name: arrays[slot.name] for slot in call.inputs}
+    inputs["bounds"] = _on_shard(inputs["bounds"], split["m"], call.sizes(operands)["m"])
+    tangents = {slot.primal_name: arrays[slot.name] for slot in call.tangents}
+    types = {
+        result.slot.primal_name: jax.ShapeDtypeStruct(shape, result.dtype)
+        for result, shape in zip(call.results, call.result_shapes(operands), strict=True)
+    }
+
+    def contract(name: str, others: Arrays) -> jax.Array:
+        return backend(problem, name, others, call.batch_shape(operands), types[name])
+
+    return list(_pass(problem, contract, inputs, tangents).values())
+
+
+def _on_shard(bounds: jax.Array, axis: ShardedAxis, rows: int) -> jax.Array:
+    return (bounds - axis.index * rows).clip(0, rows) if axis.is_split else bounds
+
+
+def _by_blocks(
+    problem: Problem,
+    name: str,
+    arrays: Arrays,
+    batch: tuple[int, ...],
+    result: jax.ShapeDtypeStruct,
+) -> jax.Array:
+    dtype = accum_dtype(problem.dtype)
+    arrays = {
+        **arrays,
+        "bounds": jnp.broadcast_to(arrays["bounds"], batch + arrays["bounds"].shape[-2:]),
+    }
+
+    def one_item(*values: jax.Array) -> list[jax.Array]:
+        item = dict(zip(arrays, values, strict=True))
+        return [_definition(name, dtype, precision=problem.options["precision"], **item)]
+
+    shapes = [x.shape[: len(batch)] for x in arrays.values()]
+    with settings.choice(problem.call.choice):
+        return reference.map_over_batch(one_item, shapes, *arrays.values())[0]
+
+
+def _by_kernel(
+    problem: Problem,
+    name: str,
+    arrays: Arrays,
+    batch: tuple[int, ...],
+    result: jax.ShapeDtypeStruct,
+) -> jax.Array:
+    if problem.dtype == jnp.float16 and any(x.dtype == jnp.float32 for x in arrays.values()):
+        return _by_blocks(
+            problem, name, arrays, batch, result
+        )  # A cotangent might not fit float16.
+    batching = Batching.of(batch, [arrays.get("rhs", result).shape])
+    core = result.shape[len(batch) :]
+
+    def padded(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        axes = 2 if name == "rhs" else 1
+        return *shape[:-axes], *(size + -size % PACK_SIZE for size in shape[-axes:])
+
+    def operand(name: str) -> jax.Array:
+        x = arrays[name].astype(problem.dtype)
+        x = jnp.pad(
+            x, [(0, new - old) for new, old in zip(padded(name, x.shape), x.shape, strict=True)]
+        )
+        return batching.flatten_weights(x) if name == "rhs" else batching.flatten_rows(x, True)
+
+    a, b = {"out": ("lhs", "rhs"), "lhs": ("out", "rhs"), "rhs": ("lhs", "out")}[name]
+    bounds = batching.flatten_rows(arrays["bounds"])
+    leading = bounds.shape[: 1 if name == "rhs" else 2]
+    found = grouped_gemm(
+        problem,
+        name,
+        {"a": operand(a), "b": operand(b), "bounds": bounds},
+        {"result": jax.ShapeDtypeStruct(leading + padded(name, core), result.dtype)},
+        fill_gaps=True,
+    )["result"]
+    found = lax.slice(found, [0] * found.ndim, leading + core)
+    return (batching.restore_weights if name == "rhs" else batching.restore_rows)(found, core)
+
+
+_KERNEL = Implementation(functools.partial(_run, _by_kernel), check_kernel)
+_BLOCKED = Implementation(functools.partial(_run, _by_blocks), name="blocked JAX")
+
+
+@functools.cache
+def _op(name: str, is_wide: bool) -> Op:
+    """The contraction that gives `name`. If `is_wide`, "out" is float32 and the others are not."""
+
+    def slot(array: str) -> str:
+        return f"{array}({', '.join(_CORES[array])})" + ":accum" * (is_wide and array == "out")
+
+    def definition(**inputs: Any) -> jax.Array:
+        dtype = inputs[first].dtype
+        if "rhs" in inputs:  # A parameter comes widened.
+            inputs["rhs"] = inputs["rhs"].astype(dtype)
+        return _definition(
+            name, accum_dtype(dtype) if is_wide and name == "out" else dtype, **inputs
+        )
+
+    first, second = (array for array in _CORES if array != name)
+    return Op(
+        name="ragged_dot",
+        signature=Signature(
+            f"{slot(first)}, {slot(second)}, bounds(g, 2):int32 -> {slot(name)}",
+            parameters=["rhs"] if name == "out" else [],
+            splittable=["g", "k", "m", "n"],
+            stationary=["g"],
+        ),
+        definition=definition,
+        implementations=every_pass(_KERNEL, _BLOCKED),
+        linear_inputs=lambda options: [{first}, {second}],
+        higher_order=[Rule(_by_ops)],
+        digest=name,
+    )

@@ -1,0 +1,134 @@
+"""The mixture-of-experts layer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jaxkern as jk
+from jaxkern._ops.experts.moe import ACTIVATIONS, activate, halves_of
+from jaxkern._primitive import accum_dtype, arguments, with_standard_promotion
+from jaxkern.nnx._common import LECUN_NORMAL, Metadata, check_sizes, linear, project
+
+
+class MoE(nnx.Module):
+    """A top-k router, its experts, and optionally a shared expert that every token uses.
+
+    Args:
+      features: the width of the input and the output.
+      experts: how many experts there are.
+      top: how many each token uses.
+      hidden_size: the width of an expert.
+      activation: as for `jk.moe`.
+      normalize_gates: whether each token's gates are divided by their sum.
+      shared_size: the width of the shared expert, if there is one.
+      gate_shared: whether a learned sigmoid weighs the shared expert, as in Qwen's models.
+      dtype: of the computation. None is the input's. The router's is float32 or wider.
+      kernel_init: initialises each matrix, one expert at a time.
+      out_kernel_init: that of the matrices that give the output, by default the same.
+      kernel_metadata: for `w_in [experts, features, 2 * hidden_size]`, such as its sharding.
+      out_kernel_metadata: for `w_out [experts, hidden_size, features]`.
+
+    >>> from flax import nnx
+    >>> layer = MoE(8, experts=4, top=2, hidden_size=16, rngs=nnx.Rngs(0))
+    >>> y, balance = layer(jnp.ones((3, 5, 8)), return_aux_loss=True)
+    >>> y.shape, balance.shape
+    ((3, 5, 8), ())
+    """
+
+    def __init__(
+        self,
+        features: int,
+        *,
+        experts: int,
+        top: int,
+        hidden_size: int,
+        activation: str = "swiglu",
+        normalize_gates: bool = True,
+        shared_size: int | None = None,
+        gate_shared: bool = False,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = LECUN_NORMAL,
+        out_kernel_init: nnx.Initializer | None = None,
+        kernel_metadata: Metadata | None = None,
+        out_kernel_metadata: Metadata | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_sizes("MoE", features=features, experts=experts, top=top, hidden_size=hidden_size)
+        arguments.count("MoE", "top", top, minimum=1, maximum=experts)
+        arguments.one_of("MoE", "activation", activation, *ACTIVATIONS)
+        if shared_size is not None:
+            check_sizes("MoE", shared_size=shared_size)
+        elif gate_shared:
+            raise ValueError("MoE: gate_shared needs a shared_size")
+        self.features, self.top, self.dtype = features, top, dtype
+        self.activation, self.normalize_gates = activation, normalize_gates
+        halves, out_init = halves_of(activation), out_kernel_init or kernel_init
+
+        def stacked(
+            init: nnx.Initializer, shape: tuple[int, int], metadata: Metadata | None
+        ) -> nnx.Param:
+            keys = jax.random.split(rngs.params(), experts)
+            return nnx.Param(
+                jax.vmap(lambda key: init(key, shape, param_dtype))(keys), **metadata or {}
+            )
+
+        def optional(is_used: object, inputs: int, outputs: int, init: nnx.Initializer) -> Any:
+            return linear(inputs, outputs, param_dtype, rngs, init) if is_used else nnx.data(None)
+
+        self.router = linear(features, experts, param_dtype, rngs, kernel_init)
+        self.w_in = stacked(kernel_init, (features, halves * hidden_size), kernel_metadata)
+        self.w_out = stacked(out_init, (hidden_size, features), out_kernel_metadata)
+        shared = shared_size or 0
+        self.shared_in = optional(shared, features, halves * shared, kernel_init)
+        self.shared_out = optional(shared, shared, features, out_init)
+        self.shared_gate = optional(gate_shared, features, 1, kernel_init)
+
+    @with_standard_promotion
+    def __call__(
+        self, x: jax.Array, *, mask: jax.Array | None = None, return_aux_loss: bool = False
+    ) -> Any:
+        """Maps `[..., features]` to the same.
+
+        Args:
+          mask: `[...]` bools. A token that is False is padding: it gives 0, takes no expert's time
+            and does not count in the loss.
+          return_aux_loss: whether to return the load-balancing loss too. It is `experts` times the
+            sum, over the experts, of the fraction of tokens that chose one times its mean
+            probability. Even routing gives `top`.
+        """
+        if x.ndim < 1 or x.shape[-1] != self.features:
+            raise ValueError(f"MoE: x must have shape (..., {self.features}), got {x.shape}")
+        x = x.astype(self.dtype or x.dtype)
+        if mask is None:
+            mask = jnp.ones_like(x[..., 0], bool)
+        mask = arguments.with_shape(
+            "MoE", "mask", arguments.bools("MoE", "mask", mask), x.shape[:-1]
+        )
+        x = jnp.where(mask[..., None], x, 0)
+
+        probabilities = jax.nn.softmax(project(self.router, x.astype(accum_dtype(x.dtype))))
+        gates, ids = jk.top_k(probabilities, self.top)
+        if self.normalize_gates:
+            gates /= gates.sum(-1, keepdims=True)
+        ids = jnp.where(mask[..., None], ids, -1)
+        y = jk.moe(x, self.w_in[...], self.w_out[...], ids, gates, activation=self.activation)
+        if self.shared_in is not None:
+            y += self._shared(x)
+        return (y, _balance_loss(probabilities, ids, mask)) if return_aux_loss else y
+
+    def _shared(self, x: jax.Array) -> jax.Array:
+        activated = activate(project(self.shared_in, x), self.activation).astype(x.dtype)
+        y = project(self.shared_out, activated)
+        return y if self.shared_gate is None else jax.nn.sigmoid(project(self.shared_gate, x)) * y
+
+
+def _balance_loss(probabilities: jax.Array, ids: jax.Array, mask: jax.Array) -> jax.Array:
+    experts, token_axes = probabilities.shape[-1], range(mask.ndim)
+    tokens = jnp.maximum(mask.sum(), 1)
+    fractions = jnp.any(ids[..., None] == jnp.arange(experts), -2).sum(token_axes) / tokens
+    means = jnp.where(mask[..., None], probabilities, 0).sum(token_axes) / tokens
+    return experts * jnp.sum(fractions * means).astype(probabilities.dtype)

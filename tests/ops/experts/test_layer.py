@@ -1,0 +1,81 @@
+"""`jaxkern.nnx.MoE`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from support import oracles
+
+from jaxkern.nnx import MoE
+from jaxkern.testing._compare import assert_close, widened
+
+X = np.float32(np.random.default_rng(0).normal(size=(2, 6, 8)))
+
+
+def layer_of(**options):
+    return MoE(8, **{"experts": 4, "top": 2, "hidden_size": 5, "rngs": nnx.Rngs(0), **options})
+
+
+@jax.default_matmul_precision("highest")
+def run(layer, x, **options):
+    return nnx.jit(lambda layer, x: layer(x, return_aux_loss=True, **options))(layer, x)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"normalize_gates": False, "shared_size": 3, "gate_shared": True}], ids=str
+)
+def test_the_layer_and_its_loss_follow_their_formulas(options):
+    layer, x = layer_of(**options), widened(X)
+    p = oracles.softmax(np, x @ widened(layer.router.kernel[...]))
+    ids = np.argsort(-p)[..., :2]
+    gates = np.take_along_axis(p, ids, -1)
+    gates /= 1 if options else gates.sum(-1, keepdims=True)
+    y = oracles.moe(np, x, widened(layer.w_in[...]), widened(layer.w_out[...]), ids, gates)
+    if options:
+        w_in, w_out, w_gate = (
+            widened(part.kernel[...])
+            for part in (layer.shared_in, layer.shared_out, layer.shared_gate)
+        )
+        y += oracles.moe(
+            np, x, w_in[None], w_out[None], 0 * ids[..., :1], 1 / (1 + np.exp(-x @ w_gate))
+        )
+    loss = 4 * np.bincount(ids.ravel(), minlength=4) @ p.mean((0, 1)) / 12
+    assert_close(run(layer, X), (y, loss), 1e-5)
+
+
+def test_padding_changes_no_result_and_no_gradient():
+    def results(x, mask):
+        def loss(layer):
+            y, balance = run(layer, x, mask=mask)
+            return jnp.sum(y**2) + balance
+
+        return nnx.value_and_grad(loss)(layer_of(shared_size=3))
+
+    mask = np.broadcast_to(np.arange(6) < 4, (2, 6))
+    padded = results(np.where(mask[..., None], X, np.nan), mask)
+    assert_close(padded, results(X[:, :4], None), 2e-3)
+
+
+@pytest.mark.on_cpu
+def test_metadata_shards_the_experts():
+    expected = run(layer_of(), X)
+    with jax.set_mesh(jax.make_mesh((4,), ("e",), devices=jax.devices("cpu"))):
+        metadata = {"out_sharding": ("e", None, None)}
+        layer = layer_of(kernel_metadata=metadata, out_kernel_metadata=metadata)
+        assert layer.w_in[...].sharding.spec == P("e", None, None)
+        assert_close(run(layer, jax.device_put(X, P())), expected, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"top": 5}, r"top must be in \[1, 4\]"),
+        ({"activation": "tanh"}, "activation must be one of"),
+        ({"gate_shared": True}, "gate_shared needs a shared_size"),
+    ],
+)
+def test_mistakes_are_named(options, message):
+    with pytest.raises(ValueError, match=f"MoE: {message}"):
+        layer_of(**options)
