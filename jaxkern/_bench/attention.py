@@ -112,7 +112,9 @@ def _capped(shape: tuple[int, ...]) -> Workload:
     """cuDNN has neither option. These values hardly change the result, but cost as much as any."""
 
     def capped(*x: jax.Array) -> jax.Array:
-        return jk.dot_product_attention(*x, softcap=50, sinks=jnp.full(shape[2], -9.0), is_causal=True)
+        return jk.dot_product_attention(
+            *x, softcap=50, sinks=jnp.full(shape[2], -9.0), is_causal=True
+        )
 
     return Workload(
         op="attention",
@@ -168,7 +170,11 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     yield _against_cudnn(
         "wide heads", (2, 4096, 8, 256), "", partial(normal, (), bf16), is_causal=True
     )
-    for value in _packed((2, 8192, 16, 128)), _packed((2, 8192, 8, 256)), _capped((2, 8192, 16, 128)):
+    for value in (
+        _packed((2, 8192, 16, 128)),
+        _packed((2, 8192, 8, 256)),
+        _capped((2, 8192, 16, 128)),
+    ):
         yield value
         yield value.with_gradients()
     yield _one_query(64, 8192)

@@ -16,6 +16,7 @@ from jaxkern._bench import (
     cluster,
     experts,
     fuse,
+    hybrid,
     linear_attention,
     loss,
     mamba,
@@ -67,6 +68,7 @@ def _on_gpu() -> bool:
 def select(names: Sequence[str]) -> list[Workload]:
     """The workloads whose names start with one of `names`, or all of them."""
     families = [
+        hybrid,
         mamba,
         scan,
         linear_attention,

@@ -22,7 +22,10 @@ _MAX_BLOCK_SCORES_ON_CPU = 2**20
 # Each block reads all of its keys again, so it should not have too few queries.
 _MIN_BLOCK_QUERIES = 128
 _MAX_BLOCK_QUERIES = 1024
-_CAUSAL_BANDS = 4  # Runs of blocks that are compiled separately, each for the keys that it sees.
+_MIN_BLOCKS = 4  # So that the scores of a short sequence are not all in memory either.
+# Under a causal mask, a band is a run of blocks that skips the keys after it. Each is a loop to
+# compile, which pays only for several blocks.
+_MAX_BANDS, _MIN_BAND_BLOCKS = 4, 4
 _UNBOUNDED = 2**30  # A window of this size hides nothing.
 
 SCORE_AXES = "kgts"  # Key heads, the query heads of each, queries and keys.
@@ -95,7 +98,7 @@ def _attend_in_blocks(arrays: Arrays, plan: _Plan) -> _Attended:
     queries, keys, heads = query.shape[0], arrays["key"].shape[0], math.prod(query.shape[1:3])
     if any(map(jax.export.is_symbolic_dim, (queries, keys, heads))):
         return _attend_block(arrays, 0, 0, plan)
-    block_size = _block_size(keys, heads, plan)
+    block_size = _block_size(queries, keys, heads, plan)
     if queries <= block_size or keys == 0:
         return _attend_block(arrays, 0, 0, plan)
 
@@ -107,7 +110,8 @@ def _attend_in_blocks(arrays: Arrays, plan: _Plan) -> _Attended:
     blocks, remainder = divmod(queries, block_size)
     hides_keys = plan.left < queries or plan.right < keys
     is_triangular = hides_keys and block_size + plan.left + plan.right >= keys
-    band_blocks = -(-blocks // _CAUSAL_BANDS) if is_triangular else blocks
+    band_count = min(max(blocks // _MIN_BAND_BLOCKS, 1), _MAX_BANDS) if is_triangular else 1
+    band_blocks = math.ceil(blocks / band_count)
     bands = [
         _attend_band(widened, i * block_size, min(band_blocks, blocks - i), block_size, plan)
         for i in range(0, blocks, band_blocks)
@@ -117,11 +121,12 @@ def _attend_in_blocks(arrays: Arrays, plan: _Plan) -> _Attended:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *bands)
 
 
-def _block_size(keys: int, heads: int, plan: _Plan) -> int:
+def _block_size(queries: int, keys: int, heads: int, plan: _Plan) -> int:
     """A power of two: about the window's size, or else as many queries as have room for scores."""
     visible = min(keys, max(plan.left + plan.right + 1, 1))
     max_scores = _MAX_BLOCK_SCORES_ON_CPU if jax.default_backend() == "cpu" else _MAX_BLOCK_SCORES
     size = int(max_scores // max(heads * visible, 1) if visible == keys else visible)
+    size = min(size, max(queries // _MIN_BLOCKS, 2 * _MIN_BLOCK_QUERIES))
     power_of_two = 1 << max(size.bit_length() - 1, 0)
     return min(max(power_of_two, _MIN_BLOCK_QUERIES), _MAX_BLOCK_QUERIES)
 
