@@ -10,6 +10,7 @@
 #include "ops/cluster/nearest_centroid/problem.h"
 #include "ops/experts/moe/problem.h"
 #include "ops/loss/cross_entropy/problem.h"
+#include "ops/norm/norm/problem.h"
 #include "ops/sampling/sample/problem.h"
 #include "ops/sampling/top_k/problem.h"
 #include "ops/scan/causal_conv1d/problem.h"
@@ -44,6 +45,7 @@ std::map<std::string, int64_t> constants() {
       {"conv_max_taps", kMaxTaps},
       {"fixed_point_max_unroll", kMaxUnroll},
       {"fixed_point_progress_words", sizeof(Progress) / sizeof(int32_t)},
+      {"fused_norm_max_row_bytes", kFusedNormMaxRowBytes},
       {"ignored_label", kIgnoredLabel},
       {"linear_attention_chunk_steps", kChunkSteps},
       {"linear_attention_gate_words", sizeof(ChunkGates) / sizeof(float)},

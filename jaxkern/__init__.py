@@ -13,6 +13,8 @@ from jaxkern._ops.experts.moe import moe
 from jaxkern._ops.experts.ragged_dot import ragged_dot
 from jaxkern._ops.loss.cross_entropy import cross_entropy
 from jaxkern._ops.loss.linear_cross_entropy import linear_cross_entropy
+from jaxkern._ops.loss.post_training import LogProbs, linear_kl_divergence, linear_log_probs
+from jaxkern._ops.norm.fused import add_rms_norm, gated_rms_norm
 from jaxkern._ops.norm.norm import layer_norm, rms_norm
 from jaxkern._ops.norm.softmax import softmax
 from jaxkern._ops.sampling.sample import sample
@@ -40,6 +42,7 @@ __all__ = [
     "Measurement",
     "Module",
     "Solution",
+    "add_rms_norm",
     "aggregate",
     "benchmark",
     "causal_conv1d",
@@ -51,11 +54,14 @@ __all__ = [
     "fixed_point",
     "fuse",
     "gated_delta_rule",
+    "gated_rms_norm",
     "implementation",
     "kmeans",
     "layer_norm",
     "linear_attention",
     "linear_cross_entropy",
+    "linear_kl_divergence",
+    "linear_log_probs",
     "linear_scan",
     "moe",
     "nearest_centroid",
@@ -73,5 +79,5 @@ __all__ = [
     "top_k",
 ]
 
-_pickling.publish(Clustering, CompileError, Graph, Inspection, Measurement, Solution)
-_pickling.make_exportable(Clustering, Graph, Solution)
+_pickling.publish(Clustering, CompileError, Graph, Inspection, LogProbs, Measurement, Solution)
+_pickling.make_exportable(Clustering, Graph, LogProbs, Solution)

@@ -49,6 +49,7 @@ class Sizes:
 class Ops:
     norm: Function
     gated_norm: Function
+    add_norm: Function
     convolve: Function
     delta_rule: Function
     attend: Function
@@ -103,6 +104,7 @@ def _loss(x: jax.Array, weight: jax.Array, labels: jax.Array) -> jax.Array:
 PLAIN = Ops(
     norm=_norm,
     gated_norm=lambda x, gate: _norm(x) * jax.nn.silu(gate),
+    add_norm=lambda x, residual: (_norm(x + residual), x + residual),
     convolve=_convolve,
     delta_rule=_delta_rule,
     attend=_attend,
@@ -113,7 +115,8 @@ PLAIN = Ops(
 )
 OURS = Ops(
     norm=jk.rms_norm,
-    gated_norm=lambda x, gate: jk.rms_norm(x) * jax.nn.silu(gate),
+    gated_norm=jk.gated_rms_norm,
+    add_norm=jk.add_rms_norm,
     convolve=lambda x, kernel: jk.causal_conv1d(x, kernel, activation="silu")[0],
     delta_rule=lambda *x: jk.gated_delta_rule(*x, scale=1, normalize_qk=True)[0],
     attend=lambda q, k, v, ids: jk.dot_product_attention(q, k, v, segment_ids=ids, is_causal=True),
@@ -160,8 +163,7 @@ def _attention_mixer(ops: Ops, n: Sizes, ids: jax.Array, x: jax.Array, w: Weight
 
 def loss(ops: Ops, n: Sizes, weights: Weights, tokens: jax.Array, ids: jax.Array) -> jax.Array:
     def layer(mixer: Function, x: jax.Array, w: Weights) -> tuple[jax.Array, None]:
-        x += mixer(ops, n, ids, ops.norm(x), w)
-        normed = ops.norm(x)
+        normed, x = ops.add_norm(mixer(ops, n, ids, ops.norm(x), w), x)
         scores, chosen = ops.top_k(
             jnp.matmul(normed, w["router"], preferred_element_type=f32), n.top
         )

@@ -57,6 +57,56 @@ def _linear_loss(shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:
     )
 
 
+def _post_training(op: str, shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:
+    """Logits are float32 on both sides. A policy's loss has a bonus for entropy."""
+    tokens, width, vocabulary = shape
+    is_divergence = op == "linear_kl_divergence"
+
+    def layer() -> tuple[jax.Array, jax.Array]:
+        return normal((tokens, width), dtype), 0.05 * normal((width, vocabulary), dtype)
+
+    def arguments() -> tuple[jax.Array, ...]:
+        target = layer() if is_divergence else [integers((tokens,), vocabulary)]
+        return *layer(), normal((tokens,), f32) ** 2, *target
+
+    def ours(
+        hidden: jax.Array, weight: jax.Array, factors: jax.Array, *target: jax.Array
+    ) -> jax.Array:
+        if is_divergence:
+            return jnp.mean(factors * jk.linear_kl_divergence(hidden, weight, target[0], target[1]))
+        result = jk.linear_log_probs(hidden, weight, target[0])
+        return jnp.mean(factors * result.log_probs + 0.1 * result.entropy)
+
+    def plain(
+        hidden: jax.Array, weight: jax.Array, factors: jax.Array, *target: jax.Array
+    ) -> jax.Array:
+        # With this precision, the gradient's matmuls have 16-bit operands too.
+        matmul = partial(
+            jnp.matmul,
+            precision="BF16_BF16_F32" if dtype == bf16 else None,
+            preferred_element_type=f32,
+        )
+        logits = matmul(hidden, weight)
+        if is_divergence:
+            teacher = jax.nn.log_softmax(matmul(*target))
+            return jnp.mean(
+                factors * jnp.sum(jnp.exp(teacher) * (teacher - jax.nn.log_softmax(logits)), -1)
+            )
+        entropy = jax.nn.logsumexp(logits, -1) - jnp.sum(jax.nn.softmax(logits) * logits, -1)
+        return jnp.mean(0.1 * entropy - factors * cross_entropy(logits, target[0]))
+
+    return Workload(
+        op=op,
+        mode="value_and_grad",
+        shape=shape,
+        dtype=dtype,
+        ours=jax.value_and_grad(ours, (0, 1)),
+        plain=[jax.value_and_grad(plain, (0, 1))],
+        arguments=arguments,
+        flops=2 * (3 + is_divergence) * tokens * width * vocabulary,
+    )
+
+
 def workloads(on_gpu: bool) -> Iterator[Workload]:
     if on_gpu:
         losses = [
@@ -75,3 +125,9 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     yield _loss(*losses[0]).jvp()
     for shape in linear_losses:
         yield _linear_loss(shape, bf16 if on_gpu else f32)
+    for op in "linear_log_probs", "linear_kl_divergence":
+        yield (
+            _post_training(op, (8192, 1024, 151936), bf16)
+            if on_gpu
+            else _post_training(op, linear_losses[0], f32)
+        )

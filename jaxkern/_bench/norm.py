@@ -1,6 +1,8 @@
 """Workloads for the norms and softmax."""
 
+import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._bench.workload import Workload, bf16, f32, normal
+from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
 
 
 def rms_norm(x: jax.Array, weight: jax.Array, eps: float = 1e-6) -> jax.Array:
@@ -28,6 +30,44 @@ def _norm(op: str, rows: int, width: int, dtype: DTypeLike) -> Workload:
         return normal((rows, width), dtype), *(normal((width,), dtype) for _ in range(parameters))
 
     return Workload(op, "fwd", (rows, width), dtype, getattr(jk, op), [plain], arguments)
+
+
+def _fused(op: str, shape: tuple[int, int], dtype: DTypeLike) -> list[Workload]:
+    """The value, and the value with gradients. Both terms of a sum have the same gradient."""
+    is_add = op == "add_rms_norm"
+
+    def plain(x: jax.Array, other: jax.Array, weight: jax.Array) -> Any:
+        if is_add:
+            return rms_norm(x + other, weight), x + other
+        return (rms_norm(x.astype(f32), weight) * jax.nn.silu(other.astype(f32))).astype(x.dtype)
+
+    def arguments() -> tuple[jax.Array, ...]:
+        return normal(shape, dtype), normal(shape, dtype), normal(shape[1:], dtype)
+
+    def with_cotangents() -> tuple[Any, ...]:
+        return arguments(), (normal(shape, dtype), normal(shape, dtype)) if is_add else normal(
+            shape, dtype
+        )
+
+    def both(f: Function) -> Function:
+        def run(inputs: tuple[jax.Array, ...], cotangents: Any) -> Any:
+            results, pullback = jax.vjp(f, *inputs)
+            # In a model, other layers run between the two passes.
+            results, pullback, cotangents = lax.optimization_barrier(
+                (results, pullback, cotangents)
+            )
+            return results, pullback(cotangents)[is_add:]
+
+        return run
+
+    value = Workload(op, "fwd", shape, dtype, getattr(jk, op), [plain], arguments)
+    read_again = (1 if is_add else 2) * shape[0] * shape[1] * jnp.dtype(dtype).itemsize
+    return [
+        value,
+        dataclasses.replace(
+            value.derived("value_and_grad", both, with_cotangents), extra_bytes=read_again
+        ),
+    ]
 
 
 def _softmax(rows: int, width: int, dtype: DTypeLike) -> Workload:
@@ -57,6 +97,8 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
             value = _norm(op, *shape)
             yield from (value, value.vjp())
         yield _norm(op, *common[2]).jvp()
+    for op in "add_rms_norm", "gated_rms_norm":
+        yield from _fused(op, (16384, 4096), bf16) if on_gpu else _fused(op, (4096, 768), f32)
     for rows, width in softmaxes:
         value = _softmax(rows, width, bf16 if on_gpu else f32)
         yield from (value, value.vjp())

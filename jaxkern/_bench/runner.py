@@ -30,6 +30,8 @@ from jaxkern._bench.workload import Function, Workload, normal
 from jaxkern._measure import jitted
 from jaxkern.testing._compare import tolerance_for
 
+_TURNS = 5
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -141,6 +143,14 @@ class _Programs:
             self.error.lower(calls[0].out_info, calls[0].out_info, arguments.out_info),
         ]
 
+    def _take_turns(self, args: tuple[Any, ...]) -> list[jk.Measurement]:
+        """Tensor cores reach a card's power limit, and its clock then drifts over seconds."""
+        turns = _TURNS if self.workload.flops and _on_gpu() else 1
+        rounds = [[jk.benchmark(f, *args) for f in (self.ours, *self.plain)] for _ in range(turns)]
+        return [
+            sorted(side, key=lambda m: m.seconds)[turns // 2] for side in zip(*rounds, strict=True)
+        ]
+
     def measure(self, figures: Figures) -> Row:
         workload, args = self.workload, self.arguments()
         tolerance = tolerance_for([jnp.zeros((), workload.dtype)]) * (4 if workload.is_model else 1)
@@ -149,8 +159,7 @@ class _Programs:
             error = float(self.error(self.ours(*args), plain(*args), args))
             if not error <= tolerance:
                 raise AssertionError(f"differs from plain JAX by {error:.1e} in relative norm")
-        ours = jk.benchmark(self.ours, *args)
-        plains = [jk.benchmark(plain, *args) for plain in self.plain]
+        ours, *plains = self._take_turns(args)
         best = min(plains, key=lambda m: m.seconds)
         traffic = ours.bytes_per_second * ours.seconds + workload.extra_bytes
         floor = max(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -89,11 +90,13 @@ def map_over_batch(
     return jax.vmap(inner, in_axes)(*squeezed)
 
 
-def differentiate_definition(call: Call, inputs: Arrays, tangents: Arrays) -> Arrays:
-    """One item of a derivative pass, by JAX's own derivative of the definition."""
+def differentiate_definition(
+    call: Call, inputs: Arrays, tangents: Arrays, definition: Callable[..., Any] | None = None
+) -> Arrays:
+    """One item of a derivative pass, by JAX's own derivative of a definition, or of the op's."""
 
     def outputs_at(point: Arrays) -> Arrays:
-        return _outputs(call, {**inputs, **point})
+        return _outputs(call, {**inputs, **point}, definition)
 
     if call.kind == "jvp":
         point = {name: inputs[name] for name in tangents}
@@ -128,8 +131,9 @@ def _one_item(call: Call, derivative: Derivative | None, *operands: jax.Array) -
     return [results[result.slot.primal_name] for result in call.results]
 
 
-def _outputs(call: Call, inputs: Arrays) -> Arrays:
-    assert call.op.definition
-    outputs = call.op.definition(**inputs, **dict(call.options))
+def _outputs(call: Call, inputs: Arrays, definition: Callable[..., Any] | None = None) -> Arrays:
+    definition = definition or call.op.definition
+    assert definition
+    outputs = definition(**inputs, **dict(call.options))
     names = [slot.name for slot in call.op.signature.outputs]
     return dict(zip(names, jax.tree.leaves(outputs), strict=True))

@@ -26,8 +26,14 @@ FOLDERS = Path(__file__).parent / "emulated", ROOT / "ffi"
 # Multiprocessors, shared memory, a pipeline's threads, and whether threads run in reverse order.
 CARDS = {"hopper": (3, 227 << 10, 384, False), "consumer": (2, 99 << 10, 256, True)}
 
-# For each family, its folder of handlers that can run here.
-HANDLERS = {"scan": "scan/linear_attention", "experts": "experts", "attention": "attention/flash"}
+# For each family, the files of its handlers that can run here.
+HANDLERS = {
+    "attention": "attention/flash/*.cu",
+    "experts": "experts/*/*.cu",
+    "loss": "loss/row_statistics/*.cu",
+    "norm": "norm/norm/fused.cu",
+    "scan": "scan/linear_attention/*.cu",
+}
 
 check = partial(jk.testing.check, transforms=["jit"])
 
@@ -39,10 +45,10 @@ def load_kernels(test_file):
 
 
 @functools.cache
-def _handlers(op_folder):
-    """Registers the folder's CUDA handlers for the CPU. Workers share one build."""
-    path = Path(os.environ["JAXKERN_CACHE_DIR"], f"{op_folder.replace('/', '-')}.so")
-    sources = [FOLDERS[0] / "handlers.cc", *sorted((ROOT / "ffi/ops" / op_folder).rglob("*.cu"))]
+def _handlers(family):
+    """Registers the family's CUDA handlers for the CPU. Workers share one build."""
+    path = Path(os.environ["JAXKERN_CACHE_DIR"], f"{family}.so")
+    sources = [FOLDERS[0] / "handlers.cc", *sorted((ROOT / "ffi/ops").glob(HANDLERS[family]))]
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():
             command = [
@@ -84,7 +90,7 @@ def _workspace(library, index, sizes):
 
 def emulate(monkeypatch, family, card="hopper"):
     """Until the test ends, a CPU runs the family's CUDA handlers as one of `CARDS` would."""
-    library = _handlers(HANDLERS[family])
+    library = _handlers(family)
     library.set_card(*CARDS[card])
     for i in range(library.target_count()):
         target = "cpu", library.target_name(i).decode()

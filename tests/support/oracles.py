@@ -12,6 +12,15 @@ def rms_norm(xp, x, weight=1.0, *, eps=1e-6):
     return x / xp.sqrt(xp.mean(x**2, axis=-1, keepdims=True) + eps) * weight
 
 
+def add_rms_norm(xp, x, residual, weight=1.0):
+    return rms_norm(xp, x + residual, weight), x + residual
+
+
+def gated_rms_norm(xp, x, gate, weight=1.0, *, gate_first=False):
+    silu = gate * (1 + xp.tanh(gate / 2)) / 2
+    return rms_norm(xp, x * silu, weight) if gate_first else rms_norm(xp, x, weight) * silu
+
+
 def layer_norm(xp, x, weight=1.0, bias=0.0, *, eps=1e-5):
     deviation = xp.sqrt(xp.var(x, axis=-1, keepdims=True) + eps)
     return (x - xp.mean(x, axis=-1, keepdims=True)) / deviation * weight + bias
@@ -28,8 +37,29 @@ def cross_entropy(xp, logits, labels, *, label_smoothing=0.0, z_loss=0.0, softca
     return xp.where(labels == -100, 0.0, loss + z_loss * log_total[..., 0] ** 2)
 
 
-def linear_cross_entropy(xp, hidden, weight, labels, **options):
-    return cross_entropy(xp, hidden @ weight, labels, **options)
+def linear_cross_entropy(xp, hidden, weight, labels, bias=0.0, **options):
+    return cross_entropy(xp, hidden @ weight + bias, labels, **options)
+
+
+def _log_softmax(xp, z):
+    shifted = z - xp.max(z, axis=-1, keepdims=True)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
+
+
+def linear_log_probs(xp, hidden, weight, bias, labels, *, temperature=1.0, softcap=None):
+    """The log-probabilities, the entropy and the logsumexp."""
+    z = hidden @ weight + bias
+    z = (softcap * xp.tanh(z / softcap) if softcap else z) / temperature
+    log_p = _log_softmax(xp, z)
+    of_label = xp.take_along_axis(log_p, xp.maximum(labels, 0)[..., None], axis=-1)[..., 0]
+    results = of_label, -xp.sum(xp.exp(log_p) * log_p, axis=-1), (z - log_p)[..., 0]
+    return tuple(xp.where(labels == -100, 0.0, x) for x in results)
+
+
+def linear_kl_divergence(xp, *layers, temperature=1.0, reverse=False):
+    student, teacher = (_log_softmax(xp, x @ w / temperature) for x, w in (layers[:2], layers[2:]))
+    p, q = (student, teacher) if reverse else (teacher, student)
+    return xp.sum(xp.exp(p) * (p - q), axis=-1)
 
 
 def softmax(xp, x):

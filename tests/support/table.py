@@ -32,8 +32,8 @@ class Entry:
       calls: how many custom calls a pass takes at most, where that is not one.
       splits_rows: whether devices may divide an item, so that their shards are not whole items.
       rounds_matmul_operands: whether its float32 results come from 16-bit matmuls.
-      calls_in_16_bits: `calls` for 16-bit arguments, if only those have kernels.
-      other_targets: for a pass, a target of another op that it calls.
+      other_targets: for a pass, the targets of other ops that it calls.
+      by_itemsize: the fields that are different for a dtype of that many bytes.
       emulated_family: the family whose CUDA handlers a CPU runs for it, in the emulator.
       target_name: the name in its targets, if that is not `name`.
       is_main: whether it gets all tests, or only those that options can affect.
@@ -56,7 +56,7 @@ class Entry:
     calls: Mapping[str, int] = dataclasses.field(default_factory=dict)
     splits_rows: bool = False
     rounds_matmul_operands: bool = False
-    calls_in_16_bits: Mapping[str, int] | None = None
+    by_itemsize: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     other_targets: Mapping[str, str] = dataclasses.field(default_factory=dict)
     emulated_family: str = ""
     target_name: str = ""
@@ -81,14 +81,11 @@ class Entry:
         return f"{self.target_name or self.name}_{kind}"
 
     def targets(self, *passes):
-        others = {target for p, target in self.other_targets.items() if p in passes}
+        others = {target for p in passes for target in self.other_targets.get(p, "").split()}
         return {self.target(p) for p in passes if self.calls.get(p, 1)} | others
 
     def in_dtype(self, dtype):
-        if self.calls_in_16_bits is None or jnp.dtype(dtype).itemsize > 2:
-            return self
-        others = {"jvp": "ragged_dot_jvp", "fwd": "ragged_dot_fwd"} if self.name == "moe" else {}
-        return dataclasses.replace(self, calls=self.calls_in_16_bits, other_targets=others)
+        return dataclasses.replace(self, **self.by_itemsize.get(jnp.dtype(dtype).itemsize, {}))
 
     def items_for(self, elements):
         """The batch of `large` items that has about this many elements."""
@@ -135,6 +132,35 @@ def _norm(name, parameters):
 
 
 RMS_NORM, LAYER_NORM = _norm("rms_norm", 1), _norm("layer_norm", 2)
+
+
+def _fused_norm(name):
+    """Widths are whole packs. test_norm.py has those that the kernels do not take."""
+
+    def draw(rng, batch, n):
+        return [*rng.normal(0.5, 2, (2, *batch, n)), rng.normal(1, 0.5, n)]
+
+    unfused = {p: f"rms_norm_{p}" for p in ("fwd", "jvp", "vjp")}
+    return Entry(
+        name,
+        getattr(jk, name),
+        getattr(oracles, name),
+        draw,
+        batched=[0, 1],
+        core=24,
+        ragged=[16, 8, 128, 776, 1000, 4096],
+        empty=[0],
+        even=40,
+        large=1024,
+        stress=lambda x: 100 + x,
+        calls={"jvp": 0},
+        other_targets={"jvp": "rms_norm_jvp" + " rms_norm_fwd" * (name == "gated_rms_norm")},
+        by_itemsize={8: {"calls": dict.fromkeys(unfused, 0), "other_targets": unfused}},
+        emulated_family="norm",
+    )
+
+
+ADD_RMS_NORM, GATED_RMS_NORM = _fused_norm("add_rms_norm"), _fused_norm("gated_rms_norm")
 CROSS_ENTROPY = Entry(
     "cross_entropy",
     jk.cross_entropy,
@@ -168,6 +194,50 @@ LINEAR_CROSS_ENTROPY = Entry(
     large=(40, 103),
     lean=(1024, 3),
     has_loop=True,
+)
+
+
+def _biased_layer(rng, batch, core):
+    hidden, weight, labels = _hidden_weight_and_labels(rng, batch, core)
+    return [hidden, weight, rng.normal(size=core[1]), labels]
+
+
+@jax.default_matmul_precision("highest")
+def _log_probs(hidden, weight, bias, labels, **options):
+    result = jk.linear_log_probs(hidden, weight, labels, bias=bias, **options)
+    return result.log_probs, result.entropy, result.logsumexp
+
+
+LINEAR_LOG_PROBS = dataclasses.replace(
+    LINEAR_CROSS_ENTROPY,
+    name="linear_log_probs",
+    op=_log_probs,
+    oracle=oracles.linear_log_probs,
+    draw=_biased_layer,
+    batched=[0, 3],
+    calls={"jvp": 0, "vjp": 0},
+    by_itemsize={8: {"calls": {"fwd": 0, "jvp": 0, "vjp": 0}}},
+    emulated_family="loss",
+)
+
+
+def _with_teacher(xp, divergence, hidden, weight, **options):
+    """The teacher is a constant, which every dtype holds exactly."""
+    teacher_weight = xp.asarray(np.arange(weight.shape[1])[None] ** 2 % 11 / 4, weight.dtype)
+    return divergence(hidden, weight, xp.ones_like(hidden[..., :1]), teacher_weight, **options)
+
+
+LINEAR_KL_DIVERGENCE = dataclasses.replace(
+    LINEAR_LOG_PROBS,
+    name="linear_kl_divergence",
+    op=jax.default_matmul_precision("highest")(
+        partial(_with_teacher, jnp, jk.linear_kl_divergence)
+    ),
+    oracle=lambda xp, *x, **options: _with_teacher(
+        xp, partial(oracles.linear_kl_divergence, xp), *x, **options
+    ),
+    draw=lambda *args: _hidden_weight_and_labels(*args)[:2],
+    batched=[0],
 )
 SOFTMAX = Entry(
     "softmax",
@@ -531,7 +601,7 @@ RAGGED_DOT = Entry(
     lean=(128, 256, 8, 2),
     has_loop=True,
     calls={"fwd": 0, "jvp": 0, "vjp": 0},
-    calls_in_16_bits={},
+    by_itemsize={2: {"calls": {}, "other_targets": {}}},
     other_targets={"vjp": "segment_sum_fwd"},
     splits_rows=True,
     emulated_family="experts",
@@ -568,7 +638,9 @@ MOE = dataclasses.replace(
     even=(12, 20, 8, 4, 2),
     large=(70, 40, 24, 3, 2),
     lean=(128, 256, 8, 2, 1),
-    calls_in_16_bits={"jvp": 0},
+    by_itemsize={
+        2: {"calls": {"jvp": 0}, "other_targets": {"jvp": "ragged_dot_fwd ragged_dot_jvp"}}
+    },
 )
 
 OPS = [
@@ -594,6 +666,12 @@ OPS = [
     NEAREST_CENTROID,
     RMS_NORM,
     RMS_NORM.with_options("bare", draw=_rows_and(0), eps=0.25),
+    ADD_RMS_NORM,
+    GATED_RMS_NORM,
+    dataclasses.replace(
+        GATED_RMS_NORM.with_options("gate-first", gate_first=True),
+        other_targets={"jvp": "rms_norm_jvp"},
+    ),
     LAYER_NORM,
     LAYER_NORM.with_options("bare", draw=_rows_and(0), eps=0.25),
     CROSS_ENTROPY,
@@ -601,6 +679,10 @@ OPS = [
     CROSS_ENTROPY.with_options("capped", softcap=3.0, label_smoothing=0.1),
     LINEAR_CROSS_ENTROPY,
     LINEAR_CROSS_ENTROPY.with_options("all-options", softcap=3.0, label_smoothing=0.1, z_loss=0.01),
+    LINEAR_LOG_PROBS,
+    LINEAR_LOG_PROBS.with_options("capped", softcap=3.0, temperature=0.7),
+    LINEAR_KL_DIVERGENCE,
+    LINEAR_KL_DIVERGENCE.with_options("reverse", reverse=True, temperature=2.0),
     SOFTMAX,
     TOP_K,
     LINEAR_SCAN,

@@ -14,6 +14,9 @@
 //   fence_async_proxy()           Makes this thread's writes to shared memory visible to GEMMs.
 //                                 It goes before the barrier that precedes their use.
 //   store_fragment<kTransposed>(tile, a)  The inverse of load_fragment.
+//
+// An operand in registers must be made anew for each turn of a loop. ptxas 13.0 can reuse the
+// registers of one that is only read there.
 #pragma once
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

@@ -28,9 +28,10 @@ Type = jax.ShapeDtypeStruct
 _TARGETS = {"fwd": "value", "jvp": "jvp", "vjp": "gradient"}
 _TILE_ROWS = _native.CONSTANTS["attention_tile_rows"]
 _WANTED_TASKS = 512  # For the gradient of the keys. Several for each multiprocessor even it out.
-# With fewer pairs of a query and a key, in all heads, cuDNN's single launch wins.
-_MIN_PAIRS_TO_LEAD = 2**27
-_MIN_LENGTH_TO_LEAD = 1024
+# Where the kernels were measured to lead cuDNN. Their gradient takes seven GEMMs to its five, which
+# tells on long sequences.
+_MIN_PAIRS_TO_LEAD = 2**25  # Of a query and a key, in all heads.
+_MIN_LENGTH_TO_LEAD, _MAX_GRADIENT_LENGTH_TO_LEAD = 256, 4096
 
 
 def _target(problem: Problem) -> str:
@@ -50,13 +51,15 @@ def _check(problem: Problem) -> Rejection | None:
 
 
 def is_faster_than_cudnn(problem: Problem) -> bool:
-    """On Hopper, for heads that nearly fill the kernels' tiles."""
+    """On Hopper, under a causal mask, for heads that nearly fill the kernels' tiles."""
     sizes = problem.sizes
     is_hopper = set(_gpu.capabilities()) == {90} and "90" in _native.CUDA_ARCHITECTURES
     pairs = math.prod(problem.batch_shape) * math.prod(sizes[axis] for axis in "kgts")
     return (
         is_hopper
-        and sizes["d"] in (128, 256)
+        and problem.options["right"] == 0
+        and (96 <= sizes["d"] <= 128 or sizes["d"] == 256)
+        and (problem.call.kind == "fwd" or sizes["t"] <= _MAX_GRADIENT_LENGTH_TO_LEAD)
         and min(sizes["t"], sizes["s"]) >= _MIN_LENGTH_TO_LEAD
         and pairs >= _MIN_PAIRS_TO_LEAD
         and not _check(problem)

@@ -5,6 +5,7 @@ finished with one chunk's logits before it forms the next.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._ops.loss import common, vocabulary_parallel
-from jaxkern._primitive import Arrays, FlatCall, accum_dtype, call_target
+from jaxkern._primitive import Arrays, FlatCall, accum_dtype, call_target, sharding
 
 # Each chunk reads and writes the weight's whole gradient, which fewer tokens would not amortise.
 _MIN_CHUNK_TOKENS = 512
@@ -35,8 +36,63 @@ def count_chunks(tokens: int, row_bytes: int, platform: str) -> int:
     return max(-(-tokens // min(preferred, fitting)), 1)
 
 
+def map_token_chunks(
+    function: Callable[..., list[jax.Array]],
+    weight: jax.Array,
+    hidden: jax.Array,
+    *others: jax.Array,
+) -> list[jax.Array]:
+    """For the definitions: `function(hidden, *others)`, which gives numbers for each token."""
+    tokens, chunks = hidden.shape[:-1], 1
+    if not any(map(jax.export.is_symbolic_dim, hidden.shape + weight.shape)):
+        row_bytes = weight.shape[1] * accum_dtype(hidden.dtype).itemsize
+        chunks = count_chunks(math.prod(tokens), row_bytes, jax.default_backend())
+    if chunks == 1:
+        return function(hidden, *others)
+
+    # Chunks interleave along the longest axis, so that each is spread over the same devices.
+    axis = max(range(len(tokens)), key=lambda i: tokens[i])
+    length = tokens[axis]
+    shards = sharding.num_shards(hidden, axis)
+    chunks = min(chunks, length // shards)
+    padding = -length % (chunks * shards)
+
+    def to_chunks(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, padding if i == axis else 0) for i in range(x.ndim)])
+        x = x.reshape(*x.shape[:axis], -1, chunks, *x.shape[axis + 1 :])
+        return jnp.moveaxis(x, axis + 1, 0)
+
+    def from_chunks(x: jax.Array) -> jax.Array:
+        x = jnp.moveaxis(x, 0, axis + 1).reshape(
+            *tokens[:axis], length + padding, *tokens[axis + 1 :]
+        )
+        return lax.slice_in_dim(x, 0, length, axis=axis)
+
+    results = lax.map(
+        jax.checkpoint(lambda chunk: function(*chunk)), [*map(to_chunks, (hidden, *others))]
+    )
+    return [*map(from_chunks, results)]
+
+
+def logits_of(
+    hidden: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: str, is_wide: bool
+) -> jax.Array:
+    """In the dtype of `hidden`, unless `is_wide`. The bias broadcasts against them."""
+    weight = weight.astype(hidden.dtype)
+    logits = (
+        common.wide_matmul(hidden, weight, precision)
+        if is_wide
+        else jnp.matmul(hidden, weight, precision=precision)
+    )
+    return logits if bias is None else (logits + bias).astype(logits.dtype)
+
+
 def run(flat: FlatCall) -> Arrays:
     weights = {name: x for name, x in flat.operands.items() if name.endswith("weight")}
+    weights = {
+        name: x.astype(flat.problem.dtype) for name, x in weights.items()
+    }  # A bias may widen them.
+    weights |= {name: x[:, None] for name, x in flat.operands.items() if name.endswith("bias")}
     # [groups or 1, tokens], with one more axis for the hidden states.
     per_token = {
         name: lax.collapse(x, 1, x.ndim - 1 if name.endswith("hidden") else x.ndim)
@@ -44,7 +100,10 @@ def run(flat: FlatCall) -> Arrays:
         if name not in weights
     }
     tokens = per_token["labels"].shape[1]
-    row_bytes = flat.sizes["groups"] * flat.sizes["v"] * per_token["hidden"].dtype.itemsize
+    dtype = (
+        accum_dtype(flat.problem.dtype) if flat.problem.options["is_wide"] else flat.problem.dtype
+    )
+    row_bytes = flat.sizes["groups"] * flat.sizes["v"] * dtype.itemsize
     chunks = count_chunks(tokens, row_bytes, flat.problem.platform)
     chunk_size = -(-tokens // chunks)
     if chunks > 1 and chunk_size > _TILE_TOKENS:
@@ -58,24 +117,27 @@ def run(flat: FlatCall) -> Arrays:
     def from_chunks(x: jax.Array) -> jax.Array:
         return lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :tokens]
 
-    d_weight = None
-    if wanted := flat.results.get("d_weight"):
-        d_weight = jnp.zeros_like(weights["weight"], wanted.dtype, wanted.shape)
-    d_weight, per_chunk = lax.scan(
+    zeros = {
+        name: jnp.zeros_like(weights["weight"], wanted.dtype, wanted.shape)
+        for name, wanted in flat.results.items()
+        if name in ("d_weight", "d_bias")
+    }
+    sums, per_chunk = lax.scan(
         functools.partial(_run_chunk, flat, weights),
-        d_weight,
+        zeros,
         {name: to_chunks(name, x) for name, x in per_token.items()},
     )
-    results = {name: from_chunks(x) for name, x in per_chunk.items()}
-    return results if d_weight is None else results | {"d_weight": d_weight}
+    return {name: from_chunks(x) for name, x in per_chunk.items()} | sums
 
 
 def _run_chunk(
-    flat: FlatCall, weights: Arrays, d_weight: jax.Array | None, chunk: Arrays
-) -> tuple[jax.Array | None, Arrays]:
-    """One step of the scan: the weight's gradient so far, and this chunk's results."""
+    flat: FlatCall, weights: Arrays, sums: dict[str, jax.Array], chunk: Arrays
+) -> tuple[dict[str, jax.Array], Arrays]:
+    """One step of the scan: the parameters' gradients so far, and this chunk's results."""
     options = flat.problem.options
-    matmul = functools.partial(jnp.matmul, precision=options.pop("precision"))
+    precision, is_wide = options.pop("precision"), options.pop("is_wide")
+    matmul = functools.partial(jnp.matmul, precision=precision)
+    linear = functools.partial(logits_of, precision=precision, is_wide=is_wide)
     vocabulary = flat.split["v"]
     loss_pass: _LossPass
     if vocabulary.is_split:
@@ -87,33 +149,39 @@ def _run_chunk(
 
     hidden, labels, token_weights = chunk["hidden"], chunk["labels"], chunk["token_weights"]
     weight = weights["weight"]
-    logits = matmul(hidden, weight)
+    logits = linear(hidden, weight, weights.get("bias"))
     if flat.kind == "fwd":
-        return None, {"loss": token_weights * loss_pass(logits, labels, None)["loss"]}
+        return sums, {"loss": token_weights * loss_pass(logits, labels, None)["loss"]}
 
     if flat.kind == "jvp":
         terms = []
         if "d_hidden" in chunk:
-            terms.append(matmul(chunk["d_hidden"], weight))
+            terms.append(linear(chunk["d_hidden"], weight, None))
         if "d_weight" in weights:
-            terms.append(matmul(hidden, weights["d_weight"]))
+            terms.append(linear(hidden, weights["d_weight"], None))
+        if "d_bias" in weights:
+            terms.append(weights["d_bias"].astype(logits.dtype))
         unweighted = loss_pass(logits, labels, sum(terms, jnp.zeros_like(logits)))
         d_loss = token_weights * unweighted["d_loss"]
         if "d_token_weights" in chunk:
             d_loss += chunk["d_token_weights"] * unweighted["loss"]
-        return None, {"d_loss": d_loss}
+        return sums, {"d_loss": d_loss}
 
     unweighted = loss_pass(logits, labels, chunk["d_loss"] * token_weights)
-    d_logits = unweighted["d_logits"]
+    d_logits, sums = unweighted["d_logits"].astype(hidden.dtype), dict(sums)
+    if "d_bias" in sums:
+        sums["d_bias"] += unweighted["d_logits"].sum(1, sums["d_bias"].dtype)
     gradients = {"d_token_weights": chunk["d_loss"] * unweighted["loss"]}
     if "d_hidden" in flat.results:
         # A partial sum over a shard of the vocabulary is not rounded yet.
         dtype = accum_dtype(hidden.dtype) if vocabulary.is_split else hidden.dtype
         gradients["d_hidden"] = matmul(d_logits, weight.mT, preferred_element_type=dtype)
-    if d_weight is not None:
+    if "d_weight" in sums:
         hidden = jnp.where((labels == common.IGNORED)[..., None], 0, hidden)  # It may be NaN.
-        d_weight += matmul(hidden.mT, d_logits, preferred_element_type=d_weight.dtype)
-    return d_weight, gradients
+        sums["d_weight"] += matmul(
+            hidden.mT, d_logits, preferred_element_type=sums["d_weight"].dtype
+        )
+    return sums, gradients
 
 
 def _kernel_pass(

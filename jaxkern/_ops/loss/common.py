@@ -31,6 +31,27 @@ def checked_options(
     return options
 
 
+def checked_layer(
+    op: str, hidden: object, weight: object, prefix: str = ""
+) -> tuple[jax.Array, jax.Array]:
+    hidden = arguments.floats(op, f"{prefix}hidden", hidden, min_rank=1)
+    weight = arguments.floats(op, f"{prefix}weight", weight)
+    if weight.ndim != 2 or weight.shape[0] != hidden.shape[-1] or 0 in weight.shape:
+        raise ValueError(
+            f"{op}: {prefix}weight must have shape ({hidden.shape[-1]}, vocabulary), "
+            f"with neither 0, got {weight.shape}"
+        )
+    return hidden, weight
+
+
+def wide_matmul(a: jax.Array, b: jax.Array, precision: str) -> jax.Array:
+    """`a @ b`, not rounded to 16 bits."""
+    dtype = accum_dtype(a.dtype)
+    if jax.default_backend() == "cpu":  # It lacks most matmuls from 16 bits to float32.
+        a, b = a.astype(dtype), b.astype(dtype)
+    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
+
+
 def checked_labels(
     op: str, value: object, shape: tuple[int, ...], ignore_index: int | None
 ) -> jax.Array:

@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._ops.loss import chunked_logits, common
 from jaxkern._primitive import (
@@ -19,7 +18,6 @@ from jaxkern._primitive import (
     compat,
     every_pass,
     handler,
-    sharding,
     with_standard_promotion,
 )
 from jaxkern._primitive.weighted_sum import weighted_sum
@@ -38,6 +36,8 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     recompute: bool | None = None,
+    bias: ArrayLike | None = None,
+    logits_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`cross_entropy(hidden @ weight, labels, ...)`, holding only a chunk of the logits at a time.
 
@@ -56,6 +56,9 @@ def linear_cross_entropy(
         of the weight's size: use it inside a `scan`. None means False except in float16, where a
         loss scale must be applied before rounding. Under `vmap`, or with no reduction, the logits
         are always recomputed.
+      bias: `[vocabulary]` floats, which are added to the logits.
+      logits_dtype: None rounds the logits as `@` does, and float32 keeps them from being rounded to
+        16 bits.
 
     Returns:
       Losses with the shape of `labels`, or a scalar, in float32 or wider.
@@ -65,14 +68,14 @@ def linear_cross_entropy(
     8.0
     """
     op = "linear_cross_entropy"
-    hidden = arguments.floats(op, "hidden", hidden, min_rank=1)
-    weight = arguments.floats(op, "weight", weight)
-    tokens, features = hidden.shape[:-1], hidden.shape[-1]
-    if weight.ndim != 2 or weight.shape[0] != features or 0 in weight.shape:
+    hidden, weight = common.checked_layer(op, hidden, weight)
+    tokens, product_dtype = hidden.shape[:-1], jnp.promote_types(hidden.dtype, weight.dtype)
+    bias = arguments.optional_floats(op, "bias", bias, weight.shape[1:])
+    if logits_dtype is not None and jnp.dtype(logits_dtype) not in (product_dtype, jnp.float32):
         raise ValueError(
-            f"{op}: weight must have shape ({features}, vocabulary), with neither 0, "
-            f"got {weight.shape}"
+            f"{op}: logits_dtype must be float32, {product_dtype} or None, got {logits_dtype}"
         )
+    is_wide = logits_dtype is not None and jnp.dtype(logits_dtype).itemsize > product_dtype.itemsize
     labels = common.checked_labels(op, labels, tokens, ignore_index)
     if token_weights is not None:
         token_weights = arguments.floats(
@@ -83,15 +86,25 @@ def linear_cross_entropy(
     if recompute is None:
         recompute = jnp.float16 in (hidden.dtype, weight.dtype)
     recompute = arguments.flag(op, "recompute", recompute)
-    return _loss(hidden, weight, labels, token_weights, reduction, recompute, (*options.items(),))
+    return _loss(
+        hidden,
+        weight,
+        labels,
+        token_weights,
+        bias,
+        reduction,
+        recompute,
+        (*options.items(), ("is_wide", is_wide)),
+    )
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7))
 def _loss(
     hidden: jax.Array,
     weight: jax.Array,
     labels: jax.Array,
     token_weights: jax.Array | None,
+    bias: jax.Array | None,
     reduction: str,
     recompute: bool,
     options: tuple[tuple[str, float], ...],
@@ -112,17 +125,22 @@ def _loss(
     precision = compat.matmul_precision()
 
     def weighted_losses(
-        token_weights: jax.Array, hidden: jax.Array, weight: jax.Array, labels: jax.Array
+        token_weights: jax.Array,
+        hidden: jax.Array,
+        weight: jax.Array,
+        labels: jax.Array,
+        bias: jax.Array | None = None,
     ) -> jax.Array:
         inputs = {
             "hidden": hidden,
             "weight": weight,
             "labels": labels,
             "token_weights": token_weights,
+            "bias": bias,
         }
         return apply(_op(labels.ndim), inputs, precision=precision, **dict(options))[0]
 
-    operands = token_weights, hidden, weight, labels
+    operands = token_weights, hidden, weight, labels, *([] if bias is None else [bias])
     if reduction == "none":
         return weighted_losses(*operands)
     if recompute:
@@ -135,41 +153,20 @@ def _definition(
     weight: jax.Array,
     labels: jax.Array,
     token_weights: jax.Array,
+    bias: jax.Array | None = None,
     *,
     precision: str,
+    is_wide: bool,
     **options: Any,
 ) -> jax.Array:
-    def chunk_losses(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        hidden, labels = chunk
+    def of_tokens(hidden: jax.Array, labels: jax.Array) -> list[jax.Array]:
         hidden = jnp.where((labels == common.IGNORED)[..., None], 0, hidden)
         losses: Callable[..., jax.Array] = functools.partial(common.row_loss, **options)
         for _ in labels.shape:
             losses = jax.vmap(losses)
-        return losses(jnp.matmul(hidden, weight.astype(hidden.dtype), precision=precision), labels)
+        return [losses(chunked_logits.logits_of(hidden, weight, bias, precision, is_wide), labels)]
 
-    chunks = 1
-    if not any(map(jax.export.is_symbolic_dim, hidden.shape + weight.shape)):
-        row_bytes = weight.shape[1] * accum_dtype(hidden.dtype).itemsize
-        chunks = chunked_logits.count_chunks(labels.size, row_bytes, jax.default_backend())
-    if chunks == 1:
-        return token_weights * chunk_losses((hidden, labels))
-
-    # Chunks interleave along the longest axis, so that each is spread over the same devices.
-    axis = max(range(labels.ndim), key=lambda i: labels.shape[i])
-    length = labels.shape[axis]
-    shards = sharding.num_shards(hidden, axis)
-    chunks = min(chunks, length // shards)
-    padding = -length % (chunks * shards)
-
-    def to_chunks(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x, [(0, padding if i == axis else 0) for i in range(x.ndim)])
-        x = x.reshape(*x.shape[:axis], -1, chunks, *x.shape[axis + 1 :])
-        return jnp.moveaxis(x, axis + 1, 0)
-
-    losses = lax.map(jax.checkpoint(chunk_losses), (to_chunks(hidden), to_chunks(labels)))
-    losses = jnp.moveaxis(losses, 0, axis + 1)
-    losses = losses.reshape(*labels.shape[:axis], length + padding, *labels.shape[axis + 1 :])
-    return token_weights * lax.slice_in_dim(losses, 0, length, axis=axis)
+    return token_weights * chunked_logits.map_token_chunks(of_tokens, weight, hidden, labels)[0]
 
 
 @functools.cache
@@ -180,9 +177,9 @@ def _op(token_axes: int) -> Op:
     return Op(
         name="linear_cross_entropy",
         signature=Signature(
-            f"hidden({t}, h), weight(h, v), labels({t}):int32, token_weights({t}):accum"
+            f"hidden({t}, h), weight(h, v), labels({t}):int32, token_weights({t}):accum, bias(v)"
             f" -> loss({t}):accum",
-            parameters=["weight"],
+            parameters=["weight", "bias"],
             splittable=[*axes, "v"],
         ),
         definition=_definition,

@@ -139,6 +139,21 @@ def test_many_tiles_are_right_and_repeat_bit_for_bit(widths, softcap):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("length", [1024, 8200])
+def test_whatever_runs_agrees_with_cudnn(length):
+    """On Hopper the value is the kernels', and at the greater length cuDNN's gradient takes it."""
+    args = operands(length, length, 32, 8, 128, 128, "bfloat16")[:3]
+    chosen, cudnn = (
+        jax.jit(pullback(both(is_causal=True, implementation=name)[0])) for name in (None, "cudnn")
+    )
+    assert_close(chosen(*args), cudnn(*args), 3 * tolerance_for(args))
+    is_hopper = jax.devices()[0].compute_capability == "9.0"
+    assert (
+        all_kernel_calls(chosen.lower(*args).as_text())["dot_product_attention_value"] == is_hopper
+    )
+
+
+@pytest.mark.gpu
 def test_more_tiles_than_one_block_plans():
     """The documents are alike, so each has the first one's results."""
     args = operands(100, 100, 1, 1, 8, 8)[:3]
@@ -168,9 +183,12 @@ def test_documents_in_several_blocks():
 
 @pytest.mark.quick(2)
 @each_card
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("softcap", [None, 50.0, 2.0])
-@pytest.mark.parametrize("stress", ["none", "keys off centre", "values off centre", "sharp"])
+# On a CPU, XLA has no float16, and does not round the scores' gradient, which keys off centre test.
+@pytest.mark.parametrize("dtype", ["bfloat16", *["float16"] * ON_GPU])
+@pytest.mark.parametrize(
+    "stress", ["none", *["keys off centre"] * ON_GPU, "values off centre", "sharp"]
+)
 def test_error_is_within_three_times_that_of_xla(path, dtype, softcap, stress):
     length = 1024 if ON_GPU else 140
     q, k, v, sinks = operands(length, length, 2, 1, 32, 32, dtype)
@@ -186,9 +204,10 @@ def test_error_is_within_three_times_that_of_xla(path, dtype, softcap, stress):
 
     def xla(q, k, v):
         """`jax.nn`'s formula and roundings, with the options."""
-        scores = (
-            jnp.einsum("thd,sd->hts", q, k[:, 0], preferred_element_type=jnp.float32) * 32**-0.5
+        einsum = partial(
+            jnp.einsum, precision={"bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32"}[dtype]
         )
+        scores = einsum("thd,sd->hts", q, k[:, 0], preferred_element_type=jnp.float32) * 32**-0.5
         scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
         scores = jnp.where((ids[:, None] == ids) & np.tri(length, dtype=bool), scores, -jnp.inf)
         scores = jnp.concatenate(

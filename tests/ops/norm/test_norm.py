@@ -1,5 +1,7 @@
 """What is particular to the norms and softmax."""
 
+from functools import partial
+
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -7,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from support import oracles
-from support.helpers import assert_matches_oracle
-from support.table import CROSS_ENTROPY, LAYER_NORM, RMS_NORM, SOFTMAX
+from support import emulation, oracles
+from support.helpers import assert_matches_oracle, exactly, kernel_calls, three_passes
+from support.table import ADD_RMS_NORM, CROSS_ENTROPY, LAYER_NORM, RMS_NORM, SOFTMAX
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close, widened
@@ -82,3 +84,36 @@ def test_softmax_along_any_axis(choice):
     with jk.implementation(choice):
         for axis in (0, -2):
             assert_close(jk.softmax(x, axis=axis), scipy.special.softmax(widened(x), axis), 1e-6)
+
+
+FUSED_NORMS = {
+    "add": (jk.add_rms_norm, oracles.add_rms_norm, {}),
+    "gate after": (jk.gated_rms_norm, oracles.gated_rms_norm, {}),
+    "gate first": (jk.gated_rms_norm, oracles.gated_rms_norm, {"gate_first": True}),
+}
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("name", FUSED_NORMS)
+@pytest.mark.parametrize("width", [33, 4100])
+def test_fused_norms_at_widths_that_have_no_kernel(name, width):
+    ours, oracle, options = FUSED_NORMS[name]
+    args = ADD_RMS_NORM.arguments((3, 2), width)[: 3 - (width > 99)]
+    compiled = jax.jit(three_passes(partial(ours, **options))).lower(*args).compile()
+    assert set(kernel_calls(compiled.as_text())) == RMS_NORM.targets("fwd", "jvp", "vjp")
+    assert_close(
+        compiled(*args), exactly(three_passes(partial(oracle, jnp, **options)), *args), 3e-5
+    )
+
+
+@pytest.mark.parametrize("output", [0, 1])
+def test_add_rms_norm_with_a_wide_residual_and_one_cotangent(output, monkeypatch):
+    emulation.emulate(monkeypatch, "norm")
+    x, residual, weight = ADD_RMS_NORM.arguments()
+    args = x.astype(jnp.bfloat16), residual, weight
+    assert jk.add_rms_norm(*args)[output].dtype == args[output].dtype
+    ours, oracle = (
+        three_passes(lambda *x, f=f: f(*x)[output])
+        for f in (jk.add_rms_norm, ADD_RMS_NORM.reference)
+    )
+    assert_close(jax.jit(ours)(*args), exactly(oracle, *args), 2**-6)

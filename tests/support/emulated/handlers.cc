@@ -1,5 +1,5 @@
 // The start of a library that gives XLA's CPU backend some CUDA handlers, whose files follow this
-// one in the same translation unit. Their kernels must use only dynamic shared memory.
+// one in the same translation unit. Their kernels must not declare `extern __shared__` arrays.
 
 // clang-format off
 // The host's code comes before the macros that stand in for CUDA.

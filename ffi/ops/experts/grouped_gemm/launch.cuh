@@ -39,15 +39,19 @@ void launch_grouped_gemm(GroupedGemm<T> p, GroupBounds groups, int32_t* workspac
   if (std::max(tickets, capacity) > INT32_MAX - 2 * kMaxClusters) {
     throw std::invalid_argument("the batch is too large; split it");
   }
-  p.schedule = {.groups = groups,
-                .header = reinterpret_cast<PlanHeader*>(workspace),
-                .capacity = int(capacity),
-                .block_rows = block_rows,
-                .cluster = cluster,
-                .column_tiles = int(column_tiles),
-                .column_step = p.out.column_step(),
-                .steps = int(ceil_div(p.a.columns, kTileSize)),
-                .row_tiles = int(row_tiles)};
+  p.schedule = {
+      .groups = groups,
+      .header = reinterpret_cast<PlanHeader*>(workspace),
+      .capacity = int(capacity),
+      .block_rows = block_rows,
+      .cluster = cluster,
+      .column_tiles = int(column_tiles),
+      .column_step = p.out.column_step(),
+      .band = (kForm != GemmForm::kRhs && column_tiles <= kMaxLowBandColumnTiles ? kLowBandTiles
+                                                                                 : kBandTiles) /
+              cluster,
+      .steps = int(ceil_div(p.a.columns, kTileSize)),
+      .row_tiles = int(row_tiles)};
 
   const Gaps gaps = {
       p.out.wide ? reinterpret_cast<uint4*>(p.out.wide) : reinterpret_cast<uint4*>(p.out.narrow),

@@ -16,8 +16,9 @@ namespace jaxkern {
 constexpr int kMaxClusters = 512;
 // A cluster's first thread is fewer tasks than this ahead of the others, as each takes a stage.
 constexpr int kMailboxSlots = 8;
-// Tasks go down this many tiles of rows before they move right, so that L2 holds both operands.
-constexpr int kBandTiles = 16;
+// Tasks go down a band of tiles before they move right, so that L2 holds both operands. Where one
+// wave of tasks spans all columns anyway, a lower band keeps fewer rows waiting there.
+constexpr int kBandTiles = 16, kLowBandTiles = 8, kMaxLowBandColumnTiles = 12;
 constexpr int kPlanThreads = 256;
 constexpr int kGapRows = 128;  // For each block that writes zeros.
 
@@ -47,6 +48,7 @@ struct Schedule {
   int capacity;             // Of entries.
   int block_rows, cluster;  // 64 rows for each consumer, and one or two blocks.
   int column_tiles, column_step;
+  int band;       // In clusters.
   int steps;      // Of every task, except for kRhs.
   int row_tiles;  // Of each group's result, for kRhs, counted in clusters.
 
@@ -163,7 +165,7 @@ class TaskQueue {
   }
 
   __device__ Task of_rows() const {
-    const int shift = s_.cluster - 1, band = kBandTiles >> shift;
+    const int shift = s_.cluster - 1, band = s_.band;
     const unsigned units = (entries_ + shift) >> shift, ticket = ticket_;
     if (ticket >= units * s_.column_tiles) return {};
     const unsigned top = ticket / (band * s_.column_tiles) * band;
@@ -183,7 +185,7 @@ class TaskQueue {
   __device__ Task of_group() const {
     const unsigned tiles = s_.row_tiles * s_.column_tiles, ticket = ticket_;
     if (ticket >= entries_ * tiles) return {};
-    const unsigned band = kBandTiles >> (s_.cluster - 1), tile = ticket % tiles;
+    const unsigned band = s_.band, tile = ticket % tiles;
     const unsigned top = tile / (band * s_.column_tiles) * band;
     const unsigned height = min(band, s_.row_tiles - top), rest = tile - top * s_.column_tiles;
     const PlanEntry entry = s_.entries()[ticket / tiles];

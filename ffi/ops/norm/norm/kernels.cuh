@@ -7,6 +7,7 @@
 // Shared memory: the reduction's scratch and, in the gradient, the widened weights.
 #pragma once
 
+#include "cuda/mma/ptx.cuh"
 #include "cuda/row.cuh"
 #include "ops/norm/norm/problem.h"
 
@@ -38,12 +39,13 @@ __device__ Accum<T> find_center(const Norm<T>& p, const RowFragment<T, Layout>& 
 }
 
 // Reduces a row and, if given, the vector that `tangent(slot, column)` yields.
-template <bool kCentered, class T, class Layout, class Tangent = std::nullptr_t>
-__device__ auto row_statistics(const Norm<T>& p, const RowFragment<T, Layout>& x, Layout layout,
+template <bool kCentered, class T, class Row, class Layout, class Tangent = std::nullptr_t>
+__device__ auto row_statistics(const Norm<T>& p, const Row& x, Layout layout,
                                Tangent tangent = nullptr) {
   using A = Accum<T>;
   constexpr bool kHasTangent = !std::is_null_pointer_v<Tangent>;
-  const A center = kCentered ? find_center(p, x, layout) : 0;
+  A center = 0;
+  if constexpr (kCentered) center = find_center(p, x, layout);
 
   // Only the moments in use are reduced.
   constexpr int kCount = (1 + kCentered) * (1 + kHasTangent);
@@ -173,8 +175,7 @@ class Weights {
   }
 
   __device__ static Pack<A, 4>& staged(int slot, int quad) {
-    extern __shared__ float4 shared[];
-    return reinterpret_cast<Pack<A, 4>&>(shared[(slot * kQuads + quad) * blockDim.x + threadIdx.x]);
+    return dynamic_shared_memory<Pack<A, 4>>()[(slot * kQuads + quad) * blockDim.x + threadIdx.x];
   }
 
   const Norm<T>& p_;

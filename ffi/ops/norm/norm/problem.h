@@ -15,6 +15,9 @@
 
 namespace jaxkern {
 
+// The fused kernels hold two or three rows, so each of their 512 threads has few packs of one.
+constexpr int kFusedNormPacks = 2, kFusedNormMaxRowBytes = 512 * kFusedNormPacks * 16;
+
 template <class T>
 struct Norm {
   Batch batch;

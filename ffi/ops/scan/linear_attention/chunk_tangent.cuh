@@ -8,7 +8,7 @@
 //   added state     d(exp(G[last]) S) + sum over j of d(exp(G[last] - G_j) k_j^T u_j)
 //
 // A block is one warpgroup, which takes one chunk of one head. Shared memory has Q, K and their
-// tangents, which become the rows that multiply S and E; and 64 value columns of E, d_V and S,
+// tangents, which become the matrices that multiply S and E; and 64 value columns of E, d_V and S,
 // which become the three results.
 #pragma once
 
@@ -145,13 +145,18 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
           return to_end[half] * (beta[half] * d_key.at(half, i) + d_weight * key.at(half, i));
         }));
   }
+  // These cannot stay in registers through the loop: see gemm.cuh.
+  Tile &output_pairs = shared.query[0], &value_pairs = shared.query[1];
+  store_fragment(output_pairs, for_outputs);
+  store_fragment(value_pairs, for_values);
   fence_async_proxy();
   __syncthreads();
 
 #pragma unroll 1
   for (int column = 0;;) {
     // sum += pairs E + rows S
-    const auto add_products = [&](ChunkAccumulator& sum, Fragment& pairs, const Tile* rows) {
+    const auto add_products = [&](ChunkAccumulator& sum, const Tile& pair_tile, const Tile* rows) {
+      Fragment pairs = load_fragment(pair_tile);
       gemm_sync([&] { gemm_nn(sum, pairs, shared.errors); }, sum, pairs);
 #pragma unroll 1
       for (int j = 0; j < key_tiles; ++j) {
@@ -166,10 +171,10 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       return result;
     };
     ChunkAccumulator outputs = {};
-    add_products(outputs, for_outputs, output_rows);
+    add_products(outputs, output_pairs, output_rows);
     if (is_delta) {
       ChunkAccumulator values = widened(shared.d_value, 1);
-      add_products(values, for_values, value_rows);
+      add_products(values, value_pairs, value_rows);
       store_fragment(shared.d_value, rounded<T>(values));
     }
     Fragment errors = load_fragment<true>(shared.errors);

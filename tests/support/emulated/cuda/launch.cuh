@@ -25,6 +25,11 @@ int max_block_threads(Kernel) {
 }
 
 template <class Kernel>
+int64_t resident_blocks(Kernel, dim3, size_t) {
+  return card.multiprocessors;
+}
+
+template <class Kernel>
 int resident_clusters(Kernel, dim3, size_t, unsigned) {
   return 0;
 }
