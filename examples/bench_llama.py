@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from llama import model
+from progress import progress
 
 import jaxkern as jk
 
@@ -77,7 +78,7 @@ class Step:
         )
         state, first = jax.block_until_ready(compiled(jax.jit(self.initial_state)(), tokens))
         start = time.perf_counter()
-        for _ in range(steps):
+        for _ in progress(range(steps)):
             state, _ = compiled(state, tokens)
         jax.block_until_ready(state)
         return (time.perf_counter() - start) / max(steps, 1), float(first)

@@ -1,5 +1,6 @@
-"""Fine-tunes a pretrained Llama model with LoRA, and samples from it before and after.
+"""Fine-tunes a pretrained model with LoRA, and samples from it before and after.
 
+The model is a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Qwen3-Next.
 Each line of the data is {"text": "..."} or {"messages": [{"role": ..., "content": ...}, ...]}.
 In a chat, only the assistant's replies are learned. Every tenth line is held out, from the second.
 """
@@ -19,6 +20,7 @@ import numpy as np
 import optax
 from llama import checkpoint, data, model
 from llama.model import Adapter, Config, Params
+from progress import progress, report
 
 import jaxkern as jk
 
@@ -35,7 +37,8 @@ def total_loss(
     loss: Callable[..., jax.Array] = jk.linear_cross_entropy,
     reduction: str = "mean",
 ) -> jax.Array:
-    hidden, _ = model.hidden_states(config, params, adapter, batch[:, 0])
+    segment_ids = batch[:, 2] if batch.shape[1] > 2 else None
+    hidden, _ = model.hidden_states(config, params, adapter, batch[:, 0], segment_ids=segment_ids)
     return loss(hidden, model.head(params), batch[:, 1], reduction=reduction)
 
 
@@ -67,11 +70,11 @@ class Trainer:
 
         moments, losses = self.optimizer.init(adapter), [held_out_loss()]
         print(f"step {0:5}{'':15}held out {losses[0]:6.3f}", flush=True)
-        for done, batch in enumerate(batches, 1):
+        for done, batch in enumerate(progress(batches), 1):
             adapter, moments, loss = step(adapter, moments, params, batch)
             if done % jk.cdiv(len(batches), REPORTS) == 0 or done == len(batches):
                 losses.append(held_out_loss())
-                print(f"step {done:5}  loss {loss:6.3f}  held out {losses[-1]:6.3f}", flush=True)
+                report(f"step {done:5}  loss {loss:6.3f}  held out {losses[-1]:6.3f}")
                 if not math.isfinite(losses[-1]):
                     raise SystemExit("the loss is not finite; lower --learning-rate")
         return adapter, losses
@@ -93,12 +96,16 @@ def split(packed: np.ndarray, size: int, steps: int) -> tuple[list[np.ndarray], 
     """The batches to train on, shuffled anew for each epoch, and those that are held out."""
     is_held_out = np.arange(len(packed)) % 10 == 1
     training, held_out = packed[~is_held_out], packed[is_held_out][: HELD_OUT_BATCHES * size]
+    rows = data.fill_rows(training), data.fill_rows(held_out)
+    if len(rows[0]) < len(training):  # Otherwise segment ids would only cost time.
+        training, held_out = rows
     rng, epochs = np.random.default_rng(0), steps * size // len(training) + 1
     order = np.concatenate([rng.permutation(len(training)) for _ in range(epochs)])
-    idle = np.full((-len(held_out) % size, *packed.shape[1:]), [[0], [-100]], np.int32)
+    idle = np.zeros((-len(held_out) % size, *held_out.shape[1:]), np.int32)
+    idle[:, 1] = -100
     return (
         [training[order[i * size : (i + 1) * size]] for i in range(steps)],
-        np.concatenate([held_out, idle]).reshape(-1, size, *packed.shape[1:]),
+        np.concatenate([held_out, idle]).reshape(-1, size, *held_out.shape[1:]),
     )
 
 
@@ -113,11 +120,12 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     option("--adapter", type=Path, metavar="FOLDER", help="start from this one, and keep its rank")
     option("--prompt", help="to sample from; default: one that is held out")
     option("--steps", type=int, default=100 if on_gpu else 15, help="0 only samples")
-    option("--batch", type=int, default=32 if on_gpu else 4)
+    option("--batch", type=int, default=32 if on_gpu else 4, help="rows of packed examples")
     option("--length", type=int, default=1024, help="longer examples are cut")
     option("--rank", type=int, default=8)
     option("--learning-rate", type=float, default=1e-3)
     option("--tokens", type=int, default=40, help="the most to sample")
+    option("--no-comparison", action="store_true", help="skip the timing against plain JAX")
     args = parser.parse_args(argv)
     for name in ("steps", "batch", "length", "rank", "learning_rate", "tokens"):
         if not getattr(args, name) > 0 and (name, args.steps) != ("steps", 0):
@@ -163,10 +171,11 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     trainer = Trainer(config, optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule)))
     batches, held_out = split(packed, args.batch, args.steps)
     adapter, losses = trainer.train(adapter, params, batches, held_out)
-    checkpoint.save_adapter(adapter, args.output, args.model)
+    checkpoint.save_adapter(adapter, args.output, args.model, config)
     show_sample("after")
     print(f"saved {args.output}; sample from it with --adapter {args.output} --steps 0")
-    trainer.compare(adapter, params, batches[0])
+    if not args.no_comparison:
+        trainer.compare(adapter, params, batches[0])
     return losses
 
 

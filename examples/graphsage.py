@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from progress import progress, report
 from timing import ON_GPU, print_times
 
 import jaxkern as jk
@@ -119,14 +120,14 @@ def main(argv: Sequence[str] | None = None) -> float:
     layers = [tuple(weight(2, width, WIDTH)) for width in (x.shape[1], WIDTH)]
     params = {"layers": layers, "head": weight(WIDTH, labels.max() + 1)}
     state, step = (params, OPTIMIZER.init(params)), jax.jit(functools.partial(update, by_graph))
-    for done in range(1, args.steps + 1):
+    for done in progress(range(1, args.steps + 1)):
         state, loss = step(state, graph, x, seen)
         if done % 10 == 0 or done == args.steps:
             predicted = np.asarray(
                 logits_of(state[0], functools.partial(by_graph, graph), x).argmax(1)
             )
             accuracy = float(np.mean(predicted[held_out] == labels[held_out]))
-            print(f"step {done:4}  loss {loss:.3f}  held-out accuracy {accuracy:.1%}", flush=True)
+            report(f"step {done:4}  loss {loss:.3f}  held-out accuracy {accuracy:.1%}")
 
     order, degrees = np.argsort(receivers), np.bincount(receivers, minlength=len(x))
     by_receiver = senders[order], receivers[order], np.maximum(degrees, 1.0)[:, None]

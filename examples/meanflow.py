@@ -18,6 +18,7 @@ import optax
 from flax import nnx
 from lm.transformer import Block
 from matplotlib.figure import Figure
+from progress import progress, report
 from timing import ON_GPU, print_times
 
 import jaxkern as jk
@@ -92,10 +93,10 @@ def main(argv: Sequence[str] | None = None) -> float:
         return (optax.apply_updates(state[0], updates), moments), loss
 
     state, step = (params, optimizer.init(params)), jax.jit(update)
-    for done in range(1, args.steps + 1):
+    for done in progress(range(1, args.steps + 1)):
         state, loss = step(state, jax.random.key(done))
         if done % jk.cdiv(args.steps, 5) == 0:
-            print(f"step {done:5}  loss {loss:7.3f}", flush=True)
+            report(f"step {done:5}  loss {loss:7.3f}")
 
     noise, ones = jax.random.normal(jax.random.key(0), (12, args.points, 2)), jnp.ones((12, 1, 1))
     model = jax.jit(functools.partial(nnx.merge(graph, state[0]), attend=jk.dot_product_attention))

@@ -6,6 +6,7 @@ Sizes suit the machine. The batch is divided over all devices, of one process or
 import argparse
 import contextlib
 import dataclasses
+import functools
 import math
 import statistics
 import sys
@@ -23,8 +24,10 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from lm import cluster, text
 from lm.checkpoints import Checkpoints
+from lm.hybrid import HybridLM, masked_attention
 from lm.mamba import Mamba2LM, MambaLM
 from lm.transformer import Transformer
+from progress import progress, report
 
 import jaxkern as jk
 
@@ -48,11 +51,13 @@ class Config:
 
 
 ON_CPU = {
+    "hybrid": Config(HybridLM, 150, 4, 128, 128, 4, 8192, 3e-3, jnp.float32),
     "mamba": Config(MambaLM, 150, 4, 128, 128, 4, 8192, 5e-3, jnp.float32),
     "mamba2": Config(Mamba2LM, 150, 4, 128, 128, 4, 8192, 5e-3, jnp.float32),
     "transformer": Config(Transformer, 350, 8, 64, 128, 2, 8192, 3e-3, jnp.float32),
 }
 ON_GPU = {
+    "hybrid": Config(HybridLM, 200, 8, 2048, 1024, 4, 32768, 1e-3, jnp.bfloat16),
     "mamba": Config(MambaLM, 100, 8, 2048, 768, 24, 50304, 1e-3, jnp.bfloat16),
     "mamba2": Config(Mamba2LM, 100, 8, 2048, 768, 24, 50304, 1e-3, jnp.bfloat16),
     "transformer": Config(Transformer, 300, 16, 1024, 768, 12, 32768, 6e-4, jnp.bfloat16),
@@ -104,15 +109,19 @@ def train(
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95))
     state = cluster.place((params, jax.jit(optimizer.init)(params)), mesh)
 
-    def loss_of(params: Any, batch: jax.Array) -> jax.Array:
+    def loss_of(params: Any, batch: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """What training lowers, and the part of it that is the cross-entropy."""
         model = nnx.merge(graph, cluster.gathered(params, mesh))
         head = model.embed.embedding[...].T.astype(config.dtype)
-        return jk.linear_cross_entropy(
-            model.hidden(batch[:, :-1]), head, batch[:, 1:], reduction="mean"
-        )
+        if isinstance(model, HybridLM):
+            hidden, penalty = model.hidden_and_penalty(batch[:, :-1])
+        else:
+            hidden, penalty = model.hidden(batch[:, :-1]), jnp.zeros(())
+        loss = jk.linear_cross_entropy(hidden, head, batch[:, 1:], reduction="mean")
+        return loss + penalty, loss
 
     def update(state: Any, batch: jax.Array) -> tuple[Any, jax.Array]:
-        loss, gradients = jax.value_and_grad(loss_of)(state[0], batch)
+        gradients, loss = jax.grad(loss_of, has_aux=True)(state[0], batch)
         updates, moments = optimizer.update(gradients, state[1], state[0])
         return (optax.apply_updates(state[0], updates), moments), loss
 
@@ -123,7 +132,7 @@ def train(
         .lower(state, held_out_batches[0])
         .compile()
     )
-    evaluate = jax.jit(loss_of)
+    evaluate = jax.jit(lambda params, batch: loss_of(params, batch)[1])
 
     done, seconds = 0, []
     held_out_losses: list[float] = []
@@ -134,22 +143,21 @@ def train(
     stops = set(reports)
     if checkpoints:
         stops.update(range(checkpoints.every, config.steps, checkpoints.every))
-    for stop in sorted(stop for stop in stops if stop > done):
-        start = time.perf_counter()
-        for i in range(done, stop):
-            state, loss = step(state, batch_at(i, training, size, mesh))
+    start = time.perf_counter()
+    for stop in progress(range(done + 1, config.steps + 1)):
+        state, loss = step(state, batch_at(stop - 1, training, size, mesh))
+        if stop not in stops:
+            continue
         loss.block_until_ready()
         seconds.append((time.perf_counter() - start) / (stop - done))
-        done = stop
         if stop in reports:
             held_out_losses.append(
                 statistics.mean(float(evaluate(state[0], b)) for b in held_out_batches)
             )
-            print(
-                f"step {stop:5}  loss {loss:7.4f}  held out {held_out_losses[-1]:7.4f}", flush=True
-            )
+            report(f"step {stop:5}  loss {loss:7.4f}  held out {held_out_losses[-1]:7.4f}")
         if checkpoints and (stop % checkpoints.every == 0 or stop == config.steps):
             checkpoints.save(stop, state, held_out_losses)
+        done, start = stop, time.perf_counter()
 
     memory = step.memory_analysis()
     return Run(
@@ -224,7 +232,8 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
     try:
         corpus = text.read(args.text, args.encoding) if args.text else text.bundled(on_gpu)
         tokenizer = text.Tokenizer(corpus, config.vocabulary)
-        training, held_out = split(tokenizer.encode(corpus), config.length)
+        encode = tokenizer.encode_documents if args.model == "hybrid" else tokenizer.encode
+        training, held_out = split(encode(corpus), config.length)
         checkpoints = None
         if args.checkpoints:
             run = {size: getattr(config, size) for size in sizes} | {"model": args.model}
@@ -245,6 +254,9 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
         if args.no_comparison:
             return (ours,)
         print("\n--- plain JAX")
+        if args.model == "hybrid":
+            model = functools.partial(HybridLM, attend=masked_attention)
+            config = dataclasses.replace(config, model=model)
         with jk.implementation("reference"):
             plain = train(config, mesh, training, held_out)
         compare(config, ours, plain)

@@ -70,7 +70,7 @@ def gated_delta_net(p):
     y, _ = oracles.gated_delta_rule(
         np, q, k, v, log_decay, scipy.special.expit(b), normalize_qk=True
     )
-    return oracles.rms_norm(np, y, p["norm"]["scale"], eps=1e-6).reshape(z.shape) * silu(z)
+    return oracles.rms_norm(np, y, p["norm_scale"], eps=1e-6).reshape(z.shape) * silu(z)
 
 
 @pytest.mark.parametrize(

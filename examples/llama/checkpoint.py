@@ -13,11 +13,16 @@ import huggingface_hub
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-from lm import text
 
-from llama.model import LAYER_NORMS, Adapter, Config, Params
+from llama.architecture import Config
+from llama.config_file import check_positive, read_json
+from llama.config_file import read_config as read_config
+from llama.model import Adapter, Params
 
 _FACTOR = re.compile(r"base_model\.model\.model\.layers\.(\d+)\.([\w.]+)\.lora_([AB])\.weight")
+_EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_IN_FLOAT32 = "A_log", "dt_bias"
+_UNUSED = re.compile(r"inv_freq$|^mtp\.")  # Rotary tables, and heads that predict further tokens.
 _UNSUPPORTED_IN_ADAPTERS = (
     "use_dora",
     "rank_pattern",
@@ -42,85 +47,11 @@ def locate(model: str) -> Path:
         raise ValueError(f"{model} is no folder, and the hub did not give it: {reason}") from None
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    try:
-        content = json.loads(text.decode(path))
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
-    return content
-
-
-def _check_positive(path: Path, given: dict[str, Any], kind: Any, *names: str) -> None:
-    for name in names:
-        value: Any = given.get(name)
-        is_number = isinstance(value, kind) and not isinstance(value, bool)
-        if name in given and not (is_number and 0 < value < math.inf):
-            expected = "whole number" if kind is int else "number"
-            raise ValueError(f"{path}: {name} must be a positive {expected}, got {value!r}")
-
-
 def _read_tensors(path: Path) -> dict[str, np.ndarray]:
     try:
         return safetensors.numpy.load_file(path)
     except (OSError, TypeError, safetensors.SafetensorError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None
-
-
-def read_config(folder: Path) -> Config:
-    given = read_json(path := folder / "config.json")
-    for name, wanted in {
-        "model_type": "llama",
-        "hidden_act": "silu",
-        "quantization_config": None,
-    }.items():
-        if given.get(name, wanted) != wanted:
-            raise ValueError(f"{path}: {name} must be {wanted}, got {given[name]}")
-    sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
-    _check_positive(path, given, int, *sizes, "num_attention_heads")
-    optional = {name: value for name, value in given.items() if value is not None}
-    _check_positive(path, optional, int, "head_dim", "num_key_value_heads")
-    _check_positive(path, optional, int | float, "rms_norm_eps", "rope_theta")
-    try:
-        heads = given["num_attention_heads"]
-        head_dim = given.get("head_dim") or given["hidden_size"] // heads
-        return Config(
-            vocabulary=given["vocab_size"],
-            width=given["hidden_size"],
-            mlp_width=given["intermediate_size"],
-            layers=given["num_hidden_layers"],
-            heads=heads,
-            key_heads=given.get("num_key_value_heads") or heads,
-            head_dim=head_dim,
-            eps=given.get("rms_norm_eps", 1e-6),
-            frequencies=tuple(_frequencies(given, head_dim).tolist()),
-        )
-    except KeyError as error:
-        raise ValueError(f"{path} has no {error}") from None
-    except (AttributeError, TypeError) as error:
-        raise ValueError(
-            f"{path}: the rotary embedding's settings are malformed: {error}"
-        ) from None
-
-
-def _frequencies(given: dict[str, Any], head_dim: int) -> np.ndarray:
-    rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    theta = rope.get("rope_theta") or given.get("rope_theta") or 10_000
-    plain = float(theta) ** -(np.arange(0, head_dim, 2) / head_dim)
-    match rope.get("rope_type") or rope.get("type") or "default":
-        case "default":
-            return plain
-        case "linear":
-            return plain / rope["factor"]
-        case "llama3":  # Frequencies with too few periods in the original context are lowered.
-            turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
-            bounds = rope["low_freq_factor"], rope["high_freq_factor"]
-            return plain * np.interp(turns, bounds, (1 / rope["factor"], 1))
-        case other:
-            raise ValueError(f"the rotary embedding must be default, linear or llama3, got {other}")
 
 
 def read_params(folder: Path, config: Config, dtype: Any) -> Params:
@@ -131,9 +62,18 @@ def read_params(folder: Path, config: Config, dtype: Any) -> Params:
     }
 
     def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        layer, _, stacked = name.rpartition(".experts.")
+        if name not in tensors and stacked in _EXPERT_PARTS:  # Each expert may be stored alone.
+            parts = _EXPERT_PARTS[stacked]
+            names = [
+                f"{layer}.experts.{i}.{part}.weight" for i in range(shape[0]) for part in parts
+            ]
+            return np.stack([take(n, (shape[1] // len(parts), shape[2])) for n in names]).reshape(
+                shape
+            )
         if name not in tensors or tensors[name].shape != shape:
             raise ValueError(f"{folder} has no {name} of shape {shape}, as config.json asks")
-        return tensors.pop(name).astype(dtype)
+        return tensors.pop(name).astype(np.float32 if name.endswith(_IN_FLOAT32) else dtype)
 
     table = config.vocabulary, config.width
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (config.width,)}
@@ -143,32 +83,35 @@ def read_params(folder: Path, config: Config, dtype: Any) -> Params:
         shapes["lm_head.weight"] = table
     params: Params = {name: jnp.asarray(take(name, shape)) for name, shape in shapes.items()}
 
-    shapes = {f"{name}.weight": (config.width,) for name in LAYER_NORMS}
+    shapes = config.shapes
     for name, shape in config.projections.items():
-        shapes[f"{name}.weight"] = shape
-        if f"model.layers.0.{name}.bias" in tensors:
+        if f"model.layers.{config.layers_with(name)[0]}.{name}.bias" in tensors:
             shapes[f"{name}.bias"] = shape[:1]
-    params["layers"] = {
-        name: jnp.asarray(
-            np.stack([take(f"model.layers.{i}.{name}", shape) for i in range(config.layers)])
+    params["layers"] = {}
+    for name, shape in shapes.items():
+        stack = np.stack(
+            [take(f"model.layers.{i}.{name}", shape) for i in config.layers_with(name)]
         )
-        for name, shape in shapes.items()
-    }
-    if left := [name for name in tensors if not name.endswith("inv_freq")]:
-        raise ValueError(f"{folder} has {left[0]}, which the Llama of its config.json has not")
+        params["layers"][name] = jnp.asarray(stack.swapaxes(2, 3) if ".experts." in name else stack)
+    if left := [name for name in tensors if not _UNUSED.search(name)]:
+        raise ValueError(f"{folder} has {left[0]}, which the model of its config.json has not")
     return params
 
 
-def save_adapter(adapter: Adapter, folder: Path, model: str) -> None:
-    """Creates `folder` atomically."""
+def save_adapter(adapter: Adapter, folder: Path, model: str, config: Config | None = None) -> None:
+    """Creates `folder` atomically. A model whose layers differ needs its `config`."""
     tensors = {
         f"base_model.model.model.layers.{i}.{name}.lora_{side}.weight": np.ascontiguousarray(x)
         for name, pair in adapter.factors.items()
         for side, stack in zip("AB", pair, strict=True)
-        for i, x in enumerate(np.asarray(stack))
+        for i, x in zip(
+            config.layers_with(name) if config else range(len(stack)),
+            np.asarray(stack),
+            strict=True,
+        )
     }
     rank = next(iter(adapter.factors.values()))[0].shape[1]
-    config = {
+    settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": model,
@@ -178,7 +121,7 @@ def save_adapter(adapter: Adapter, folder: Path, model: str) -> None:
     }
     files = {
         "adapter_model.safetensors": safetensors.numpy.save(tensors, {"format": "pt"}),
-        "adapter_config.json": json.dumps(config, indent=2).encode(),
+        "adapter_config.json": json.dumps(settings, indent=2).encode(),
     }
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".adapter") as scratch:
         (staged := Path(scratch, "adapter")).mkdir()
@@ -203,7 +146,11 @@ def _expected_factors(config: dict[str, Any], model: Config, present: Iterable[s
     chosen = config.get("layers_to_transform")
     try:
         for i in range(model.layers) if chosen in (None, []) else np.ravel(chosen):
-            for module in (f"model.layers.{i}.{name}" for name in model.projections):
+            for module in (
+                f"model.layers.{i}.{name}"
+                for name in model.projections
+                if i in model.layers_with(name)
+            ):
                 is_excluded = matches(config.get("exclude_modules"), module)
                 if matches(config.get("target_modules"), module) and not is_excluded:
                     adapted.add(module)
@@ -223,19 +170,23 @@ def load_adapter(folder: Path, model: Config) -> Adapter:
             f"{folder} has init_lora_weights={init!r}, which changes the base weights; convert it "
             "to a plain LoRA adapter with PEFT's save_pretrained"
         )
-    _check_positive(folder / "adapter_config.json", config, int, "r")
-    _check_positive(folder / "adapter_config.json", config, int | float, "lora_alpha")
+    check_positive(folder / "adapter_config.json", config, int, "r")
+    check_positive(folder / "adapter_config.json", config, int | float, "lora_alpha")
     rank, stacks = config["r"], {}
     tensors = _read_tensors(folder / "adapter_model.safetensors")
     for name, x in tensors.items():
         match = _FACTOR.fullmatch(name)
-        if not match or match[2] not in model.projections or int(match[1]) >= model.layers:
+        if (
+            not match
+            or match[2] not in model.projections
+            or int(match[1]) not in model.layers_with(match[2])
+        ):
             raise ValueError(f"{folder} has {name}, which is no factor of this model's projections")
-        outputs, inputs = model.projections[match[2]]
+        (outputs, inputs), layers = model.projections[match[2]], model.layers_with(match[2])
         if match[2] not in stacks:  # Layers that the adapter leaves out stay as they are.
-            shapes = (model.layers, rank, inputs), (model.layers, outputs, rank)
+            shapes = (len(layers), rank, inputs), (len(layers), outputs, rank)
             stacks[match[2]] = [np.zeros(shape, np.float32) for shape in shapes]
-        place = stacks[match[2]]["AB".index(match[3])][int(match[1])]
+        place = stacks[match[2]]["AB".index(match[3])][layers.index(int(match[1]))]
         if x.shape != place.shape:
             raise ValueError(f"{folder}: {name} is {x.shape}, but this model needs {place.shape}")
         place[...] = x

@@ -1,5 +1,6 @@
 """Turns lines of JSON into tokens, and marks those that count in the loss."""
 
+import bisect
 import dataclasses
 import functools
 import json
@@ -13,7 +14,7 @@ from lm import text
 
 from llama import chat_template
 from llama.chat_template import Messages
-from llama.checkpoint import read_json
+from llama.config_file import read_json
 
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -219,3 +220,25 @@ def pack(examples: list[Example], length: int) -> np.ndarray:
         labels = np.where(example.loss_mask, example.tokens, -100)[1 : steps + 1]
         row[:, : len(labels)] = example.tokens[: len(labels)], labels
     return packed
+
+
+def fill_rows(examples: np.ndarray) -> np.ndarray:
+    """Puts several of `pack`'s rows into each of `[rows, 3, steps]`. The third has segment ids.
+
+    From the longest to the shortest, each example goes to the fullest row that has room for it.
+    """
+    steps = examples.shape[2]
+    lengths = steps - np.argmax(examples[:, 1, ::-1] != -100, 1)  # Later tokens teach nothing.
+    rows: list[np.ndarray] = []
+    rooms: list[tuple[int, int]] = []  # The free steps and the index of each row, in order.
+    for i in np.argsort(-lengths, stable=True):
+        length = lengths[i]
+        if (best := bisect.bisect_left(rooms, (length, 0))) == len(rooms):
+            rooms.append((steps, len(rows)))
+            rows.append(np.full((3, steps), [[0], [-100], [0]], np.int32))
+        room, index = rooms.pop(best)
+        free = rows[index][:, steps - room :]
+        free[:2, :length] = examples[i, :, :length]
+        free[2, length:] += 1
+        bisect.insort(rooms, (room - length, index))
+    return np.stack(rows)

@@ -1,11 +1,12 @@
-"""The Llama architecture with low-rank adapters, as functions of arrays.
+"""Llama and its descendants with low-rank adapters, as functions of arrays.
 
-Parameters keep a checkpoint's names and its `[out, in]` layout. Those of the layers are stacked.
+Parameters keep a checkpoint's names and its `[out, in]` layout, but experts are `[in, out]`. Each
+is stacked over the layers that have it.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import jax
@@ -14,36 +15,11 @@ import numpy as np
 from jax import lax
 
 import jaxkern as jk
+from llama import layers
+from llama.architecture import LAYER_NORMS as LAYER_NORMS
+from llama.architecture import Config as Config
 
 Params = dict[str, Any]
-LAYER_NORMS = ("input_layernorm", "post_attention_layernorm")
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    vocabulary: int
-    width: int
-    mlp_width: int
-    layers: int
-    heads: int
-    key_heads: int
-    head_dim: int
-    eps: float
-    frequencies: tuple[float, ...]  # Of the rotary embedding, in radians per position.
-    attention: Callable[..., jax.Array] = jk.dot_product_attention
-
-    @property
-    def projections(self) -> dict[str, tuple[int, int]]:
-        queries, keys = self.heads * self.head_dim, self.key_heads * self.head_dim
-        return {
-            "self_attn.q_proj": (queries, self.width),
-            "self_attn.k_proj": (keys, self.width),
-            "self_attn.v_proj": (keys, self.width),
-            "self_attn.o_proj": (self.width, queries),
-            "mlp.gate_proj": (self.mlp_width, self.width),
-            "mlp.up_proj": (self.mlp_width, self.width),
-            "mlp.down_proj": (self.width, self.mlp_width),
-        }
 
 
 @jax.tree_util.register_dataclass
@@ -59,8 +35,9 @@ def new_adapter(config: Config, rank: int, key: jax.Array) -> Adapter:
     """An adapter that starts as the identity, since B is zero."""
     factors = {}
     for i, (name, (outputs, inputs)) in enumerate(config.projections.items()):
-        a = jax.random.normal(jax.random.fold_in(key, i), (config.layers, rank, inputs))
-        factors[name] = a / math.sqrt(3 * inputs), jnp.zeros((config.layers, outputs, rank))
+        count = len(config.layers_with(name))
+        a = jax.random.normal(jax.random.fold_in(key, i), (count, rank, inputs))
+        factors[name] = a / math.sqrt(3 * inputs), jnp.zeros((count, outputs, rank))
     return Adapter(factors, 2.0)
 
 
@@ -69,11 +46,22 @@ def head(params: Params) -> jax.Array:
     return params["lm_head.weight" if "lm_head.weight" in params else "model.embed_tokens.weight"].T
 
 
-def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    first, second = jnp.split(x, 2, -1)
-    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
-    rotated = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(rotated, -1).astype(x.dtype)
+def new_cache(config: Config, batch: int, positions: int, dtype: Any) -> Any:
+    """Keys and values, `[layers, 2, batch, positions, key_heads, head_dim]`.
+
+    If some layers are DeltaNets, it is those, the convolutions' last inputs, and the states.
+    """
+    count = len(config.layers_with("self_attn"))
+    cache = jnp.zeros((count, 2, batch, positions, config.key_heads, config.head_dim), dtype)
+    if not (recurrent := config.layers_with("linear_attn")):
+        return cache
+    sizes, leading = config.kinds[recurrent[0]].delta_net, (len(recurrent), batch)
+    assert sizes is not None
+    return (
+        cache,
+        jnp.zeros((*leading, sizes.taps - 1, sizes.channels), dtype),
+        jnp.zeros((*leading, sizes.heads, sizes.key_size, sizes.value_size)),
+    )
 
 
 def hidden_states(
@@ -81,49 +69,47 @@ def hidden_states(
     params: Params,
     adapter: Adapter,
     tokens: jax.Array,
-    cache: jax.Array | None = None,
+    cache: Any = None,
     start: Any = 0,
-) -> tuple[jax.Array, jax.Array | None]:
+    segment_ids: jax.Array | None = None,
+) -> tuple[jax.Array, Any]:
     """The states that the head reads, for `tokens [batch, steps]` at the positions from `start`.
 
-    `cache [layers, 2, batch, positions, key_heads, head_dim]` has the earlier keys and values.
+    `cache`, from `new_cache`, has what came before. Without one, `segment_ids` may pack examples.
     """
-    positions = start + jnp.arange(tokens.shape[1])
-    angles = positions[:, None] * np.array(config.frequencies, np.float32)
+    if cache is not None and segment_ids is not None:
+        raise ValueError("packed examples cannot use a cache")
+    positions, size = start + jnp.arange(tokens.shape[1]), config.period
+    periods = config.layers // size
 
-    def layer(carry: Any, layer_inputs: Any) -> tuple[Any, None]:
-        (x, cache), (index, weights, factors) = carry, layer_inputs
+    def of_layer(stacks: dict[str, Any], i: int) -> dict[str, Any]:
+        """What layer `i` of a period has, from the stacks of that period."""
+        return {
+            name: jax.tree.map(operator.itemgetter(having.index(i)), stack)
+            for name, stack in stacks.items()
+            if i in (having := config.layers_with(name))
+        }
 
-        def project(name: str, x: jax.Array) -> jax.Array:
-            y = x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
-            if name not in factors:
-                return y
-            a, b = (factor.astype(x.dtype) for factor in factors[name])
-            return y + adapter.scale * (x @ a.T) @ b.T
+    def period(carry: Any, inputs: Any) -> tuple[Any, None]:
+        (x, caches), (index, weights, factors) = carry, inputs
+        for i, kind in enumerate(config.kinds[:size]):
+            parts = layers.Parts(config, of_layer(weights, i), of_layer(factors, i), adapter.scale)
+            alike = config.layers_with("linear_attn" if kind.delta_net else "self_attn")
+            slot = index * (len(alike) // periods) + alike.index(i)
+            context = layers.Context(positions, segment_ids, slot)
+            x, caches = layers.layer(parts, kind, context, x, caches)
+        return (x, caches), None
 
-        h = jk.rms_norm(x, weights["input_layernorm.weight"], eps=config.eps)
-        q, k, v = (
-            project(f"self_attn.{part}_proj", h).reshape(*tokens.shape, -1, config.head_dim)
-            for part in "qkv"
-        )
-        q, k = _rotate(q, angles), _rotate(k, angles)
-        if cache is None:
-            h = config.attention(q, k, v, is_causal=True)
-        else:
-            cache = lax.dynamic_update_slice(
-                cache, jnp.stack([k, v])[None], (index, 0, 0, start, 0, 0)
-            )
-            is_visible = jnp.arange(cache.shape[3]) <= positions[:, None]
-            h = config.attention(q, cache[index, 0], cache[index, 1], mask=is_visible)
-        x += project("self_attn.o_proj", h.reshape(*tokens.shape, -1))
-
-        h = jk.rms_norm(x, weights["post_attention_layernorm.weight"], eps=config.eps)
-        h = jax.nn.silu(project("mlp.gate_proj", h)) * project("mlp.up_proj", h)
-        return (x + project("mlp.down_proj", h), cache), None
-
-    stacks = jnp.arange(config.layers), params["layers"], adapter.factors
-    (x, cache), _ = lax.scan(layer, (params["model.embed_tokens.weight"][tokens], cache), stacks)
-    return jk.rms_norm(x, params["model.norm.weight"], eps=config.eps), cache
+    # Like periods run in a scan, so compile time does not grow with depth.
+    stacks = jax.tree.map(
+        lambda x: x.reshape(periods, -1, *x.shape[1:]), (params["layers"], adapter.factors)
+    )
+    caches, structure = jax.tree.flatten(cache)
+    embedded = params["model.embed_tokens.weight"][tokens]
+    (x, caches), _ = lax.scan(period, (embedded, caches), (jnp.arange(periods), *stacks))
+    return layers.norm(config, x, params["model.norm.weight"]), jax.tree.unflatten(
+        structure, caches
+    )
 
 
 def generate(
@@ -137,8 +123,8 @@ def generate(
     stop_tokens: set[int],
     **sampling: Any,
 ) -> list[int]:
-    shape = config.layers, 2, 1, len(prompt) + max_new_tokens, config.key_heads, config.head_dim
-    cache, tokens = jnp.zeros(shape, head(params).dtype), np.array([prompt], np.int32)
+    cache = new_cache(config, 1, len(prompt) + max_new_tokens, head(params).dtype)
+    tokens = np.array([prompt], np.int32)
     reply: list[int] = []
     for i in range(max_new_tokens):
         start = len(prompt) + i - tokens.shape[1]

@@ -19,6 +19,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+DOCUMENT_START = 0  # The token of the NUL byte, which no text has.
 _PIECE = re.compile(r" ?[^\W\d_]+| ?\d{1,3}|\n *| ?(?:[^\w\s]|_){1,3}| +|\s")
 
 
@@ -76,5 +77,11 @@ class Tokenizer:
         pieces = (piece.encode() for piece in _PIECE.findall(text))
         return np.fromiter((i for piece in pieces for i in self._ids.get(piece, piece)), np.int32)
 
+    def encode_documents(self, text: str) -> np.ndarray:
+        """Two blank lines end a document. Each starts with DOCUMENT_START."""
+        documents = re.split(r"\n{3,}", text.strip("\n"))
+        return np.concatenate([np.insert(self.encode(d), 0, DOCUMENT_START) for d in documents])
+
     def decode(self, tokens: list[int]) -> str:
-        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
+        joined = b"".join(self.pieces[token] for token in tokens)
+        return joined.replace(self.pieces[DOCUMENT_START], b"\n\n\n").decode(errors="replace")

@@ -40,29 +40,22 @@ class Block(nnx.Module):
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x))))
 
 
-class Transformer(nnx.Module):
-    def __init__(
-        self, vocabulary: int, width: int, layers: int, length: int, dtype: Any, rngs: nnx.Rngs
-    ) -> None:
-        self.embed = nnx.Embed(vocabulary, width, dtype=dtype, embedding_init=_INIT, rngs=rngs)
-        self.positions = nnx.Param(_INIT(rngs.params(), (length, width)))
-        self.blocks = nnx.List(Block(width, dtype, rngs) for _ in range(layers))
-        self.norm = LayerNorm(width, rngs=rngs)
+class WindowedLM(nnx.Module):
+    """A model that decodes by running again on its latest `length` tokens."""
+
+    embed: nnx.Embed
+    length: int
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits `[batch, time, vocabulary]` for the token after each of `[batch, time]`."""
         return self.embed.attend(self.hidden(tokens))
 
     def hidden(self, tokens: jax.Array) -> jax.Array:
-        x = self.embed(tokens)
-        x += self.positions[: tokens.shape[1]].astype(x.dtype)
-        for block in self.blocks:
-            x = block(x)
-        return self.norm(x)
+        raise NotImplementedError
 
     def init_cache(self, batch: int) -> tuple[jax.Array, jax.Array]:
         """The latest tokens, padded on the right, and how many there are."""
-        return jnp.zeros((batch, self.positions.shape[0]), jnp.int32), jnp.zeros((), jnp.int32)
+        return jnp.zeros((batch, self.length), jnp.int32), jnp.zeros((), jnp.int32)
 
     def decode(self, token: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
         """Logits `[batch, vocabulary]` for the token after `[batch]`, and the new cache."""
@@ -70,3 +63,21 @@ class Transformer(nnx.Module):
         last = jnp.minimum(count, window.shape[1] - 1)
         window = jnp.roll(window, last - count, 1).at[:, last].set(token)
         return self(window)[:, last], (window, last + 1)
+
+
+class Transformer(WindowedLM):
+    def __init__(
+        self, vocabulary: int, width: int, layers: int, length: int, dtype: Any, rngs: nnx.Rngs
+    ) -> None:
+        self.length = length
+        self.embed = nnx.Embed(vocabulary, width, dtype=dtype, embedding_init=_INIT, rngs=rngs)
+        self.positions = nnx.Param(_INIT(rngs.params(), (length, width)))
+        self.blocks = nnx.List(Block(width, dtype, rngs) for _ in range(layers))
+        self.norm = LayerNorm(width, rngs=rngs)
+
+    def hidden(self, tokens: jax.Array) -> jax.Array:
+        x = self.embed(tokens)
+        x += self.positions[: tokens.shape[1]].astype(x.dtype)
+        for block in self.blocks:
+            x = block(x)
+        return self.norm(x)

@@ -9,7 +9,6 @@ from jax.typing import DTypeLike
 import jaxkern as jk
 from jaxkern.nnx import _common, _recurrent
 from jaxkern.nnx._common import LECUN_NORMAL, Metadata, linear, project
-from jaxkern.nnx._norms import RMSNorm
 from jaxkern.nnx._recurrent import (
     Context,
     MambaCache,
@@ -72,7 +71,7 @@ class GatedDeltaNet(RecurrentLayer):
         self.conv_kernel = _recurrent.conv_kernel(conv_size, convolved, param_dtype, rngs)
         self.dt_bias = _recurrent.step_size_bias(heads, param_dtype, rngs)
         self.A_log = _recurrent.log_rates(heads, param_dtype, rngs)
-        self.norm = RMSNorm(value_size, epsilon=epsilon, param_dtype=param_dtype, rngs=rngs)
+        self.norm_scale, self.epsilon = nnx.Param(jnp.ones(value_size, param_dtype)), epsilon
         out_init = out_kernel_init or kernel_init
         self.out_proj = linear(values, features, param_dtype, rngs, out_init, out_kernel_metadata)
 
@@ -92,5 +91,6 @@ class GatedDeltaNet(RecurrentLayer):
             initial=context.initial,
             segment_ids=context.segment_ids,
         )
-        gate = jax.nn.silu(project(self.in_proj_z, x).astype(dt.dtype))
-        return (lax.collapse(self.norm(y), -2) * gate).astype(x.dtype), MambaCache(conv, state)
+        gate = split_heads(project(self.in_proj_z, x), value_size)
+        y = jk.gated_rms_norm(y, gate, self.norm_scale[...], eps=self.epsilon)
+        return lax.collapse(y, -2), MambaCache(conv, state)

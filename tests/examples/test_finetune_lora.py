@@ -178,7 +178,7 @@ def test_a_bad_line_is_named(folder, tmp_path, line, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type must be llama, got gpt2"),
+        ({"model_type": "gpt2"}, "model_type must be llama, mistral, .* got gpt2"),
         ({"rope_scaling": {"type": "yarn"}}, "default, linear or llama3, got yarn"),
         ({"num_hidden_layers": 3}, "has no model.layers.2"),
         ({"num_hidden_layers": 1}, "has model.layers.1"),

@@ -8,6 +8,7 @@ import train_lm
 from flax import nnx
 from lm import text
 from lm.checkpoints import Checkpoints
+from lm.hybrid import HybridLM
 from lm.mamba import Mamba2LM, MambaLM
 from lm.transformer import Transformer
 
@@ -17,9 +18,9 @@ POEM = "Café au lait,\n\n  naïve_words: 12345!\n"
 
 
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("model", ["mamba", "mamba2", "transformer"])
+@pytest.mark.parametrize("model", ["mamba", "mamba2", "transformer", "hybrid"])
 def test_the_loss_falls_and_follows_the_reference(model, tmp_path, capsys):
-    (path := tmp_path / "text.txt").write_text(POEM * 300, encoding="utf-8")
+    (path := tmp_path / "text.txt").write_text((POEM + "\n\n") * 300, encoding="utf-8")
     sizes = [
         "--steps",
         "30",
@@ -30,7 +31,7 @@ def test_the_loss_falls_and_follows_the_reference(model, tmp_path, capsys):
         "--width",
         "64",
         "--layers",
-        "1",
+        "4" if model == "hybrid" else "1",
         "--vocabulary",
         "264",
     ]
@@ -38,6 +39,15 @@ def test_the_loss_falls_and_follows_the_reference(model, tmp_path, capsys):
     assert ours.held_out_losses[-1] < ours.held_out_losses[0] - 0.5
     np.testing.assert_allclose(ours.held_out_losses, plain.held_out_losses, rtol=0.02)
     assert "jaxkern_linear_cross_entropy_vjp" in capsys.readouterr().out
+
+
+@jax.default_matmul_precision("highest")
+def test_the_hybrid_model_keeps_documents_apart():
+    tokens = text.Tokenizer("", 256).encode_documents("ab\n\nc\n\n\nde\n\n\n\nfgh\n\n\n")
+    assert bytes(tokens.tolist()) == b"\0ab\n\nc\0de\0fgh"
+    rows = np.stack([tokens, np.roll(tokens, -6), np.roll(tokens, -9)])
+    logits = nnx.jit(HybridLM.__call__)(HybridLM(256, 64, 4, 13, jnp.float32, nnx.Rngs(0)), rows)
+    assert_close(logits[0, 6:], jnp.concatenate([logits[1, :3], logits[2, :4]]), 1e-4)
 
 
 @pytest.mark.parametrize("model_type", [MambaLM, Mamba2LM, Transformer])

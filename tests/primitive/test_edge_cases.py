@@ -196,7 +196,9 @@ def test_twenty_runs_give_the_same_bits(entry):
     args = entry.arguments(entry.items_for(2**22 if ON_GPU else 2**17), entry.large, jnp.bfloat16)
     run = compile_kernels(entry, *args)
     first = jax.device_get(run(*args))
-    assert_close(first, expected_passes(entry, *args), tolerance_for(args))
+    # Where one 16-bit matmul feeds another, a few of millions of elements have larger errors.
+    slack = 3 if entry.rounds_matmul_operands or entry.name == "moe" else 1
+    assert_close(first, expected_passes(entry, *args), slack * tolerance_for(args))
     for _ in range(20):
         assert all(map(np.array_equal, jax.tree.leaves(run(*args)), jax.tree.leaves(first)))
 

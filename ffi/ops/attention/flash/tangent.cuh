@@ -60,9 +60,7 @@ struct AttentionTangent {
       });
       fence_operands(probabilities);
 
-      // Waiting only in the branch and after it keeps ptxas from waiting before the exponentials.
-      if (!__all_sync(kFullMask, has_offset[0] && has_offset[1])) {
-        gemm_wait<0>(d_scores);
+      const auto find_offsets = [&] {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           float sum = 0, d_sum = 0;
@@ -77,8 +75,15 @@ struct AttentionTangent {
           offset[half] = p.scale * __fdividef(d_sum, sum);
           has_offset[half] = true;
         }
+      };
+      // Waiting only in a branch and after it keeps ptxas from waiting before the exponentials. All
+      // warps must wait at the same instruction, so that branch cannot depend on a warp's rows.
+      if (column == block.task().begin) {
+        gemm_wait<0>(d_scores);
+        find_offsets();
       }
       gemm_wait<0>(d_scores);
+      if (!__all_sync(kFullMask, has_offset[0] && has_offset[1])) find_offsets();
       if (kAreGemmsAsynchronous) block.release(d_keys);
       block.release(keys);
       if (column + Tiling::kColumns == block.task().end) block.release_residents();
