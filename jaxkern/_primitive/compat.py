@@ -189,9 +189,20 @@ def call_partitioned(
     The persistent compilation cache can be told to ignore the `partition` callback, so
     `cache_key` is added to the program to tell different calls apart.
     """
+
+    def without_mesh(*args: Any) -> tuple[Any, ...]:
+        """A shard's program is traced under the caller's mesh, but must have no shardings."""
+        mesh, on_shard, *shardings = partition(*args)
+
+        def run(*shards: jax.Array) -> list[jax.Array]:
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return on_shard(*shards)
+
+        return mesh, run, *shardings
+
     # The jit holds the constants of `ensure_compile_time_eval`, which custom_partitioning refuses.
     partitioned = custom_partitioning(jax.jit(function))
-    partitioned.def_partition(partition, sharding_rule=sharding_rule)
+    partitioned.def_partition(without_mesh, sharding_rule=sharding_rule)
     with set_xla_metadata(jaxkern=cache_key):
         return partitioned(*operands)
 

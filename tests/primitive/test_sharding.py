@@ -6,7 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, NamedSharding, auto_axes
 from jax.sharding import PartitionSpec as P
 from support.helpers import (
     PASSES,
@@ -17,7 +17,7 @@ from support.helpers import (
     run_python,
     three_passes,
 )
-from support.table import CAUSAL_CONV1D, LINEAR_SCAN, OPS, SELECTIVE_SCAN, each_main_op
+from support.table import CAUSAL_CONV1D, LINEAR_SCAN, OPS, RMS_NORM, SELECTIVE_SCAN, each_main_op
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close
@@ -216,6 +216,17 @@ def test_per_example_gradients_and_second_order(entry, kind):
     specs = batch_specs(entry, args, "a")
     hlo = run_sharded(entry, mesh_of(kind), args, specs, transform=transform)
     assert "all-gather" not in collectives(hlo)
+
+
+def test_inside_auto_axes_of_an_explicit_mesh():
+    args = RMS_NORM.arguments((8,))
+
+    def transform(op):
+        gradient = jax.grad(lambda *args: jnp.sin(op(*args)).sum(), 1)
+        return gradient if op is not RMS_NORM.op else auto_axes(gradient, out_sharding=P())
+
+    hlo = run_sharded(RMS_NORM, mesh_of(EXPLICIT), args, [P("a"), P()], transform=transform)
+    assert items_per_device(hlo) == {2}
 
 
 @pytest.mark.quick(2)

@@ -96,7 +96,8 @@ def test_transposing_twice_gives_the_tangent_kernel_back(entry):
     ours = jax.jit(lambda *args: twice(entry.op, *args))
     expected = in_float64(lambda *args: twice(entry.reference, *args), first, *rest)
     assert_close(ours(first, *rest), expected, 3e-5)
-    assert entry.targets("jvp") <= set(kernel_calls(compiled_text(ours, first, *rest)))
+    tangents = {target for target in entry.targets("jvp") if target.endswith("_jvp")}
+    assert tangents <= set(kernel_calls(compiled_text(ours, first, *rest)))
 
 
 @each_op

@@ -225,7 +225,8 @@ LINEAR_LOG_PROBS = dataclasses.replace(
 def _with_teacher(xp, divergence, hidden, weight, **options):
     """The teacher is a constant, which every dtype holds exactly."""
     teacher_weight = xp.asarray(np.arange(weight.shape[1])[None] ** 2 % 11 / 4, weight.dtype)
-    return divergence(hidden, weight, xp.ones_like(hidden[..., :1]), teacher_weight, **options)
+    teacher = xp.ones_like(hidden.sum(-1, keepdims=True))
+    return divergence(hidden, weight, teacher, teacher_weight, **options)
 
 
 LINEAR_KL_DIVERGENCE = dataclasses.replace(

@@ -42,11 +42,10 @@ class _Blocks:
         count, size = _block_shape(rows, bounds.shape[0])
         start, end = bounds.T
         needed = (end - start + size - 1) // size
-        stops = needed.cumsum(dtype=jnp.int32)
-        groups = (
-            jnp.zeros(count, jnp.int32).at[stops[:-1]].add(1, mode="drop").cumsum(dtype=jnp.int32)
-        )
-        index_in_group = jnp.arange(count, dtype=jnp.int32) - (stops - needed)[groups]
+        firsts = needed.cumsum(dtype=jnp.int32) - needed
+        at_firsts = jnp.zeros(count, jnp.int32).at[jnp.where(needed > 0, firsts, count)]
+        groups = lax.cummax(at_firsts.set(lax.iota(jnp.int32, bounds.shape[0]), mode="drop"))
+        index_in_group = jnp.arange(count, dtype=jnp.int32) - firsts[groups]
         offsets = index_in_group[:, None] * size + jnp.arange(size, dtype=jnp.int32)[None]
         is_row = offsets < (end - start)[groups, None]
         return cls(groups, jnp.where(is_row, start[groups, None] + offsets, rows))

@@ -150,10 +150,13 @@ def _layer(
     (tokens, top), experts, dtype = ids.shape, w_in.shape[0], x.dtype
     is_kept = (ids >= 0) & (ids < experts)
     buckets, gates = jnp.where(is_kept, ids, experts).ravel(), jnp.where(is_kept, gates, 0)
-    order = jnp.argsort(buckets)
-    counts = jnp.zeros(experts + 1, jnp.int32).at[buckets].add(1)[:-1]
-    ends = counts.cumsum(dtype=jnp.int32)
-    bounds = jnp.stack([ends - counts, ends], -1)
+    slots = lax.iota(jnp.int32, buckets.size)
+    in_order, order = lax.sort_key_val(buckets, slots)
+    is_last = in_order != jnp.pad(in_order, (0, 1), constant_values=experts)[1:]
+    limits = jnp.zeros(experts + 1, jnp.int32)
+    limits = limits.at[jnp.where(is_last, in_order, experts) + 1].set(slots + 1, mode="drop")
+    limits = lax.cummax(limits)
+    bounds = jnp.stack([limits[:-1], limits[1:]], -1)
 
     def permuted(by_slot: jax.Array, permutation: jax.Array) -> jax.Array:
         return by_slot.at[permutation].get(mode="promise_in_bounds", unique_indices=True)

@@ -313,7 +313,8 @@ def test_transforms_blockwise(transform):
         lambda *x, i=i: both(segment_ids=x[4], query_offset=x[5], **options)[i](*x[:4])
         for i in range(2)
     )
-    jk.testing.check(ours, *args, reference=oracle, transforms=[transform])
+    with jax.default_matmul_precision("highest"):  # A mesh is made of GPUs, if there are any.
+        jk.testing.check(ours, *args, reference=oracle, transforms=[transform])
 
 
 @pytest.mark.on_cpu

@@ -166,6 +166,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
     };
     const auto widened = [](const Tile& tile, float scale) {
       const Fragment x = load_fragment(tile);
+      __syncwarp();  // The sum goes back to the same rows.
       ChunkAccumulator result;
       for_each_element([&](int half, int i) { result.at(half, i) = scale * x.at(half, i); });
       return result;
