@@ -7,8 +7,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from jaxkern import _gpu, _native
+
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-CRASHES = "racecheck", "fixed_point"  # The tool crashes on a graph with a WHILE node.
 ENVIRONMENT = {
     # One allocation for each buffer, or an overrun would land inside XLA's pool unseen.
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
@@ -47,13 +48,20 @@ def sanitize(tool: str, op: str) -> bool:
     return run.returncode == 0
 
 
-def main() -> None:
-    from jaxkern import _native
+def can_check(tool: str, op: str) -> bool:
+    if (tool, op) == ("racecheck", "fixed_point"):
+        return False  # The tool crashes on a graph with a WHILE node.
+    # It does not see what TMA stores, which one of these kernels passes to the next on Hopper.
+    reads_tma_stores = op == "linear_attention" and 90 in _gpu.capabilities()
+    return not (tool == "initcheck" and reads_tma_stores)
 
+
+def main() -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process only asks for the cards.
     ops = sys.argv[1:] or _native.OPS
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = [
-            pool.submit(sanitize, tool, op) for op in ops for tool in TOOLS if (tool, op) != CRASHES
+            pool.submit(sanitize, tool, op) for op in ops for tool in TOOLS if can_check(tool, op)
         ]
     sys.exit(0 if all(run.result() for run in runs) else 1)
 

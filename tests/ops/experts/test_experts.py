@@ -206,6 +206,12 @@ def test_each_activation(path, activation, sizes):
 
 
 @pytest.mark.quick(1)
+@each_path
+def test_a_layer_with_widths_that_are_no_multiple_of_8(path):
+    assert_right(path, layers(), layer_operands(17, 31, 9, 4, 2), "ragged_dot_fwd ragged_dot_vjp")
+
+
+@pytest.mark.quick(1)
 @each_card
 @pytest.mark.parametrize("experts", [1, 300])
 def test_a_sort_in_several_blocks(path, experts):
