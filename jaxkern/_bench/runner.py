@@ -16,6 +16,7 @@ from jaxkern._bench import (
     cluster,
     experts,
     fuse,
+    fused_models,
     hybrid,
     linear_attention,
     loss,
@@ -82,6 +83,7 @@ def select(names: Sequence[str]) -> list[Workload]:
         cluster,
         attention,
         fuse,
+        fused_models,
         solve,
     ]
     all_rows = [w for family in families for w in family.workloads(_on_gpu())]

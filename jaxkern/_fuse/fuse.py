@@ -1,16 +1,19 @@
 """`jk.fuse`. A derivative of a fused function is JAX's derivative of its jaxpr, fused in turn."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import subjaxprs
 
-from jaxkern._fuse.code import is_key
-from jaxkern._fuse.thread import Thread
+from jaxkern._fuse import checkpointing, cost, failures, graph, importer, layout
+from jaxkern._fuse.graph import Shape
+from jaxkern._fuse.kernel import Kernel
+from jaxkern._fuse.layout import Layout
 from jaxkern._jit import cache, launch
 from jaxkern._jit.compiler import Unsupported
 from jaxkern._primitive import (
@@ -21,7 +24,7 @@ from jaxkern._primitive import (
     Rejection,
     Rule,
     Split,
-    apply,
+    apply_and_sum,
     compat,
     reference,
     settings,
@@ -29,21 +32,26 @@ from jaxkern._primitive import (
     unsupported,
 )
 from jaxkern._primitive.closure import TracedFunction
-from jaxkern._primitive.signature import signature_for
+from jaxkern._primitive.op import Call
+from jaxkern._primitive.signature import Slot, signature_for
+
+_VECTORISED_ITEMS = 8  # From here on, XLA fills a CPU's vectors with items.
+_CPU_MATMUL_TERMS = 2**11  # From here on, a CPU's matmul library beats a scalar loop.
 
 
 def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Turns a plain JAX function of small arrays into one kernel.
 
-    Under `vmap` each item is a thread with its state in registers, and a `while_loop` ends for each
-    item on its own. Each derivative, of any order, is one more such kernel.
+    Under `vmap` each item runs on a thread, a warp or a block, with its state on the chip, and a
+    `while_loop` ends for each item on its own. Each derivative, of any order, is one more such
+    kernel. Where XLA would be faster, plain JAX runs; `explain` says which, and why.
 
     Args:
-      fn: a function of pytrees of arrays, as for `jax.jit`. It may close over arrays. A loop may
-        carry 256 numbers. Larger arrays may be tables to index, or series over a scan's steps.
+      fn: a function of pytrees of arrays, as for `jax.jit`. It may close over arrays, and call
+        libraries such as diffrax, optimistix and lineax.
 
     Raises:
-      ValueError: when it is traced, naming the primitive and the line that a thread cannot run.
+      ValueError: when it is traced, naming each primitive that cannot be fused, and its line.
 
     >>> def halvings(x):
     ...     return jax.lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))[1]
@@ -58,118 +66,198 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     def fused(*args: Any, **kwargs: Any) -> Any:
         if settings.choice.value == "reference" and not settings.explaining.value:
             return fn(*args, **kwargs)
-        return _call(name, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
+        traced = _Traced.of(name, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
+        return traced(args, kwargs)
 
     return jax.jit(fused, inline=True)
 
 
-def _call(name: str, fn: Callable[..., Any], *args: Any, is_derivative: bool = False) -> Any:
-    with settings.choice("reference"), settings.explaining(False):  # Ops inside become plain JAX.
-        closed, consts = TracedFunction.of(fn, *_unplaced(args) if is_derivative else args)
-    closed = closed.for_lowering()
-    leaves, tree = jax.tree.flatten(([jnp.asarray(x) for x in consts], args))
-    dtypes = [jax.typeof(x).dtype for x in leaves]
-    out_dtypes = [var.aval.dtype for var in closed.jaxpr.outvars]  # type: ignore[attr-defined]
-    if not out_dtypes:
-        return jax.tree.unflatten(closed.out_tree, [])
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Traced:
+    """A function of one item's pytrees, as an op on flat arrays in which keys are words."""
 
-    def on_words(*words: Any) -> list[Any]:
-        consts, args = jax.tree.unflatten(tree, map(_from_words, words, dtypes))
-        return [_to_words(x) for x in jax.tree.leaves(closed(consts, *args))]
+    function: TracedFunction
+    consts: Sequence[jax.Array]
+    program: "_Program | None"  # None if the function has no results.
 
-    operands = [_to_words(jnp.asarray(x)) for x in leaves] or [jnp.zeros((), bool)]
-    jaxpr = jax.make_jaxpr(on_words)(*_unplaced(operands))
-    thread = Thread.of(name, jaxpr)
-    signature, sizes = signature_for(jaxpr.in_avals, jaxpr.out_avals)
-    kernel = _kernel(thread, _has(jaxpr.jaxpr, "while") or name.endswith("_vjp"))
-    derivative = _fused_derivative(thread.name)
-    op = Op(
-        name=name,
-        signature=signature,
-        definition=lambda **inputs: _recomputing(jaxpr)(*inputs.values()),
-        implementations={"fwd": [kernel], "jvp": [derivative], "vjp": [derivative]},
-        higher_order=[derivative],
-        derived_sizes=lambda _: sizes,
-        target_name="fuse",
-        digest=cache.digest(thread.text, thread.tables),
-    )
-    found = apply(op, {f"x{i}": x for i, x in enumerate(operands)})
-    results = map(_from_words, found, out_dtypes)
-    are_weak = [var.aval.weak_type for var in closed.jaxpr.outvars]  # type: ignore[attr-defined]
-    return jax.tree.unflatten(closed.out_tree, map(compat.with_weak_type, results, are_weak))
+    @staticmethod
+    def of(name: str, fn: Callable[..., Any], *args: Any) -> "_Traced":
+        with settings.choice("reference"), settings.explaining(False):  # Ops become plain JAX.
+            function, consts = TracedFunction.of(fn, *args)
+        function = function.for_lowering()
+        leaves, tree = jax.tree.flatten((consts, args))
+        types = [_unplaced(jax.typeof(x)) for x in leaves]
 
+        def on_words(*words: jax.Array) -> list[jax.Array]:
+            arrays = map(_from_words, words, types)
+            consts, args = jax.tree.unflatten(tree, arrays)
+            return [_to_words(x) for x in jax.tree.leaves(function(consts, *args))]
 
-def _unplaced(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+        if not function.jaxpr.outvars:
+            return _Traced(function, consts, None)
+        words = [_unplaced(jax.eval_shape(_to_words, x)) if _is_key(x) else x for x in types]
+        jaxpr = jax.make_jaxpr(on_words)(*words or [jax.ShapeDtypeStruct((), bool)])
+        return _Traced(function, consts, _Program(name, jaxpr, *importer.graph_of(jaxpr)))
 
-
-def _to_words(x: Any) -> Any:
-    return jax.random.key_data(x) if is_key(jax.typeof(x).dtype) else x
-
-
-def _from_words(x: Any, dtype: Any) -> Any:
-    if not is_key(dtype):
-        return x
-    if str(dtype) != "key<fry>":
-        raise ValueError(f"fuse: only Threefry keys are translated, not {dtype}")
-    return jax.random.wrap_key_data(x, impl="threefry2x32")
+    def __call__(self, *args: Any, summed_axes: Sequence[Shape] = ()) -> Any:
+        """The arguments may have batch axes, over which each result's `summed_axes` are summed."""
+        if not (program := self.program):
+            return jax.tree.unflatten(self.function.out_tree, [])
+        leaves = [_to_words(jnp.asarray(x)) for x in jax.tree.leaves((self.consts, args))]
+        operands = {f"x{i}": x for i, x in enumerate(leaves or [jnp.zeros((), bool)])}
+        outputs = apply_and_sum(program.op, operands, summed_axes)
+        avals: list[Any] = [var.aval for var in self.function.jaxpr.outvars]
+        outputs, records = outputs[: len(avals)], outputs[len(avals) :]
+        if records:
+            outputs = failures.raise_first(program.callbacks, records, outputs)
+        results = [
+            compat.with_weak_type(_from_words(x, aval), aval.weak_type)
+            for x, aval in zip(outputs, avals, strict=True)
+        ]
+        return jax.tree.unflatten(self.function.out_tree, results)
 
 
-def _recomputing(closed: Any) -> Callable[..., Any]:
-    """The jaxpr as a function whose gradient saves only each scan's carries."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Program:
+    """A jaxpr of flat arrays, and how to run it."""
 
-    def retraced(inner: Any, wrap: Any = lambda f: f) -> Any:
-        return jax.make_jaxpr(wrap(_recomputing(inner)))(*inner.in_avals)
+    name: str
+    jaxpr: Any
+    function: graph.Region
+    callbacks: Sequence[compat.JaxprEqn]
+    forced_layout: Layout | None = dataclasses.field(default_factory=lambda: layout.forced.value)
+    emulator_check: str = dataclasses.field(default_factory=lambda: settings.emulator_check.value)
 
-    def rewritten(eqn: Any) -> Any:
-        changed = {}
-        if eqn.primitive.name == "scan":
-            changed["jaxpr"] = retraced(
-                eqn.params["jaxpr"], functools.partial(jax.checkpoint, prevent_cse=False)
-            )
-        elif eqn.primitive.name == "jit" and _has(eqn.params["jaxpr"].jaxpr, "scan"):
-            changed["jaxpr"] = retraced(eqn.params["jaxpr"])
-        elif eqn.primitive.name == "cond":
-            changed["branches"] = tuple(map(retraced, eqn.params["branches"]))
-        return eqn.replace(params=eqn.params | changed)
+    @functools.cached_property
+    def op(self) -> Op:
+        records = failures.record_types(self.callbacks)
+        signature, sizes = signature_for(self.jaxpr.in_avals, [*self.jaxpr.out_avals, *records])
 
-    jaxpr = closed.jaxpr.replace(eqns=list(map(rewritten, closed.jaxpr.eqns)))
-    return lambda *args: jax.core.eval_jaxpr(jaxpr, closed.consts, *args)
+        def definition(**inputs: jax.Array) -> list[jax.Array]:
+            """It makes its own callbacks, so it records none."""
+            outputs = checkpointing.with_checkpointed_scans(self.jaxpr)(*inputs.values())
+            return [*outputs, *(jnp.zeros(x.shape, x.dtype) for x in records)]
 
+        kernel = Implementation(self._run, self._check, accepts_empty=True, detail=self._explain)
+        rule = Rule(self._fused_derivative, self._check_derivative, "fusing JAX's derivative")
+        return Op(
+            name=self.name,
+            signature=signature,
+            definition=definition,
+            implementations={"fwd": [kernel], "jvp": [rule], "vjp": [rule]},
+            higher_order=[Rule(self._fused_derivative)],
+            differentiates_batch=True,
+            derived_sizes=lambda _: sizes,
+            target_name="fuse",
+            digest=cache.digest(graph.describe(self.function), self.forced_layout),
+        )
 
-def _has(jaxpr: Any, primitive: str) -> bool:
-    own = any(eqn.primitive.name == primitive for eqn in jaxpr.eqns)
-    return own or any(_has(inner, primitive) for inner in subjaxprs(jaxpr))
+    def _choose(self, platform: str, items: int) -> cost.Choice:
+        if self.forced_layout:
+            return cost.Choice(self.forced_layout, "that layout was asked for")
+        if platform == "cpu":
+            return cost.Choice(Layout.of(1, is_for_cpu=True), "a CPU's cores share the items")
+        return cost.choose_layout(self.function, items)
 
+    def _explain(self, problem: Problem) -> str:
+        choice = self._choose(problem.platform, math.prod(problem.batch_shape))
+        return f"with {choice.layout} for each item, because {choice.reason}"
 
-_VECTORISED_ITEMS = 8
-
-
-def _kernel(thread: Thread, wins_on_a_cpu: bool) -> Implementation:
-    """XLA's batched while_loop, and its gradient of a scan, are what it beats on a CPU."""
-    emulator_check = settings.emulator_check.value
-
-    def check(problem: Problem) -> Rejection | None:
+    def _check(self, problem: Problem) -> Rejection | None:
         try:
             launch.compiler_for(problem.platform)
         except Unsupported as reason:
             return unsupported(str(reason))
-        is_many = math.prod(problem.batch_shape) >= _VECTORISED_ITEMS
-        if problem.platform == "cpu" and is_many and not wins_on_a_cpu:
+        items, function = math.prod(problem.batch_shape), self.function
+        if problem.platform == "cuda":
+            fused = cost.fused_cycles(function, self._choose("cuda", items).layout, items)
+            if fused > cost.xla_cycles(function, items):
+                return slower(
+                    "an item is so large that XLA's kernels, on the whole card, are faster"
+                )
+            return None
+        if cost.largest_matmul(function) >= _CPU_MATMUL_TERMS:
+            return slower("on a CPU, XLA's matmuls are faster")
+        # XLA's batched while_loop, and its gradient of a scan, are what a kernel beats on a CPU.
+        wins = checkpointing.contains(self.jaxpr, "while") or self.name.endswith("_vjp")
+        if items >= _VECTORISED_ITEMS and not wins:
             return slower("on a CPU, XLA runs many items at once in vectors")
         return None
 
-    def run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
-        return thread.run(problem.platform, emulator_check, *operands)
-
-    return Implementation(run, check, accepts_empty=True)
-
-
-def _fused_derivative(name: str) -> Rule:
-    def run(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
-        derivative = functools.partial(reference.differentiate_definition, problem.call)
-        return _call(
-            f"{name}_{problem.call.kind}", derivative, inputs, tangents, is_derivative=True
+    def _run(self, problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+        call = problem.call
+        batches, batch = call.batch_shapes(operands), call.batch_shape(operands)
+        items, rank = math.prod(batch), len(batch)
+        shared = tuple(i for i, own in enumerate(batches) if math.prod(own) == 1 < items)
+        # The kernel sums over all items or over none. The factory does any other sum.
+        summed = tuple(
+            i
+            for i, result in enumerate(call.results)
+            if math.prod(batch[axis] for axis in result.summed_axes) == items > 1
         )
+        name = re.sub(r"\W", "", self.name, flags=re.ASCII)
+        chosen = self._choose(problem.platform, items).layout
+        kernel = Kernel.of(name, self.function, chosen, shared, summed)
+        outputs = kernel(problem.platform, self.emulator_check, operands, batches)
+        sizes = call.sizes(operands)
+        return [
+            x.reshape(((1,) * rank if i in summed else batch) + result.slot.core_shape(sizes))
+            for i, (x, result) in enumerate(zip(outputs, call.results, strict=True))
+        ]
 
-    return Rule(run, name="fusing JAX's derivative")
+    def _check_derivative(self, problem: Problem) -> Rejection | None:
+        try:
+            launch.compiler_for(problem.platform)
+        except Unsupported as reason:
+            return unsupported(str(reason))
+        program = self._derivative(problem.call).program
+        assert program
+        return program._check(problem)
+
+    def _fused_derivative(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
+        call = problem.call
+        names = [result.slot.primal_name for result in call.results]
+        summed_axes = [result.summed_axes for result in call.results]
+        results = self._derivative(call)(inputs, tangents, summed_axes=summed_axes)
+        return dict(zip(names, results, strict=True))
+
+    @functools.cached_property
+    def _derivative(self) -> Callable[[Call], _Traced]:
+        @functools.cache
+        def trace(call: Call) -> _Traced:
+            def derivative(inputs: Arrays, tangents: Arrays) -> list[jax.Array]:
+                results = reference.differentiate_definition(call, inputs, tangents)
+                return [results[result.slot.primal_name] for result in call.results]
+
+            def types_of(slots: Sequence[Slot]) -> dict[str, jax.ShapeDtypeStruct]:
+                sizes = call.op.derived_sizes({})
+                return {
+                    slot.primal_name: jax.ShapeDtypeStruct(slot.core_shape(sizes), slot.dtype)
+                    for slot in slots
+                }
+
+            inputs, tangents = types_of(call.inputs), types_of(call.tangents)
+            with layout.forced(self.forced_layout), settings.emulator_check(self.emulator_check):
+                return _Traced.of(f"{self.name}_{call.kind}", derivative, inputs, tangents)
+
+        return trace
+
+
+def _is_key(x: Any) -> bool:
+    return importer.is_key(x.dtype)
+
+
+def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _to_words(x: Any) -> Any:
+    return jax.random.key_data(x) if _is_key(jax.typeof(x)) else x
+
+
+def _from_words(x: jax.Array, like: Any) -> jax.Array:
+    if not _is_key(like):
+        return x
+    if str(like.dtype) != "key<fry>":
+        raise ValueError(f"fuse: only Threefry keys are translated, not {like.dtype}")
+    return jax.random.wrap_key_data(x, impl="threefry2x32")

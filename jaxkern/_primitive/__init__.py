@@ -1,6 +1,6 @@
 """The factory: from an op's signature, plain definition and implementations to a JAX function."""
 
-from jaxkern._primitive.apply import apply
+from jaxkern._primitive.apply import apply, apply_and_sum
 from jaxkern._primitive.handler import (
     FlatCall,
     aligned,
@@ -43,6 +43,7 @@ __all__ = [
     "accum_dtype",
     "aligned",
     "apply",
+    "apply_and_sum",
     "call_handler",
     "call_target",
     "check_handler",

@@ -1,7 +1,7 @@
 """Calls an op: brings its operands to one layout, and binds the value primitive."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 from jax import lax
@@ -14,12 +14,25 @@ from jaxkern._primitive.op import Arrays, Call, Op, Option, Result
 def apply(op: Op, inputs: Mapping[str, jax.Array | None], **options: Option) -> list[jax.Array]:
     """The outputs of `op`. Batch axes broadcast, and an input that is None is left out."""
     present = {name: x for name, x in inputs.items() if x is not None}
-    return _apply(op, tuple(sorted(options.items())), present)
+    return _apply(op, tuple(sorted(options.items())), (), present)
+
+
+@settings.with_standard_promotion
+def apply_and_sum(
+    op: Op, inputs: Arrays, summed_axes: Sequence[tuple[int, ...]]
+) -> list[jax.Array]:
+    """The outputs of `op`, of which the first are summed over these batch axes, counted from -1."""
+    return _apply(op, (), tuple(summed_axes), inputs)
 
 
 # Under jit an eager call is one dispatch, and the settings are part of its cache key.
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _apply(op: Op, options: tuple[tuple[str, Option], ...], inputs: Arrays) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _apply(
+    op: Op,
+    options: tuple[tuple[str, Option], ...],
+    summed_axes: tuple[tuple[int, ...], ...],
+    inputs: Arrays,
+) -> list[jax.Array]:
     slots = tuple(slot for slot in op.signature.inputs if slot.name in inputs)
     batch_ranks = [inputs[slot.name].ndim - len(slot.core) for slot in slots]
     operands = [
@@ -28,7 +41,10 @@ def _apply(op: Op, options: tuple[tuple[str, Option], ...], inputs: Arrays) -> l
     ]
     operands = sharding.vary_together(operands)
     dtype = operands[0].dtype
-    results = tuple(Result(slot, slot.resolve_dtype(dtype)) for slot in op.signature.outputs)
+    results = tuple(
+        Result(slot, slot.resolve_dtype(dtype), *summed_axes[i : i + 1])
+        for i, slot in enumerate(op.signature.outputs)
+    )
     call = Call(op, options, slots, results, settings.choice.value)
 
     # `explain` finds a call by its primitive, so it needs one even for plain JAX.

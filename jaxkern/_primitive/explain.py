@@ -94,6 +94,7 @@ def _outcome(problem: Problem, selected: selection.Selection) -> str:
         name = "raises" if selected.is_error else "plain JAX"
     else:
         name = chosen.name or f"{problem.call.target} on {problem.platform}"
+        name = f"{name} {chosen.detail(problem)}" if chosen.detail else name
     return f"{name}, because {selected.reason}" if selected.reason else name
 
 

@@ -55,12 +55,14 @@ class Implementation:
       check: why it cannot or should not run, if there is a reason.
       name: what `explain` prints. The default is the XLA target and the platform.
       accepts_empty: whether operands may have no elements. If not, the definition runs on those.
+      detail: what `explain` adds to the name, for a kernel that is made to suit the problem.
     """
 
     run: Callable[..., Sequence[jax.Array]]
     check: Check = accept
     name: str | None = None
     accepts_empty: bool = False
+    detail: Callable[["Problem"], str] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +107,8 @@ class Op:
       linear_inputs: from the options to the sets of inputs in which the op is jointly linear. The
         value is transposed in those by its gradient pass, and in others by the definition.
       higher_order: rules that higher orders differentiate in place of the definition.
+      differentiates_batch: whether its rules, and the gradient of its definition, take all items
+        at once. Then an operand that `vmap` shares needs no gradient for each item.
       target_name: the name in its XLA targets, if that is not `name`.
       digest: tells apart different ops of the same name.
     """
@@ -118,6 +122,7 @@ class Op:
     shard_definitions: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     linear_inputs: Callable[[Mapping[str, Any]], Sequence[set[str]]] = lambda options: ()
     higher_order: Sequence[Rule] = ()
+    differentiates_batch: bool = False
     target_name: str = ""
     digest: str = ""
 

@@ -48,7 +48,10 @@ def run_as_rule(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
 def per_item(
     call: Call, *operands: jax.Array, derivative: Derivative | None = None
 ) -> list[jax.Array]:
-    """The results for each item, before any sum over batch axes."""
+    """The results for each item. Sums over batch axes may be left undone."""
+    if call.op.differentiates_batch and (derivative or call.kind == "vjp"):
+        on_batch = derivative or functools.partial(_batch_gradient, call)
+        return _one_item(call, on_batch, *operands)
     # Parameters are widened before they are broadcast, so their gradients are rounded once.
     widened = [
         x.astype(accum_dtype(x.dtype)) if slot.is_parameter else x
@@ -109,6 +112,32 @@ def differentiate_definition(
     wanted = [result.slot.primal_name for result in call.results]
     _, pullback = jax.vjp(outputs_with_cotangents, {name: inputs[name] for name in wanted})
     return pullback(list(tangents.values()))[0]
+
+
+def _batch_gradient(call: Call, inputs: Arrays, cotangents: Arrays) -> Arrays:
+    """JAX's gradient of the definition under `vmap`, for an op that has no residuals."""
+    operands = [*inputs.values(), *cotangents.values()]
+    batch, sizes = call.batch_shape(operands), call.sizes(operands)
+
+    def one_item(*item: jax.Array) -> list[jax.Array]:
+        outputs = _outputs(call, dict(zip(inputs, item, strict=True)))
+        return [outputs[name] for name in cotangents]
+
+    def over_batch(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        pairs = zip(call.tangents, arrays, strict=True)
+        return [jnp.broadcast_to(x, batch + slot.core_shape(sizes)) for slot, x in pairs]
+
+    def outputs_at(point: Arrays) -> list[jax.Array]:
+        arrays = [point.get(name, x) for name, x in inputs.items()]
+        shapes = [slot.batch_shape(x) for slot, x in zip(call.inputs, arrays, strict=True)]
+        return over_batch(map_over_batch(one_item, shapes, *arrays))
+
+    # An input is broadcast along the axes on which each item wants a gradient of its own.
+    point = {}
+    for result, shape in zip(call.results, call.result_shapes(operands), strict=True):
+        x = inputs[result.slot.primal_name]
+        point[result.slot.primal_name] = jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, shape))
+    return jax.vjp(outputs_at, point)[1](over_batch(list(cotangents.values())))[0]
 
 
 def _one_item(call: Call, derivative: Derivative | None, *operands: jax.Array) -> list[jax.Array]:

@@ -95,7 +95,9 @@ def _value_jvp_rule(
             kind="jvp",
             residuals=signature.residuals,
             tangents=tuple(nonzero_tangents),
-            results=tuple(Result(outputs[i].slot.derivative, outputs[i].dtype) for i in inexact),
+            results=tuple(
+                dataclasses.replace(outputs[i], slot=outputs[i].slot.derivative) for i in inexact
+            ),
         )
         d_outputs = bind(tangent_call, *inputs, *residuals, *nonzero_tangents.values())
         for i, d_output in zip(inexact, d_outputs, strict=True):

@@ -1,7 +1,6 @@
-"""`jk.fuse` against plain JAX. JAXKERN_TEST_PROGRAMS sets how many random programs are tried."""
+"""`jk.fuse` against plain JAX."""
 
 import itertools
-import os
 import re
 
 import jax
@@ -14,41 +13,18 @@ from jax.extend.core import subjaxprs
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import programs
+from support.fused import LAYOUTS, laid_out, run_fused
 from support.helpers import ON_GPU, collectives, compiled_text, kernel_calls, needs_nvrtc
 
 import jaxkern as jk
-from jaxkern._fuse.thread import Thread
-from jaxkern._fuse.translate import RULES
+from jaxkern._fuse import importer
+from jaxkern._fuse.kernel import Kernel
+from jaxkern._fuse.lowering import RULES
 from jaxkern._jit import nvrtc
-from jaxkern._primitive import settings
 from jaxkern.testing._compare import assert_close
-from jaxkern.testing._transforms import pullback, pushforward
+from jaxkern.testing._transforms import pushforward
 
 rng = np.random.default_rng
-
-
-def run_fused(f, *args):
-    compiled = jax.jit(f).lower(*args).compile()
-    assert set(kernel_calls(compiled.as_text())) == {"fuse_fwd"}
-    assert " while(" not in compiled.as_text()
-    return compiled(*args)
-
-
-@pytest.mark.quick(2)
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXKERN_TEST_PROGRAMS", 8))))
-def test_a_random_program(seed):
-    f, has_reverse_mode = programs.program(seed)
-    args = np.float32(rng(seed).uniform(-0.9, 0.9, (2, 6, 4)))
-
-    def passes(f):
-        return lambda *a: (f(*a), pushforward(f)(*a), has_reverse_mode and pullback(f)(*a))
-
-    def one_by_one(x, y):
-        return lax.map(lambda item: f(*item), (x, y))
-
-    with jax.default_matmul_precision("highest"), settings.emulator_check("forward"):
-        found = run_fused(passes(jax.vmap(jk.fuse(f))), *args)
-        assert_close(found, jax.jit(passes(one_by_one))(*args), 1e-3)
 
 
 NEWER_MATH = {
@@ -190,7 +166,8 @@ def test_the_tests_use_every_rule():
         return {e.primitive.name for e in jaxpr.eqns}.union(*map(primitives, subjaxprs(jaxpr)))
 
     x, used = jnp.ones(4), set()
-    traced = [(programs.program(seed)[0], x, x) for seed in range(8)]
+    traced = [(programs.program(seed)[0], x, x) for seed in range(programs.SEEDS_PER_ROUND)]
+    traced += [(pushforward(piece), x, x) for piece in programs.SMOOTH[-4:]]
     traced += [(pushforward(piece), x, x) for piece in programs.SMOOTH[:7]]
     traced += [
         (exact_operations, 1, 1),
@@ -281,7 +258,8 @@ def test_a_gradient_is_one_launch_that_saves_only_the_carries():
     def loss(y, rho):
         return jax.vmap(jk.fuse(lambda *a: lorenz(*a, steps=500)[0]))(y, rho).sum()
 
-    hlo = compiled_text(jax.grad(loss, (0, 1)), jnp.ones((70, 3)), jnp.ones(70))
+    with laid_out("thread"):
+        hlo = compiled_text(jax.grad(loss, (0, 1)), jnp.ones((70, 3)), jnp.ones(70))
     assert kernel_calls(hlo) == {"fuse_fwd": 1}
     assert set(re.findall(r"f32\[(\d{3,}),70\]", hlo)) == {"1500"}
 
@@ -334,14 +312,10 @@ def test_nothing_to_do():
 
 
 MISTAKES = {
-    "sort at": lambda x: jnp.sort(x[:4]),
-    "scan at .* state of 5000 numbers is too large": lambda x: lax.scan(
-        lambda c, _: (c + 1, None), x, length=2
-    )[0],
-    "sin at .* too large for a thread": lambda x: jnp.sin(x),
-    "reduce_sum at .* too large for a thread": lambda x: lax.fori_loop(
-        0, 999, lambda _, c: (c * x).sum(), 1.0
-    ),
+    "fft at": lambda x: jnp.fft.fft(x[:4]),
+    "qr at .* pivoting": lambda x: jax.scipy.linalg.qr(x[:4].reshape(2, 2), pivoting=True),
+    "pure_callback at .* can only raise": lambda x: jax.pure_callback(np.sin, x[0], x[0]),
+    "scatter at .* .at...apply": lambda x: x.at[0].apply(jnp.sin),
     "sin at .* on complex64": lambda x: jnp.sin(x[0] * 1j),
     "random_seed at .* only Threefry": lambda x: jax.random.bits(jax.random.key(0, impl="rbg")),
     "debug_.* at": lambda x: (jax.debug.print("{}", x[0]), x[0]),
@@ -351,11 +325,24 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_what_cannot_be_fused_is_named_with_its_line(message):
     f = MISTAKES[message]
-    jnp.sort(jnp.ones(4)), jnp.sin(jnp.ones(5000))  # Traced first from another line.
+    jnp.fft.fft(jnp.ones(4)), jnp.sin(jnp.complex64(1))  # Traced first from another line.
     with pytest.raises(ValueError, match=f"fuse: {message}") as raised:
         jk.fuse(f)(jnp.ones(5000))
     line = int(re.search(r"test_fuse\.py:(\d+)", str(raised.value))[1])
     assert line - f.__code__.co_firstlineno in (0, 1)
+
+
+def test_a_refusal_lists_all_that_a_result_needs():
+    def f(x):
+        jnp.linalg.eigvals(jnp.outer(x, x))
+        spectrum = jnp.fft.fft(x)
+        return lax.fori_loop(0, 3, lambda _, z: jnp.tan(z), spectrum)
+
+    with pytest.raises(ValueError) as raised:
+        jk.fuse(f)(jnp.ones(4))
+    first = f.__code__.co_firstlineno
+    found = re.findall(r"^fuse: (\w+) at \S+test_fuse\.py:(\d+)", str(raised.value), re.M)
+    assert found == [("fft", str(first + 2)), ("tan", str(first + 3))]
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
@@ -384,7 +371,8 @@ def test_auto_leaves_many_plain_items_to_xla_on_a_cpu():
 
 @pytest.mark.quick(0)
 @needs_nvrtc
-def test_the_code_compiles_for_a_gpu():
+@pytest.mark.parametrize("lanes", ["thread", "lanes", "block"])
+def test_the_code_compiles_for_a_gpu(lanes):
     def everything(x, key):
         found = (
             [piece(x, x[::-1]) for piece in programs.SMOOTH],
@@ -393,8 +381,9 @@ def test_the_code_compiles_for_a_gpu():
         kinds = ("int8", "uint32", "bfloat16", "float16", "float32")
         return found, [exact_operations(*x[:2].astype(t)) for t in kinds], lax.digamma(x)
 
-    thread = Thread.of("everything", jax.make_jaxpr(everything)(jnp.ones(4), jnp.ones(2, "uint32")))
-    assert nvrtc.local_compiler().compile(thread.plan([(5,), (1,)]).program).ptx
+    function, _ = importer.graph_of(jax.make_jaxpr(everything)(jnp.ones(4), jnp.ones(2, "uint32")))
+    kernel = Kernel.of("everything", function, LAYOUTS[lanes], shared=(1,), summed=(0,))
+    assert nvrtc.local_compiler().compile(kernel.plan([(5,), (1,)]).program).ptx
 
 
 @pytest.mark.huge

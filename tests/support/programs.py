@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.scipy import linalg, special
 
 TABLE = np.sin(np.arange(600, dtype=np.float32)).reshape(300, 2)
 
@@ -45,6 +46,92 @@ def _complex(x, y):
     z, w = lax.complex(x, y), (y + 2).astype(jnp.complex64)
     found = jnp.exp(z * jnp.conj(z - 1) / w) + jnp.log(-(z**2) + 3)
     return found.real - found.imag + jnp.abs(w + z)
+
+
+def _definite(x, y):
+    """A 4 x 4 matrix whose eigenvalues are well apart."""
+    return 0.1 * (jnp.outer(x, x) + jnp.outer(y, y)) + jnp.diag(jnp.arange(1.0, 8.0, 2.0))
+
+
+def _solves(x, y):
+    a = _definite(x, y)
+    shuffled = a[::-1] + 0.1 * jnp.outer(x, y)
+    return (
+        jnp.linalg.solve(shuffled, y)
+        + linalg.cho_solve(linalg.cho_factor(a), x) * jnp.linalg.slogdet(shuffled)[1] / 4
+        + lax.linalg.tridiagonal_solve(x.at[0].set(0), y + 4, y.at[3].set(0), x[:, None])[:, 0]
+    )
+
+
+def _decompositions(x, y):
+    a = _definite(x, y)
+    values, vectors = jnp.linalg.eigh(a)
+    left, singular, right = jnp.linalg.svd(a[:, :3] + 0.1 * y[:3], full_matrices=False)
+    q, r = jnp.linalg.qr(a + 0.2 * x)
+    return (
+        (vectors * jnp.log(values)) @ vectors.T @ x + (left / singular) @ right @ y[:3] + q @ r[0]
+    )
+
+
+def _ordered(x, y):
+    wide = jnp.outer(x, y + 1).ravel()[:13]
+    values, indices = lax.top_k(wide, 6)
+    return (
+        jnp.sort(wide)[1::3]
+        + y[jnp.argsort(x)] * lax.top_k(x, 2)[0][1]
+        + (values * indices)[2:] / 9
+    )
+
+
+def _convolutions(x, y):
+    image, filters = jnp.outer(x, y).reshape(1, 2, 4, 2), jnp.stack([x, y, x * y, -x])
+    features = lax.conv_general_dilated(
+        image, filters.reshape(4, 1, 2, 2), (2, 1), [(1, 0), (1, 1)], (1, 2), (2, 1), None, 2
+    )
+    return features.sum((0, 2, 3)) + jnp.convolve(x, y[:3], "same")
+
+
+def _special(x, y):
+    return (
+        special.gammainc(x + 2, 2 * y + 3)
+        - special.gammaincc(y + 1.5, x + 1)
+        + special.betainc(2.5, 0.7, x / 4 + 0.5)
+        + special.polygamma(1, y + 2) * lax.zeta(3.0, lax.stop_gradient(x) + 2)
+        + special.i0e(3 * x + 4) * special.i1e(y)
+        + lax.cumlogsumexp(x) / 4
+    )
+
+
+def _gamma_samples(x, y):
+    return (jax.random.gamma(_key(x), y + 1.5) + jax.random.beta(_key(y), x + 2, 3.0)) / 4
+
+
+def _network(x, y):
+    """Widths that leave some lanes idle, and carries that read each other."""
+    weights = jnp.asarray(TABLE).ravel()[:555].reshape(15, 37) / 6 + x[0] / 9
+    initial = jnp.outer(x, y).ravel()[1:], jnp.tile(y, 10)[:37], jnp.outer(x[:3], y[:3])
+
+    def step(state, t):
+        narrow, wide, square = state
+        hidden = jnp.tanh(narrow @ weights + jnp.roll(wide, 1))
+        return (weights @ wide * t, hidden / jnp.linalg.norm(hidden), square.T * t), hidden[::4]
+
+    (narrow, wide, square), rows = lax.scan(step, initial, jnp.linspace(0.5, 1, 17))
+    return narrow[3:7] + wide[-4:] + square.ravel()[:4] + rows.mean(0)[:4] + (weights**2).mean()
+
+
+def _table_updates(x, y):
+    """A large carry that is updated in place, while older copies and parts of it are in use."""
+    first = jnp.asarray(TABLE[:60]).reshape(10, 12) * x[0]
+
+    def step(i, table):
+        row = (3 * i + _index(x, y)[0]) % 10
+        before = table[row]
+        table = table.at[row].set(table[9 - row][::-1] * y[1]).at[:, i].add(x[1] * before[:10])
+        table = lax.cond(y[i % 4] > 0, lambda t: t.at[i % 10, :9].add(x[2]), lambda t: t, table)
+        return table.at[_index(y, x) % 3].add(before * x[:, None] / 4)
+
+    return (lax.fori_loop(0, 7, step, first) - first).reshape(4, -1).mean(1)
 
 
 SMOOTH = [
@@ -135,6 +222,14 @@ SMOOTH = [
     ),
     _series,
     _complex,
+    _solves,
+    _decompositions,
+    _ordered,
+    _convolutions,
+    _special,
+    _gamma_samples,
+    _network,
+    _table_updates,
 ]
 
 
@@ -167,11 +262,15 @@ CONTROL = [
 ]
 
 
+SEEDS_PER_ROUND = 10
+
+
 def program(seed):
-    """A function, and whether it has a reverse mode. Each eight seeds use every piece."""
+    """A function, and whether it has a reverse mode. Each round of seeds uses every piece."""
     rng, used = np.random.default_rng(seed), []
-    order = np.random.default_rng(seed // 8).permutation(32) % len(SMOOTH)
-    leading = (SMOOTH[i] for i in order[4 * (seed % 8) :])
+    number, position = divmod(seed, SEEDS_PER_ROUND)
+    order = np.random.default_rng(number).permutation(4 * SEEDS_PER_ROUND) % len(SMOOTH)
+    leading = (SMOOTH[i] for i in order[4 * position :])
 
     def build(depth, control=None):
         if depth == 0:

@@ -68,6 +68,11 @@ __forceinline__ int clip(I i, int last) {
   return i <= I(0) ? 0 : wrap(i) < unsigned(last) ? int(i) : last;
 }
 
+template <class I>
+__forceinline__ bool in_range(I i, unsigned size) {
+  return wrap(i) < size;
+}
+
 // Floats in their total order.
 template <class T>
 __forceinline__ auto order(T x) {
@@ -96,18 +101,34 @@ __forceinline__ A minimum(A a, B b) {
     return a != a || a < b || (a == b && signbit(a)) ? a : b;
 }
 
-// By reflection, the recurrence, and the asymptotic series.
-template <class F>
-F digamma(F given) {
-  constexpr double kPi = 3.14159265358979323846;
-  double x = given, sum = 0;
-  if (x <= 0 && x == floor(x)) return NAN;
-  if (x < 0) sum = -kPi / tan(kPi * (x - rint(x))), x = 1 - x;
-  for (; x < 12; ++x) sum -= 1 / x;
-  const double y = 1 / (x * x);
-  return sum + log(x) - 0.5 / x -
-         y * (1. / 12 - y * (1. / 120 - y * (1. / 252 - y * (1. / 240 - y * (1. / 132)))));
+#if defined(__CUDACC_RTC__) && __CUDA_ARCH__ >= 800
+__forceinline__ float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
+
+__forceinline__ float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+template <class F>
+__forceinline__ F logaddexp(F a, F b) {
+  return isnan(a - b) ? a + b : maximum(a, b) + log1p(exp(-fabs(a - b)));
+}
+
+// A sum that is never contracted with a product before it, so that a + b and b + a are equal.
+#ifdef __CUDACC_RTC__
+__forceinline__ float add_unfused(float a, float b) { return __fadd_rn(a, b); }
+__forceinline__ double add_unfused(double a, double b) { return __dadd_rn(a, b); }
+#else
+template <jaxkern::Number F>
+F add_unfused(F a, F b) {
+  const volatile F rounded = a;
+  return rounded + b;
+}
+#endif
 
 template <class F>
 struct Complex {
@@ -134,6 +155,11 @@ struct Complex {
 };
 
 template <class F>
+__forceinline__ Complex<F> add_unfused(Complex<F> a, Complex<F> b) {
+  return {add_unfused(a.x, b.x), add_unfused(a.y, b.y)};
+}
+
+template <class F>
 Complex<F> exponential(Complex<F> z) {
   return {exp(z.x) * cos(z.y), z.y == 0 ? z.y : exp(z.x) * sin(z.y)};
 }
@@ -141,6 +167,12 @@ Complex<F> exponential(Complex<F> z) {
 template <class F>
 Complex<F> logarithm(Complex<F> z) {
   return {log(hypot(z.x, z.y)), atan2(z.y, z.x)};
+}
+
+template <class F>
+Complex<F> power(Complex<F> z, Complex<F> exponent) {
+  if (z.y == 0 && exponent.y == 0 && z.x >= 0) return pow(z.x, exponent.x);
+  return exponential(exponent * logarithm(z));
 }
 
 // Threefry-2x32 with 20 rounds. The first word is the high one.
@@ -160,12 +192,6 @@ __forceinline__ uint64_t threefry(uint32_t key0, uint32_t key1, uint32_t a, uint
     if (round % 4 == 0) a += keys[round / 4 % 3], b += keys[(round / 4 + 1) % 3] + round / 4;
   }
   return uint64_t(a) << 32 | b;
-}
-
-__forceinline__ void prefetch(const void* address) {
-#ifdef __CUDACC_RTC__
-  asm("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
 }
 
 }  // namespace lax

@@ -1,0 +1,205 @@
+"""Estimates a graph's time on a GPU for each layout, and in XLA.
+
+The figures are rough. They only have to rank choices that differ by large factors.
+"""
+
+import dataclasses
+import math
+
+from jaxkern._fuse import cpp
+from jaxkern._fuse.graph import Node, Region, Value, walk
+from jaxkern._fuse.layout import WARP, Layout
+
+_LANES = (2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+_THREAD_PREFERENCE = 1.3  # Lanes must gain this much: a thread's time is the surer estimate.
+_WHILE_STEPS = 32  # A guess, for a loop whose length depends on the data.
+
+_SCHEDULERS = 4 * 128  # Of a large card. Each issues an instruction for one warp in a cycle.
+_CYCLES_PER_INSTRUCTION = 2.5  # For a warp that has a scheduler to itself.
+_CYCLES_PER_BARRIER = 60  # With the trip through shared memory that it guards.
+_CYCLES_PER_SHUFFLE = 25
+_MAX_REGISTERS = 96  # Elements of one array that a lane can keep in registers.
+_MAX_SHARED_BYTES = 64 << 10  # Of one array, for one warp or block.
+_MEMORY_PENALTY = 4  # For an instruction whose operands come from global or local memory.
+
+_CYCLES_PER_LAUNCH = 3500
+_BYTES_PER_CYCLE = 1500
+_MATMUL_TERMS_PER_CYCLE = 50_000  # On tensor cores.
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_MOVES = (
+    "broadcast_in_dim reshape squeeze transpose rev slice split unstack iota stack concatenate"
+    " reduce_precision optimization_barrier bitcast_convert_type random_wrap random_unwrap"
+)
+_SINGLE = (
+    "add sub mul neg abs max min and or xor not lt le gt ge eq ne square real imag conj complex"
+    " select_n convert_element_type integer_pow is_finite floor ceil round sign clamp"
+    " shift_left shift_right_logical shift_right_arithmetic pad tile gather dynamic_slice"
+)
+_INSTRUCTIONS = {
+    **dict.fromkeys(_MOVES.split(), 0),
+    **dict.fromkeys(_SINGLE.split(), 1),
+    **dict.fromkeys(("sin", "cos", "tan", "pow", "atan2", "log", "log1p", "tanh"), 20),
+    **dict.fromkeys(cpp.SPECIAL_FUNCTIONS, 100),
+    "threefry2x32": 80,
+}
+_OTHER_INSTRUCTIONS = 8
+
+
+def instructions_of(name: str) -> int:
+    """For one element of an elementwise primitive."""
+    return _INSTRUCTIONS.get(name, _OTHER_INSTRUCTIONS)
+
+
+def elements_of(region: Region) -> int:
+    """How many scalar operations a region has once all of its loops are unrolled."""
+    return sum(
+        node.params.get("length", 1) * sum(map(elements_of, node.regions))
+        if node.regions
+        else math.prod(_extents(node)) * (instructions_of(node.name) > 0)
+        for node in region.nodes
+    )
+
+
+def largest_matmul(function: Region) -> int:
+    """In multiplications."""
+    products = (node for node in walk(function) if node.name in _PRODUCTS)
+    return max((math.prod(_extents(node)) for node in products), default=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """`reason` completes a sentence after "because"."""
+
+    layout: Layout
+    reason: str
+
+
+def choose_layout(function: Region, items: int) -> Choice:
+    thread = Layout.of(1)
+    widest = max((math.prod(_extents(node)) for node in walk(function)), default=1)
+    layouts = [Layout.of(lanes) for lanes in _LANES if lanes <= widest]
+    cycles = {layout: fused_cycles(function, layout, items) for layout in [thread, *layouts]}
+    best = min(layouts, key=cycles.__getitem__, default=thread)
+    if cycles[thread] <= _THREAD_PREFERENCE * cycles[best]:
+        return Choice(thread, "more threads would have too little to share")
+    gain = cycles[thread] / cycles[best]
+    return Choice(best, f"a single thread would take about {gain:.2g} times as long")
+
+
+def fused_cycles(function: Region, layout: Layout, items: int) -> float:
+    instructions, waits = _lane_cost(function, layout)
+    warps = math.ceil(items * layout.lanes / WARP)
+    one_warp = instructions * _CYCLES_PER_INSTRUCTION + waits
+    all_warps = instructions * warps / _SCHEDULERS
+    return _CYCLES_PER_LAUNCH + math.hypot(one_warp, all_warps)
+
+
+def xla_cycles(region: Region, items: int) -> float:
+    """A kernel for each reduction or product, and one for all that is elementwise."""
+    cycles = float(_CYCLES_PER_LAUNCH)
+    for node in region.nodes:
+        outputs, terms = _extents(node)
+        if node.regions:
+            cycles += _steps(node) * sum(xla_cycles(inner, items) for inner in node.regions)
+        elif node.name in _PRODUCTS:
+            cycles += _CYCLES_PER_LAUNCH + items * outputs * terms / _MATMUL_TERMS_PER_CYCLE
+            cycles += items * _bytes(node.outputs) / _BYTES_PER_CYCLE
+        else:
+            cycles += _CYCLES_PER_LAUNCH * (terms > 1)
+            cycles += items * outputs * terms * instructions_of(node.name) / (WARP * _SCHEDULERS)
+    return cycles + 2 * items * _bytes(_carried(region)) / _BYTES_PER_CYCLE
+
+
+def _carried(region: Region) -> list[Value]:
+    return [result for result in region.results if result.constant is None]
+
+
+def _bytes(values: list[Value]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in values)
+
+
+def _steps(node: Node) -> int:
+    return _WHILE_STEPS if node.name == "while" else node.params.get("length", 1)
+
+
+def _extents(node: Node) -> tuple[int, int]:
+    """How many elements a node computes side by side, and the terms in sequence of each."""
+    outputs = max(x.size for x in node.outputs)
+    if node.regions or not outputs:
+        return 1, 1
+    if node.name == "dot_general":
+        summed = node.params["dimension_numbers"][0][0]
+        return outputs, math.prod(node.inputs[0].shape[axis] for axis in summed)
+    if node.name == "conv_general_dilated":
+        filters, axes = node.inputs[1], node.params["dimension_numbers"][1]
+        return outputs, filters.size // filters.shape[axes[0]]
+    if node.name.startswith("reduce_"):
+        return outputs, node.inputs[0].size // outputs
+    if node.name.startswith("cum"):
+        length = node.inputs[0].shape[node.params["axis"]]
+        return outputs // length, length
+    if node.name == "dynamic_update_slice":
+        return node.inputs[1].size, 1
+    if node.name.startswith("scatter"):
+        updates = node.inputs[2]
+        window = math.prod(updates.shape[axis] for axis in node.params["dimension_numbers"][0])
+        return (
+            (updates.size, 1)
+            if node.params["unique_indices"]
+            else (window, updates.size // max(window, 1))
+        )
+    return outputs, 1
+
+
+def _lane_cost(region: Region, layout: Layout) -> tuple[float, float]:
+    """The instructions of one lane, and the cycles for which it waits on others."""
+    instructions = waits = 0.0
+    for node in region.nodes:
+        for inner in node.regions:
+            own_instructions, own_waits = _lane_cost(inner, layout)
+            instructions += _steps(node) * own_instructions
+            waits += _steps(node) * own_waits
+        if not node.regions:
+            own_instructions, own_waits = _node_cost(node, layout)
+            instructions += own_instructions
+            waits += own_waits
+    stored = sum(_elements_per_lane(x.size, layout) for x in region.results)
+    return instructions + stored / 2, waits
+
+
+def _elements_per_lane(size: int, layout: Layout) -> int:
+    return size if size <= layout.max_replicated else -(-size // layout.lanes)
+
+
+def _node_cost(node: Node, layout: Layout) -> tuple[float, float]:
+    outputs, terms = _extents(node)
+    is_elementwise = node.name in cpp.PRIMITIVES or node.name in _INSTRUCTIONS
+    is_serial = node.name.startswith(("cum", "scatter"))
+    is_small = all(x.size <= layout.max_replicated for x in node.outputs)
+    split = 1 if is_serial else layout.lanes_per_output(outputs, terms)
+    rounds = outputs if is_small else -(-outputs // layout.lanes)
+    own_terms = -(-terms // (layout.lanes if layout.splits_over_warps(outputs, terms) else split))
+    instructions: float = rounds * own_terms * (instructions_of(node.name) if is_elementwise else 1)
+
+    largest = max(x.size for x in node.inputs + node.outputs)
+    if node.name in ("gather", "dynamic_slice", "dynamic_update_slice"):
+        largest = outputs
+    if layout.lanes == 1:
+        return instructions * (_MEMORY_PENALTY if largest > _MAX_REGISTERS else 1), 0
+    if largest <= layout.max_replicated:
+        return instructions, 0
+    if 4 * outputs * layout.cohort_size > _MAX_SHARED_BYTES:
+        instructions *= _MEMORY_PENALTY
+    elif rounds * own_terms > _MAX_REGISTERS:
+        instructions *= 3  # Operands come from shared memory, where a warp's load takes 4 issues.
+    elif not is_elementwise:
+        instructions *= 1.5
+    row = node.outputs[0].shape[-1] if len(node.outputs[0].shape) > 1 else 1
+    if row % layout.lanes and layout.lanes % row:
+        instructions *= 2  # A lane's column differs from one of its elements to the next.
+    if is_elementwise and node.name not in ("gather", "dynamic_slice"):
+        return instructions, 0
+    shuffles = split.bit_length() - 1
+    waits = shuffles * _CYCLES_PER_SHUFFLE + _CYCLES_PER_BARRIER * (not is_small)
+    return instructions + 2 * rounds * shuffles + 4, waits

@@ -1,0 +1,128 @@
+"""Special functions, sorting, sampling and convolutions in `jk.fuse`."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from jax import lax
+from support.fused import laid_out, run_fused
+
+import jaxkern as jk
+from jaxkern.testing._compare import assert_close
+from jaxkern.testing._transforms import pullback
+
+POSITIVE = [1e-3, 0.3, 1.0, 2.0, 7.5, 19.9, 20.1, 150.0, 2000.0]
+SIGNED = [*POSITIVE, 0.0, -0.4, -6.5, -30.25]
+
+
+def slope_in_a(a, x):
+    """Of whichever tail is smaller, which has its digits."""
+    step = 1e-5 * np.minimum(a, a**0.5)
+    slopes = [(f(a + step, x) - f(a - step, x)) / (2 * step) for f in TAILS]
+    return np.where(x < a, slopes[0], -slopes[1])
+
+
+TAILS = scipy.special.gammainc, scipy.special.gammaincc
+SPECIAL = {
+    "igamma": (scipy.special.gammainc, POSITIVE, [0.0, *POSITIVE, np.inf]),
+    "igammac": (scipy.special.gammaincc, POSITIVE, [0.0, *POSITIVE, np.inf]),
+    "igamma_grad_a": (slope_in_a, POSITIVE, POSITIVE),
+    "betainc": (scipy.special.betainc, POSITIVE, POSITIVE, [0, 1e-4, 0.3, 0.5, 0.99, 1]),
+    "polygamma": (scipy.special.polygamma, [0, 1, 2, 5], [*POSITIVE, -0.4, -6.3]),
+    "zeta": (scipy.special.zeta, [1.01, 2.0, 3.5, 11.0], POSITIVE),
+    "bessel_i0e": (scipy.special.i0e, SIGNED),
+    "bessel_i1e": (scipy.special.i1e, SIGNED),
+}
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_special_functions_agree_with_scipy(dtype):
+    grids = {
+        name: np.array(list(itertools.product(*axes)), dtype).T
+        for name, (_, *axes) in SPECIAL.items()
+    }
+
+    def every(grids):
+        return {name: jax.vmap(jk.fuse(getattr(lax, name)))(*x) for name, x in grids.items()}
+
+    with jax.enable_x64(dtype == "float64"):
+        found = run_fused(every, grids)
+    for name, (exact, *_) in SPECIAL.items():
+        tolerance = 1e-6 if dtype == "float32" or "grad" in name else 1e-10
+        expected = exact(*np.float64(grids[name]))
+        np.testing.assert_allclose(found[name], expected, tolerance, 1e-37, err_msg=name)
+
+
+def test_special_functions_outside_their_domains_are_jaxs():
+    def every(a, x):
+        return lax.igamma(a, x), lax.igammac(a, x), lax.betainc(a, 2.0, x), lax.bessel_i1e(x)
+
+    a, x = np.float32(list(itertools.product([-1, 0, 1, np.nan], [-1, 0, 1, 2, np.inf, np.nan]))).T
+    found = run_fused(jax.vmap(jk.fuse(every)), a, x)
+    np.testing.assert_allclose(found, jax.jit(every)(a, x), 1e-5)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize(
+    ("layout", "length", "dtype"),
+    [
+        ("thread", 1, "int32"),
+        ("thread", 7, "float32"),
+        ("lanes", 21, "bfloat16"),
+        ("warp", 100, "uint8"),
+        ("block", 129, "float32"),
+    ],
+)
+def test_sorting_is_stable_and_orders_nan_as_jax_does(layout, length, dtype):
+    values = [0, 1, 2, 255] if "int" in dtype else [np.nan, -np.inf, np.inf, -0.0, 0.0, -2, 1]
+    x = np.random.default_rng(0).choice(values, (2, 5, length, 2)).astype(jnp.dtype(dtype))
+
+    def orders(x, y):
+        index = lax.broadcasted_iota(jnp.int32, x.shape, 0)
+        tops = [lax.top_k(x.T, min(k, length)) for k in (3, 9)]
+        return lax.sort((x, y, index), 0, num_keys=2), jnp.argsort(x, 0, descending=True), tops
+
+    with laid_out(layout):
+        found = run_fused(jax.vmap(jk.fuse(orders)), *x)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(jax.vmap(orders))(*x)
+    for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_array_equal(np.float32(a), np.float32(b))
+
+
+@pytest.mark.quick(0)
+def test_samples_built_on_gamma_are_jaxs():
+    def samples(key, a):
+        return (
+            jax.random.loggamma(key, a),
+            jax.random.dirichlet(key, jnp.stack([a, 1.0, 3.0])),
+            jax.random.t(key, 4 + a),
+            jax.random.poisson(key, 9 * a),
+        )
+
+    args = jax.random.split(jax.random.key(0), 5), np.float32([0.05, 0.5, 1, 2, 30])
+    assert_close(run_fused(jax.vmap(jk.fuse(samples)), *args), jax.vmap(samples)(*args), 1e-4)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("layout", ["thread", "warp"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_convolution_and_its_gradients(layout, groups):
+    def convolve(image, filters):
+        axes = "NHWC", "HWIO", "NCHW"
+        return lax.conv_general_dilated(
+            image, filters, (2, 1), [(2, -1), (1, 1)], (1, 2), (2, 1), axes, groups
+        )
+
+    def passes(f):
+        batched = jax.vmap(f, (0, None))
+        return lambda *args: (batched(*args), pullback(batched)(*args))
+
+    rng = np.random.default_rng(0)
+    args = [np.float32(rng.normal(size=s)) for s in [(3, 2, 7, 4, 4), (2, 3, 4 // groups, 6)]]
+    with laid_out(layout):
+        assert_close(run_fused(passes(jk.fuse(convolve)), *args), passes(convolve)(*args), 1e-5)
