@@ -135,7 +135,8 @@ class _Program:
 
         def definition(**inputs: jax.Array) -> list[jax.Array]:
             """It makes its own callbacks, so it records none."""
-            outputs = checkpointing.with_checkpointed_scans(self.jaxpr)(*inputs.values())
+            operands = [inputs[slot.name] for slot in signature.inputs]  # JAX sorts x10 before x2.
+            outputs = checkpointing.with_checkpointed_scans(self.jaxpr)(*operands)
             return [*outputs, *(jnp.zeros(x.shape, x.dtype) for x in records)]
 
         kernel = Implementation(self._run, self._check, accepts_empty=True, detail=self._explain)

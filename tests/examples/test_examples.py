@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import files
+import fit_kinetics
 import fit_lorenz
 import graphsage
 import jax
@@ -24,7 +25,7 @@ def untimed(monkeypatch):
     def print_times(label, ours, plain, *args):
         jax.eval_shape(ours, *args), jax.eval_shape(plain, *args)
 
-    for example in fit_lorenz, graphsage, kmeans, meanflow, poisson, price_option:
+    for example in fit_kinetics, fit_lorenz, graphsage, kmeans, meanflow, poisson, price_option:
         monkeypatch.setattr(example, "print_times", print_times)
 
 
@@ -69,6 +70,12 @@ def test_meanflow_learns_circles(tmp_path):
 def test_the_lorenz_parameters_are_found(tmp_path):
     found = fit_lorenz.main(["--output", str(tmp_path / "out.png")])
     np.testing.assert_allclose(found, [10, 28, 8 / 3], rtol=0.02)
+
+
+@pytest.mark.quick(0)
+def test_the_rate_constants_are_found(tmp_path):
+    found = fit_kinetics.main(["--experiments", "64", "--output", str(tmp_path / "out.png")])
+    np.testing.assert_allclose(found, [0.04, 3e7, 1e4], rtol=0.02)
 
 
 def test_the_option_agrees_with_black_and_scholes():

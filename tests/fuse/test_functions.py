@@ -126,3 +126,14 @@ def test_a_convolution_and_its_gradients(layout, groups):
     args = [np.float32(rng.normal(size=s)) for s in [(3, 2, 7, 4, 4), (2, 3, 4 // groups, 6)]]
     with laid_out(layout):
         assert_close(run_fused(passes(jk.fuse(convolve)), *args), passes(convolve)(*args), 1e-5)
+
+
+def test_more_than_ten_operands_and_results_keep_their_order():
+    def f(*xs):
+        return [(i + 1) * x * x for i, x in enumerate(xs)]
+
+    def derivatives(*xs):
+        return jax.jvp(jk.fuse(f), xs, xs)[1], jax.vjp(jk.fuse(f), *xs)[1](list(xs))
+
+    x = np.arange(1, 13, dtype=np.float32)
+    np.testing.assert_array_equal(run_fused(derivatives, *x), [2 * x**3] * 2)

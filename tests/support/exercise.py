@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
+from support import fused, programs
 from support.helpers import all_kernel_calls
 from support.rankings import hard_rows
 from support.table import OPS
@@ -34,6 +35,19 @@ def selections(name):
         (partial(select, k=k), [hard_rows(n, ("bfloat16", "float32")[i % 2])])
         for i, (n, k) in enumerate(sizes)
     ]
+
+
+def fused_programs():
+    """A random program in each layout, with an operand that the items share."""
+
+    def run(seed, layout, *args):
+        with fused.laid_out(layout):
+            f, has_reverse_mode = programs.program(seed)
+            batched = jax.vmap(jk.fuse(f), (0, None))
+            return passes(batched, *args) if has_reverse_mode else batched(*args)
+
+    x = np.float32(np.random.default_rng(0).uniform(-0.9, 0.9, (37, 4)))
+    return [(partial(run, *case), [x, x[0]]) for case in enumerate(fused.LAYOUTS, 6)]
 
 
 def other_paths(name):
@@ -71,6 +85,8 @@ def other_paths(name):
         args = [normal(2, 300, 2, width), normal(2, 300, 1, width), normal(2, 300, 1, value_width)]
         return partial(passes, attend), [args[0].at[0, 0].set(np.nan), *args[1:]]
 
+    if name == "fuse":
+        return fused_programs()
     if name == "dot_product_attention":
         return [
             *(packed(*widths) for widths in [(128, 128), (136, 72), (256, 200)]),
