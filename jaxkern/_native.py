@@ -50,6 +50,8 @@ JIT_TARGETS = (
     "jaxkern_elementwise_vjp",
 )
 
+HOST_FUNCTION_TARGET = "jaxkern_function_fwd"
+
 WorkspaceSize = Callable[[Mapping[str, int]], int]
 
 
@@ -62,7 +64,8 @@ def _register_handlers() -> dict[tuple[str, str], WorkspaceSize]:
                 jax.ffi.register_ffi_target(name, handler, xla_platform)
         else:
             jax.ffi.register_ffi_target(target, handler, xla_platform)
-            built_in[platform, target] = workspace_size
+            if target != HOST_FUNCTION_TARGET:
+                built_in[platform, target] = workspace_size
     return built_in
 
 

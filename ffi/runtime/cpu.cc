@@ -1,4 +1,5 @@
-// Runs a launch in the emulator, with its blocks spread over XLA's threads.
+// Runs a launch in the emulator, with its blocks spread over XLA's threads. A host function's
+// items are spread likewise.
 
 #include <cstring>
 
@@ -22,6 +23,10 @@ struct Emulation {
   }
 
   void run(const std::vector<void*>& arrays, int64_t first, int64_t last) const {
+    if (library.host_entry) {
+      return library.call(
+          {arrays.data(), launch.numbers.data(), first, last, nullptr, run_block, is_reversed, {}});
+    }
     abi::Block block{};
     block.arrays = arrays.data();
     block.numbers = launch.numbers.data();
@@ -106,6 +111,7 @@ Job emulate(const RawCall& call) {
 }
 
 const Registration<emulate> kLaunch("jaxkern_launch");
+const Registration<emulate, 1> kFunction("jaxkern_function_fwd");
 
 }  // namespace
 }  // namespace jaxkern

@@ -1,4 +1,4 @@
-// Loads and launches cubins. It opens the driver itself, so it works in a build without nvcc too.
+// Loads and launches cubins, and calls host functions. It opens the driver itself, so it works in a build without nvcc too.
 
 #include <dlfcn.h>
 
@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "runtime/launch.h"
+#include "runtime/library.h"
 #include "xla/handler.h"
 
 namespace jaxkern {
@@ -160,7 +161,18 @@ void enqueue(const RawCall& call, CUstream_st* stream) {
   if (!loaded.is_in_graph) driver().record_event(loaded.last_launch, stream);
 }
 
+void call_host_function(const RawCall& call, CUstream_st* stream) {
+  const Launch launch(call);
+  const std::vector<void*> pointers = launch.pointers();
+  const StreamContext current(stream);
+  load_library(launch.digest, launch.image)
+      .call({pointers.data(), launch.numbers.data(), 0, launch.items, stream, nullptr, false, {}});
+}
+
 const Registration<enqueue> kLaunch("jaxkern_launch");
+// It may allocate or wait, so a graph cannot record it.
+const Registration<call_host_function> kFunction("jaxkern_function_fwd", no_workspace,
+                                                 Capture::kRefused);
 
 }  // namespace
 }  // namespace jaxkern

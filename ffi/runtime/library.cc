@@ -34,12 +34,19 @@ Library open(std::string_view digest, std::string_view image) {
                              "; TMPDIR must be a folder where programs can be written and run");
   }
   const Library library{{handle, dlclose},
-                        reinterpret_cast<EmulatedEntry>(dlsym(handle, abi::kEntry))};
-  if (!library.entry) throw std::runtime_error("the kernel was built by a later jaxkern");
+                        reinterpret_cast<EmulatedEntry>(dlsym(handle, abi::kEntry)),
+                        reinterpret_cast<void (*)(abi::HostCall*)>(dlsym(handle, abi::kHostEntry))};
+  if (!library.entry && !library.host_entry) throw std::runtime_error("the kernel was built by a later jaxkern");
   return library;
 }
 
 }  // namespace
+
+void Library::call(abi::HostCall call) const {
+  if (!host_entry) throw std::invalid_argument("the library has no host function");
+  host_entry(&call);
+  if (*call.error) throw std::runtime_error(call.error);
+}
 
 Library load_library(std::string_view digest, std::string_view image) {
   using Entry = std::pair<std::string, Library>;

@@ -1,4 +1,4 @@
-// An emulated kernel's shared library, loaded from the bytes that came with a call.
+// The shared library of an emulated kernel or of a host function, loaded from the bytes that came with a call.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,12 @@ namespace jaxkern {
 
 struct Library {
   std::shared_ptr<void> handle;  // Keeps it loaded.
+  // It has one of the two.
   EmulatedEntry entry;
+  void (*host_entry)(abi::HostCall*);
+
+  // Throws what the function threw.
+  void call(abi::HostCall call) const;
 };
 
 Library load_library(std::string_view digest, std::string_view image);

@@ -1,16 +1,21 @@
 """Checks of what users pass to `Module` and `elementwise`."""
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
 from jaxkern._jit import launch, outline
 from jaxkern._jit.source import Source
 from jaxkern._primitive import arguments
+
+
+Kind = Literal["kernel", "device", "host"]
+_KINDS = {"kernel": "__global__ kernel", "device": "__device__ function", "host": "host function"}
 
 
 def text(caller: str, name: str, value: Any) -> str:
@@ -48,26 +53,48 @@ def compiler_flags(
     return [Path(path).resolve() for path in folders], flags
 
 
-def function(source: Source, name: str, *, is_kernel: bool) -> outline.Declaration | None:
+def function(source: Source, name: str, kind: Kind) -> outline.Declaration | None:
     """The declaration of `name`, or None if only the compiler can tell."""
     if not re.fullmatch(r"(\w+::)*\w+", name):
         raise ValueError(f"{name!r} is not the name of a C++ function")
-    last = name.rpartition("::")[2]
+    *scope, last = name.split("::")
     functions = [d for d in source.declarations if d.parameters is not None]
-    same_kind = [d for d in functions if d.is_kernel == is_kernel]
-    if matches := [d for d in same_kind if d.name == last]:
-        return matches[-1]
+    same_kind = [d for d in functions if _is_of_kind(d, kind)]
+    if matches := [d for d in same_kind if last in d.names]:
+        chosen = [d for d in matches if list(d.scope) == scope] or matches
+        # A specialisation has no parameters of its own to fill in, and conditions may hide any.
+        primary = next(
+            (d for d in reversed(chosen) if "template<>" not in d.head.replace(" ", "")), chosen[-1]
+        )
+        if kind == "host" and any(re.search(r"\bTensor\b", p) for p in primary.parameters or ()):
+            raise ValueError(
+                f"{name} takes PyTorch's tensors, and jaxkern passes pointers. Use module.kernel "
+                "on the kernel that it launches, or add a launcher that takes pointers"
+            )
+        return primary
     others = [d for d in source.declarations if d.parameters is None]
-    if any(re.search(rf"\b{last}\b|##", d.code) for d in others):  # A macro may declare it.
+    if any(last in d.names or any(last in m.names for m in d.methods) for d in others):
         return None
-    kind = "__global__ kernel" if is_kernel else "__device__ function"
-    if any(d.name == last for d in functions):
-        if is_kernel and any("__global__" in d.code for d in others):
-            return None
-        alternative = "jk.elementwise" if is_kernel else "jk.Module"
-        raise ValueError(f"{name} is not a {kind}; {alternative} may be what you want")
-    names = ", ".join(dict.fromkeys(str(d.name) for d in same_kind)) or "none"
-    raise ValueError(f"the source has no {kind} named {name}; it has {names}")
+    if found := next((d for d in functions if last in d.names), None):
+        if found.is_kernel:
+            alternative = "jk.Module's kernel"
+        else:
+            alternative = "jk.elementwise" if found.is_for_device else "jk.Module's function"
+        raise ValueError(f"{name} is not a {_KINDS[kind]}; {alternative} may be what you want")
+    if any(
+        re.search(rf"\b{last}\b|##", macro.body) or macro.name == last for macro in source.macros
+    ):
+        return None
+    names = list(dict.fromkeys(d.names[0] for d in same_kind))
+    listed = ", ".join(difflib.get_close_matches(last, names, 20, 0) if len(names) > 20 else names)
+    raise ValueError(f"the source has no {_KINDS[kind]} named {name}; it has {listed or 'none'}")
+
+
+def _is_of_kind(function: outline.Declaration, kind: Kind) -> bool:
+    """A function with no qualifier may run on either side."""
+    if kind == "host" and function.is_for_device:
+        return "__host__" in function.head
+    return function.is_kernel == (kind == "kernel")
 
 
 def operand(caller: str, name: str, value: Any) -> jax.Array:

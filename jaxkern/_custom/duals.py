@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxkern._custom.instance import Instance
 from jaxkern._custom.launcher import Launcher
-from jaxkern._jit import outline
 from jaxkern._jit.compiler import CompileError, Unsupported
+from jaxkern._jit.preprocessor import IDENTIFIER
 from jaxkern._primitive import accum_dtype
 
 # Code that compiles for dual numbers, but may take one for a float.
@@ -31,6 +31,8 @@ def unsupported_reason(
     """Why dual numbers cannot give the tangent for the inputs at these positions, if so."""
     declaration = instance.declaration
     code = declaration.code
+    if declaration.is_host_function:
+        return "it is a host function"
     if not declaration.is_generic or not jnp.issubdtype(instance.dtype, jnp.floating):
         return "the kernel is no template on a floating-point T"
     for i in differentiated:
@@ -41,7 +43,7 @@ def unsupported_reason(
     type_parameters = set(re.findall(r"\b(?:class|typename)\s+(\w+)", code))
     for cast in _POINTER_CAST.finditer(code):
         target = (cast[1] or cast[2]).strip()
-        if type_parameters.isdisjoint(outline.IDENTIFIER.findall(target)):
+        if type_parameters.isdisjoint(IDENTIFIER.findall(target)):
             return f"the kernel casts to {target}, which would split a dual number"
     dual = nested(instance)
     try:

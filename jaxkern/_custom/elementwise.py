@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._custom import checks, elementwise_entry
-from jaxkern._jit import launch
+from jaxkern._jit import launch, outline
 from jaxkern._jit.compiler import CompileError, Unsupported
 from jaxkern._jit.source import Source
 from jaxkern._primitive import (
@@ -44,7 +44,7 @@ def elementwise(
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     options: Iterable[str] = (),
     reference: Callable[..., Any] | None = None,
-) -> Callable[..., jax.Array]:
+) -> Callable[..., Any]:
     """Makes the `__device__` function `name` a JAX function of arrays that broadcast.
 
     If it is a template on its type, it has derivatives of every order. Operands promote as in
@@ -52,7 +52,8 @@ def elementwise(
 
     Args:
       source: CUDA C++. It is native code, and runs with no sandbox.
-      name: a function in it, from one or more scalars to one.
+      name: a function in it, of one or more scalars. For a tuple of results it returns a pair, a
+        tuple, a vector or a struct, or writes to pointers or references after its operands.
       include_dirs: folders of headers that it includes.
       options: flags for NVRTC. The emulator takes those that start with `-D` or `-U`.
       reference: the same function in plain JAX, for wherever the source cannot run.
@@ -63,10 +64,11 @@ def elementwise(
     """
     text = checks.text("elementwise", "source", source)
     parsed = Source.of_text(text, *checks.compiler_flags("elementwise", include_dirs, options))
-    checks.function(parsed, checks.text("elementwise", "name", name), is_kernel=False)
-    function = _Function(parsed, name, checks.optional_callable(name, "reference", reference))
+    in_source = checks.function(parsed, checks.text("elementwise", "name", name), "device")
+    reference = checks.optional_callable(name, "reference", reference)
+    function = _Function(parsed.needed_by(name), name, in_source, reference)
 
-    def call(*operands: Any) -> jax.Array:
+    def call(*operands: Any) -> Any:
         arrays = [checks.operand(name, f"operand {i}", x) for i, x in enumerate(operands)]
         if not arrays:
             raise TypeError(f"{name}: expected one or more operands")
@@ -79,8 +81,9 @@ def elementwise(
             shapes = ", ".join(str(x.shape) for x in arrays)
             raise ValueError(f"{name}: operands must broadcast together, got {shapes}") from None
         check = settings.emulator_check.value
-        result = _PartialDerivative(function, len(arrays), dtype, (), check)(*arrays)
-        return compat.with_weak_type(result, is_weak)
+        results = _PartialDerivative(function, len(arrays), dtype, (), check)(*arrays)
+        results = [compat.with_weak_type(result, is_weak) for result in results]
+        return results[0] if len(results) == 1 else tuple(results)
 
     call.__name__ = call.__qualname__ = name
     return call
@@ -90,6 +93,7 @@ def elementwise(
 class _Function:
     source: Source
     name: str
+    in_source: outline.Declaration | None
     reference: Callable[..., Any] | None
 
 
@@ -103,14 +107,20 @@ class _PartialDerivative:
     argnums: tuple[int, ...]
     emulator_check: str
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
-        return apply(_op(self), {f"x{i}": x for i, x in enumerate(operands)})[0]
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        return apply(_op(self), {f"x{i}": x for i, x in enumerate(operands)})
+
+    @property
+    def _results(self) -> elementwise_entry.Results:
+        function = self.function
+        return elementwise_entry.Results.of(function.source, function.in_source, self.arity)
 
     def declare(self) -> Op:
         inputs = ", ".join(f"x{i}()" for i in range(self.arity))
+        outputs = ", ".join(f"y{i}():{self.dtype.name}" for i in range(self._results.count))
         return Op(
             name=self.function.name,
-            signature=Signature(f"{inputs} -> y():{self.dtype.name}"),
+            signature=Signature(f"{inputs} -> {outputs}"),
             definition=self._definition if self.function.reference else None,
             implementations=every_pass(Implementation(self._run, self._check, accepts_empty=True)),
             higher_order=[Rule(self._chain_rule, self._check_chain_rule)],
@@ -118,21 +128,33 @@ class _PartialDerivative:
             digest=f"{self.function.source.digest}{self.argnums}",
         )
 
-    def _definition(self, **inputs: jax.Array) -> jax.Array:
-        function = self.function.reference
-        assert function
+    def _definition(self, **inputs: jax.Array) -> list[jax.Array]:
+        def all_results(*operands: jax.Array) -> list[jax.Array]:
+            assert self.function.reference
+            results, count = (
+                jax.tree.leaves(self.function.reference(*operands)),
+                self._results.count,
+            )
+            if len(results) != count:
+                name = self.function.name
+                raise TypeError(f"{name}: reference must give {count} results, got {len(results)}")
+            return results
+
+        function = all_results
         for argnum in self.argnums:
-            function = jax.grad(function, argnum)
+            function = jax.jacrev(function, argnum)
         dtype = elementwise_entry.compute_dtype(self.dtype)
         operands = [inputs[f"x{i}"] for i in range(self.arity)]
         widened = [
             x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in operands
         ]
-        return jnp.asarray(function(*widened), self.dtype)
+        return [jnp.asarray(result, self.dtype) for result in function(*widened)]
 
     def _plan(self, call: Call, operands: Sequence[Shaped]) -> launch.Launch:
         source, name = self.function.source, self.function.name
-        return elementwise_entry.plan(source, name, self.dtype, self.argnums, call, operands)
+        return elementwise_entry.plan(
+            source, name, self._results, self.dtype, self.argnums, call, operands
+        )
 
     def _check(self, problem: Problem) -> Rejection | None:
         try:
@@ -174,16 +196,20 @@ class _PartialDerivative:
     def _chain_rule(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
         """A derivative pass in terms of partial derivatives, each of which is an op like this."""
 
-        def derivative_by(name: str) -> jax.Array:
-            argnums = tuple(sorted((*self.argnums, elementwise_entry.position_of(name))))
+        @functools.cache
+        def derivatives_by(x: str) -> list[jax.Array]:
+            argnums = tuple(sorted((*self.argnums, elementwise_entry.position_of(x))))
             op = dataclasses.replace(self, dtype=accum_dtype(self.dtype), argnums=argnums)
-            return op(*inputs.values())
+            return op(*(inputs[f"x{i}"] for i in range(self.arity)))
 
-        if problem.call.kind == "jvp":
-            terms = [derivative_by(name) * tangent for name, tangent in tangents.items()]
-            return {"y": functools.reduce(jnp.add, terms)}
+        def term(result: str, tangent: str) -> jax.Array:
+            y, x = (result, tangent) if problem.call.kind == "jvp" else (tangent, result)
+            return derivatives_by(x)[elementwise_entry.position_of(y)] * tangents[tangent]
+
         names = [result.slot.primal_name for result in problem.call.results]
-        return {name: derivative_by(name) * tangents["y"] for name in names}
+        return {
+            name: functools.reduce(jnp.add, [term(name, t) for t in tangents]) for name in names
+        }
 
 
 _op = functools.lru_cache(maxsize=1024)(_PartialDerivative.declare)

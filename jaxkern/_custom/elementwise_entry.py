@@ -5,17 +5,19 @@ Each thread computes one 16-byte pack of consecutive results, with include/jaxke
 
 import dataclasses
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._jit import launch
+from jaxkern._jit import launch, outline, preprocessor, syntax
 from jaxkern._jit.compiler import Program
 from jaxkern._jit.source import Source
 from jaxkern._primitive import accum_dtype
 from jaxkern._primitive.compat import Shaped
 from jaxkern._primitive.op import Call
+from jaxkern._primitive.signature import Slot
 
 _THREADS = 256
 _PACK_BYTES = 16
@@ -30,8 +32,51 @@ class _Array:
     expression: str
 
 
+@dataclasses.dataclass(frozen=True)
+class Results:
+    """How a function gives several results, if it does.
+
+    Attributes:
+      fields: how many the pair, tuple, vector or struct that it returns has.
+      parameters: for each that it writes after its operands, "&" for a pointer or else "".
+      returns: whether it also returns a result, which comes first.
+    """
+
+    fields: int = 0
+    parameters: tuple[str, ...] = ()
+    returns: bool = True
+
+    @staticmethod
+    def of(source: Source, function: outline.Declaration | None, arity: int) -> "Results":
+        if not function:
+            return Results()
+        returned = re.split(rf"\b{function.names[0]}\s*\(", function.head)[0]
+        extra = [p for p in (function.parameters or ())[arity:] if "=" not in p]
+        if extra and all(re.search("[*&]", p) and not re.search(r"\bconst\b", p) for p in extra):
+            parameters = tuple("&" * ("*" in p) for p in extra)
+            return Results(0, parameters, not re.search(r"\bvoid\s*$", returned))
+        return Results(_fields_of(source, returned))
+
+    @property
+    def count(self) -> int:
+        return self.fields or self.returns + len(self.parameters)
+
+
+def _fields_of(source: Source, returned: str) -> int:
+    if listed := re.search(r"\b(?:pair|tuple)\s*<(.*)>\s*$", returned):
+        return len(preprocessor.split_at_commas(listed[1]))
+    if vector := re.search(r"\b(?:float|double|u?int)([234])\s*$", returned):
+        return int(vector[1])
+    name = re.search(r"(\w+)\s*(<[^<>]*>)?\s*$", returned)
+    for struct in source.declarations:
+        if name and name[1] in struct.names and struct.node and "operator" not in struct.code:
+            members = (n for n in syntax.descendants(struct.node) if n.type == "field_declaration")
+            return sum(len(member.children_by_field_name("declarator")) for member in members)
+    return 0
+
+
 def position_of(operand_name: str) -> int:
-    return int(operand_name.removeprefix("x"))
+    return int(operand_name.lstrip("xy"))
 
 
 def compute_dtype(dtype: np.dtype) -> np.dtype:
@@ -46,6 +91,7 @@ def result_dtypes(call: Call) -> list[np.dtype]:
 def plan(
     source: Source,
     function: str,
+    results: Results,
     dtype: np.dtype,
     argnums: tuple[int, ...],
     call: Call,
@@ -89,9 +135,7 @@ def plan(
         f"JAXKERN_ENTRY({_THREADS}) {symbol}({', '.join(parameters)},",
         f"    const jaxkern::Numbers<{len(numbers)}> numbers) {{",
         f"  using C = {launch.cpp_type(compute_dtype(dtype))};",
-        f"  const auto f = [](auto... x) -> decltype(::{function}(x...)) {{",
-        f"    return ::{function}(x...);",
-        "  };",
+        *_selectors(function, results),
         f"  const jaxkern::PackIndex<{index_type}, {rank}, {pack_size}> index(numbers.at);",
         "  if (!index.count) return;",
         *(f"  const auto {x.name}s = index.{x.expression};" for x in loads),
@@ -111,13 +155,31 @@ def plan(
     return launch.Launch(program, (blocks, 1, 1), (_THREADS, 1, 1), numbers)
 
 
+def _selectors(function: str, results: Results) -> Iterator[str]:
+    """A function for each result: f0, f1 and so on. The compiler shares their common work."""
+    names = [f"y{i}" for i in range(results.count)]
+    written = names[len(names) - len(results.parameters) :]
+    call = f"::{function}({', '.join(['x...', *map(str.__add__, results.parameters, written)])})"
+    declared = [f"typename jaxkern::ResultOf<C, decltype(x)...>::Type {y}" for y in written]
+    targets = f"[{', '.join(names)}]" if results.fields else "y0"
+    for i, name in enumerate(names):
+        yield f"  const auto f{i} = [](auto... x) requires requires({', '.join(declared)}) {{ {call}; }} {{"
+        if results == Results():
+            yield f"    return {call};"
+        else:
+            yield from (f"    {variable}{{}};" for variable in declared)
+            yield f"    {f'auto {targets} = ' * results.returns}{call};"
+            yield f"    return {name};"
+        yield "  };"
+
+
 def _expressions(argnums: tuple[int, ...], call: Call) -> list[str]:
     """The C++ for element `i` of each result."""
 
     def read(name: str) -> str:
         return f"jaxkern::read<C>({name}s.at[i])"
 
-    def partial_derivative(*also_by: str) -> str:
+    def partial_derivative(result: str, *also_by: str) -> str:
         # Each derivative is one level of dual numbers. An operand's mask has its levels' bits.
         levels = [*argnums, *map(position_of, also_by)]
         masks = [
@@ -125,11 +187,15 @@ def _expressions(argnums: tuple[int, ...], call: Call) -> list[str]:
             for position in range(len(call.inputs))
         ]
         operands = ", ".join(read(slot.name) for slot in call.inputs)
-        return f"jaxkern::partial<C, {len(levels)}, {', '.join(map(str, masks))}>(f, {operands})"
+        template_arguments = ", ".join(map(str, ["C", len(levels), *masks]))
+        return f"jaxkern::partial<{template_arguments}>(f{position_of(result)}, {operands})"
 
+    names = [result.slot.primal_name for result in call.results]
     if call.kind == "fwd":
-        return [partial_derivative()]
-    if call.kind == "jvp":
-        terms = [f"{partial_derivative(t.primal_name)} * {read(t.name)}" for t in call.tangents]
-        return [" + ".join(terms)]
-    return [f"{partial_derivative(r.slot.primal_name)} * {read('d_y')}" for r in call.results]
+        return list(map(partial_derivative, names))
+
+    def term(name: str, tangent: Slot) -> str:
+        y, x = (name, tangent.primal_name) if call.kind == "jvp" else (tangent.primal_name, name)
+        return f"{partial_derivative(y, x)} * {read(tangent.name)}"
+
+    return [" + ".join(term(name, tangent) for tangent in call.tangents) for name in names]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _native
-from jaxkern._custom import checks
+from jaxkern._custom import checks, expressions
 from jaxkern._custom.declaration import Constant, Constants, Declaration, constant
 from jaxkern._jit.launch import MAX_BLOCKS, Shape
 from jaxkern._primitive.signature import Slot
@@ -34,6 +34,7 @@ class Instance:
 
     Attributes:
       dtype: the template's T.
+      sizes: by name, and by their text for those that are expressions.
       keywords: the sizes and constants that the call set.
       depth: how deep T is nested in dual numbers. Their parts lie along one more, last axis.
     """
@@ -71,25 +72,26 @@ class Instance:
         return types or [jax.ShapeDtypeStruct((), jnp.bool)]
 
     def values(self, constants: Constants) -> dict[str, Constant]:
-        return {**dict(constants), **dict(self.sizes)}
+        return {name: size for name, size in self.sizes if name.isidentifier()} | dict(constants)
+
+    def extent(self, name: str, constants: Constants, max_axes: int = 3) -> Shape:
+        """The declaration's option of this name, as three ints."""
+        caller, values = self.declaration.function, self.values(constants)
+        extent = getattr(self.declaration, name)
+        try:
+            value = extent(types.SimpleNamespace(**values)) if callable(extent) else extent
+        except AttributeError as error:
+            raise TypeError(f"{caller}: {name} can use {list(values)}, but {error}") from error
+        axes = tuple(value) if isinstance(value, Sequence) else (value,)
+        if not 0 < len(axes) <= max_axes or not all(map(_is_count, axes)):
+            expected = "an int" if max_axes == 1 else "one to three ints"
+            raise ValueError(f"{caller}: {name} must be {expected}, 0 or more, got {value!r}")
+        return (*map(int, axes), 1, 1)[:3]
 
     def geometry(self, constants: Constants) -> Geometry:
         """One item's launch. Raises `ValueError` if no GPU allows it."""
-        caller, values = self.declaration.function, self.values(constants)
-
-        def evaluate(name: str, max_axes: int = 3) -> Shape:
-            extent = getattr(self.declaration, name)
-            try:
-                value = extent(types.SimpleNamespace(**values)) if callable(extent) else extent
-            except AttributeError as error:
-                raise TypeError(f"{caller}: {name} can use {list(values)}, but {error}") from error
-            axes = tuple(value) if isinstance(value, Sequence) else (value,)
-            if not 0 < len(axes) <= max_axes or not all(map(_is_count, axes)):
-                expected = "an int" if max_axes == 1 else "one to three ints"
-                raise ValueError(f"{caller}: {name} must be {expected}, 0 or more, got {value!r}")
-            return (*map(int, axes), 1, 1)[:3]
-
-        grid, block = evaluate("grid"), evaluate("block")
+        caller = self.declaration.function
+        grid, block = self.extent("grid", constants), self.extent("block", constants)
         if math.prod(block) > _MAX_THREADS or block[2] > _MAX_BLOCK_Z:
             raise ValueError(
                 f"{caller}: block is {block}, but a block has at most {_MAX_THREADS} threads, and "
@@ -104,7 +106,7 @@ class Instance:
                 f"{caller}: grid {grid} and block {block} give no threads; round up with jk.cdiv"
             )
         # Each level of dual numbers doubles the size of T.
-        return Geometry(grid, block, evaluate("shared_bytes", 1)[0] * 2**self.depth)
+        return Geometry(grid, block, self.extent("shared_bytes", constants, 1)[0] * 2**self.depth)
 
 
 def _is_count(value: Any) -> bool:
@@ -141,7 +143,37 @@ def instantiate(
     instance = Instance(
         declaration, _generic_dtype(arrays), tuple(sizes.items()), tuple(chosen.items())
     )
+    instance = dataclasses.replace(instance, sizes=(*instance.sizes, *_computed_sizes(instance)))
+    for slot, x in arrays.items():
+        if x.shape[x.ndim - len(slot.core) :] != (shape := instance.type_of(slot).shape):
+            raise ValueError(
+                f"{caller}: {slot.name} must have shape (..., {', '.join(slot.core)}), which ends "
+                f"in {shape}, got {x.shape}"
+            )
     return instance, [_cast_to_slot(instance, slot, x) for slot, x in arrays.items()]
+
+
+def _computed_sizes(instance: Instance) -> list[tuple[str, int]]:
+    """Scratch is as large as any candidate needs."""
+    declaration, computed = instance.declaration, {}
+    for slot in declaration.inputs + declaration.results:
+        where = f"{declaration.function}: a size of {slot.name}"
+        for axis in slot.core:
+            if axis.isdigit() or axis in dict(instance.sizes):
+                continue
+            try:
+                found = {
+                    expressions.parse(axis).evaluate(instance.values(c))
+                    for c in instance.candidates
+                }
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from None
+            if not all(map(_is_count, found)):
+                raise ValueError(f"{where}, {axis}, must be an int, 0 or more, got {min(found)}")
+            if len(found) > 1 and slot not in declaration.scratch:
+                raise ValueError(f"{where}, {axis}, may not depend on what is tuned")
+            computed[axis] = int(max(found))
+    return list(computed.items())
 
 
 def _sizes(caller: str, arrays: Mapping[Slot, jax.Array]) -> dict[str, int]:
@@ -154,6 +186,7 @@ def _sizes(caller: str, arrays: Mapping[Slot, jax.Array]) -> dict[str, int]:
         if x.ndim < len(slot.core) or any(
             size != (int(axis) if axis.isdigit() else sizes.setdefault(axis, size))
             for axis, size in core
+            if axis.isalnum() or axis.isidentifier()
         ):
             where = f" with {', '.join(known)}" if known else ""
             raise ValueError(

@@ -17,7 +17,7 @@ import numpy as np
 from jaxkern._custom import duals
 from jaxkern._custom.instance import Instance
 from jaxkern._custom.launcher import Launcher
-from jaxkern._jit import cache, launch
+from jaxkern._jit import cache
 from jaxkern._jit.compiler import Unsupported
 from jaxkern._primitive import (
     Arrays,
@@ -53,6 +53,7 @@ class BoundKernel:
     reference: Function | None = None
     jvp: Function | None = None
     vjp: Function | None = None
+    vjp_takes_outputs: bool = False
     emulator_check: str = ""
 
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
@@ -63,6 +64,8 @@ class BoundKernel:
         instance, declaration = self.instance, self.instance.declaration
         outputs = map(instance.type_of, declaration.outputs)
         signature, sizes = signature_for(instance.input_types(), outputs)
+        if self.vjp_takes_outputs:
+            signature.residuals = signature.outputs
         by_reference = Rule(reference.run_as_rule, name="reference")
         if self.jvp:
             tangent = [Rule(self._by_jvp, name="def_jvp")]
@@ -84,16 +87,18 @@ class BoundKernel:
             },
             higher_order=[Rule(_run_selected_rule, self._check_higher_order)],
             derived_sizes=lambda _: sizes,
-            target_name="kernel",
+            target_name=declaration.kind,
             digest=cache.digest(declaration.source.digest, instance.candidates, instance.depth),
         )
 
     def _check_launch(self, problem: Problem) -> Rejection | None:
+        launcher = Launcher(self.instance, problem.platform)
         try:
-            launch.compiler_for(problem.platform)
-            if problem.platform == "cpu":  # Only compiling shows what the emulator cannot run.
-                launcher = Launcher(self.instance, problem.platform)
+            # Only compiling shows what the emulator cannot run, or which libraries are missing.
+            if problem.platform != "cuda" or self.instance.declaration.is_host_function:
                 next(launcher.viable(problem.call.batch_shapes(problem.avals)))
+            else:
+                assert launcher.compiler
         except Unsupported as reason:
             return unsupported(str(reason))
         return None
@@ -122,8 +127,12 @@ class BoundKernel:
             cotangents.get(f"y{i}", _zero_tangent(self.instance.type_of(slot)))
             for i, slot in enumerate(declaration.outputs)
         )
-        cotangent = filled if len(filled) > 1 else filled[0]
-        results = self._invoke(self.vjp, self._primals(inputs), cotangent)
+        primals, given = self._primals(inputs), [filled]
+        if self.vjp_takes_outputs:
+            # A higher order is not given the saved outputs, since it needs their derivatives too.
+            saved = tuple(inputs[f"y{i}"] for i in range(len(filled)) if f"y{i}" in inputs)
+            given.insert(0, saved or tuple(self(*primals)))
+        results = self._invoke(self.vjp, primals, *(x if len(x) > 1 else x[0] for x in given))
         return _named("x", self._checked("def_vjp", results, declaration.inputs))
 
     def _check_duals(self, problem: Problem) -> Rejection | None:
@@ -146,7 +155,7 @@ class BoundKernel:
             return self._leave_to_reference("reverse", advice)
         inputs, cotangents = self._item_types(problem.call)
         floats = {name: x for name, x in inputs.items() if _is_inexact(x)}
-        # Outside the `try`, so that a mistake in the rule itself is ptxas_figure.
+        # Outside the `try`, so that a mistake in the rule itself is reported.
         jax.eval_shape(functools.partial(self._by_jvp, problem), inputs, floats)
         try:
             jax.eval_shape(functools.partial(self._by_transpose, problem), inputs, cotangents)
@@ -245,7 +254,8 @@ _op = functools.lru_cache(maxsize=1024)(BoundKernel.declare)
 def _run_selected_rule(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
     rule = selection.select(problem).implementation
     assert isinstance(rule, Rule)
-    return rule.run(problem, inputs, tangents)
+    saved = {slot.name for slot in problem.call.residuals}
+    return rule.run(problem, {k: x for k, x in inputs.items() if k not in saved}, tangents)
 
 
 def _is_inexact(x: Shaped) -> bool:

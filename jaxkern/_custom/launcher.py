@@ -1,18 +1,20 @@
-"""Runs the value of a user's kernel: lays out its arrays, and picks its constants."""
+"""Runs the value of a user's kernel or host function: lays out its arrays, and picks its constants."""
 
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._custom import entry, tuning
+from jaxkern._custom import entry, tuning, variables
+from jaxkern._custom.arguments import Buffer
 from jaxkern._custom.declaration import Constants
 from jaxkern._custom.instance import Geometry, Instance
 from jaxkern._jit import cache, launch
-from jaxkern._jit.compiler import Binary, CompileError
+from jaxkern._jit.compiler import Binary, CompileError, Compiler, Program, Unsupported
 from jaxkern._jit.launch import Launch, Shape
 from jaxkern._primitive.signature import Slot
 
@@ -32,6 +34,13 @@ class Launcher:
     platform: str
     emulator_check: str = ""
 
+    @property
+    def compiler(self) -> Compiler:
+        declaration = self.instance.declaration
+        if self.platform == "cuda" and not declaration.runs_on_a_gpu:
+            raise Unsupported("it is plain C++, which runs on arrays that are on a CPU")
+        return launch.compiler_for(self.platform, declaration.is_host_function)
+
     def viable(self, batches: Sequence[Shape]) -> Iterator[Constants]:
         """The candidates that can launch. If none can, raises the first one's error."""
         errors = []
@@ -46,7 +55,7 @@ class Launcher:
             raise errors[0]
 
     def choose(self, batches: Sequence[Shape]) -> Constants:
-        candidates, compiler = self.instance.candidates, launch.compiler_for(self.platform)
+        candidates, compiler = self.instance.candidates, self.compiler
         if (
             len(candidates) == 1
             or not tuning.is_worthwhile(self.platform)
@@ -76,11 +85,13 @@ class Launcher:
         return tuning.fastest(key, candidates, lambda: self.viable(batches), self.run, types)
 
     def compile(self, constants: Constants, batches: Sequence[Shape]) -> tuple[Launch, Binary]:
-        compiler = launch.compiler_for(self.platform)
+        compiler, effects = self.compiler, _effects(self.instance, constants)
         if self._is_empty(batches):  # Compile for one item, so that mistakes still show.
             batches = [()] * len(batches)
-        plan = entry.plan(self.instance, constants, self.platform, self._buffers(batches))
+        buffers = self.buffers(batches, effects.written_inputs)
+        plan = entry.plan(self.instance, constants, self.platform, buffers)
         binary = compiler.compile(plan.program)
+        effects.check(self.instance.declaration.function, math.prod(buffers[-1].batch))
         needed = plan.shared_bytes + ptxas_figure(binary, r"(\d+) bytes smem")
         if needed > compiler.max_shared_bytes:
             raise ValueError(
@@ -100,26 +111,24 @@ class Launcher:
         inputs = dict(zip((slot.name for slot in declaration.inputs), operands, strict=False))
 
         def initial(slot: Slot) -> jax.Array:
-            item, source = instance.type_of(slot), declaration.in_place.get(slot.name)
-            values = inputs[source] if source else jnp.zeros((), item.dtype)
+            item, source = instance.type_of(slot), declaration.in_place.get(slot.name, slot.name)
+            values = inputs[source] if source in inputs else jnp.zeros((), item.dtype)
             return jnp.broadcast_to(values, batch + item.shape)
 
         if self._is_empty(batches) or 0 in geometry.grid + geometry.block:
             return [initial(slot) for slot in declaration.outputs]
 
-        buffers = self._buffers(batches)
-        sources = [buffer for buffer in buffers if not buffer.is_result]
+        buffers = self.buffers(batches, _effects(instance, constants).written_inputs)
         results = [buffer for buffer in buffers if buffer.is_result]
-        values = inputs | {
-            b.slot.name: initial(b.slot) for b in sources if b.slot.name not in inputs
-        }
-        arrays = [
-            (b.slot.name, self._unaliased(self._padded(b, values[b.slot.name]))) for b in sources
-        ]
-        outputs = [slot.name for slot in declaration.outputs]
+        outputs = [buffer.slot.name for buffer in results]
+        arrays = []
+        for buffer in buffers[: -len(results)]:
+            name = buffer.slot.name
+            values = initial(buffer.slot) if name in outputs else inputs[name]
+            arrays.append((name, self._unaliased(self._padded(buffer, values))))
         flat = self.compile(constants, batches)[0](
-            "jaxkern_kernel_fwd",
-            launch.compiler_for(self.platform),
+            f"jaxkern_{declaration.kind}_fwd",
+            self.compiler,
             arrays,
             [(buffer.slot.name, self._stored(buffer)) for buffer in results],
             aliases={
@@ -131,7 +140,7 @@ class Launcher:
         items = map(instance.type_of, declaration.outputs)
         return [
             self._unaliased(x)[..., : item.size].reshape(batch + item.shape)
-            for x, item in zip(flat, items, strict=True)
+            for x, item in zip(flat, items, strict=False)
         ]
 
     @property
@@ -142,33 +151,36 @@ class Launcher:
         """XLA would otherwise hand the kernel a slice of a larger array, at any offset."""
         return jax.lax.optimization_barrier(x) if self._needs_alignment else x
 
-    def _buffers(self, batches: Sequence[Shape]) -> list[entry.Buffer]:
-        """The inputs that stay intact, the outputs' initial values, and the outputs."""
+    def buffers(self, batches: Sequence[Shape], copied: Collection[str] = ()) -> list[Buffer]:
+        """The inputs that stay intact, the results' initial values, and the results.
+
+        The results are the outputs, the scratch, and each item's copy of the inputs in `copied`.
+        """
         declaration, full_batch = self.instance.declaration, jnp.broadcast_shapes(*batches)
 
-        def buffer(slot: Slot, batch: Shape, is_result: bool = False) -> entry.Buffer:
+        def buffer(slot: Slot, batch: Shape, is_result: bool = False) -> Buffer:
             pitch = math.prod(slot.core_shape(dict(self.instance.sizes)))
-            if self._needs_alignment and slot.core and math.prod(batch) > 1:
+            is_aligned = self._needs_alignment or slot in declaration.scratch
+            if is_aligned and slot.core and math.prod(batch) > 1:
                 element_bytes = self.instance.dtype_of(slot).itemsize * self.instance.parts_of(slot)
                 pitch += -pitch % max(_ALIGNMENT // element_bytes, 1)
-            return entry.Buffer(slot, batch, pitch, is_result)
+            return Buffer(slot, batch, pitch, is_result)
 
-        initialized = declaration.zeroed | declaration.in_place.keys()
+        results = [*declaration.results, *(s for s in declaration.inputs if s.name in copied)]
+        initialized = {*declaration.zeroed, *declaration.in_place, *copied}
         buffers = [
             buffer(slot, batch)
             for slot, batch in zip(declaration.inputs, batches, strict=False)
-            if slot.name not in declaration.in_place.values()
+            if slot.name not in (*declaration.in_place.values(), *copied)
         ]
-        buffers += [
-            buffer(slot, full_batch) for slot in declaration.outputs if slot.name in initialized
-        ]
-        return buffers + [buffer(slot, full_batch, is_result=True) for slot in declaration.outputs]
+        buffers += [buffer(slot, full_batch) for slot in results if slot.name in initialized]
+        return buffers + [buffer(slot, full_batch, is_result=True) for slot in results]
 
-    def _stored(self, buffer: entry.Buffer) -> jax.ShapeDtypeStruct:
+    def _stored(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
         length = buffer.pitch * self.instance.parts_of(buffer.slot)
         return jax.ShapeDtypeStruct((*buffer.batch, length), self.instance.dtype_of(buffer.slot))
 
-    def _padded(self, buffer: entry.Buffer, x: jax.Array) -> jax.Array:
+    def _padded(self, buffer: Buffer, x: jax.Array) -> jax.Array:
         size = self.instance.type_of(buffer.slot).size
         padding = self._stored(buffer).shape[-1] - size
         x = x.reshape(*buffer.batch, size)
@@ -188,6 +200,21 @@ class Launcher:
     def _is_empty(self, batches: Sequence[Shape]) -> bool:
         outputs = map(self.instance.type_of, self.instance.declaration.outputs)
         return any(0 in batch for batch in batches) or not any(item.size for item in outputs)
+
+
+def unbatched_plan(instance: Instance, constants: Constants) -> tuple[Launch, list[Buffer]]:
+    """One item's launch on a GPU, in which no input is copied."""
+    buffers = Launcher(instance, "cuda").buffers([()] * len(instance.input_types()))
+    return entry.plan(instance, constants, "cuda", buffers), buffers
+
+
+@functools.lru_cache(maxsize=256)
+def _effects(instance: Instance, constants: Constants) -> variables.Effects:
+    def unbatched() -> tuple[Program, list[str]]:
+        plan, buffers = unbatched_plan(instance, constants)
+        return plan.program, [buffer.slot.name for buffer in buffers]
+
+    return variables.effects_of(instance.declaration, unbatched)
 
 
 def ptxas_figure(binary: Binary, pattern: str) -> int:

@@ -1,17 +1,18 @@
-"""`jk.Module`: ordinary `__global__` kernels as JAX functions."""
+"""`jk.Module`: ordinary kernels and host functions as JAX functions."""
 
 import dataclasses
+import functools
 import math
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, overload
 
 import jax
 
 from jaxkern._custom import checks
-from jaxkern._custom.declaration import Constant, Declaration, Extent, declare
+from jaxkern._custom.declaration import DEFAULT_STACK_BYTES, Constant, Declaration, Extent, declare
 from jaxkern._custom.instance import instantiate
 from jaxkern._custom.kernel import BoundKernel
 from jaxkern._custom.launcher import Launcher, ptxas_figure
@@ -35,10 +36,11 @@ def cdiv(a: int, b: int) -> int:
 class Module:
     """CUDA source whose kernels become JAX functions. It is native code, and has no sandbox.
 
-    The source and its headers are read now. Each kernel is compiled when it is first called.
+    The source and its headers are read now. A kernel is compiled when it is first called, with only
+    the code that it reaches.
 
     Args:
-      source: CUDA C++, without host code.
+      source: CUDA C++, of up to 16 MiB with its headers.
       include_dirs: folders of headers that it includes.
       options: flags for NVRTC. The emulator takes those that start with `-D` or `-U`.
 
@@ -88,26 +90,33 @@ class Module:
         zeroed: Iterable[str] = (),
         in_place: Mapping[str, str] | None = None,
         reference: Callable[..., Any] | None = None,
+        scratch: str = "",
+        symbols: Mapping[str, str] | None = None,
+        stack_bytes: int | Callable[[Any], int] = DEFAULT_STACK_BYTES,
     ) -> "Kernel":
         """A JAX function that launches the kernel once, however many batch axes its operands have.
 
         Args:
           name: as in `"scale"`, or `"matmul<T, TILE>"` for a template. `T` is the dtype that the
             operands without a fixed one share.
-          signature: one item's operands, as in `"a(m,k), ids(k):int32, alpha() -> c(m)"`.
+          signature: one item's operands, as in `"a(m,k), ids(k):int32, alpha() -> c(m-1)"`.
           grid: one item's blocks: an int, up to three, or a function that gives them from an
             object whose attributes are the sizes and constants.
           block: a block's threads, in the same forms.
           constants: numbers that reach the kernel as template arguments or as arguments, where
             they are named there, and else as macros. A call's keywords can change them.
           tune: choices of constants. On a GPU, the fastest for each shape is found and remembered.
-          arguments: the operands, sizes and constants that the kernel takes, in its own order. By
-            default the inputs, the outputs, then the sizes as they first appear.
+          arguments: what the kernel takes, in its own order: operands, expressions of sizes and
+            constants, `nullptr`, and structs as `{n, gain}`. By default the inputs, the outputs,
+            the scratch, then the sizes as they first appear.
           shared_bytes: the size of `extern __shared__` memory, or a function that gives it.
-          zeroed: the outputs that start as zeros.
+          zeroed: the outputs and scratch that start as zeros.
           in_place: for an output, the input whose buffer it reuses. JAX's array stays intact.
           reference: one item in plain JAX. It runs where the kernel cannot, and gives the
-            derivatives that have no other route.
+            derivatives that have no rule.
+          scratch: temporary arrays for each item, as in `"partial(n):float32"`.
+          symbols: for a `__constant__` or `__device__` variable, the argument that fills it.
+          stack_bytes: for each thread of a derived gradient, room for what loops overwrite.
         """
         declaration = declare(
             self._source,
@@ -121,6 +130,40 @@ class Module:
             grid=grid,
             block=block,
             shared_bytes=shared_bytes,
+            scratch=scratch,
+            symbols=symbols,
+            stack_bytes=stack_bytes,
+        )
+        return Kernel(declaration, checks.optional_callable(name, "reference", reference))
+
+    def function(
+        self,
+        name: str,
+        signature: str,
+        *,
+        constants: Mapping[str, Constant] | None = None,
+        arguments: str | Sequence[str] | None = None,
+        scratch: str = "",
+        zeroed: Iterable[str] = (),
+        in_place: Mapping[str, str] | None = None,
+        reference: Callable[..., Any] | None = None,
+    ) -> "Kernel":
+        """A JAX function that calls a host function once for each item, with device pointers.
+
+        The function may launch kernels, and call CUB, Thrust or cuBLAS. nvcc compiles it. One that
+        uses no CUDA is an op for the CPU. The arguments are those of `kernel`, and `arguments` may
+        also name XLA's `stream`.
+        """
+        declaration = declare(
+            self._source,
+            checks.text("function", "name", name),
+            signature,
+            constants=constants,
+            arguments=arguments,
+            scratch=scratch,
+            zeroed=zeroed,
+            in_place=in_place,
+            is_host_function=True,
         )
         return Kernel(declaration, checks.optional_callable(name, "reference", reference))
 
@@ -149,11 +192,14 @@ class Inspection:
 
 
 class Kernel:
-    """What `Module.kernel` returns. Call it with the inputs, and any sizes or constants by name."""
+    """What `Module.kernel` and `Module.function` return.
+
+    Call it with the inputs, and any sizes or constants by name.
+    """
 
     def __init__(self, declaration: Declaration, reference: Callable[..., Any] | None) -> None:
         self._declaration = declaration
-        self._rules = {"reference": reference}
+        self._rules: dict[str, Any] = {"reference": reference}
         self.__name__ = self.__qualname__ = declaration.function
 
     def __repr__(self) -> str:
@@ -170,16 +216,30 @@ class Kernel:
         self._rules["jvp"] = checks.optional_callable(self.__name__, "the rule", rule)
         return rule
 
-    def def_vjp(self, rule: _Rule) -> _Rule:
-        """Sets one item's reverse mode: `rule(primals, cotangent)` gives the inputs' cotangents."""
+    @overload
+    def def_vjp(self, rule: _Rule, *, with_outputs: bool = False) -> _Rule: ...
+
+    @overload
+    def def_vjp(self, *, with_outputs: bool = False) -> Callable[[_Rule], _Rule]: ...
+
+    def def_vjp(self, rule: Any = None, *, with_outputs: bool = False) -> Any:
+        """Sets one item's reverse mode: `rule(primals, cotangent)` gives the inputs' cotangents.
+
+        With `with_outputs` it is `rule(primals, outputs, cotangent)`, and the outputs are saved.
+        """
+        if rule is None and with_outputs:
+            return functools.partial(self.def_vjp, with_outputs=True)
         self._rules["vjp"] = checks.optional_callable(self.__name__, "the rule", rule)
-        return rule
+        self._rules["vjp_takes_outputs"] = with_outputs
+        return self.def_vjp if rule is None else rule
 
     def inspect(self, /, *operands: Any, **keywords: Constant) -> Inspection:
         """Compiles for this machine's GPU, or for sm_80 if it has none, and reports the result.
 
         Operands may be `jax.ShapeDtypeStruct`s.
         """
+        if self._declaration.is_host_function:
+            raise TypeError(f"{self.__name__} is a host function; inspect its kernels")
         instances = []
 
         def trace(*operands: Any) -> list[jax.Array]:

@@ -1,4 +1,4 @@
-"""What the two compilers share: a program, its binary, and the cache in between."""
+"""What the compilers share: a program, its binary, and the cache in between."""
 
 import abc
 import dataclasses
@@ -7,15 +7,13 @@ import re
 import tempfile
 from pathlib import Path
 
-from jaxkern._jit import cache
-from jaxkern._jit.source import File, Source
+from jaxkern._jit import cache, headers
+from jaxkern._jit.source import Source, optional_includes
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 _ENTRY_ASSERTION = re.compile(r'static.assert.*?jaxkern: (.*?)"?$')
-_HEADERS_FOR = {
-    "cuda_fp16.h": r"\b(__half2?|__float2half|__half2float)\b",
-    "cuda_bf16.h": r"\b(__nv_bfloat162?|__float2bfloat16|__bfloat162float)\b",
-}
+_ERROR = re.compile(r"^.*: (fatal |catastrophic )?error\b.*$", re.MULTILINE)
+_WARNING = re.compile(r"^.*: warning\b.*\n(?:[ \t].*\n|\n)*", re.MULTILINE)
 
 
 class CompileError(Exception):
@@ -80,8 +78,15 @@ class Compiler(abc.ABC):
         """PTX for as many cards as can run main.cu, which compiled to `ptx` for this one."""
         return ptx
 
-    def rewrite(self, file: File, program: Program) -> str:
-        return file.text
+    @abc.abstractmethod
+    def headers_for(self, header: str, code: str) -> list[str]:
+        """What to include in place of a header that is not the user's, for this code."""
+
+    def rewrite(self, source: Source) -> Source:
+        return source
+
+    def prelude(self) -> str:
+        return "#include <jaxkern/prelude.h>\n#include <jaxkern/constants.h>"
 
     def epilogue(self, program: Program) -> str:
         return ""
@@ -91,10 +96,16 @@ class Compiler(abc.ABC):
         binary = _cached(self, program)
         if binary.image:
             return binary
-        first_error = re.search(r"^.*: (fatal |catastrophic )?error\b.*$", binary.log, re.MULTILINE)
+        first_error = _ERROR.search(binary.log)
         if assertion := first_error and _ENTRY_ASSERTION.search(first_error[0]):
             raise TypeError(f"{program.function}: {assertion[1]}")
-        raise CompileError(f"{program.function} does not compile:\n{binary.log}{program.hint}")
+        # What leads up to the first error, such as a chain of templates, goes after it.
+        start, source = first_error.start() if first_error else 0, program.source
+        log = _WARNING.sub("", binary.log[start:] + binary.log[:start])
+        unknown = [h for h in source.headers if self.headers_for(h, source.code) in ([], [h])]
+        if unknown and re.search(r"undefined|undeclared|not declared|not name a type", log):
+            log += f"Headers for the host, or not found, are left out: see {', '.join(unknown)}.\n"
+        raise CompileError(f"{program.function} does not compile:\n{log}{program.hint}")
 
 
 @functools.cache
@@ -104,17 +115,14 @@ def _headers_digest() -> str:
 
 @functools.lru_cache(maxsize=512)
 def _cached(compiler: Compiler, program: Program) -> Binary:
-    files = program.source.copies(lambda file: compiler.rewrite(file, program))
+    code = f"{program.source.code}\n{program.entry}"
+    files = compiler.rewrite(program.source).copies(lambda h: compiler.headers_for(h, code))
+    implied = [h for header in headers.implied_by(code) for h in compiler.headers_for(header, code)]
     files["main.cu"] = "\n".join(
         [
             program.prologue,
-            "#include <jaxkern/prelude.h>",
-            "#include <jaxkern/constants.h>",
-            *(
-                f"#include <{header}>"
-                for header, types in _HEADERS_FOR.items()
-                if re.search(types, program.entry) or program.source.mentions(types)
-            ),
+            compiler.prelude(),
+            optional_includes(implied),
             program.entry,
             compiler.epilogue(program),
         ]

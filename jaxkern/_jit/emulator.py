@@ -8,10 +8,11 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from jaxkern import _native
-from jaxkern._jit import nvrtc, outline
+from jaxkern._jit import headers, nvrtc, preprocessor, syntax
 from jaxkern._jit.compiler import (
     INCLUDE_DIR,
     Binary,
@@ -20,26 +21,22 @@ from jaxkern._jit.compiler import (
     Program,
     Unsupported,
 )
-from jaxkern._jit.source import File, replace_includes
+from jaxkern._jit.source import Edit, Source
 
 _FLAGS = shlex.split(
     "-x c++ -std=c++20 -O2 -shared -fPIC -s -fvisibility=hidden"
-    " -fno-strict-aliasing -fwrapv -fno-math-errno -fno-exceptions -fno-rtti"
+    " -fno-strict-aliasing -fwrapv -fno-math-errno"
     # What CUDA rejects, or runs harmlessly, must not become a crash here.
     " -Werror=return-type -Werror=frame-larger-than=524288 -Wno-narrowing"
-    " -D__CUDA_ARCH__=800"
 )
-_REPLACED_HEADERS = {
-    r"cuda_(fp16|bf16)\.h": "<jaxkern/emulator/half.h>",
-    r"cooperative_groups(\.h|/.*)": "<jaxkern/emulator/cooperative_groups.h>",
-    r"(cub|cuda|thrust)/.*|mma\.h|cuda_(pipeline|fp8)\.h|curand_kernel\.h": "<jaxkern/constants.h>",
-}
+_KERNEL_FLAGS = ("-fno-exceptions", "-fno-rtti", "-D__CUDA_ARCH__=800")
 _GPU_ONLY = {
     r"\b(asm|__asm__)\b": "inline PTX",
     r"\bcub\b|\b(Block|Warp)(Reduce|Scan|Load|Store|RadixSort)\s*<": "CUB",
     r"\bwmma\b|mma_sync|_matrix_sync": "WMMA",
     r"\bthrust\b": "Thrust",
     r"\bcurand": "cuRAND",
+    r"\b(cublas|cudnn|cufft|cusolver|cusparse)[A-Z]": "CUDA's libraries",
     r"memcpy_async|__pipeline_": "asynchronous copies",
     r"\bcuda::(?!std\b)": "libcu++",
     r"\b(tex|surf)[123]D": "textures",
@@ -52,27 +49,39 @@ _ALIGNMENT = re.compile(r"\b(__align__|alignas|__attribute__)\s*\((?:[^()]|\([^(
 
 @dataclasses.dataclass(frozen=True)
 class Emulator(Compiler):
+    """One that `is_hosted` compiles a host function, with the standard library and its launches."""
+
     command: tuple[str, ...]
+    is_hosted: bool = False
 
     def version(self) -> object:
         status = os.stat(self.command[0])
-        return self.command, status.st_size, status.st_mtime, platform.platform(), _FLAGS
+        return self.command, status.st_size, status.st_mtime, platform.platform(), self._flags
 
-    def rewrite(self, file: File, program: Program) -> str:
-        text = file.text
-        stubbed, named = _stubbed_functions(program)
-        # Another kernel in the file may need a GPU. That must not keep this one from running.
-        for other in reversed(file.declarations):
-            if other in stubbed:
-                # Its types may need a GPU too, so it stays declared only if other code names it.
-                start, body = other.start, ""
-                if other.name in named:
-                    start, body = other.start + other.body_offset, "{ __builtin_trap(); }"
-                end = other.start + len(other.code)
-                text = text[:start] + body + "\n" * text.count("\n", start, end) + text[end:]
-        return replace_includes(_with_shared_memory(text), _replacement_header)
+    @property
+    def _flags(self) -> list[str]:
+        return [*_FLAGS, *(["-DJAXKERN_HOSTED"] if self.is_hosted else _KERNEL_FLAGS)]
+
+    def headers_for(self, header: str, code: str) -> list[str]:
+        return (headers.for_the_host if self.is_hosted else headers.for_the_emulator)(header, code)
+
+    def prelude(self) -> str:
+        return "" if self.is_hosted else super().prelude()
+
+    def rewrite(self, source: Source) -> Source:
+        edits = {i: list(_shared_memory_edits(file.code)) for i, file in enumerate(source.files)}
+        for i, file in enumerate(source.files):
+            if "<<<" in file.code:
+                edits[i] += _launch_edits(source.outlines[i].tree, 0)
+                for macro in preprocessor.macros_in(file.code):
+                    if "<<<" in macro.body:
+                        statement = macro.body.replace("##", "__") + ";"
+                        edits[i] += _launch_edits(syntax.Tree(statement, {}), macro.start)
+        return source.edited(edits)
 
     def epilogue(self, program: Program) -> str:
+        if self.is_hosted:
+            return ""
         arrays = "".join(f"jaxkern::Untyped{{b->arrays[{i}]}}, " for i in range(program.arrays))
         return f"""
 extern "C" __attribute__((visibility("default"))) void jaxkern_emulate_1(jaxkern::abi::Block* b) {{
@@ -81,11 +90,17 @@ extern "C" __attribute__((visibility("default"))) void jaxkern_emulate_1(jaxkern
 }}"""
 
     def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
-        main = folder / "main.cu"
-        main.write_text(replace_includes(main.read_text("utf-8"), _replacement_header), "utf-8")
         macros = [option for option in options if option.startswith(("-D", "-U"))]
         done = subprocess.run(
-            [*self.command, *_FLAGS, *macros, f"-I{INCLUDE_DIR}", "main.cu", "-o", "kernel.so"],
+            [
+                *self.command,
+                *self._flags,
+                *macros,
+                f"-I{INCLUDE_DIR}",
+                "main.cu",
+                "-o",
+                "kernel.so",
+            ],
             cwd=folder,
             env=os.environ | {"LC_ALL": "C"},
             capture_output=True,
@@ -94,7 +109,7 @@ extern "C" __attribute__((visibility("default"))) void jaxkern_emulate_1(jaxkern
         return image, done.stderr.decode(errors="replace"), ""
 
     def compile(self, program: Program) -> Binary:
-        code = program.source.code_of(program.function)
+        code = program.source.code
         if _LOCKSTEP.search(code) and "__syncwarp" not in code:
             raise _cannot_run("warps in lockstep (volatile shared memory and no __syncwarp)")
         try:
@@ -102,47 +117,19 @@ extern "C" __attribute__((visibility("default"))) void jaxkern_emulate_1(jaxkern
         except CompileError as error:
             if construct := _gpu_only(code):
                 raise _cannot_run(construct) from error
-            if _compiles_for_a_gpu(program):
+            if not self.is_hosted and _compiles_for_a_gpu(program):
                 lines = (line for line in str(error).splitlines() if "error" in line)
                 raise _cannot_run(f"this: {next(lines, error)}") from error
             raise
 
 
 @functools.cache
-def local_compiler() -> Emulator:
+def local_compiler(is_hosted: bool = False) -> Emulator:
     name, *arguments = shlex.split(os.environ.get("CXX") or "c++")
     if not (path := shutil.which(name)):
         raise Unsupported(f"the emulator needs a C++ compiler, and {name} is not on PATH; set CXX")
-    return Emulator("the emulator", _native.CONSTANTS["emulator_shared_bytes"], (path, *arguments))
-
-
-@functools.lru_cache(maxsize=1)  # Each of a program's files asks.
-def _stubbed_functions(program: Program) -> tuple[set[outline.Declaration], set[str]]:
-    """The unused functions that need a GPU, and the names in all other declarations."""
-    source, used = program.source, _reachable(program)
-    stubbed = {
-        d
-        for d in source.declarations
-        if d.name and d.parameters is not None and d.code.endswith("}") and d not in used
-        if _gpu_only(source.code_of(d.name))
-    }
-    rest = " ".join(d.code for d in source.declarations if d not in stubbed)
-    return stubbed, set(outline.IDENTIFIER.findall(rest))
-
-
-def _reachable(program: Program) -> set[outline.Declaration]:
-    """What the kernel uses, and what the methods of plain classes do, which are always compiled."""
-    declarations = program.source.declarations
-    classes = [
-        d.name
-        for d in declarations
-        if d.name and d.parameters is None and not d.is_template and "#" not in d.head
-    ]
-    return {
-        used
-        for name in (program.function, *classes)
-        for used in outline.used_by(name, declarations)
-    }
+    max_shared_bytes = _native.CONSTANTS["emulator_shared_bytes"]
+    return Emulator("the emulator", max_shared_bytes, (path, *arguments), is_hosted)
 
 
 def _cannot_run(construct: str) -> Unsupported:
@@ -162,21 +149,22 @@ def _compiles_for_a_gpu(program: Program) -> bool:
         return False
 
 
-def _replacement_header(header: str, is_quoted: bool) -> str | None:
-    return next(
-        (
-            replacement
-            for pattern, replacement in _REPLACED_HEADERS.items()
-            if re.fullmatch(pattern, header)
-        ),
-        None,
-    )
+def _launch_edits(tree: syntax.Tree, offset: int) -> Iterator[Edit]:
+    """`f<<<a, b>>>(x)` becomes `jaxkern::launcher([&](auto... x) { f(x...); }, a, b)(x)`."""
+    for node in syntax.descendants(tree.root):
+        if node.type == "kernel_call_syntax" and node.parent:
+            call, start, end = (offset + at for at in (node.parent.start_byte, *node.byte_range))
+            yield call, call, "jaxkern::launcher([&](auto... jaxkern_x) { "
+            yield start, start + len("<<<"), "(jaxkern_x...); }, "
+            yield end - len(">>>"), end, ")"
+            for argument in node.parent.children[-1].children:
+                if argument.type == "null":  # NULL would be deduced as an integer.
+                    yield offset + argument.start_byte, offset + argument.end_byte, "nullptr"
 
 
-def _with_shared_memory(text: str) -> str:
+def _shared_memory_edits(code: str) -> Iterator[Edit]:
     """Binds dynamic shared arrays to the block's memory, and registers static ones."""
-    pieces, done = [], 0
-    for match in _SHARED.finditer(outline.without_comments(text)):
+    for match in _SHARED.finditer(code):
         declaration = match[0]
         variables = _ALIGNMENT.sub("", match[2])
         if match[1]:
@@ -185,13 +173,12 @@ def _with_shared_memory(text: str) -> str:
             declaration = f"thread_local {qualifiers}{reference} = jaxkern::DynamicShared();"
         else:
             declarators = (
-                re.sub(r"\[.*", "", v, flags=re.DOTALL) for v in outline.split_at_commas(variables)
+                re.sub(r"\[.*", "", v, flags=re.DOTALL)
+                for v in preprocessor.split_at_commas(variables)
             )
-            names = [outline.IDENTIFIER.findall(declarator)[-1] for declarator in declarators]
+            names = [preprocessor.IDENTIFIER.findall(declarator)[-1] for declarator in declarators]
             declaration += (
                 f" [[maybe_unused]] static thread_local bool jaxkern_has_{names[0]} ="
                 f" jaxkern::declare_shared({', '.join(names)});"
             )
-        pieces += [text[done : match.start()], declaration]
-        done = match.end()
-    return "".join([*pieces, text[done:]])
+        yield *match.span(), declaration

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxkern._jit import emulator, nvrtc
+from jaxkern._jit import emulator, nvcc, nvrtc
 from jaxkern._jit.compiler import Compiler, Program, Unsupported
 
 Shape = tuple[int, ...]
@@ -34,10 +34,12 @@ def cpp_type(dtype: DTypeLike) -> str:
     return _CPP_TYPES[name]
 
 
-def compiler_for(platform: str) -> Compiler:
+def compiler_for(platform: str, is_host_function: bool = False) -> Compiler:
     if platform not in ("cpu", "cuda"):
         raise Unsupported("there is no kernel for this platform")
-    return (emulator if platform == "cpu" else nvrtc).local_compiler()
+    if platform == "cpu":
+        return emulator.local_compiler(is_host_function)
+    return nvcc.local_compiler() if is_host_function else nvrtc.local_compiler()
 
 
 def collapse(shape: Shape, arrays: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
@@ -70,7 +72,8 @@ def collapse(shape: Shape, arrays: Sequence[Shape]) -> tuple[Shape, list[Shape]]
 class Launch:
     """A program with everything that its launch needs, apart from the arrays.
 
-    The emulator repeats the grid for each of `items`. A GPU's grid includes them already.
+    The emulator repeats the grid for each of `items`, and a host function is called for each. A
+    GPU's grid includes them already.
     """
 
     program: Program

@@ -11,18 +11,25 @@ from typing import Any
 import jax
 
 from jaxkern import _gpu
+from jaxkern._jit import headers
 from jaxkern._jit.compiler import INCLUDE_DIR, Compiler, Unsupported
 
 
 @dataclasses.dataclass(frozen=True)
 class Nvrtc(Compiler):
+    """If it `is_virtual` it stops at PTX, with line numbers, which is for reading."""
+
     capability: int
+    is_virtual: bool = False
 
     def version(self) -> object:
-        return _version(), self.capability, _gpu.OLDEST_CAPABILITY, _header_dirs()
+        return _version(), self.capability, self.is_virtual, _gpu.OLDEST_CAPABILITY, header_dirs()
+
+    def headers_for(self, header: str, code: str) -> list[str]:
+        return headers.for_nvrtc(header, code)
 
     def portable_ptx(self, folder: Path, options: tuple[str, ...], ptx: str) -> str:
-        if self.capability <= _gpu.OLDEST_CAPABILITY or _names_architecture(options):
+        if self.capability <= _gpu.OLDEST_CAPABILITY or names_architecture(options):
             return ptx
         # Code that only this card has instructions for does not compile, and keeps its own PTX.
         oldest = f"-arch=compute_{_gpu.OLDEST_CAPABILITY}"
@@ -30,9 +37,12 @@ class Nvrtc(Compiler):
 
     def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
         nvrtc = _bindings()
-        flags = ["-std=c++20", "-default-device", "--ptxas-options=-v"]
-        flags += [f"-I{path}" for path in (folder, INCLUDE_DIR, *_header_dirs())]
-        if not _names_architecture(options):
+        flags = ["-std=c++20", "-default-device", "-w", "--ptxas-options=-v"]
+        flags += [f"-I{path}" for path in (folder, INCLUDE_DIR, *header_dirs())]
+        if self.is_virtual:
+            options = tuple(option for option in options if not names_architecture((option,)))
+            flags += [f"-arch=compute_{self.capability}", "-lineinfo"]
+        elif not names_architecture(options):
             # The suffix adds the instructions that only this generation has, such as wgmma.
             suffix = "a" if self.capability >= 90 else ""
             flags.append(f"-arch=sm_{self.capability}{suffix}")
@@ -54,7 +64,8 @@ class Nvrtc(Compiler):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
             if int(status):
                 return b"", log or status.name, ""
-            return fetch("CUBIN"), log, fetch("PTX").rstrip(b"\0").decode()
+            ptx = fetch("PTX").rstrip(b"\0")
+            return ptx if self.is_virtual else fetch("CUBIN"), log, ptx.decode(errors="replace")
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
@@ -81,6 +92,12 @@ def local_compiler() -> Nvrtc:
     return Nvrtc(device.device_kind, max_shared_bytes, capability)
 
 
+def ptx_compiler() -> Nvrtc:
+    """For the oldest card, so that what is read does not depend on the machine."""
+    _version()
+    return Nvrtc("PTX", 163 << 10, _gpu.OLDEST_CAPABILITY, is_virtual=True)
+
+
 def check_usable(capability: int) -> None:
     """Raises `Unsupported` unless the installed NVRTC suits the driver and this card."""
     name = f"NVRTC {_gpu.dotted(_version())}"
@@ -101,7 +118,7 @@ def _install(major: int) -> str:
     return f'install the extra "{extra}", with `pip install ".[{extra}]"` in the source folder'
 
 
-def _names_architecture(options: tuple[str, ...]) -> bool:
+def names_architecture(options: tuple[str, ...]) -> bool:
     return any(option.startswith(("-arch", "--gpu-architecture")) for option in options)
 
 
@@ -119,7 +136,7 @@ def _version() -> tuple[int, ...]:
 
 
 @functools.cache
-def _header_dirs() -> tuple[str, ...]:
+def header_dirs() -> tuple[str, ...]:
     """Where CUDA's own headers are: in wheels, or in a toolkit."""
     from cuda.pathfinder import find_nvidia_header_directory
 

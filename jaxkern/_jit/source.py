@@ -4,25 +4,30 @@ Compilers get this snapshot and never the files, so what is compiled is what the
 """
 
 import codecs
+import copy
 import dataclasses
 import functools
 import inspect
 import linecache
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jaxkern._jit import cache, outline
+from jaxkern._jit import cache, preprocessor
+from jaxkern._jit.outline import Declaration, Outline
+from jaxkern._jit.preprocessor import IDENTIFIER, Macro
+from jaxkern._jit.reachability import Reach
 
+MAX_BYTES = 16 << 20  # Of a source with its headers. Parsing that much takes about a minute.
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]', re.MULTILINE)
-# NVRTC has no standard library, so the prelude stands in for these on both platforms.
-_IN_PRELUDE = re.compile(
-    r"algorithm|c(assert|float|limits|math|stddef|stdint|stdio|stdlib|string)"
-    r"|(assert|float|limits|math|stddef|stdint|stdio|stdlib|string)\.h"
-    r"|cuda\.h|cuda_runtime(_api)?\.h|device_launch_parameters\.h|cuda/std/c(math|stdint|float)"
+# NVRTC names no operating system.
+_SYSTEM_CHECK = re.compile(
+    r"#\s*(?:el)?if.*(?:linux|WIN32)(?:(?!#\s*endif)(?s:.)){,2000}?(#\s*error.*)"
 )
-_TYPE_HEADERS = re.compile(r"(cuda/std/)?(bit|limits|type_traits|utility)")
+_COPY = re.compile(r"\d+\.cuh")
+
+Edit = tuple[int, int, str]  # A range of a file's text, and what replaces it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +39,8 @@ class File:
     text: str
 
     @functools.cached_property
-    def declarations(self) -> list[outline.Declaration]:
-        return list(outline.declarations(self.text))
+    def code(self) -> str:
+        return preprocessor.without_comments(self.text)
 
 
 class Source:
@@ -45,57 +50,140 @@ class Source:
         self.options, self.files = tuple(options), [main]
         self._include_dirs = include_dirs
         self._indices: dict[Path, int] = {}
+        self._used_macros: Sequence[Macro] | None = None
+        self._check_size(main.path, len(main.text))
         self.files[0] = self._resolved(main, folder)
         self.digest = cache.digest(self.files, self.options)
 
     @classmethod
     def of_text(cls, text: str, include_dirs: Sequence[Path], options: Sequence[str]) -> "Source":
-        return cls(File(*_origin(text), text), None, include_dirs, options)
+        origin = _origin(text) if len(text) <= MAX_BYTES else ("the source", 1)
+        return cls(File(*origin, text), None, include_dirs, options)
 
     @classmethod
     def of_file(cls, path: Path, include_dirs: Sequence[Path], options: Sequence[str]) -> "Source":
         return cls(File(str(path), 1, _read(path)), path.parent, include_dirs, options)
 
+    def _check_size(self, path: str, size: int) -> None:
+        if size + sum(len(file.text) for file in self.files[1:]) > MAX_BYTES:
+            raise _too_large(path)
+
     def _resolved(self, file: File, folder: Path | None) -> File:
         def include(header: str, is_quoted: bool) -> str | None:
             folders = [folder, *self._include_dirs] if folder and is_quoted else self._include_dirs
-            if path := next((f / header for f in folders if (f / header).is_file()), None):
-                return f'"{self._index_of(path.resolve())}.cuh"'
-            if _TYPE_HEADERS.fullmatch(header):
-                return "<jaxkern/type_headers.h>"
-            return "<jaxkern/constants.h>" if _IN_PRELUDE.fullmatch(header) else None
+            path = next((f / header for f in folders if (f / header).is_file()), None)
+            return f'"{self._index_of(path.resolve())}.cuh"' if path else None
 
         return dataclasses.replace(file, text=replace_includes(file.text, include))
 
     def _index_of(self, path: Path) -> int:
         if path not in self._indices:
+            self._check_size(str(path), len(self.files[0].text) + path.stat().st_size)
             index = self._indices[path] = len(self.files)
             self.files.append(File(str(path), 1, _read(path)))
             self.files[index] = self._resolved(self.files[index], path.parent)
         return self._indices[path]
 
-    def copies(self, rewrite: Callable[[File], str]) -> dict[str, str]:
-        """Files to compile, from "0.cuh" on, which report errors at the originals' lines."""
-        return {
-            f"{i}.cuh": f'#line {file.line} "{_escaped(file.path)}"\n{rewrite(file)}\n'
-            for i, file in enumerate(self.files)
-        }
+    @functools.cached_property
+    def macros(self) -> list[Macro]:
+        return [macro for file in self.files for macro in preprocessor.macros_in(file.code)]
+
+    @functools.cached_property
+    def outlines(self) -> list[Outline]:
+        """One for each file."""
+        by_name: dict[str, Macro] = {}
+        for macro in self.macros:  # Of several definitions, that for a GPU tends to be the longest.
+            if len(macro.body) >= len(by_name.get(macro.name, macro).body):
+                by_name[macro.name] = macro
+        return [Outline(file.code, by_name) for file in self.files]
 
     @property
-    def declarations(self) -> list[outline.Declaration]:
-        return [declaration for file in self.files for declaration in file.declarations]
+    def declarations(self) -> list[Declaration]:
+        return [declaration for outline in self.outlines for declaration in outline.declarations]
 
-    def code_of(self, function: str) -> str:
-        """The code that `function` may use, without comments."""
-        return "\n".join(used.code for used in outline.used_by(function, self.declarations))
+    @functools.cached_property
+    def headers(self) -> list[str]:
+        """What it includes, apart from the user's own files."""
+        found: dict[str, None] = {}
+        for file in self.files:
+            replace_includes(file.text, lambda header, _: found.setdefault(header))
+        return [header for header in found if not _COPY.fullmatch(header)]
 
-    def mentions(self, pattern: str) -> bool:
-        return any(re.search(pattern, declaration.code) for declaration in self.declarations)
+    @functools.cached_property
+    def code(self) -> str:
+        """The declarations and the macros that they use, without comments."""
+        macros = self.macros if self._used_macros is None else self._used_macros
+        texts = [_INCLUDE.sub("", _without_definitions(file.code)) for file in self.files]
+        return "\n".join([*texts, *(macro.body for macro in macros)])
+
+    def needed_by(self, names: str, includes_host: bool = False) -> "Source":
+        """Only what the functions and types in `names` reach. Lines keep their numbers."""
+        directives = (preprocessor.DIRECTIVE.findall(file.code) for file in self.files)
+        conditions = [rest for own in directives for kind, rest in own if "if" in kind]
+        roots = IDENTIFIER.findall(" ".join([names, *self.options]).replace("-D", " "))
+        namespaces = {name for outline in self.outlines for name in outline.namespaces}
+        reach = Reach(roots, self.declarations, self.macros, namespaces, includes_host)
+        edits = [list(_removals(outline, reach)) for outline in self.outlines]
+        pruned = self.edited(dict(enumerate(edits)))
+        tested = set(IDENTIFIER.findall(" ".join(conditions)))
+        pruned._used_macros = reach.macros + [m for m in self.macros if m.name in tested]
+        return pruned
+
+    def edited(self, edits: Mapping[int, Iterable[Edit]]) -> "Source":
+        """With these edits to the files at these positions."""
+        changed = copy.copy(self)
+        for name in "macros", "outlines", "headers", "code":
+            vars(changed).pop(name, None)
+        changed.files = [
+            dataclasses.replace(file, text=preprocessor.edited(file.text, edits.get(i, ())))
+            for i, file in enumerate(self.files)
+        ]
+        changed.digest = cache.digest(changed.files, self.options)
+        return changed
+
+    def copies(self, headers_for: Callable[[str], Sequence[str]]) -> dict[str, str]:
+        """Files to compile, from "0.cuh" on, which report errors at the originals' lines."""
+        names = {header: f"header{i}.h" for i, header in enumerate(self.headers)}
+        copies = {name: optional_includes(headers_for(header)) for header, name in names.items()}
+        for i, file in enumerate(self.files):
+            text = replace_includes(file.text, lambda h, _: names.get(h) and f'"{names[h]}"')
+            copies[f"{i}.cuh"] = f'#line {file.line} "{_escaped(file.path)}"\n{text}\n'
+        return copies
+
+
+def optional_includes(headers: Iterable[str]) -> str:
+    return "".join(f"#if __has_include(<{h}>)\n#include <{h}>\n#endif\n" for h in headers)
+
+
+def _without_definitions(code: str) -> str:
+    return preprocessor.DIRECTIVE.sub(lambda found: "" if found[1] == "define" else found[0], code)
+
+
+def _removals(outline: Outline, reach: Reach) -> Iterator[Edit]:
+    """Directives stay, since they reach past the declaration that they are in."""
+    for check in _SYSTEM_CHECK.finditer(outline.tree.code):
+        yield *check.span(1), ""
+    kept = [d for d in outline.declarations if d in reach.declarations]
+    starts = {declaration.start for declaration in kept}  # One macro may make several.
+    unused = [d for d in outline.declarations if d.start not in starts]
+    for declaration in unused + [method for d in kept for method in reach.unused_methods(d)]:
+        code, start = outline.tree.code, declaration.start
+        for directive in preprocessor.DIRECTIVE.finditer(code, start, declaration.end):
+            if directive[1] != "pragma":
+                yield start, directive.start(), "\n" * code.count("\n", start, directive.start())
+                start = directive.end()
+        yield start, declaration.end, "\n" * code.count("\n", start, declaration.end)
+
+
+def _too_large(path: str) -> ValueError:
+    return ValueError(
+        f"{path} is too large: a source and its headers may have {MAX_BYTES >> 20} MiB"
+    )
 
 
 def replace_includes(text: str, replacement: Callable[[str, bool], str | None]) -> str:
     """Calls `replacement(header, is_quoted)` for each include, which stays if that gives None."""
-    code = outline.without_comments(text)
+    code = preprocessor.without_comments(text)
 
     def replace(match: re.Match[str]) -> str:
         is_live = "#" in code[match.start() : match.end()]
@@ -110,6 +198,8 @@ def _escaped(path: str) -> str:
 
 
 def _read(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise _too_large(str(path))
     data = path.read_bytes()
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16", "replace")

@@ -71,7 +71,7 @@ class Rule:
 
     Attributes:
       run: `run(problem, inputs, tangents)` gives the results. All three mappings are keyed by the
-        names of the primal values.
+        names of the primal values, and `inputs` has any residuals too.
       check: why it cannot or should not run, if there is a reason.
       name: what `explain` prints.
     """

@@ -20,7 +20,7 @@ Derivative = Callable[[Arrays, Arrays], Arrays]
 def evaluate(
     call: Call, *operands: jax.Array, derivative: Derivative | None = None
 ) -> list[jax.Array]:
-    """The results of `call`. They do not depend on its residuals."""
+    """The results of `call`. Only a `derivative` is given its residuals."""
     return finalize(call, per_item(call, *operands, derivative=derivative))
 
 
@@ -154,6 +154,8 @@ def _one_item(call: Call, derivative: Derivative | None, *operands: jax.Array) -
             for result in call.results
         ]
     tangents = {slot.primal_name: by_name[slot.name] for slot in call.tangents}
+    if derivative:
+        inputs |= {slot.name: by_name[slot.name] for slot in call.residuals}
     derivative = derivative or functools.partial(differentiate_definition, call)
     with settings.choice(call.choice):  # A rule may call ops long after its own op was called.
         results = derivative(inputs, tangents)

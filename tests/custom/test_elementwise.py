@@ -243,3 +243,24 @@ def test_offsets_past_2_to_the_32():
 
     scale = np.arange(256).astype(jnp.bfloat16)
     assert_close(ends(scale), np.tile(1 / (1 + np.arange(256.0)), (2, 1)), 2**-7)
+
+
+SEVERAL_RESULTS = {
+    "parameters": "void f(T r, T a, T* x, T& y) { *x = r * cos(a), y = r * sin(a); }",
+    "both": "T f(T r, T a, T* y) { *y = r * sin(a); return r * cos(a); }",
+    "pair": "std::pair<T, T> f(T r, T a) { return {r * cos(a), r * sin(a)}; }",
+    "struct": "Point<T> f(T r, T a) { return {r * cos(a), r * sin(a)}; }",
+}
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("form", SEVERAL_RESULTS)
+def test_several_results(form):
+    prelude = "#include <utility>\ntemplate <class T> struct Point { T x, y; };\n"
+    f = jk.elementwise(f"{prelude}template <class T> __device__ {SEVERAL_RESULTS[form]}", "f")
+    jk.testing.check(
+        f,
+        *np.float32([[1, 2, 3], [0.5, -1, 2]]),
+        reference=lambda r, a: (r * jnp.cos(a), r * jnp.sin(a)),
+        transforms=["jit", "jvp", "grad", "grad_of_grad"],
+    )

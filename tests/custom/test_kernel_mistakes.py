@@ -25,7 +25,9 @@ def declare(name="copy", signature="x(n) -> y(n)", **options):
 
 
 def kernel_of(body, **options):
-    source = f"__global__ void k(float* x, float* y, int n) {{\nint i = threadIdx.x;\n{body}\n}}"
+    source = (
+        f"__global__ void k(const float* x, float* y, int n) {{\nint i = threadIdx.x;\n{body}\n}}"
+    )
     return jk.Module(source).kernel("k", "x(n) -> y(n)", **{"grid": 1, "block": 64} | options)
 
 
@@ -43,7 +45,9 @@ def test_a_compile_error_is_at_the_users_own_line(platform, tmp_path):
     with pytest.raises(jk.CompileError, match=rf"test_kernel_mistakes\.py[:(]{line}\b.*undeclared"):
         lower(in_python)
 
-    (tmp_path / "main.cu").write_text('#include "broken.cuh"\n__global__ void k(float* y) {}')
+    (tmp_path / "main.cu").write_text(
+        '#include "broken.cuh"\n__global__ void k(float* y) { *y = broken; }'
+    )
     (tmp_path / "broken.cuh").write_text("\n\n\nint broken = ;\n")
     with pytest.raises(jk.CompileError, match=r"broken\.cuh[:(]4\b"):
         lower(jk.Module.from_file(tmp_path / "main.cu"))
@@ -58,7 +62,7 @@ def test_a_compile_error_is_at_the_users_own_line(platform, tmp_path):
         ({"name": "copy<T>"}, ValueError, "write it just 'copy'"),
         ({"signature": "x(n)"}, ValueError, "expected '->' and one or more outputs"),
         ({"signature": "x[n] -> y(n)"}, ValueError, r"expected name\(size, ...\) at 'x\[n\]'"),
-        ({"signature": "x(2n) -> y(n)"}, ValueError, "each size of x must be a name or a number"),
+        ({"signature": "x(2n) -> y(n)"}, ValueError, r"expected a name, a number .* at '2n\)"),
         ({"signature": "x(n):real -> y(n)"}, ValueError, "in the signature.*real"),
         ({"signature": "x(n) -> x(n)"}, ValueError, r"share the names \['x'\]"),
         ({"signature": "x(m,n) -> y(m,n)"}, TypeError, r"\(x, y, m, n\), but it is declared as"),
@@ -162,7 +166,7 @@ def test_the_emulator_stops_and_can_go_on(body, message):
     [
         ("y[i] = x[i]; y[i + 1] = x[i];", "wrote past the end of y"),
         ("y[i - 1] = y[i] = x[i];", "wrote before the start of y"),
-        ("y[i] = x[i]++;", "wrote to its input x"),
+        ("y[i] = ((float*)x)[i]++;", "wrote to its input x"),
         ("if (i) y[i] = x[i];", r"result is nan at \(0,\)"),
         ("y[i] = x[i] + 0 * x[i + 1];", r"result is nan at \(63,\)"),
         ("__shared__ float s; if (i == 0) s = 1; y[i] = s * x[i];", "a barrier may be missing"),

@@ -86,6 +86,8 @@ class _Recording:
         if compat.is_view(eqn):
             return operands[: len(result_types)]
         call = rules.call_of(eqn)
+        if call and call.target == _native.HOST_FUNCTION_TARGET:
+            raise _NotRecordable(f"the step calls the host function {call.op.name}")
         if call and call.kind == "fwd":
             if self._platform:
                 return self._follow(_lower(call, operand_types, self._platform), operands)

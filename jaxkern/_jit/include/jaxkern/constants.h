@@ -1,6 +1,7 @@
 // Stands in for <cmath>, <cfloat>, <climits> and the other C headers, which NVRTC lacks.
 #pragma once
 
+#ifndef JAXKERN_HOSTED
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #define NAN __builtin_bit_cast(float, 0x7fffffff)
 #define HUGE_VALF INFINITY
@@ -39,3 +40,4 @@
 #define INT64_MAX LLONG_MAX
 #define INT64_MIN LLONG_MIN
 #define UINT64_MAX ULLONG_MAX
+#endif

@@ -125,6 +125,16 @@ __forceinline__ auto passed(X x) {
   }
 }
 
+// The type of a result that a function writes through a parameter: any dual among X, or else C.
+template <class C, class... X>
+struct ResultOf {
+  using Type = C;
+};
+template <class C, class First, class... Rest>
+struct ResultOf<C, First, Rest...> : ResultOf<C, Rest...> {};
+template <class C, class V, class... Rest>
+struct ResultOf<C, Dual<V>, Rest...> : ResultOf<Dual<V>> {};
+
 struct NotCallable {};
 
 // Calls `f`, computing in C, with one set of levels for each operand.

@@ -5,6 +5,7 @@
 namespace jaxkern::abi {
 
 constexpr const char* kEntry = "jaxkern_emulate_1";  // void(Block*)
+constexpr const char* kHostEntry = "jaxkern_call_1";  // void(HostCall*)
 constexpr int kPoison = 0xff;  // Memory that nothing has written reads as NaN, or -1.
 
 struct Site {
@@ -31,6 +32,18 @@ struct Block {
   // A mask of 0 joins whichever lanes reach the same site.
   Lanes (*sync_warp)(Site, int thread, unsigned mask, unsigned long long value);
   void (*fail)(Site, const char* message);  // Does not return.
+};
+
+// Calls of a host function, for the items from `first` up to `last`.
+struct HostCall {
+  void* const* arrays;
+  const long long* numbers;
+  long long first, last;
+  void* stream;  // On a GPU.
+  // In the emulator. It throws if the kernel fails.
+  void (*run_block)(void (*entry)(Block*), Block block, unsigned shared_bytes);
+  bool is_reversed;
+  char error[1024];  // Stays empty if all is well.
 };
 
 }  // namespace jaxkern::abi

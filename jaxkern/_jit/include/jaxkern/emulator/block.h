@@ -111,6 +111,8 @@ inline int __syncthreads_and(int vote, JAXKERN_SITE) {
 }
 
 inline void __trap(JAXKERN_SITE) { jaxkern::block->fail({file, line}, "a thread called __trap()"); }
+#ifndef JAXKERN_HOSTED
 #define assert(condition) \
   ((condition) ? void()   \
                : jaxkern::block->fail({__FILE__, __LINE__}, "assertion failed: " #condition))
+#endif

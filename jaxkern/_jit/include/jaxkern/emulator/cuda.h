@@ -7,18 +7,23 @@
 #define __host__
 #define __global__
 #define __constant__
+#define __managed__
+#define __inline__ inline
 #define __noinline__
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // A block never leaves its thread of the host, and that thread runs no other meanwhile.
 #define __shared__ thread_local
 #define JAXKERN_ENTRY(...) static inline void
+
+#ifndef JAXKERN_HOSTED
 #define NULL __null
 
 using size_t = __SIZE_TYPE__;
 extern "C" int printf(const char*, ...);
 extern "C" void* memcpy(void*, const void*, size_t) noexcept;
 extern "C" void* memset(void*, int, size_t) noexcept;
+#endif
 
 namespace jaxkern {
 using Int64 = __INT64_TYPE__;

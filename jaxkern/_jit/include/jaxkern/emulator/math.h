@@ -14,6 +14,7 @@
       return name(double(x)...);                       \
     }                                                  \
   }
+#ifndef JAXKERN_HOSTED  // A host function has <math.h> itself.
 #define JAXKERN_UNARY(name)                 \
   extern "C" double name(double) noexcept;  \
   extern "C" float name##f(float) noexcept; \
@@ -32,6 +33,15 @@ JAXKERN_OVERLOADS(fma)
 extern "C" double ldexp(double, int) noexcept;
 extern "C" float ldexpf(float, int) noexcept;
 inline float ldexp(float x, int power) { return ldexpf(x, power); }
+
+extern "C" double frexp(double, int*) noexcept;
+extern "C" float frexpf(float, int*) noexcept;
+extern "C" double modf(double, double*) noexcept;
+extern "C" float modff(float, float*) noexcept;
+extern "C" long lround(double) noexcept;
+extern "C" long lroundf(float) noexcept;
+extern "C" long lrintf(float) noexcept;
+#endif
 
 namespace jaxkern::special {
 
@@ -96,11 +106,13 @@ JAXKERN_EXTRA(normcdfinv, -special::kSqrt2* special::erfcinv(2 * x))
 #undef JAXKERN_EXTRA
 
 // clang-format off
+#ifndef JAXKERN_HOSTED
 template <jaxkern::Number N> bool isnan(N x) { return x != x; }
 template <jaxkern::Number N> bool isinf(N x) { return __builtin_isinf(double(x)); }
 template <jaxkern::Number N> bool isfinite(N x) { return __builtin_isfinite(double(x)); }
 template <jaxkern::Number N> bool signbit(N x) { return __builtin_signbit(double(x)); }
 template <jaxkern::Number N> N abs(N x) { return signbit(x) ? -x : x; }
+#endif
 template <jaxkern::Number N> void sincos(N x, N* s, N* c) { *s = sin(x), *c = cos(x); }
 // clang-format on
 
@@ -113,6 +125,10 @@ template <jaxkern::Number A, jaxkern::Number B>
 constexpr auto max(A a, B b) -> decltype(a + b) {
   return a > b || b != b ? a : b;
 }
+
+// For classes that convert to float.
+inline float min(float a, float b) { return min<float, float>(a, b); }
+inline float max(float a, float b) { return max<float, float>(a, b); }
 
 inline void sincosf(float x, float* sine, float* cosine) { *sine = sinf(x), *cosine = cosf(x); }
 inline void __sincosf(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }

@@ -1,0 +1,148 @@
+"""The part of C++ that a grammar cannot see: comments, directives and macros.
+
+Conditions are not evaluated, so every branch counts. Functions that rewrite text keep its offsets.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*", re.ASCII)
+DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\\n|[^\n])*)", re.MULTILINE)
+_COMMENT_OR_LITERAL = re.compile(
+    r"//(?:\\\n|[^\n])*|/\*.*?(?:\*/|\Z)"
+    r'|\bR"([^\s()\\]{0,16})\(.*?(?:\)\1"|\Z)'
+    r'|"(?:\\.|[^"\\\n])*"'
+    r"|(?<![0-9A-Fa-f])'(?:\\.|[^'\\\n]){1,8}'",
+    re.DOTALL,
+)
+_DEFINITION = re.compile(r"\s+(\w+)(?:\(([^)]*)\))?(.*)", re.DOTALL)
+_BRACKET = re.compile(r"[][(){}]")
+_MAX_EXPANSIONS = 256  # Of one invocation, since macros can double at each level.
+
+
+def blank(text: str) -> str:
+    return re.sub(r"[^\n]", " ", text)
+
+
+def without_comments(text: str) -> str:
+    """`text` in ASCII, with blanks for comments and for the insides of literals."""
+
+    def replace(match: re.Match[str]) -> str:
+        if match[0][0] != "/":
+            return '""' + blank(match[0][2:])
+        # A comment's line breaks do not end a directive.
+        return blank(match[0]).replace(" \n", "\\\n") if match[0][1] == "*" else blank(match[0])
+
+    return _COMMENT_OR_LITERAL.sub(replace, text).encode("ascii", "replace").decode()
+
+
+def edited(text: str, edits: Iterable[tuple[int, int, str]]) -> str:
+    """`text`, with each range replaced. One that starts inside another is ignored."""
+    pieces, done = [], 0
+    for start, end, replacement in sorted(edits):
+        if start >= done:
+            pieces += [text[done:start], replacement]
+            done = end
+    return "".join([*pieces, text[done:]])
+
+
+def is_balanced(code: str) -> bool:
+    return all(code.count(opening) == code.count(closing) for opening, closing in ("()", "{}"))
+
+
+def end_of_brackets(code: str, start: int) -> int:
+    """The offset after the bracket that closes the first one from `start` on."""
+    depth = 0
+    for bracket in _BRACKET.finditer(code, start):
+        depth += 1 if bracket[0] in "([{" else -1
+        if depth <= 0:
+            return bracket.end()
+    return len(code)
+
+
+def split_at_commas(text: str, brackets: str = "<([{>)]}") -> list[str]:
+    """The items of a list, whose own `brackets` may hold commas."""
+    items, depth, half = [""], 0, len(brackets) // 2
+    for character in text:
+        depth += (character in brackets[:half]) - (character in brackets[half:])
+        if character == "," and depth <= 0:
+            items.append("")
+        else:
+            items[-1] += character
+    return [item.strip() for item in items]
+
+
+@dataclasses.dataclass(frozen=True)
+class Macro:
+    """`body` starts at the offset `start`. An object-like macro has no `parameters`."""
+
+    name: str
+    parameters: tuple[str, ...] | None
+    body: str
+    start: int
+
+
+def macros_in(code: str) -> Iterator[Macro]:
+    for directive in DIRECTIVE.finditer(code):
+        if directive[1] == "define" and (parts := _DEFINITION.match(directive[2])):
+            name, listed, body = parts.groups()
+            names = IDENTIFIER.findall((listed or "").replace("...", " __VA_ARGS__"))
+            parameters = None if listed is None else tuple(names)
+            start = directive.start(2) + parts.start(3)
+            yield Macro(name, parameters, body.replace("\\\n", " \n"), start)
+
+
+def end_of_invocation(code: str, name: re.Match[str], macro: Macro) -> int | None:
+    """None if the name of a function-like macro has no arguments."""
+    if macro.parameters is None:
+        return name.end()
+    has_arguments = re.compile(r"\s*\(").match(code, name.end())
+    return end_of_brackets(code, name.end()) if has_arguments else None
+
+
+def expand(code: str, macros: Mapping[str, Macro]) -> str:
+    """`code` with its macros replaced, closely enough to tell what it declares."""
+    position = 0
+    for _ in range(_MAX_EXPANSIONS):
+        name = next((m for m in IDENTIFIER.finditer(code, position) if m[0] in macros), None)
+        if not name:
+            break
+        macro = macros[name[0]]
+        end = end_of_invocation(code, name, macro)
+        if end is None or macro.name in IDENTIFIER.findall(macro.body):
+            position = name.end()
+        else:
+            position = name.start()
+            code = f"{code[:position]} {_substituted(macro, code[name.end() : end])} {code[end:]}"
+    return code
+
+
+def _substituted(macro: Macro, invocation: str) -> str:
+    parameters, given = macro.parameters or (), split_at_commas(invocation.strip()[1:-1], "()")
+    given[max(len(parameters) - 1, 0) :] = [", ".join(given[max(len(parameters) - 1, 0) :])]
+    arguments = dict(zip(parameters, given, strict=False))
+    body = re.sub(r"(?<!#)#\s*\w+", '""', macro.body)
+    body = IDENTIFIER.sub(lambda word: arguments.get(word[0], word[0]), body)
+    return re.sub(r"\s*##\s*", "", body)
+
+
+def without_directives(code: str) -> str:
+    """Also blanks `#if 0`, and the later branches after one that leaves a bracket open."""
+    edits = []
+    branches: list[tuple[int, bool]] = []  # Where each open one starts, and whether it is hidden.
+    for directive in DIRECTIVE.finditer(code):
+        kind, start = directive[1], directive.start()
+        edits.append((start, directive.end(), blank(directive[0])))
+        if kind.startswith("if"):
+            branches.append((start, directive[2].strip() == "0"))
+        elif branches and kind.startswith(("el", "endif")):
+            first, is_hidden = branches.pop()
+            if is_hidden:
+                edits.append((first - 1, start, blank(code[max(first - 1, 0) : start])))
+            if kind != "endif":
+                seen = "" if is_hidden else DIRECTIVE.sub("", code[first:start])
+                branches.append((start, not is_balanced(seen)))
+    return edited(code, [(max(start, 0), end, text) for start, end, text in edits]).replace(
+        "\\\n", " \n"
+    )
