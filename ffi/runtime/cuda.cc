@@ -1,4 +1,5 @@
-// Loads and launches cubins, and calls host functions. It opens the driver itself, so it works in a build without nvcc too.
+// Loads and launches cubins, and calls host functions. It opens the driver itself, so it works in a
+// build without nvcc too.
 
 #include <dlfcn.h>
 

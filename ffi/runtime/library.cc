@@ -36,7 +36,8 @@ Library open(std::string_view digest, std::string_view image) {
   const Library library{{handle, dlclose},
                         reinterpret_cast<EmulatedEntry>(dlsym(handle, abi::kEntry)),
                         reinterpret_cast<void (*)(abi::HostCall*)>(dlsym(handle, abi::kHostEntry))};
-  if (!library.entry && !library.host_entry) throw std::runtime_error("the kernel was built by a later jaxkern");
+  if (!library.entry && !library.host_entry)
+    throw std::runtime_error("the kernel was built by a later jaxkern");
   return library;
 }
 

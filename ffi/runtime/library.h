@@ -1,4 +1,5 @@
-// The shared library of an emulated kernel or of a host function, loaded from the bytes that came with a call.
+// The shared library of an emulated kernel or of a host function, loaded from the bytes that came
+// with a call.
 #pragma once
 
 #include <memory>

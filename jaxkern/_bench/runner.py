@@ -14,6 +14,7 @@ import jaxkern as jk
 from jaxkern._bench import (
     attention,
     cluster,
+    derived,
     experts,
     fuse,
     fused_models,
@@ -84,6 +85,7 @@ def select(names: Sequence[str]) -> list[Workload]:
         attention,
         fuse,
         fused_models,
+        derived,
         solve,
     ]
     all_rows = [w for family in families for w in family.workloads(_on_gpu())]

@@ -13,7 +13,6 @@ from jaxkern._jit import launch, outline
 from jaxkern._jit.source import Source
 from jaxkern._primitive import arguments
 
-
 Kind = Literal["kernel", "device", "host"]
 _KINDS = {"kernel": "__global__ kernel", "device": "__device__ function", "host": "host function"}
 

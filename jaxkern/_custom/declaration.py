@@ -88,6 +88,20 @@ class Declaration:
         return self.source.code
 
     @property
+    def is_overloaded(self) -> bool:
+        name = self.function.rpartition("::")[2]
+        return (
+            len(
+                {
+                    len(d.parameters)
+                    for d in self.source.declarations
+                    if d.parameters and name in d.names
+                }
+            )
+            > 1
+        )
+
+    @property
     def runs_on_a_gpu(self) -> bool:
         return (
             not self.is_host_function

@@ -109,8 +109,14 @@ def _host_entry(
 ) -> Iterator[str]:
     declaration, passed = instance.declaration, arguments.of_function()
     options = declaration.uses_default_stream, variables.has_state(declaration.source)
+    address = f"&{function}"
+    if declaration.is_overloaded:  # As when a launcher has its kernel's name.
+        types = [f"P{i}" for i in range(len(passed))]
+        pointer = f"R (*f)({', '.join(types)})"
+        yield f"template <class R, class {', class '.join(types)}> auto jaxkern_overload({pointer}) {{ return f; }}"
+        address = f"jaxkern_overload({address})"
     yield "JAXKERN_HOST_ENTRY(jaxkern::abi::HostCall* call) {"
-    yield f"  using Kernel = decltype(&{function});"
+    yield f"  using Kernel = decltype({address});"
     yield from arguments.checks
     yield "  const struct { const long long* at; } numbers{call->numbers};"
     for i, buffer in enumerate(buffers):

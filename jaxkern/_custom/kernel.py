@@ -1,7 +1,7 @@
 """A user's kernel as an op, and the routes to its derivatives, in order of preference.
 
-forward mode   def_jvp, dual numbers, reference
-reverse mode   def_vjp, def_jvp transposed, reference
+forward mode   def_jvp, dual numbers, reference, a derived kernel
+reverse mode   def_vjp, def_jvp transposed, reference, a derived kernel
 """
 
 import dataclasses
@@ -15,7 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._custom import duals
-from jaxkern._custom.instance import Instance
+from jaxkern._custom.autodiff.derived import Mode
+from jaxkern._custom.autodiff.rules import DerivedRules, NoDerivative
+from jaxkern._custom.declaration import Declaration
+from jaxkern._custom.instance import Instance, instantiate
 from jaxkern._custom.launcher import Launcher
 from jaxkern._jit import cache
 from jaxkern._jit.compiler import Unsupported
@@ -41,10 +44,6 @@ Function = Callable[..., Any]
 _T = TypeVar("_T")
 
 
-class NoDerivative(TypeError):
-    """No route gives a derivative that was asked for."""
-
-
 @dataclasses.dataclass(frozen=True)
 class BoundKernel:
     """An instance with the user's functions. The op names its operands x0, x1... and y0, y1..."""
@@ -66,16 +65,18 @@ class BoundKernel:
         signature, sizes = signature_for(instance.input_types(), outputs)
         if self.vjp_takes_outputs:
             signature.residuals = signature.outputs
-        by_reference = Rule(reference.run_as_rule, name="reference")
+        last = Rule(reference.run_as_rule, name="reference")
+        if not self.reference:
+            last = Rule(self._by_derived_kernel, self._check_derived_kernel, "a derived kernel")
         if self.jvp:
             tangent = [Rule(self._by_jvp, name="def_jvp")]
         else:
-            tangent = [Rule(self._by_duals, self._check_duals, "dual numbers"), by_reference]
+            tangent = [Rule(self._by_duals, self._check_duals, "dual numbers"), last]
         if self.vjp:
             gradient = [Rule(self._by_vjp, name="def_vjp")]
         else:
             transposed = Rule(self._by_transpose, self._check_transpose, "def_jvp, transposed")
-            gradient = [transposed, by_reference]
+            gradient = [transposed, last]
         return Op(
             name=declaration.function,
             signature=signature,
@@ -85,7 +86,7 @@ class BoundKernel:
                 "jvp": tangent,
                 "vjp": gradient,
             },
-            higher_order=[Rule(_run_selected_rule, self._check_higher_order)],
+            higher_order=[Rule(self._to_differentiate, self._check_higher_order)],
             derived_sizes=lambda _: sizes,
             target_name=declaration.kind,
             digest=cache.digest(declaration.source.digest, instance.candidates, instance.depth),
@@ -138,10 +139,7 @@ class BoundKernel:
     def _check_duals(self, problem: Problem) -> Rejection | None:
         differentiated = [int(slot.primal_name[1:]) for slot in problem.call.tangents]
         reason = duals.unsupported_reason(self.instance, differentiated, problem.platform)
-        if not reason:
-            return None
-        advice = f"add @kernel.def_jvp, or pass reference=. Dual numbers would do, but {reason}"
-        return self._leave_to_reference("forward", advice)
+        return unsupported(f"it has no def_jvp, and for dual numbers, {reason}") if reason else None
 
     def _by_duals(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
         primals = self._primals(inputs)
@@ -150,9 +148,8 @@ class BoundKernel:
         return _named("y", duals.output_tangents(self.instance, dual_kernel, primals, optional))
 
     def _check_transpose(self, problem: Problem) -> Rejection | None:
-        advice = "add @kernel.def_vjp, or a def_jvp that JAX can transpose, or pass reference="
         if not self.jvp:
-            return self._leave_to_reference("reverse", advice)
+            return unsupported("it has no def_vjp or def_jvp")
         inputs, cotangents = self._item_types(problem.call)
         floats = {name: x for name, x in inputs.items() if _is_inexact(x)}
         # Outside the `try`, so that a mistake in the rule itself is reported.
@@ -160,10 +157,8 @@ class BoundKernel:
         try:
             jax.eval_shape(functools.partial(self._by_transpose, problem), inputs, cotangents)
         except (AssertionError, NotImplementedError, TypeError, ValueError):
-            advice += ". Its def_jvp passes tangents to a kernel, or is not linear in them"
-        else:
-            return None
-        return self._leave_to_reference("reverse", advice)
+            return unsupported("its def_jvp passes tangents to a kernel, or is not linear in them")
+        return None
 
     def _by_transpose(self, problem: Problem, inputs: Arrays, cotangents: Arrays) -> Arrays:
         def linear_map(tangents: Arrays) -> Arrays:
@@ -174,10 +169,45 @@ class BoundKernel:
         transposed = jax.linear_transpose(linear_map, {name: inputs[name] for name in wanted})
         return transposed(dict(cotangents))[0]
 
-    def _leave_to_reference(self, mode: str, advice: str) -> Rejection:
-        if not self.reference:
-            raise NoDerivative(f"{self.instance.declaration.function} has no {mode} mode: {advice}")
-        return unsupported(advice)
+    def _derived_rules(self, problem: Problem) -> tuple[DerivedRules, Mode, dict[str, str]]:
+        """With the pass, and the user's name for each of the op's."""
+
+        def launch(
+            declaration: Declaration, operands: list[jax.Array], **rules: Any
+        ) -> list[jax.Array]:
+            instance, arrays = instantiate(declaration, operands, {})
+            return BoundKernel(instance, emulator_check=self.emulator_check, **rules)(*arrays)
+
+        declaration, mode = self.instance.declaration, problem.call.kind
+        assert mode != "fwd"
+        slots = _named("x", declaration.inputs) | _named("y", declaration.outputs)
+        names = {name: slot.name for name, slot in slots.items()}
+        return DerivedRules(self.instance, problem.platform, launch), mode, names
+
+    def _check_derived_kernel(self, problem: Problem) -> None:
+        rules, mode, names = self._derived_rules(problem)
+        given = [names[slot.primal_name] for slot in problem.call.tangents]
+        rules.derive(
+            mode, given, [names[result.slot.primal_name] for result in problem.call.results]
+        )
+
+    def _by_derived_kernel(
+        self, problem: Problem, inputs: Arrays, tangents: Arrays, is_differentiated: bool = False
+    ) -> Arrays:
+        rules, mode, names = self._derived_rules(problem)
+        wanted = [result.slot.primal_name for result in problem.call.results]
+        inputs, given = ({names[k]: x for k, x in own.items()} for own in (inputs, tangents))
+        results = rules.apply(mode, inputs, given, [names[k] for k in wanted], is_differentiated)
+        return {name: results[names[name]] for name in wanted}
+
+    def _to_differentiate(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
+        """The rule that was selected, for a higher order."""
+        rule = selection.select(problem).implementation
+        assert isinstance(rule, Rule)
+        inputs = {name: x for name, x in inputs.items() if name.startswith("x")}
+        if rule.run == self._by_derived_kernel:
+            return self._by_derived_kernel(problem, inputs, tangents, is_differentiated=True)
+        return rule.run(problem, inputs, tangents)
 
     def _check_higher_order(self, problem: Problem) -> Rejection | None:
         """With a reference to fall back on, a rule must itself have both modes of derivative."""
@@ -186,7 +216,7 @@ class BoundKernel:
 
         def both_modes(inputs: Arrays, tangents: Arrays) -> object:
             def results_at(point: Arrays) -> Arrays:
-                return _run_selected_rule(problem, {**inputs, **point}, tangents)
+                return self._to_differentiate(problem, {**inputs, **point}, tangents)
 
             floats = {name: x for name, x in inputs.items() if _is_inexact(x)}
             results, pullback = jax.vjp(results_at, floats)
@@ -249,13 +279,6 @@ class BoundKernel:
 
 
 _op = functools.lru_cache(maxsize=1024)(BoundKernel.declare)
-
-
-def _run_selected_rule(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
-    rule = selection.select(problem).implementation
-    assert isinstance(rule, Rule)
-    saved = {slot.name for slot in problem.call.residuals}
-    return rule.run(problem, {k: x for k, x in inputs.items() if k not in saved}, tangents)
 
 
 def _is_inexact(x: Shaped) -> bool:

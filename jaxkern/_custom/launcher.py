@@ -20,7 +20,7 @@ from jaxkern._primitive.signature import Slot
 
 # A kernel with vector loads or stores assumes that arrays are aligned as allocations are.
 _USES_VECTOR_ACCESS = re.compile(
-    r"reinterpret_cast|\b(wmma|cub|asm|memcpy_async|alignas|__align__)\b"
+    r"reinterpret_cast|\b(wmma|cub|asm|memcpy_async|alignas|__align__|aligned)\b"
     r"|(char|short|int|long|float|double|half|bfloat16)[24]\b"
 )
 _ALIGNMENT = 32  # What WMMA needs.

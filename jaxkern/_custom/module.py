@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar, overload
 import jax
 
 from jaxkern._custom import checks
+from jaxkern._custom.autodiff import derived
 from jaxkern._custom.declaration import DEFAULT_STACK_BYTES, Constant, Declaration, Extent, declare
 from jaxkern._custom.instance import instantiate
 from jaxkern._custom.kernel import BoundKernel
@@ -178,6 +179,8 @@ class Inspection:
       constants: the constants that were chosen.
       shared_bytes: static and dynamic shared memory for each block.
       spill_bytes: each thread's register spill stores.
+      tangent_source: the derived kernel for forward mode in all floats, or why there is none.
+      gradient_source: the same for reverse mode.
     """
 
     device: str
@@ -189,6 +192,8 @@ class Inspection:
     shared_bytes: int
     spill_bytes: int
     ptx: str = dataclasses.field(repr=False)
+    tangent_source: str = dataclasses.field(default="", repr=False)
+    gradient_source: str = dataclasses.field(default="", repr=False)
 
 
 class Kernel:
@@ -270,4 +275,6 @@ class Kernel:
             shared_bytes=geometry.shared_bytes + ptxas_figure(binary, r"(\d+) bytes smem"),
             spill_bytes=ptxas_figure(binary, r"(\d+) bytes spill stores"),
             ptx=binary.ptx,
+            tangent_source=derived.source_of(instances[0], "jvp"),
+            gradient_source=derived.source_of(instances[0], "vjp"),
         )

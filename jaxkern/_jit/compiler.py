@@ -102,7 +102,8 @@ class Compiler(abc.ABC):
         # What leads up to the first error, such as a chain of templates, goes after it.
         start, source = first_error.start() if first_error else 0, program.source
         log = _WARNING.sub("", binary.log[start:] + binary.log[:start])
-        unknown = [h for h in source.headers if self.headers_for(h, source.code) in ([], [h])]
+        unusual = filter(headers.may_be_missing, source.headers)
+        unknown = [h for h in unusual if self.headers_for(h, source.code) in ([], [h])]
         if unknown and re.search(r"undefined|undeclared|not declared|not name a type", log):
             log += f"Headers for the host, or not found, are left out: see {', '.join(unknown)}.\n"
         raise CompileError(f"{program.function} does not compile:\n{log}{program.hint}")

@@ -110,7 +110,7 @@ extern "C" __attribute__((visibility("default"))) void jaxkern_emulate_1(jaxkern
 
     def compile(self, program: Program) -> Binary:
         code = program.source.code
-        if _LOCKSTEP.search(code) and "__syncwarp" not in code:
+        if relies_on_lockstep(code):
             raise _cannot_run("warps in lockstep (volatile shared memory and no __syncwarp)")
         try:
             return super().compile(program)
@@ -130,6 +130,10 @@ def local_compiler(is_hosted: bool = False) -> Emulator:
         raise Unsupported(f"the emulator needs a C++ compiler, and {name} is not on PATH; set CXX")
     max_shared_bytes = _native.CONSTANTS["emulator_shared_bytes"]
     return Emulator("the emulator", max_shared_bytes, (path, *arguments), is_hosted)
+
+
+def relies_on_lockstep(code: str) -> bool:
+    return bool(_LOCKSTEP.search(code)) and "__syncwarp" not in code
 
 
 def _cannot_run(construct: str) -> Unsupported:

@@ -54,6 +54,11 @@ def is_of_torch(header: str) -> bool:
     return bool(re.fullmatch(_OF_TORCH, header))
 
 
+def may_be_missing(header: str) -> bool:
+    """Those of the standard library are not worth naming in an error."""
+    return "." in header and not re.fullmatch(_OF_C, header)
+
+
 def for_nvrtc(header: str, code: str) -> list[str]:
     """The headers to include for `header`, in a program with this code."""
     if header == "cub/cub.cuh":  # It has host code. Each collective has a header of its own.
@@ -72,7 +77,8 @@ def for_nvrtc(header: str, code: str) -> list[str]:
 def for_the_emulator(header: str, code: str) -> list[str]:
     if stand_in := _stand_in(header, _EMULATED) or _for_a_kernel(header):
         return [stand_in]
-    return [header] if re.fullmatch(_PORTABLE, header) and "std" in code else []
+    is_portable = re.fullmatch(_PORTABLE, header) and "std" in code
+    return [header] if is_portable or header.startswith("jaxkern/") else []
 
 
 def for_nvcc(header: str, code: str) -> list[str]:

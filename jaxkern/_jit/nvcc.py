@@ -81,8 +81,9 @@ def _linked(folder: Path) -> Iterator[str]:
     from cuda import pathfinder
 
     code = "".join(path.read_text("utf-8") for path in folder.glob("*.cuh"))
+    included = "".join(path.read_text("utf-8") for path in folder.glob("header*.h"))
     for name in _LIBRARIES:
-        if re.search(rf"\b{name}[A-Z]\w*\s*\(", code):
+        if f"<{name}" in included and re.search(rf"\b{name}[A-Z]\w*\s*\(", code):
             try:
                 path = Path(pathfinder.load_nvidia_dynamic_lib(name).abs_path or "")
             except pathfinder.DynamicLibNotFoundError:

@@ -1,5 +1,6 @@
 """Reads the PTX that NVRTC writes."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Iterator
@@ -13,10 +14,10 @@ _FUNCTION = re.compile(
 )
 _VARIABLE = re.compile(
     r"^[ \t]*(\.extern )?(?:\.\w+ )*?\.(global|const|shared|local) (?:\.attribute\S* )?"
-    r"\.align (\d+) (?:\.v(\d) )?\.([a-z]+)(\d+) ([\w$]+)(?:\[(\d*)\])?(?:\s*=\s*([^;]*))?;",
+    r"\.align (\d+) (?:\.v(\d) )?\.([a-z]+)(\d+)\s+([\w$]+)(?:\[(\d*)\])?(?:\s*=\s*([^;]*))?;",
     re.M,
 )
-_STATEMENT = re.compile(r"\s*(?:[{}]|\.loc\b(.*)|([\w$]+)\s*:(?!:)|([^;]*);)")
+_STATEMENT = re.compile(r"\s*(?:([{}])|\.loc\b(.*)|([\w$]+)\s*:(?!:)|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(!?[%\w$]+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 _NAME = re.compile(r"(?<![\w.])[%$A-Za-z_][\w$]*")
 
@@ -76,6 +77,11 @@ class Module:
     others: list[Instruction]
     variables: dict[str, Variable]
     branch_targets: dict[str, list[str]]
+    register_bits: dict[str, int]
+
+    def bits_of(self, register: str) -> int:
+        """0 if it was not declared in a numbered series, as the compiler's own registers are."""
+        return self.register_bits.get(register.rstrip("0123456789"), 0)
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -87,7 +93,9 @@ def parse(text: str, entry: str) -> Module:
     text = re.sub(r"//.*", "", re.sub(r"^\s*\.file\b.*", "", text, flags=re.M))
     variables = {v.name: v for v in map(_variable, _VARIABLE.finditer(text))}
     tables = re.findall(r"([\w$]+)\s*:\s*\.branchtargets([^;]*);", text)
-    module = Module([], [], [], variables, {name: _NAME.findall(rest) for name, rest in tables})
+    targets = {name: _NAME.findall(rest) for name, rest in tables}
+    series = re.findall(r"\.reg\s+\.(?:pred|[a-z](\d+))\s+([%\w]+)<", text)
+    module = Module([], [], [], variables, targets, {name: int(bits or 1) for bits, name in series})
     for function in _FUNCTION.finditer(text):
         body = text[function.end() : end_of_brackets(text, function.end() - 1)]
         statements = _statements(body, files)
@@ -115,11 +123,28 @@ def _variable(match: re.Match[str]) -> Variable:
 def _statements(body: str, files: dict[str, str]) -> Iterator[Instruction | str]:
     location = ""
     users_lines: dict[str, str] = {}
+    # Inline PTX has registers of its own, which may hide the compiler's.
+    scopes = collections.ChainMap[str, str]()
     for match in _STATEMENT.finditer(body):
-        loc, label, statement = match.groups()
-        if loc:
+        brace, loc, label, statement = match.groups()
+        if statement and len(scopes.maps) > 1:
+            if statement.startswith(".reg"):
+                for name, count in re.findall(r"(?<![\w.])([%\w$]+)(?:<(\d+)>)?", statement):
+                    own = [f"{name}{i}" for i in range(int(count))] if count else [name]
+                    scopes.update({x: f"{x.lstrip('%')}$scope{match.start()}" for x in own})
+            else:
+                opcode = re.match(r"(?:@\S+\s+)?[\w.:]*", statement)
+                assert opcode
+                kept = range(opcode.end() - len(opcode[0].split()[-1]), opcode.end())
+                statement = _NAME.sub(
+                    lambda m: m[0] if m.start() in kept else scopes.get(m[0], m[0]), statement
+                )  # noqa: B023
+        if brace:
+            scopes = scopes.new_child() if brace == "{" else scopes.parents
+        elif loc:
             place, *callers = re.findall(r"\d+ \d+ \d+", loc)
             path, line = files.get(place.split()[0], ""), place.split()[1]
+            path = re.sub(r".*/(?=<\w+>$)", "", path)  # NVRTC takes <source> for a relative path.
             if line != "0" and not _is_a_library(path):
                 users_lines[place] = f"{path}:{line}"
             elif callers and callers[0] in users_lines:

@@ -46,7 +46,14 @@ class Reach:
         self.macros: list[Macro] = []
         self._includes_host = includes_host
         self._names, self._pending = set[str](), list(roots)
-        candidates = [d for d in declarations if includes_host or not is_host_only(d)]
+        kernels = {name for d in declarations if d.is_kernel for name in d.names}
+
+        def is_a_launcher(d: Declaration) -> bool:
+            return not d.is_for_device and d.parameters is not None and d.names[0] in kernels
+
+        candidates = [
+            d for d in declarations if includes_host or not (is_host_only(d) or is_a_launcher(d))
+        ]
         self._classes = {d.class_name for d in declarations if d.class_name}
         aliases = (d.names[0] for d in declarations if d.head.startswith("namespace ") and d.names)
         self._namespaces = {*namespaces, *_LIBRARY_NAMESPACES.split(), *aliases}

@@ -1,5 +1,7 @@
 """The routes from a user's kernel to its derivatives."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,10 @@ import pytest
 from support.helpers import ON_GPU, needs_nvrtc
 
 import jaxkern as jk
+from jaxkern._custom import duals
+from jaxkern._custom.instance import instantiate
+from jaxkern._jit import nvrtc
+from jaxkern._jit.compiler import Unsupported
 from jaxkern.testing._compare import assert_close, in_float64
 from jaxkern.testing._transforms import TRANSFORMS, pullback, pushforward
 
@@ -78,8 +84,24 @@ def test_a_template_has_forward_mode_of_any_order():
         return pushforward(pushforward(f), seed=1)
 
     assert_close(second(kernel)(*args), in_float64(second(plain_normalize), *args), 1e-4)
-    with pytest.raises(TypeError, match=r"no reverse mode: add @kernel\.def_vjp.*reference="):
-        pullback(kernel)(*args)
+
+
+@needs_nvrtc
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("transform", ["grad", "grad_of_jvp"])
+def test_the_reverse_mode_of_a_template_is_derived(transform):
+    kernel, args = normalize(), (a, np.float32(3))
+    jk.testing.check(kernel, *args, reference=plain_normalize, transforms=[transform])
+    assert route(pullback, kernel, *args) == "a derived kernel"
+
+
+def test_without_nvrtc_the_error_names_every_remedy(monkeypatch):
+    def missing():
+        raise Unsupported("NVRTC is missing")
+
+    monkeypatch.setattr(nvrtc, "ptx_compiler", missing)
+    with pytest.raises(TypeError, match=r"add @kernel\.def_vjp.*reference=.*NVRTC is missing"):
+        pullback(product())(a, b)
 
 
 def test_dual_numbers_for_16_bits_are_float32():
@@ -117,12 +139,9 @@ def test_rules_come_before_the_other_routes():
 
 
 def test_a_jvp_that_calls_a_kernel_is_not_transposed():
-    with_reference, without = product(reference=jnp.multiply), product()
-    for kernel in (with_reference, without):
-        kernel.def_jvp(lambda x, d_x: without(d_x[0], x[1]) + without(x[0], d_x[1]))
-    assert route(pullback, with_reference, a, b) == "reference"
-    with pytest.raises(TypeError, match="Its def_jvp passes tangents to a kernel"):
-        pullback(without)(a, b)
+    kernel, helper = product(reference=jnp.multiply), product()
+    kernel.def_jvp(lambda x, d_x: helper(d_x[0], x[1]) + helper(x[0], d_x[1]))
+    assert route(pullback, kernel, a, b) == "reference"
 
 
 def test_higher_orders_use_the_reference_if_the_rule_has_no_derivatives():
@@ -146,9 +165,9 @@ def test_a_reference_serves_several_outputs_and_sharded_batches():
         ("square<float>", "no template on a floating-point T"),
     ],
 )
-def test_what_would_drop_a_tangent_is_refused(name, reason):
-    with pytest.raises(TypeError, match=rf"no forward mode: add @kernel\.def_jvp.*{reason}"):
-        jax.jvp(make(name), (a[:4],), (b[:4],))
+def test_dual_numbers_that_would_drop_a_tangent_are_not_used(name, reason):
+    instance, _ = instantiate(make(name)._declaration, [a[:4]], {})
+    assert re.search(reason, duals.unsupported_reason(instance, [0], "cpu"))
     assert route(pushforward, make(name, reference=lambda x: x), a[:4]) == "reference"
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import files
 import fit_kinetics
 import fit_lorenz
+import fit_splats
 import graphsage
 import jax
 import kmeans
@@ -17,7 +18,7 @@ import price_option
 import pytest
 import save_memory
 from PIL import Image
-from support.helpers import run_python
+from support.helpers import needs_nvrtc, run_python
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +77,14 @@ def test_the_lorenz_parameters_are_found(tmp_path):
 def test_the_rate_constants_are_found(tmp_path):
     found = fit_kinetics.main(["--experiments", "64", "--output", str(tmp_path / "out.png")])
     np.testing.assert_allclose(found, [0.04, 3e7, 1e4], rtol=0.02)
+
+
+@needs_nvrtc
+@pytest.mark.quick(0)
+def test_splats_come_closer_to_a_picture(tmp_path):
+    arguments = ["--splats", "70", "--size", "21", "--steps", "30"]
+    assert fit_splats.main([*arguments, "--output", str(tmp_path / "out.png")]) > 5
+    assert Image.open(tmp_path / "out.png").size == (36, 21)
 
 
 def test_the_option_agrees_with_black_and_scholes():

@@ -71,9 +71,9 @@ concept SameInteger = Integer<A> && Integer<B> && sizeof(A) == sizeof(B) &&
 // Whether an array of E may be seen as one of T: the same, untyped, a vector such as float4, or
 // PyTorch's wrapper.
 template <class T, class E>
-constexpr bool kViews = kSame<T, E> || kSame<T, void> || SameInteger<T, E> ||
-                        requires { requires kSame<decltype(T::x), E>; } ||
-                        requires { requires kSame<typename T::Native, E>; };
+constexpr bool kViews = kSame<T, E> || kSame<T, void> || SameInteger<T, E> || requires {
+  requires kSame<decltype(T::x), E>;
+} || requires { requires kSame<typename T::Native, E>; };
 template <class T, size_t kLength, class E>
 constexpr bool kViews<T[kLength], E> = kViews<T, E>;
 
@@ -99,8 +99,8 @@ concept Holds = kSame<P, E> || (Integer<P> ? Integer<E> && sizeof(P) >= sizeof(E
                                            : !kIsPointer<P> && !kIsDual<E> && !__is_aggregate(P) &&
                                                  !__is_enum(P) && requires { P(float{}); });
 
-// Whether P takes an integer of this many bytes, or none for a bool: as an integer or an enum, or as
-// any number.
+// Whether P takes an integer of this many bytes, or none for a bool: as an integer or an enum, or
+// as any number.
 template <class P, size_t kBytes>
 concept Counts = (Integer<P> || __is_enum(P)) && (kSame<P, bool> ? 0 : sizeof(P)) >= kBytes;
 template <class P, size_t kBytes>

@@ -24,7 +24,9 @@ inline void* stream() { return current_stream; }
 [[noreturn]] inline void jaxkern_exit(int status) {
   throw std::runtime_error("the function called exit(" + std::to_string(status) + ")");
 }
-[[noreturn]] inline void jaxkern_abort() { throw std::runtime_error("the function called abort()"); }
+[[noreturn]] inline void jaxkern_abort() {
+  throw std::runtime_error("the function called abort()");
+}
 namespace std {
 using ::jaxkern_abort, ::jaxkern_exit;
 }

@@ -16,7 +16,7 @@
 #define C10_LAUNCH_BOUNDS_1(threads) __launch_bounds__(threads)
 #define C10_LAUNCH_BOUNDS_2(threads, blocks) __launch_bounds__(threads, blocks)
 #define CUDA_KERNEL_ASSERT(condition) assert(condition)
-#define CUDA_KERNEL_LOOP_TYPE(i, n, Index)                                                  \
+#define CUDA_KERNEL_LOOP_TYPE(i, n, Index)                              \
   for (Index i = Index(blockIdx.x) * blockDim.x + threadIdx.x; i < (n); \
        i += Index(blockDim.x) * gridDim.x)
 #define CUDA_KERNEL_LOOP(i, n) CUDA_KERNEL_LOOP_TYPE(i, n, int)
@@ -36,7 +36,7 @@ struct ShortFloat {
   C10_HOST_DEVICE operator float() const { return float(bits); }
   C10_HOST_DEVICE ShortFloat operator-() const { return -float(bits); }
 
-// clang-format off
+  // clang-format off
 #define JAXKERN_OPERATOR(op) \
   template <jaxkern::OneOf<ShortFloat> T> \
   friend C10_HOST_DEVICE ShortFloat operator op(T a, T b) { return float(a) op float(b); } \

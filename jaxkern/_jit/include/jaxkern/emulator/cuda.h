@@ -3,6 +3,7 @@
 #pragma once
 
 #define __CUDACC__
+#define CUDART_VERSION 12000
 #define __device__
 #define __host__
 #define __global__

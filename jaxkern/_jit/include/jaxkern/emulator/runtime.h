@@ -11,7 +11,9 @@
 #ifndef __CUDA_ARCH__
 #define __CUDA_ARCH__ 800
 #endif
-#define CUDART_VERSION 12000
+// Helpers test for these before they define their error checks.
+#define __CUDA_RUNTIME_H__
+#define __DRIVER_TYPES_H__
 
 #include <jaxkern/emulator/cuda.h>
 
@@ -45,6 +47,7 @@ inline const char* cudaGetErrorString(cudaError status) {
   return kTexts[std::min(int{status}, 3)];
 }
 inline const char* cudaGetErrorName(cudaError status) { return cudaGetErrorString(status); }
+inline cudaError cudaDeviceReset() { return cudaSuccess; }
 inline cudaError cudaDeviceSynchronize() { return cudaSuccess; }
 inline cudaError cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 inline cudaError cudaGetDevice(int* device) { *device = 0; return cudaSuccess; }

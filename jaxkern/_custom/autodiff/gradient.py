@@ -1,0 +1,247 @@
+"""Reverse mode: a forward sweep, and then the statements backward, as `recomputation` plans.
+
+A load becomes an atomic add to the derivative of what it read. A store takes that derivative and
+clears it. A shuffle is transposed, and barriers stay, in reverse order.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from jaxkern._custom.autodiff import ir, slicing, sweep
+from jaxkern._custom.autodiff.activity import Activity
+from jaxkern._custom.autodiff.ir import TRUE, Item, Kind, Loop, Statement, Value
+from jaxkern._custom.autodiff.recomputation import Plan
+from jaxkern._custom.autodiff.slicing import Slice
+from jaxkern._custom.autodiff.sweep import Sweep, block, derivative, guarded, name, shadow
+from jaxkern._custom.autodiff.tangent import accumulation, meeting_check, opaque_check
+
+_WARP = 32
+_Addition = tuple[Statement, int]  # A load, and the slot whose derivative goes to memory.
+
+
+def lines_of(body: Sequence[Item], activity: Activity, stack_bytes: int) -> tuple[list[str], Slice]:
+    """The code, and what it runs of the kernel itself."""
+    writer = _Writer(body, activity)
+    kept = writer.plan.forward.union(*writer.plan.recomputed.values())
+    return list(writer.lines(stack_bytes)), kept
+
+
+class _Writer:
+    def __init__(self, body: Sequence[Item], activity: Activity) -> None:
+        self.plan, self._body, self._activity = Plan(body, activity), body, activity
+        self._varies = slicing.varying_in_a_warp(body)
+        collectives = [
+            s for s in ir.statements(body) if s.kind in (Kind.BARRIER, Kind.WARP, Kind.SHUFFLE)
+        ]
+        self._collectives = [
+            s for s in collectives if s in self.plan.forward or s in self.plan.backward
+        ]
+        # After the last barrier that all threads reach, some may have ended while others still meet.
+        certain = [
+            i
+            for i, s in enumerate(self._collectives)
+            if s.kind == Kind.BARRIER and s.guard is TRUE and not s.loop
+        ]
+        later = self._collectives[certain[-1] + 1 if certain else 0 :]
+        self._uncertain = {s for s in later if s.loop or s.guard is not TRUE}
+
+    def lines(self, stack_bytes: int) -> Iterator[str]:
+        plan, kinds = self.plan, {s.kind == Kind.BARRIER for s in self._uncertain}
+        has_stack = any(plan.saved.values())
+        yield f"Meetings<{str(True in kinds).lower()}, {str(False in kinds).lower()}> meetings;"
+        if has_stack:
+            yield f"u32 stack_words[{stack_bytes // 4 + 1}];"
+            yield f"Stack<{stack_bytes}> stack{{stack_words}};"
+        forward = Sweep(
+            plan.forward | self._uncertain,
+            sweep.primal_variables(plan.forward),
+            self._forward,
+            self._undo_variables,
+            self._pushes,
+        )
+        yield from self._undo_variables(None)
+        yield from forward.lines(self._body)
+        yield ""
+        if False in kinds:
+            yield "if (!meetings.wait_for_all()) return fail_on_lanes(failed);"
+        elif kinds:
+            yield "meetings.wait_for_all();"
+        if has_stack:
+            overflowed = "stack.has_overflowed(failed)"
+            yield f"if ({f'__syncthreads_or({overflowed})' if self._collectives else overflowed}) return;"
+        if True in kinds:
+            yield "meetings.wait_for_turn();"
+        yield from self._derivative_variables(sweep.defined_in(self._body))
+        yield from self._backward(self._body)
+
+    # Forward
+
+    def _forward(self, statements: list[Statement]) -> Iterator[str]:
+        announced = set()
+        for statement in statements:
+            if statement.kind == Kind.BARRIER:
+                yield self._barrier(statement)
+                continue
+            if (
+                statement in self._uncertain
+                and (mask := name(statement.operands[-1])) not in announced
+            ):
+                announced.add(mask)
+                yield from meeting_check(statement)
+            if old := self.plan.overwritten.get(statement):
+                yield f"{name(old)} = {sweep.element(statement)};"
+            if statement in self.plan.forward:
+                yield sweep.primal(statement)
+
+    def _barrier(self, barrier: Statement) -> str:
+        if barrier not in self._uncertain:
+            return sweep.primal(barrier)
+        if barrier.result:
+            return f"{name(barrier.result)} = meetings.count({name(barrier.operands[0])}, shared);"
+        return "meetings.barrier();"
+
+    def _undo_variables(self, loop: Loop | None) -> Iterator[str]:
+        own = (x for x in self.plan.overwritten.values() if x.loop is loop)
+        return sweep.declarations((sweep.type_of(x), name(x)) for x in own)
+
+    def _pushes(self, loop: Loop) -> list[str]:
+        saved = self.plan.saved[loop]
+        return [f"stack.push({', '.join(map(name, saved))});"] if saved else []
+
+    # Backward
+
+    def _derivative_variables(self, values: Iterator[Value] | Sequence[Value]) -> Iterator[str]:
+        return sweep.declarations(
+            ("Real", derivative(x, s)) for x in values for s in self._activity.slots(x)
+        )
+
+    def _backward(self, body: Sequence[Item]) -> Iterator[str]:
+        visited = (item for item in reversed(body) if item in self.plan.backward)
+        for guard, items in itertools.groupby(visited, lambda item: item.guard):
+            yield from guarded(guard, self._reversed_run(list(items)))
+
+    def _reversed_run(self, items: list[Item]) -> Iterator[str]:
+        """Additions to addresses that a warp shares are put off, and then summed together."""
+        additions: list[_Addition] = []
+        for item in items:
+            if isinstance(item, Loop) or item.kind not in (Kind.PURE, Kind.LOAD):
+                yield from self._sum_in_warp(additions)
+            if isinstance(item, Loop):
+                yield from block("", self._reversed_loop(item))
+            elif item.kind == Kind.LOAD and self._is_shared_by_a_warp(item):
+                additions += [(item, slot) for slot in self._activity.accessed_slots(item)]
+                if len(additions) >= _WARP:
+                    yield from self._sum_in_warp(additions)
+            else:
+                yield from self._adjoints(item)
+        yield from self._sum_in_warp(additions)
+
+    def _reversed_loop(self, loop: Loop) -> Iterator[str]:
+        plan, slots, counter = self.plan, self._activity.slots, name(loop.counter)
+        carried = [(x, s, f"c{x.number}_{s}") for x in loop.carries for s in slots(x)]
+
+        def passed(to: Value, slot: int, given: str) -> list[str]:
+            return [f"{derivative(to, slot)} += {given};"] * (slot in slots(to))
+
+        def again(statements: list[Statement]) -> Iterator[str]:
+            return (
+                self._extra_barrier(loop) if s.kind == Kind.BARRIER else sweep.primal(s)
+                for s in statements
+            )
+
+        def iteration() -> Iterator[str]:
+            if saved := plan.saved[loop]:
+                yield from sweep.declarations((sweep.type_of(x), name(x)) for x in saved)
+                yield f"stack.pop({', '.join(map(name, saved))});"
+            if loop in plan.waits:
+                yield self._extra_barrier(loop)
+            recomputed = plan.recomputed[loop]
+            yield from Sweep(recomputed, sweep.primal_variables(recomputed), again).lines(loop.body)
+            yield from self._derivative_variables([*loop.carries, *sweep.defined_in(loop.body)])
+            for outer, inner in loop.results.items():
+                for slot in slots(outer):
+                    yield from passed(inner, slot, derivative(outer, slot))
+                    yield f"{derivative(outer, slot)} = 0;"
+            for x, slot, variable in carried:
+                yield from passed(loop.carries[x][1], slot, variable)
+            yield from self._backward(loop.body)
+            yield from (f"{variable} = {derivative(x, slot)};" for x, slot, variable in carried)
+            yield f"if ({counter} == 0) break;"
+
+        yield from sweep.declarations(("Real", variable) for _, _, variable in carried)
+        yield from block(f"for (u32 {counter} = {name(loop.last)};; --{counter})", iteration())
+        for x, slot, variable in carried:
+            yield from passed(loop.carries[x][0], slot, variable)
+
+    def _extra_barrier(self, loop: Loop) -> str:
+        is_uncertain = any(
+            s.kind == Kind.BARRIER and s in self._uncertain for s in ir.statements(loop.body)
+        )
+        return "meetings.extra_barrier();" if is_uncertain else "__syncthreads();"
+
+    def _adjoints(self, statement: Statement) -> Iterator[str]:
+        activity, result, operands = self._activity, statement.result, statement.operands
+        if statement in self._uncertain and statement.kind == Kind.BARRIER:
+            yield f"meetings.reversed_{'count' if result else 'barrier'}();"
+        elif slicing.is_barrier(statement):
+            yield "__syncthreads();" if statement.kind == Kind.BARRIER else sweep.primal(statement)
+        for term in activity.terms(statement):
+            assert result
+            total, given = (
+                derivative(operands[term.operand], term.operand_slot),
+                derivative(result, term.slot),
+            )
+            if statement.kind == Kind.SHUFFLE:
+                is_constant = str(all(x.constant is not None for x in operands[1:3])).lower()
+                rest = ", ".join(map(name, operands[1:]))
+                given = f"transposed_shuffle<{statement.template}, {is_constant}>({given}, {rest})"
+            yield accumulation(total, given, term, statement)
+        for slot in activity.accessed_slots(statement):
+            yield self._memory_adjoint(statement, slot)
+        if old := self.plan.overwritten.get(statement):
+            # Of threads that stored one value in one place, only the first saw what was there.
+            stored = sweep.typed(operands[1], f"u{8 * statement.access.width}")  # type: ignore[union-attr]
+            yield f"if ({name(old)} != {stored}) {sweep.element(statement)} = {name(old)};"
+
+    def _memory_adjoint(self, statement: Statement, slot: int) -> str:
+        assert statement.access
+        place, is_local = shadow(statement, slot, self._activity), statement.target.space == "local"
+        if statement.result:
+            given = derivative(statement.result, slot)
+            if statement.access.width == 1:
+                return opaque_check(given, statement)
+            return f"{place} += {given};" if is_local else f"add_atomically({place}, {given});"
+        if statement.kind == Kind.STORE:
+            place = f"take({place})" if is_local else f"take_atomically({place})"
+        is_active = (
+            slot in self._activity.slots(statement.operands[1]) and statement.access.width > 1
+        )
+        return (
+            f"{derivative(statement.operands[1], slot)} += {place};" if is_active else f"{place};"
+        )
+
+    def _is_shared_by_a_warp(self, load: Statement) -> bool:
+        """Probably so. The addresses are compared while running."""
+        assert load.access
+        is_whole = load.access.width > 1
+        return is_whole and load.target.space != "local" and load.operands[0] not in self._varies
+
+    def _sum_in_warp(self, additions: list[_Addition]) -> Iterator[str]:
+        """Empties the list."""
+        for target in dict.fromkeys(load.target for load, _ in additions):
+            found = [pair for pair in additions if pair[0].target is target]
+            for own in (found[i : i + _WARP] for i in range(0, len(found), _WARP)):
+                index = "s32" if target.is_on_chip else "s64"
+                bases = [
+                    x for x in dict.fromkeys(s.operands[0] for s, _ in own) if x.constant is None
+                ]
+                keys = "".join(f", {index}({name(x)})" for x in bases)
+                offsets = ", ".join(
+                    f"{index}({sweep.shadow_offset(*pair, self._activity)})" for pair in own
+                )
+                terms = ", ".join(
+                    derivative(load.result, slot) for load, slot in own if load.result
+                )
+                granule, array = self._activity.granules[target], sweep.shadow_of(target)
+                yield f"add_across_warp<{granule}, {index}, Real, {len(own)}>({array}, {{{offsets}}}, {{{terms}}}, is_same_in_warp(__LINE__{keys}));"
+        additions.clear()

@@ -1,0 +1,208 @@
+// What a derived gradient needs besides: a stack, and the reverse of barriers, shuffles and loads.
+#pragma once
+
+#include <jaxkern/autodiff/values.h>
+
+namespace jaxkern::autodiff {
+
+// It only grows in the forward sweep, so one check after that finds an overflow.
+template <int kBytes>
+struct Stack {
+  static constexpr int kWords = kBytes / 4;
+  u32 (&words)[kWords + 1];
+  s64 size = 0;
+
+  template <class... T>
+  __forceinline__ void push(T... values) {
+    int next = size;
+    size += (((sizeof(T) + 3) / 4) + ...);
+    if (size > kWords) return;
+    const auto put = [&](auto x) {
+      words[next++] = x;
+      if constexpr (sizeof(x) == 8) words[next++] = x >> 32;
+    };
+    (put(values), ...);
+  }
+
+  template <class... T>
+  __forceinline__ void pop(T&... values) {
+    int next = size -= (((sizeof(T) + 3) / 4) + ...);
+    const auto get = [&](auto& x) {
+      x = words[next++];
+      if constexpr (sizeof(x) == 8) x |= u64(words[next++]) << 32;
+    };
+    (get(values), ...);
+  }
+
+  __forceinline__ bool has_overflowed(int* failed) const {
+    if (size > kWords && is_first_failure(failed)) {
+      printf(
+          "jaxkern: a gradient is NaN, since a thread's loops need %lld bytes of stack, and "
+          "stack_bytes is %d; raise it in module.kernel\n",
+          4 * size, kBytes);
+    }
+    return size > kWords;
+  }
+};
+
+// A thread that returns early in the kernel lives on here, to run backward. So it has to sit
+// through the others' barriers, forward and in reverse. Those vote true, and it counts them.
+template <bool kHasBarriers, bool kHasWarpOperations>
+struct Meetings {
+  static constexpr u32 kNothing = 0, kBarrier = 1;  // Warp operations go by their lines.
+  u32 missed = 0;
+
+  // Threads may come to it from different lines.
+  static __forceinline__ bool any_in_block(bool vote) {
+#ifdef __CUDACC_RTC__
+    u32 any;
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+        : "=r"(any)
+        : "r"(u32(vote))
+        : "memory");
+    return any;
+#else
+    return __syncthreads_or(vote);
+#endif
+  }
+
+  // Tells the lanes that have ended what the others do next.
+  static __forceinline__ u32 announce(u32 next) {
+    return kHasWarpOperations ? __reduce_max_sync(kAllLanes, next) : next;
+  }
+
+  __forceinline__ void barrier() { announce(kBarrier), any_in_block(true); }
+  __forceinline__ void reversed_barrier() { any_in_block(true); }
+  __forceinline__ void extra_barrier() { any_in_block(false); }
+
+  // `total` is 0 before and after.
+  __forceinline__ u32 count(bool vote, void* total) {
+    if (vote) atomicAdd((int*)total, 1);
+    barrier();
+    const u32 votes = *(int*)total;
+    barrier();
+    if (vote) atomicSub((int*)total, 1);
+    barrier();
+    return votes;
+  }
+  __forceinline__ void reversed_count() {
+    reversed_barrier(), reversed_barrier(), reversed_barrier();
+  }
+
+  // False if other lanes name this one in a mask, and so need it to really end.
+  __forceinline__ bool wait_for_all() {
+    for (;; ++missed) {
+      if (announce(kNothing) > kBarrier) return false;
+      if (!kHasBarriers || !any_in_block(false)) return true;
+    }
+  }
+
+  __forceinline__ void wait_for_turn() {
+    while (missed) missed -= any_in_block(false);
+  }
+};
+
+// The sum of `derivative` over the lanes that read from this one.
+template <Shuffle kMode, bool kIsConstant, class Real>
+__forceinline__ Real transposed_shuffle(Real derivative, u32 b, u32 c, u32 mask) {
+  const int own = lane(), found = source_lane<kMode>(own, b, c), source = found < 0 ? own : found;
+  const u32 absent = threads() % 32 && thread() / 32 == threads() / 32 ? ~0u << threads() % 32 : 0;
+  const u32 present = mask & ~absent, pattern = (b & 31) << 16 | (c & 0xffff);
+  if (kIsConstant || __all_sync(mask, pattern == __shfl_sync(mask, pattern, __ffs(present) - 1))) {
+    if (kMode != Shuffle::kIdx) {
+      const int by = b & 31;
+      const int reader = kMode == Shuffle::kUp     ? own + by
+                         : kMode == Shuffle::kDown ? own - by
+                                                   : own ^ by;
+      const bool is_read = by && reader >= 0 && reader < 32 && present >> reader & 1 &&
+                           source_lane<kMode>(reader, b, c) == own;
+      const Real received = __shfl_sync(mask, derivative, is_read ? reader : own);
+      return (is_read ? received : 0) + (source == own ? derivative : 0);
+    }
+    if (present == kAllLanes && (c & 31) == 31) {
+      for (int bit = 16; bit; bit /= 2) {
+        if (!(c >> 8 & bit)) derivative += __shfl_xor_sync(mask, derivative, bit);
+      }
+      return source == own ? derivative : 0;
+    }
+  }
+  Real sum = 0;
+  for (u32 rest = present; rest; rest &= rest - 1) {
+    const Real received = __shfl_sync(mask, derivative, __ffs(rest) - 1);
+    if (__shfl_sync(mask, source, __ffs(rest) - 1) == own) sum += received;
+  }
+  return sum;
+}
+
+template <class D>
+__forceinline__ void clear(D* array, u32 count) {
+  for (u32 i = thread(); i < count; i += threads()) array[i] = 0;
+}
+
+template <class D>
+__forceinline__ D take(D& derivative) {
+  const D taken = derivative;
+  derivative = 0;
+  return taken;
+}
+
+// Several threads may have stored the same value there, and only one must get its derivative.
+template <class D>
+__forceinline__ D take_atomically(D& derivative) {
+  return from_bits<D>(atomicExch((decltype(to_bits(D()))*)&derivative, 0));
+}
+
+// Whether the whole warp is at this line, with equal keys.
+template <class... Key>
+__forceinline__ bool is_same_in_warp([[maybe_unused]] int line, Key... keys) {
+#ifdef __CUDACC_RTC__
+  if (__activemask() != kAllLanes) return false;
+#else
+  if (__activemask("", line) != kAllLanes) return false;
+#endif
+  return !sizeof...(keys) ||
+         __all_sync(kAllLanes, ((keys == __shfl_sync(kAllLanes, keys, 0)) & ... & true));
+}
+
+// Adds each term at its offset. If all lanes have the same offsets, they first trade halves of
+// their terms, until each has the whole sum of one. That takes about one shuffle for each term.
+template <int kGranule, class Offset, class Real, int kCount, class D>
+__forceinline__ void add_across_warp(D* derivatives, const Offset (&offsets)[kCount],
+                                     const Real (&terms)[kCount], bool is_same) {
+  if (!is_same) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      add_atomically(shadow<kGranule>(derivatives, offsets[i]), terms[i]);
+    return;
+  }
+  constexpr int kPadded = kCount > 16  ? 32
+                          : kCount > 8 ? 16
+                          : kCount > 4 ? 8
+                          : kCount > 2 ? 4
+                                       : kCount;
+  Offset places[kPadded];
+  Real sums[kPadded];
+#pragma unroll
+  for (int i = 0; i < kPadded; ++i) {
+    places[i] = offsets[i < kCount ? i : 0];
+    sums[i] = i < kCount ? terms[i] : 0;
+  }
+#pragma unroll
+  for (int step = 0; step < 5; ++step) {
+    const int bit = 16 >> step, half = kPadded / 2 >> step;
+    const bool is_upper = lane() & bit;
+    if (half == 0) sums[0] += __shfl_xor_sync(kAllLanes, sums[0], bit);
+#pragma unroll
+    for (int i = 0; i < kPadded / 2; ++i) {
+      if (i >= half) continue;
+      const Real sent = is_upper ? sums[i] : sums[i + half];
+      sums[i] = (is_upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(kAllLanes, sent, bit);
+      places[i] = is_upper ? places[i + half] : places[i];
+    }
+  }
+  if (lane() % (32 / kPadded) == 0)
+    add_atomically(shadow<kGranule>(derivatives, places[0]), sums[0]);
+}
+
+}  // namespace jaxkern::autodiff
