@@ -43,7 +43,7 @@ def simulate(start: jax.Array, rates: jax.Array) -> jax.Array:
         t1=TIMES[-1],
         dt0=1e-6,
         y0=start,
-        saveat=diffrax.SaveAt(ts=TIMES),
+        saveat=diffrax.SaveAt(ts=jnp.asarray(TIMES)),
         stepsize_controller=diffrax.PIDController(rtol=1e-6, atol=1e-11),
         adjoint=diffrax.ForwardMode(),  # There are few parameters, and many measurements.
     ).ys

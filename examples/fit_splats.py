@@ -90,9 +90,7 @@ def main(argv: Sequence[str] | None = None) -> float:
     after = -10 * np.log10(loss(splats))
     both = np.concatenate([target, paint(splats, h=height, w=width)], axis=1)
     files.save_image(both, args.output)
-    print(
-        f"PSNR {before:.1f} dB at first, and {after:.1f} after {args.steps} steps; saved {args.output}"
-    )
+    print(f"PSNR {before:.1f} dB at first, and {after:.1f} dB now; saved {args.output}")
     return float(after - before)
 
 

@@ -58,7 +58,7 @@ def can_check(tool: str, op: str) -> bool:
 
 def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process only asks for the cards.
-    ops = sys.argv[1:] or [*_native.OPS, "fuse"]
+    ops = sys.argv[1:] or [*_native.OPS, "fuse", "kernel"]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = [
             pool.submit(sanitize, tool, op) for op in ops for tool in TOOLS if can_check(tool, op)

@@ -1,4 +1,4 @@
-"""Workloads for gradients that are derived from a user's kernel. Each follows the kernel's own row."""
+"""Workloads for gradients derived from a user's kernel, each after the kernel's own row."""
 
 import dataclasses
 from collections.abc import Iterator

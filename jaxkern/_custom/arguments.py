@@ -84,7 +84,7 @@ class Arguments:
         return texts
 
     def convert(self, argument: Expression, to: str) -> tuple[str, str, str]:
-        """The argument as the C++ type `to`, a condition on that type, and the condition in words."""
+        """The argument as the C++ type `to`, a condition on that type, and that in words."""
         if argument.is_struct:
             return self._struct(argument, to)
         if argument.name in self._buffers:

@@ -1,4 +1,4 @@
-"""What `module.kernel` or `module.function` was told, checked against the source as far as Python can."""
+"""What `module.kernel` or `module.function` was told, checked against the source."""
 
 import dataclasses
 import re

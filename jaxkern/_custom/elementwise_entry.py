@@ -163,7 +163,8 @@ def _selectors(function: str, results: Results) -> Iterator[str]:
     declared = [f"typename jaxkern::ResultOf<C, decltype(x)...>::Type {y}" for y in written]
     targets = f"[{', '.join(names)}]" if results.fields else "y0"
     for i, name in enumerate(names):
-        yield f"  const auto f{i} = [](auto... x) requires requires({', '.join(declared)}) {{ {call}; }} {{"
+        yield f"  const auto f{i} = [](auto... x)"
+        yield f"      requires requires({', '.join(declared)}) {{ {call}; }} {{"
         if results == Results():
             yield f"    return {call};"
         else:

@@ -113,7 +113,8 @@ def _host_entry(
     if declaration.is_overloaded:  # As when a launcher has its kernel's name.
         types = [f"P{i}" for i in range(len(passed))]
         pointer = f"R (*f)({', '.join(types)})"
-        yield f"template <class R, class {', class '.join(types)}> auto jaxkern_overload({pointer}) {{ return f; }}"
+        yield f"template <class R, class {', class '.join(types)}>"
+        yield f"auto jaxkern_overload({pointer}) {{ return f; }}"
         address = f"jaxkern_overload({address})"
     yield "JAXKERN_HOST_ENTRY(jaxkern::abi::HostCall* call) {"
     yield f"  using Kernel = decltype({address});"

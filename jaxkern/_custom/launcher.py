@@ -1,4 +1,4 @@
-"""Runs the value of a user's kernel or host function: lays out its arrays, and picks its constants."""
+"""Runs a user's kernel or host function: lays out its arrays, and picks its constants."""
 
 import dataclasses
 import functools

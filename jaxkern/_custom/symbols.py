@@ -32,10 +32,10 @@ def redirected(caller: str, source: Source, is_operand: Mapping[str, bool]) -> S
     for index, name in enumerate(is_operand):
         found = [(d, v) for d, v in device_variables(source) if v.name == name]
         if not found:
-            names = ", ".join(v.name for _, v in device_variables(source)) or "none"
+            listed = ", ".join(v.name for _, v in device_variables(source)) or "none"
             raise ValueError(
                 f"{caller}: symbols has {name}, but the __constant__ and __device__ variables that "
-                f"the kernel uses are: {names}"
+                f"the kernel uses are: {listed}"
             )
         for declaration, variable in found:
             edit = variable.offset, variable.offset + len(name), _renamed(name)

@@ -34,8 +34,8 @@ class Effects:
     def check(self, function: str, items: int) -> None:
         if self.unset:
             raise ValueError(
-                f"{function} reads {self.unset[0]}, which nothing sets. Fill it from an operand, as "
-                f'in symbols={{"{self.unset[0]}": "w"}}, or set it in a host function'
+                f"{function} reads {self.unset[0]}, which nothing sets. Fill it from an operand, "
+                f'as in symbols={{"{self.unset[0]}": "w"}}, or set it in a host function'
             )
         if self.stateful and items > 1:
             name = self.stateful[0]
@@ -70,7 +70,7 @@ def effects_of(
             for d, v in symbols.device_variables(declaration.source)
             if "__constant__" in d.head
         }
-        unset = (v.name for v in variables if not v.is_initialized and v.name in constant - host)
+        unset = [v.name for v in variables if not v.is_initialized and v.name in constant - host]
         return Effects(inputs, tuple(unset))
     if not inputs and not variables:
         return Effects(inputs)

@@ -75,8 +75,8 @@ class Declaration:
     @functools.cached_property
     def _free_names(self) -> list[tuple[str, int]]:
         scopes: dict[str, list[range]] = {}
-        for name, start, end in syntax.local_scopes(self.node) if self.node else ():
-            scopes.setdefault(self.tree.text(name), []).append(range(start, end))
+        for local, start, end in syntax.local_scopes(self.node) if self.node else ():
+            scopes.setdefault(self.tree.text(local), []).append(range(start, end))
         found = []
         for match in _MEMBER_OR_QUALIFIED.finditer(self.tree.code, self.start, self.end):
             before, name, offset = match[1], match[2], match.start(2)
@@ -134,8 +134,8 @@ class Outline:
         for node, following in zip(siblings[first:], [*siblings[first + 1 :], None], strict=True):
             visible = (node.text or b"").rstrip()
             depth += visible.count(b"{") - visible.count(b"}")
-            is_head = node.start_byte in self.tree.invocations and following
-            is_head = is_head and following and following.type == "compound_statement"
+            has_body = following is not None and following.type == "compound_statement"
+            is_head = has_body and node.start_byte in self.tree.invocations
             if depth <= 0 and visible.endswith((b";", b"}")) and not is_head:
                 return following if following and following.type == ";" else node
         return siblings[-1]
@@ -232,9 +232,9 @@ class Outline:
             for node in members.children[1:-1]:
                 gap = preprocessor.without_directives(self.tree.code[done : node.start_byte])
                 start, done = node.start_byte - len(gap.lstrip()), node.end_byte
-                if node.type in ("function_definition", "template_declaration"):
-                    if (method := self._declaration(node, start, done, ())).body:
-                        yield method
+                may_be_one = node.type in ("function_definition", "template_declaration")
+                if may_be_one and (method := self._declaration(node, start, done, ())).body:
+                    yield method
 
 
 def _variables(tree: syntax.Tree, node: Node) -> Iterator[Variable]:

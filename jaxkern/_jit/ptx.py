@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxkern._jit.compiler import INCLUDE_DIR
@@ -133,12 +133,7 @@ def _statements(body: str, files: dict[str, str]) -> Iterator[Instruction | str]
                     own = [f"{name}{i}" for i in range(int(count))] if count else [name]
                     scopes.update({x: f"{x.lstrip('%')}$scope{match.start()}" for x in own})
             else:
-                opcode = re.match(r"(?:@\S+\s+)?[\w.:]*", statement)
-                assert opcode
-                kept = range(opcode.end() - len(opcode[0].split()[-1]), opcode.end())
-                statement = _NAME.sub(
-                    lambda m: m[0] if m.start() in kept else scopes.get(m[0], m[0]), statement
-                )  # noqa: B023
+                statement = _renamed(statement, scopes)
         if brace:
             scopes = scopes.new_child() if brace == "{" else scopes.parents
         elif loc:
@@ -156,6 +151,14 @@ def _statements(body: str, files: dict[str, str]) -> Iterator[Instruction | str]
             op, *modifiers = parts[2].split(".")
             operands = tuple(_operand(text) for text in split_at_commas(parts[3]) if text)
             yield Instruction(op, tuple(modifiers), operands, parts[1], location)
+
+
+def _renamed(statement: str, names: Mapping[str, str]) -> str:
+    """All but the opcode."""
+    pieces = re.split(r"(\s+)", statement, maxsplit=2)
+    opcode = 2 * statement.startswith("@")
+    renamed = [_NAME.sub(lambda name: names.get(name[0], name[0]), piece) for piece in pieces]
+    return "".join([*renamed[:opcode], pieces[opcode], *renamed[opcode + 1 :]])
 
 
 def _is_a_library(path: str) -> bool:

@@ -159,7 +159,8 @@ def test_symbols_structs_scratch_and_tables():
           const int i = threadIdx.x;
           squares[i] = x[i] *= x[i];
           __syncthreads();
-          for (int k = 0; k < 3 && i < o.shape.x - o.shape.w; ++k) y[i] += o.gain * taps[k] * squares[i + k] * table[i % 2];
+          for (int k = 0; k < 3 && i < o.shape.x - o.shape.w; ++k)
+            y[i] += o.gain * taps[k] * squares[i + k] * table[i % 2];
         }"""
     options = {
         "arguments": "x, {{n, 0, 0, 2}, gain}, y, squares",
@@ -239,7 +240,9 @@ def test_tiles_need_no_stack_and_unwanted_gradients_are_left_out():
         ("y[i] = x[i] * clock();", "cannot be repeated"),
         ("((char*)y)[i] = ((const char*)x)[i];", "a part of a float"),
         (
-            'float c; asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%4}, {%4}, {%5,%5,%5,%5};" : "=f"(y[i]), "=f"(c), "=f"(c), "=f"(c) : "r"(i), "f"(x[i]));',
+            """float c; asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32" \
+            "{%0,%1,%2,%3}, {%4,%4}, {%4}, {%5,%5,%5,%5};" : "=f"(y[i]), "=f"(c), "=f"(c), \
+            "=f"(c) : "r"(i), "f"(x[i]));""",
             "tensor-core",
         ),
     ],
@@ -271,7 +274,8 @@ def test_a_bit_trick_on_memory_that_also_holds_integers_gives_nan():
 
 
 def test_lanes_that_meet_from_different_lines_give_nan():
-    body = "if (i % 2) y[i] = 2 * __shfl_xor_sync(~0u, x[i], 1); else y[i] = __shfl_sync(~0u, 3 * x[i], i + 1);"
+    body = """if (i % 2) y[i] = 2 * __shfl_xor_sync(~0u, x[i], 1);
+      else y[i] = __shfl_sync(~0u, 3 * x[i], i + 1);"""
     assert all(np.isnan(d).all() for d in jax.tree.leaves(both_modes(kernel_of(body))(x)))
 
 

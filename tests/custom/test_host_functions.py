@@ -113,7 +113,8 @@ def test_no_option_reaches_a_shell(option):
 
 @pytest.mark.quick(0)
 def test_a_macros_text_stays_text(tmp_path):
-    text = "void f(float* y) { const float n = sizeof(TEXT); cudaMemcpy(y, &n, 4, cudaMemcpyDefault); }"
+    text = """void f(float* y) { const float n = sizeof(TEXT);
+      cudaMemcpy(y, &n, 4, cudaMemcpyDefault); }"""
     command = f"$(touch {tmp_path}/made)"
     function = jk.Module(text, options=[f'-DTEXT="{command}"']).function("f", "-> y()")
     assert function() == len(command) + 1 and not (tmp_path / "made").exists()

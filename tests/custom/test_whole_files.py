@@ -153,7 +153,7 @@ def test_a_source_that_is_too_large(tmp_path, monkeypatch):
 
 FORMS = [
     "__device__ int {name}() {{ return {uses}; }}",
-    "template <class T = int, int N = (1 > 0)>\nstatic __forceinline__ T {name}() {{ return {uses}; }}",
+    "template <class T = int, int N = (1 > 0)>\nstatic inline T {name}() {{ return {uses}; }}",
     "#define {name}() \\\n ({uses}) /* ; */\n",
     "namespace {{ __device__ auto {name}() -> int {{ if (1) {{ return {uses}; }} }} }}",
     "struct __align__(4) {name} {{ __device__ operator int() {{ return {uses}; }} }};",
@@ -180,7 +180,7 @@ def test_exactly_the_reached_declarations_stay_on_their_lines(items):
         assert "900" not in kept or kept == line
 
 
-TOKENS = "{ } ( ) ; < > :: , = * \" ' /* // \\ é k int struct namespace template operator __global__ M ##"
+TOKENS = "{ } ( ) ; < > :: , = * \" ' /* // \\ é k M ## int struct namespace template operator"
 
 
 @hypothesis.settings(max_examples=300)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from support import fused, programs
-from support.helpers import all_kernel_calls
+from support import fused, programs, random_kernels
+from support.helpers import ROOT, all_kernel_calls
 from support.rankings import hard_rows
 from support.table import OPS
 
@@ -50,6 +50,22 @@ def fused_programs():
     return [(partial(run, *case), [x, x[0]]) for case in enumerate(fused.LAYOUTS, 6)]
 
 
+def users_kernels():
+    problems = [
+        random_kernels.problem(seed, "float32") for seed in range(random_kernels.SEEDS_PER_ROUND)
+    ]
+    launchers = jk.Module.from_file(ROOT / "tests/custom/kernels/launchers.cu")
+    normalize = launchers.function("normalize", "x(n), gain() -> y(n)", scratch="total()")
+    options = {"arguments": "x", "symbols": {"offset": "by"}, "in_place": {"y": "x"}}
+    add_offset = launchers.kernel("add_offset", "x(n), by() -> y(n)", grid=1, block=41, **options)
+    rows = [np.ones((3, 41), np.float32), np.ones(3, np.float32)]
+    differentiated = [(kernel, args) for kernel, _, args in problems] + [(add_offset, rows)]
+    return [
+        (normalize, rows),
+        *((partial(passes, kernel), args) for kernel, args in differentiated),
+    ]
+
+
 def other_paths(name):
     """What the table's entries leave out."""
     rng = np.random.default_rng(0)
@@ -85,6 +101,8 @@ def other_paths(name):
         args = [normal(2, 300, 2, width), normal(2, 300, 1, width), normal(2, 300, 1, value_width)]
         return partial(passes, attend), [args[0].at[0, 0].set(np.nan), *args[1:]]
 
+    if name == "kernel":  # Users' kernels, with their derived tangents and gradients.
+        return users_kernels()
     if name == "fuse":
         return fused_programs()
     if name == "dot_product_attention":

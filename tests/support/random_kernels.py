@@ -94,7 +94,8 @@ PRIVATE = [
         ),
     ),
     (
-        "v = v > 0 ? sqrt(v + v * v * w[0] * w[0]) : fmax(v, T(-0.5)) * copysign(w[1], v) + fabs(v);",
+        """v = v > 0 ? sqrt(v + v * v * w[0] * w[0]) :
+          fmax(v, T(-0.5)) * copysign(w[1], v) + fabs(v);""",
         lambda v, w: jnp.where(
             v > 0, jnp.sqrt(jnp.abs(v + (v * w[0]) ** 2)), jnp.maximum(v, -0.5) * -jnp.abs(w[1]) - v
         ),
@@ -123,19 +124,22 @@ PRIVATE = [
         lambda v, w: (q := w.reshape(2, 4)[TIDS % 2].T)[0] * v + q[1] * q[2] - q[3] * v * v,
     ),
     (
-        "switch (t % 4) { case 0: v *= w[4]; break; case 1: v = 1 / (2 + v); case 2: v += w[t % 8]; }",
+        """switch (t % 4) { case 0: v *= w[4]; break; case 1: v = 1 / (2 + v);
+          case 2: v += w[t % 8]; }""",
         lambda v, w: jnp.choose(
             TIDS % 4, [v * w[4], 1 / (2 + v) + w[TIDS % 8], v + w[TIDS % 8], v], mode="clip"
         ),
     ),
     (
-        "{ T s = 0; for (int j = 0; j < m; ++j) { T d = 1; for (int k = 0; k < j; ++k) d *= v + w[k] / 4; s += d * d; } v = s / 8; }",
+        """{ T s = 0; for (int j = 0; j < m; ++j) { T d = 1; for (int k = 0; k < j; ++k)
+          d *= v + w[k] / 4; s += d * d; } v = s / 8; }""",
         lambda v, w: sum(jnp.prod(v[..., None] + w[:j] / 4, -1) ** 2 for j in range(WEIGHTS)) / 8,
     ),
 ]
 COLLECTIVE = [
     (
-        "{ T s = v * v; for (int b = 16; b; b /= 2) s += __shfl_xor_sync(~0u, s, b); v *= rsqrt(s); }",
+        """{ T s = v * v; for (int b = 16; b; b /= 2) s += __shfl_xor_sync(~0u, s, b);
+          v *= rsqrt(s); }""",
         lambda v, w: (_warps(v) * lax.rsqrt((_warps(v) ** 2).sum(-1, keepdims=True))).reshape(
             v.shape
         ),
@@ -148,7 +152,8 @@ COLLECTIVE = [
         ),
     ),
     (
-        "v = __shfl_sync(~0u, v, t * t % 7) * __shfl_sync(~0u, v, 3, 8) + __shfl_up_sync(~0u, v, 2, 16);",
+        """v = __shfl_sync(~0u, v, t * t % 7) * __shfl_sync(~0u, v, 3, 8)
+          + __shfl_up_sync(~0u, v, 2, 16);""",
         lambda v, w: (
             v[:, TIDS - LANES + TIDS**2 % 7] * v[:, TIDS // 8 * 8 + 3]
             + v[:, np.where(TIDS % 16 < 2, TIDS, TIDS - 2)]
@@ -190,12 +195,14 @@ COLLECTIVE = [
         lambda v, w: v * (w[:4] + (v * v / 16).reshape(BLOCKS, -1, 4).sum(1))[:, TIDS // 16],
     ),
     (
-        "for (int k = 0; k < m / 2 && __syncthreads_count(v > T(0.1) * k) >= 20; ++k) v *= 1 + w[k] / 4;",
+        """for (int k = 0; k < m / 2 && __syncthreads_count(v > T(0.1) * k) >= 20; ++k)
+          v *= 1 + w[k] / 4;""",
         _votes,
     ),
     (
         """{ __shared__ struct { T value; int next; } nodes[64]; nodes[t] = {v, t * 7 % 64};
-          __syncthreads(); v *= nodes[nodes[(nodes[t].next + 1) % 64].next].value; __syncthreads(); }""",
+          __syncthreads(); v *= nodes[nodes[(nodes[t].next + 1) % 64].next].value;
+            __syncthreads(); }""",
         lambda v, w: v * v[:, (TIDS * 7 + 1) * 7 % 64],
     ),
     (

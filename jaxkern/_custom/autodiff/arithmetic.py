@@ -210,9 +210,8 @@ def _convert(
     to, source = types
     if to.endswith("x2"):
         halves = [to.removesuffix("x2"), source]
-        high, low = (
-            _convert(builder, modifiers, halves, lambda _, t: read(i, t)) for i in range(2)
-        )  # noqa: B023
+        high = _convert(builder, modifiers, halves, read)
+        low = _convert(builder, modifiers, halves, lambda _, type_name: read(1, type_name))
         return builder.pack([low, high]) if low and high else None
     x = read(0, source)
     rounding = next((_ROUNDINGS[word] for word in modifiers if word in _ROUNDINGS), None)

@@ -29,7 +29,7 @@ class Block:
 
 def blocks_of(module: ptx.Module) -> list[Block]:
     """Each block comes after all that lead to it, apart from those that jump back."""
-    blocks, labels = [Block(), Block()], {}
+    blocks, labels = [Block(), Block()], dict[str, Block]()
     for statement in module.body:
         if isinstance(statement, str):
             blocks.append(labels.setdefault(statement, new := Block()))
@@ -57,7 +57,7 @@ def blocks_of(module: ptx.Module) -> list[Block]:
 def results_of(instruction: Instruction) -> list[str]:
     operands = instruction.operands
     if instruction.op == "call":
-        return list(operands[0]) if isinstance(operands[0], tuple) else []
+        return ptx.names_in(operands[0]) if isinstance(operands[0], tuple) else []
     if instruction.op == "st" and "param" in instruction.modifiers:
         return ptx.names_in(operands[0])
     if instruction.op in _WITHOUT_RESULTS and "red" not in instruction.modifiers:
@@ -70,7 +70,7 @@ def results_of(instruction: Instruction) -> list[str]:
 def _postorder(start: Block) -> Iterator[Block]:
     seen, path = {start}, [(start, iter(start.successors))]
     while path:
-        block, rest = path[-1]
+        _, rest = path[-1]
         if following := next((b for b in rest if b not in seen), None):
             seen.add(following)
             path.append((following, iter(following.successors)))

@@ -284,4 +284,5 @@ def _table(x: MemoryObject) -> str:
         raise NotDifferentiable(f"the variable {x.variable.name} holds an address")
     words = [int(word[2:], 16) if word[1:2].isalpha() else int(word) for word in listed]
     data = b"".join((word % 256**width).to_bytes(width, "little") for word in words)
-    return f"__device__ __align__(16) const unsigned char {x.name}[{x.size}] = {{{str(list(data))[1:-1]}}};"
+    declarator = f"__device__ __align__(16) const unsigned char {x.name}[{x.size}]"
+    return f"{declarator} = {{{', '.join(map(str, data))}}};"

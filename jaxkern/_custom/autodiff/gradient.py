@@ -36,7 +36,7 @@ class _Writer:
         self._collectives = [
             s for s in collectives if s in self.plan.forward or s in self.plan.backward
         ]
-        # After the last barrier that all threads reach, some may have ended while others still meet.
+        # After the last barrier that all threads reach, some may end while others still meet.
         certain = [
             i
             for i, s in enumerate(self._collectives)
@@ -68,7 +68,9 @@ class _Writer:
             yield "meetings.wait_for_all();"
         if has_stack:
             overflowed = "stack.has_overflowed(failed)"
-            yield f"if ({f'__syncthreads_or({overflowed})' if self._collectives else overflowed}) return;"
+            if self._collectives:
+                overflowed = f"__syncthreads_or({overflowed})"
+            yield f"if ({overflowed}) return;"
         if True in kinds:
             yield "meetings.wait_for_turn();"
         yield from self._derivative_variables(sweep.defined_in(self._body))
@@ -243,5 +245,8 @@ class _Writer:
                     derivative(load.result, slot) for load, slot in own if load.result
                 )
                 granule, array = self._activity.granules[target], sweep.shadow_of(target)
-                yield f"add_across_warp<{granule}, {index}, Real, {len(own)}>({array}, {{{offsets}}}, {{{terms}}}, is_same_in_warp(__LINE__{keys}));"
+                yield f"add_across_warp<{granule}, {index}, Real, {len(own)}>({array},"
+                yield f"    {{{offsets}}},"
+                yield f"    {{{terms}}},"
+                yield f"    is_same_in_warp(__LINE__{keys}));"
         additions.clear()

@@ -61,7 +61,7 @@ class _Importer:
 
     def region(self, blocks: Sequence[Block], registers: Registers) -> list[_Edge]:
         """Returns the edges that leave these blocks, or go back to the first."""
-        start, leaving = _Visit(TRUE, Fraction(1)), []
+        start, leaving = _Visit(TRUE, Fraction(1)), list[_Edge]()
         inside, incoming = set(blocks[1:]), collections.defaultdict[Block, list[_Edge]](list)
         incoming[blocks[0]].append(_Edge(blocks[0], TRUE, start.share, start, registers))
         for block in blocks:
@@ -168,7 +168,8 @@ class _Importer:
                 made = self.builder.integer(
                     f"{{0}} + {{1}} * (0 {total})", [raw(value)] * (len(operands) + 1), *operands
                 )
-                assert isinstance(statement := made.source, Statement)
+                statement = made.source
+                assert isinstance(statement, Statement)
                 statement.result, value.source = value, statement
                 loop.body.insert(0, loop.body.pop())
 

@@ -53,7 +53,9 @@ class Translator:
         if isinstance(operand, Address):
             return self.read(operand.base, type_name)
         if isinstance(operand, tuple):
-            return self.builder.pack([self.read(x, f"u{bits // len(operand)}") for x in operand])
+            return self.builder.pack(
+                [self.read(str(x), f"u{bits // len(operand)}") for x in operand]
+            )
         if operand.startswith("!"):
             return self.builder.negation(self.read(operand[1:], type_name))
         if value := self.registers.get(operand) or self._special.get(operand):

@@ -44,13 +44,15 @@ class Plan:
         self._pending: list[Value] = []
 
         for item in ir.walk(body):
-            if isinstance(item, Statement) and slicing.is_barrier(item):
-                self._visit(item, [item.guard, *item.operands[-1:] * (item.kind == Kind.WARP)])  # type: ignore[operator]
+            if isinstance(item, Loop):
+                if activity.is_active(item):
+                    self._visit(item, [])
+            elif slicing.is_barrier(item):
+                mask = item.operands if item.kind == Kind.WARP else ()
+                self._visit(item, [item.guard, *mask])
             elif activity.is_active(item):
-                is_loop = isinstance(item, Loop)
-                self._visit(item, [] if is_loop else slicing.derivative_needs(item, activity))  # type: ignore[arg-type]
-                if isinstance(item, Statement) and item.kind == Kind.SHUFFLE:
-                    # The forward sweep checks that its lanes all come.
+                self._visit(item, slicing.derivative_needs(item, activity))
+                if item.kind == Kind.SHUFFLE:  # The forward sweep checks that its lanes all come.
                     self._wanted += [item.guard, item.operands[-1], *ir.enclosing(item.loop)]
         while self._pending:
             if (value := self._pending.pop()) not in self._required:

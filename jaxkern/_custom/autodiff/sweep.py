@@ -1,4 +1,4 @@
-"""Writes the IR as C++ for include/jaxkern/autodiff/. Both modes run the kernel forward with this."""
+"""Writes the IR as C++ for include/jaxkern/autodiff/. Both modes run forward with this."""
 
 import dataclasses
 import itertools
@@ -64,11 +64,13 @@ def offset_of(statement: Statement, extra: int = 0) -> str:
 
 
 def element(statement: Statement, type_name: str = "") -> str:
-    assert (access := statement.access)
+    access = statement.access
+    assert access
     type_name = type_name or f"u{8 * access.width}"
     if not access.alignment:
         return f"at<{type_name}>({access.target.name}, {offset_of(statement)})"
-    vector = f"aligned<{access.alignment}>({access.target.name}, {offset_of(statement, access.lead - access.offset)})"
+    start = offset_of(statement, access.lead - access.offset)
+    vector = f"aligned<{access.alignment}>({access.target.name}, {start})"
     return f"at<{type_name}>({vector}, {access.offset - access.lead})"
 
 
@@ -102,7 +104,8 @@ def primal(statement: Statement) -> str:
         seen_as = _FLOATS.get(
             own, own.replace("s64", "u64") if statement.template == "atomicAdd" else own
         )
-        return f"{statement.template}(&{element(statement, seen_as)}, {seen_as}({typed(operands[1], own)}));"
+        term = f"{seen_as}({typed(operands[1], own)})"
+        return f"{statement.template}(&{element(statement, seen_as)}, {term});"
     if kind == Kind.LOAD:
         value = element(statement)
     elif kind == Kind.BARRIER:

@@ -19,7 +19,8 @@ def lines_of(body: Sequence[Item], activity: Activity) -> tuple[list[str], Slice
         else:
             wanted += [*slicing.derivative_needs(item, activity), *ir.enclosing(item.loop)]
     checked = _shuffles_that_lanes_may_split_over(body)
-    wanted += [x for s in checked for x in (s.guard, s.operands[-1], *ir.enclosing(s.loop))]
+    for shuffle in checked:
+        wanted += [shuffle.guard, shuffle.operands[-1], *ir.enclosing(shuffle.loop)]
     kept = slicing.forward_slice(body, wanted)
     primal_variables = sweep.primal_variables(kept)
 

@@ -1,10 +1,6 @@
 // Stands in for <cmath>, <cfloat>, <climits> and the other C headers, which NVRTC lacks.
 #pragma once
 
-#ifndef CUDA_VERSION
-#define CUDA_VERSION CUDART_VERSION
-#endif
-
 #ifndef JAXKERN_HOSTED
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #define NAN __builtin_bit_cast(float, 0x7fffffff)

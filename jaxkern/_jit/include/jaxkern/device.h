@@ -2,6 +2,7 @@
 #pragma once
 
 #define JAXKERN_ENTRY(...) extern "C" __attribute__((global, launch_bounds(__VA_ARGS__))) void
+#define CUDA_VERSION CUDART_VERSION  // <cuda.h> is left out.
 #undef __global__
 #define __global__ __attribute__((device, always_inline))
 

@@ -4,6 +4,7 @@
 
 #define __CUDACC__
 #define CUDART_VERSION 12000
+#define CUDA_VERSION CUDART_VERSION
 #define __device__
 #define __host__
 #define __global__
