@@ -66,7 +66,9 @@ def _kalman(filters: int, steps: int, is_written_out: bool) -> list[Workload]:
         return lax.scan(step, (jnp.zeros(4), jnp.eye(4)), observations)[1].sum()
 
     def arguments() -> _Pair:
-        return normal((filters, steps, 2), f32), 0.3 * normal((filters, 4, 4), f32)
+        transitions = normal((filters, 4, 4), f32)
+        sizes = jnp.linalg.norm(transitions, axis=(1, 2), keepdims=True)  # So that they are stable.
+        return normal((filters, steps, 2), f32), transitions / sizes
 
     name = "kalman by hand" if is_written_out else "kalman"
     return _both(_row(name, (filters, steps), deviance, arguments))

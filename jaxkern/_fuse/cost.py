@@ -18,6 +18,7 @@ _SCHEDULERS = 4 * 128  # Of a large card. Each issues an instruction for one war
 _CYCLES_PER_INSTRUCTION = 2.5  # For a warp that has a scheduler to itself.
 _CYCLES_PER_BARRIER = 60  # With the trip through shared memory that it guards.
 _CYCLES_PER_SHUFFLE = 25
+_INSTRUCTIONS_PER_EXCHANGE = 16  # The addresses, stores and barrier by which lanes share a result.
 _MAX_REGISTERS = 96  # Elements of one array that a lane can keep in registers.
 _MAX_SHARED_BYTES = 64 << 10  # Of one array, for one warp or block.
 _MEMORY_PENALTY = 4  # For an instruction whose operands come from global or local memory.
@@ -202,4 +203,4 @@ def _node_cost(node: Node, layout: Layout) -> tuple[float, float]:
         return instructions, 0
     shuffles = split.bit_length() - 1
     waits = shuffles * _CYCLES_PER_SHUFFLE + _CYCLES_PER_BARRIER * (not is_small)
-    return instructions + 2 * rounds * shuffles + 4, waits
+    return instructions + 4 * rounds * shuffles + _INSTRUCTIONS_PER_EXCHANGE, waits

@@ -196,11 +196,12 @@ class Prefetch:
 
 @dataclasses.dataclass(eq=False)
 class Loop:
-    """Runs `count` times, or until a `Break` if that is None."""
+    """Runs `count` times, or until a `Break` if that is None. `unroll` is its number of copies."""
 
     counter: Compute
     count: int | None
     body: "Block"
+    unroll: int | None = None
 
 
 @dataclasses.dataclass(eq=False)

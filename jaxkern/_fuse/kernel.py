@@ -209,7 +209,9 @@ class Kernel:
     def _statements(self, moves: Sequence[Sequence[bool]]) -> Iterator[str]:
         lanes, width = self.layout.lanes, self.layout.cohort_size
         transposed = filter(self._is_transposed, self._results)
-        strides = {x: "items" if x.space == Space.OUTPUT else "slots" for x in transposed}
+        # Each fits 32 bits, so an offset takes one wide multiplication.
+        counts = {Space.OUTPUT: "(long long)int(items)", Space.SCRATCH: "(long long)int(slots)"}
+        strides = {x: counts[x.space] for x in transposed}
         renderer = Renderer(self.code, self._names, strides)
 
         for position, name in enumerate(["items", "slots", "rounds"]):

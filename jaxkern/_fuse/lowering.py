@@ -136,6 +136,12 @@ class Lowering:
         """`x`, in a form whose elements may be read many times."""
         return self.materialize(x) if x.cost > _CHEAP and x.size else x
 
+    def row_of_series(self, x: Array, step: Index) -> Array:
+        """It comes from global memory, so lanes that each need all of it copy it together first."""
+        row = arrays.row(x, step)
+        is_shared = self.layout.lanes > 1 and x.buffer
+        return dataclasses.replace(row, cost=_CHEAP + 1) if is_shared else row
+
     def acquire(self, x: Array, others: Iterable[Array] = ()) -> Buffer:
         """A buffer that holds `x`, and that may be overwritten while `others` are read."""
         buffer, live = x.buffer, self._frame.arrays

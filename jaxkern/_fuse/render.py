@@ -64,7 +64,7 @@ class Renderer:
             inner = list(ir.walk(loop.body))
             is_short = len(inner) < _SHORT_BODY and not any(isinstance(s, ir.Loop) for s in inner)
             i = self._name(loop.counter, "i")
-            yield f"#pragma unroll {4 if is_short else 1}"
+            yield f"#pragma unroll {loop.unroll or (4 if is_short else 1)}"
             yield f"for (int {i} = 0; {i} < {loop.count}; ++{i}) {{"
         yield from (f"  {line}" for line in self.lines(loop.body, may_diverge or not loop.count))
         yield "}"

@@ -118,12 +118,16 @@ def test_threads_that_return_before_a_barrier_or_a_shuffle():
     check(kernel_of(body, zeroed="y"), twin, 1 + x / 9)
 
 
-@pytest.mark.gpu
-def test_threads_that_return_while_others_meet():
-    """The emulator does not run the kernel itself."""
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("unrolled", [1, 4])
+@pytest.mark.parametrize("first", ["", "__syncthreads();"])
+def test_threads_that_return_while_others_meet(first, unrolled):
+    """The emulator refuses the kernel itself, which the gradient does not run."""
     body = """__shared__ float s[64];
         float v = x[i];
+        #pragma unroll UNROLLED
         for (int k = 0; k < n / 16; ++k) {
+          FIRST
           if (i >= n - 13 * k) break;
           s[i] = v; __syncthreads(); v *= s[i / 2]; __syncthreads();
         }
@@ -134,7 +138,8 @@ def test_threads_that_return_while_others_meet():
             v = jnp.where(np.arange(64) < 64 - 13 * k, v * v[np.arange(64) // 2], v)
         return v
 
-    check(kernel_of(body), twin, 1 + x / 9)
+    kernel = kernel_of(body.replace("UNROLLED", str(unrolled)).replace("FIRST", first))
+    assert_close(jax.jit(pullback(kernel))(1 + x / 9), in_float64(pullback(twin), 1 + x / 9), 1e-4)
 
 
 def test_what_is_not_used_may_be_nan_and_equal_stores_count_once():

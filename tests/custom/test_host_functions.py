@@ -31,7 +31,8 @@ def test_several_launches_with_rules_and_sharding():
 
     transforms = ["jit", "vmap", "grad", "grad_of_grad", "sharded"]
     plain = lambda x, gain: gain * x / x.sum()  # noqa: E731
-    jk.testing.check(function, x[0], np.float32(3), reference=plain, transforms=transforms)
+    options = {"reference": plain, "transforms": transforms, "deterministic": False}
+    jk.testing.check(function, x[0], np.float32(3), **options)
     both = jax.jit(jax.value_and_grad(lambda x: function(x, 2.0)[0])).lower(x[0])
     assert both.as_text().count("call @jaxkern_function_fwd") <= 1
     assert kernel_calls(both.compile().as_text()) == {"function_fwd": 1}

@@ -11,6 +11,9 @@ from jax import lax
 from support.fused import laid_out, run_fused
 
 import jaxkern as jk
+from jaxkern._fuse import importer, ir
+from jaxkern._fuse.kernel import Kernel
+from jaxkern._fuse.layout import Layout
 from jaxkern.testing._compare import assert_close
 from jaxkern.testing._transforms import pullback
 
@@ -137,3 +140,24 @@ def test_more_than_ten_operands_and_results_keep_their_order():
 
     x = np.arange(1, 13, dtype=np.float32)
     np.testing.assert_array_equal(run_fused(derivatives, *x), [2 * x**3] * 2)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("layout", ["thread", "lanes", "block"])
+def test_a_short_counted_while_loop_has_a_copy_for_each_step(layout):
+    def stages(x):
+        def step(state):
+            i, values = state
+            return i + 1, values.at[i].set(values.sum() + jnp.arange(5.0)[i])
+
+        def goes_on(state):
+            return (state[0] < 5) & (state[1].sum() < 40)
+
+        return lax.while_loop(goes_on, step, (jnp.where(x > 1, 2, 0), jnp.full(5, x)))
+
+    x = np.float32([0, 0.5, 1.5, 3, 9])
+    with laid_out(layout):
+        assert_close(run_fused(jax.vmap(jk.fuse(stages)), x), jax.vmap(stages)(x), 1e-6)
+    function, _ = importer.graph_of(jax.make_jaxpr(stages)(x[0]))
+    body = Kernel.of("stages", function, Layout.of(1)).code.body
+    assert not any(isinstance(statement, ir.Loop) for statement in ir.walk(body))

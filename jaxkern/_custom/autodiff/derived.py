@@ -215,7 +215,7 @@ class _Wrapper:
         ]
         parameters += [f"long long number{i}" for i in numbers]
         function = f"{instance.declaration.function.replace('::', '_')}_{self._mode}"
-        on_chip, shared_bytes = self._on_chip_memory()
+        on_chip, shared_bytes = self._on_chip_memory("Meetings<true" in body)
         head = f"__global__ void {function}({', '.join(parameters)})"
         text = "\n".join(
             [
@@ -251,7 +251,7 @@ class _Wrapper:
         )
         return Derived(declaration, text, self._operands, self._results)
 
-    def _on_chip_memory(self) -> tuple[list[str], int]:
+    def _on_chip_memory(self, counts_barriers: bool) -> tuple[list[str], int]:
         """The declarations, and the bytes of shared memory, which is all dynamic."""
         lines, end = (
             ["extern __shared__ __align__(16) unsigned char shared[];"],
@@ -271,9 +271,8 @@ class _Wrapper:
                 end += objects.rounded_up(count * self._activity.real_bytes, 16)
             elif x.space == "local":
                 lines.append(f"Real {name}[{count}] = {{}};")
-        counts = any(s.kind == Kind.BARRIER and s.result for s in ir.statements(self._kernel.body))
-        if self._mode == "vjp" and (counts or any(line.startswith("clear") for line in lines)):
-            lines += ["clear((int*)shared, 1);", "__syncthreads();"]
+        if counts_barriers or any(line.startswith("clear") for line in lines):
+            lines += ["clear((int*)shared, 3);", "__syncthreads();"]
         return lines, end
 
 

@@ -29,7 +29,7 @@ def lines_of(body: Sequence[Item], activity: Activity, stack_bytes: int) -> tupl
 class _Writer:
     def __init__(self, body: Sequence[Item], activity: Activity) -> None:
         self.plan, self._body, self._activity = Plan(body, activity), body, activity
-        self._varies = slicing.varying_in_a_warp(body)
+        self._varies = slicing.varying_in(body, "warp")
         collectives = [
             s for s in ir.statements(body) if s.kind in (Kind.BARRIER, Kind.WARP, Kind.SHUFFLE)
         ]
@@ -48,7 +48,8 @@ class _Writer:
     def lines(self, stack_bytes: int) -> Iterator[str]:
         plan, kinds = self.plan, {s.kind == Kind.BARRIER for s in self._uncertain}
         has_stack = any(plan.saved.values())
-        yield f"Meetings<{str(True in kinds).lower()}, {str(False in kinds).lower()}> meetings;"
+        yield f"Meetings<{str(True in kinds).lower()}, {str(False in kinds).lower()}> meetings"
+        yield "    {(u32*)shared};"
         if has_stack:
             yield f"u32 stack_words[{stack_bytes // 4 + 1}];"
             yield f"Stack<{stack_bytes}> stack{{stack_words}};"
@@ -99,7 +100,7 @@ class _Writer:
         if barrier not in self._uncertain:
             return sweep.primal(barrier)
         if barrier.result:
-            return f"{name(barrier.result)} = meetings.count({name(barrier.operands[0])}, shared);"
+            return f"{name(barrier.result)} = meetings.count({name(barrier.operands[0])});"
         return "meetings.barrier();"
 
     def _undo_variables(self, loop: Loop | None) -> Iterator[str]:

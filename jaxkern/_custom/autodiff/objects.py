@@ -14,7 +14,7 @@ from jaxkern._jit import ptx
 
 _SPACING = 2**44  # No array is larger.
 WINDOWS = {"shared": _SPACING, "local": 2 * _SPACING}  # Their generic addresses start here.
-RESERVED_SHARED_BYTES = 16  # For counting a barrier's votes.
+RESERVED_SHARED_BYTES = 16  # For the gradient's barriers.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

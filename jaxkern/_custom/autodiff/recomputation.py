@@ -38,6 +38,7 @@ class Plan:
         self._statements = ir.statements(body)
         self._position = {statement: i for i, statement in enumerate(self._statements)}
         self._writers = slicing.writers_of(body)
+        self._varying = slicing.varying_in(body, "block")
         self._refilled = {x: loop for x in list(self._writers) if (loop := self._refilling_loop(x))}
         self._wanted: list[Value | Item] = []
         self._required: set[Value] = set()
@@ -155,6 +156,8 @@ class Plan:
         """A loop that has all accesses of `target`, and first writes the same places each time."""
         stores = self._writers[target]
         loop, last = stores[0].loop, self._position[stores[-1]]
+        if loop and self._may_leave_between_barriers(loop):
+            return None
         if (
             not loop
             or target.space != "shared"
@@ -176,9 +179,15 @@ class Plan:
     def _barriers(self, loop: Loop) -> list[Statement]:
         return list(filter(slicing.is_barrier, ir.statements(loop.body)))
 
+    def _may_leave_between_barriers(self, loop: Loop) -> bool:
+        """Such a thread starts its way back in the middle of the others' iteration."""
+        conditions = [barrier.guard for barrier in self._barriers(loop)]
+        for barrier in self._barriers(loop):
+            inner = ir.enclosing(barrier.loop)[: -len(ir.enclosing(loop))]
+            conditions += [x for own in inner for x in (own.guard, own.repeats)]
+        return not self._varying.isdisjoint(conditions)
+
     def _is_uniform(self, loop: Loop) -> bool:
-        """Whether the whole block runs each iteration."""
-        return any(
-            b.kind == Kind.BARRIER and b.loop is loop and b.guard is TRUE
-            for b in self._barriers(loop)
-        )
+        """Whether the block's threads go through each iteration together."""
+        own = (b for b in self._barriers(loop) if b.kind == Kind.BARRIER and b.loop is loop)
+        return any(b.guard is TRUE for b in own) and not self._may_leave_between_barriers(loop)

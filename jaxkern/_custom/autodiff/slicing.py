@@ -3,6 +3,7 @@
 import collections
 import re
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from jaxkern._custom.autodiff import ir
 from jaxkern._custom.autodiff.activity import Activity
@@ -74,12 +75,18 @@ def forward_slice(body: Sequence[Item], wanted: Iterable[Value | Item]) -> Slice
     return kept
 
 
-def varying_in_a_warp(body: Sequence[Item]) -> set[Value]:
-    """The values that depend on the lane."""
+def varying_in(body: Sequence[Item], group: Literal["warp", "block"]) -> set[Value]:
+    """The values that may differ between its threads. For a warp it is a guess."""
     varying: set[Value] = set()
+    index = re.compile(r"threadIdx\.x|lane" if group == "warp" else "thread|lane")
 
     def varies(x: Value) -> bool:
-        return x in varying or bool(x.text and ("threadIdx.x" in x.text or "lane" in x.text))
+        return x in varying or bool(index.search(x.text or ""))
+
+    def is_own(statement: Statement) -> bool:
+        if statement.kind in (Kind.WARP, Kind.SHUFFLE):
+            return group == "block"
+        return statement.kind == Kind.LOAD and statement.target.space == "local"
 
     known = -1
     while known < len(varying):
@@ -90,8 +97,10 @@ def varying_in_a_warp(body: Sequence[Item]) -> set[Value]:
                 varying |= {
                     x for x, inner in item.results.items() if varies(inner) or varies(item.repeats)
                 }
-            elif item.result and (
-                any(map(varies, item.operands)) or (item.access and item.target.space == "local")
+            elif (
+                item.result
+                and item.kind != Kind.BARRIER
+                and (is_own(item) or any(map(varies, item.operands)))
             ):
                 varying.add(item.result)
     return varying

@@ -56,7 +56,7 @@ def meeting_check(statement: Statement) -> Iterator[str]:
 
 
 def _shuffles_that_lanes_may_split_over(body: Sequence[Item]) -> set[Statement]:
-    varying = slicing.varying_in_a_warp(body)
+    varying = slicing.varying_in(body, "warp")
     conditions = {
         s: frozenset(
             varying.intersection([s.guard, *(loop.guard for loop in ir.enclosing(s.loop))])

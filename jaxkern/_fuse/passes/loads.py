@@ -1,6 +1,7 @@
 """Moves loads earlier, so that a loop's steps do not wait for memory."""
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxkern._fuse import ir
@@ -11,7 +12,8 @@ _REGISTERS_PER_BLOCK = 2**16
 _MAX_REGISTERS = 255  # Of one thread.
 _WORKING_REGISTERS = 72  # Left for a step's own values.
 _MIN_STEPS = 8  # A shorter loop does not repay the registers.
-_MAX_PIPELINED = 24  # Loads in one loop. Each holds a register through a whole step.
+_MAX_PIPELINED = 24  # Loads in flight in one loop. Each holds a register.
+_STATEMENTS_PER_LOAD = 800  # A warp runs about so many in the time of a load from L2.
 _MAX_PREFETCHED = 128
 _SECTOR_ELEMENTS = 8  # Memory arrives in sectors of 32 bytes.
 _STEPS_AHEAD = 16  # Enough of the shortest steps to cover a trip to DRAM.
@@ -57,7 +59,7 @@ def hoist_invariant(kernel: ir.Kernel) -> None:
 
 
 def pipeline(kernel: ir.Kernel) -> None:
-    """Loads a scan's rows from global memory a step early, and asks L2 for them earlier still."""
+    """Loads a scan's rows from global memory some steps early, and asks L2 for them earlier still."""
     of_lane = analysis.lane_variables(kernel)
     for block, loop in list(_long_loops(kernel.body, nested=True)):
         written = analysis.written_in(loop.body)
@@ -73,11 +75,17 @@ def pipeline(kernel: ir.Kernel) -> None:
 
 
 def _load_early(loop: ir.Loop, rows: Sequence[tuple[ir.Load, ir.Scalar]]) -> ir.Block:
-    """Rewrites the loop, and returns the loads for its first step."""
-    last = (loop.count or 1) - 1
+    """Rewrites the loop, and returns the loads for its first steps."""
+    last, inner = (loop.count or 1) - 1, list(ir.walk(loop.body))
+    depth = 1
+    if not any(isinstance(statement, ir.Loop) for statement in inner):
+        most = min(_STATEMENTS_PER_LOAD // len(inner), _MAX_PIPELINED // len(rows))
+        depth = 4 if most >= 4 else 2 if most >= 2 else 1
+    # Unrolled that far, each queue turns with no moves, which would wait for their loads.
+    loop.unroll = depth if depth > 1 else None
     following, distant = (
         ir.Compute("clamp_index_of", ir.INT, (ir.affine({loop.counter: 1}, n), last), (0, last))
-        for n in (1, _STEPS_AHEAD)
+        for n in (depth, _STEPS_AHEAD)
     )
     before_loop: ir.Block = []
     # The new values are assigned last, since an assignment waits for its load.
@@ -93,13 +101,16 @@ def _load_early(loop: ir.Loop, rows: Sequence[tuple[ir.Load, ir.Scalar]]) -> ir.
             sectors.add(sector)
             start.append(ir.Prefetch(buffer, base + ir.affine({distant: stride}), guard))
         if position < _MAX_PIPELINED:
-            variable = Buffer((), buffer.dtype, Space.REGISTERS)
-            first = ir.Load(buffer, base, guard)
+            queue = [Buffer((), buffer.dtype, Space.REGISTERS) for _ in range(depth)]
+            for step, variable in enumerate(queue):
+                first = ir.Load(buffer, base + step * stride, guard)
+                before_loop += [first, ir.Store(variable, 0, first)]
             early = ir.Load(buffer, base + ir.affine({following: stride}), guard)
-            before_loop += [first, ir.Store(variable, 0, first)]
             start.append(early)
-            end.append(ir.Store(variable, 0, early))
-            load.buffer, load.index = variable, 0
+            for variable, later in itertools.pairwise(queue):
+                end += [moved := ir.Load(later, 0), ir.Store(variable, 0, moved)]
+            end.append(ir.Store(queue[-1], 0, early))
+            load.buffer, load.index = queue[0], 0
     loop.body[:] = [ir.Parallel(start), *loop.body, *end]
     return before_loop
 

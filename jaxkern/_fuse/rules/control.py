@@ -1,8 +1,9 @@
 """Rules for loops, branches and failures."""
 
+import collections
 from collections.abc import Mapping, Sequence
 
-from jaxkern._fuse import arrays
+from jaxkern._fuse import arrays, folding
 from jaxkern._fuse.arrays import Array
 from jaxkern._fuse.builder import Indices, ravel
 from jaxkern._fuse.cost import elements_of
@@ -85,7 +86,7 @@ def _scan(lowering: Lowering, node: Node, *operands: Array) -> list[Array]:
     if length == 0:
         return [*initial, *map(arrays.zeros, node.outputs[count:])]
     captured = _captured(lowering, node, operands)
-    if _should_unroll(lowering, node):
+    if _should_unroll(lowering, body, length):
         return _unrolled_scan(lowering, node, initial, series, captured)
 
     slots = _carries(lowering, initial, [*series, *captured.values()])
@@ -95,7 +96,7 @@ def _scan(lowering: Lowering, node: Node, *operands: Array) -> list[Array]:
     with builder.loop(length) as counter:
         step = length - 1 - counter if node.params["reverse"] else counter
         arguments = _read(lowering, slots, node.outputs[:count])
-        arguments += [arrays.row(x, step) for x in series]
+        arguments += [lowering.row_of_series(x, step) for x in series]
         results = lowering.lower(body, _bound(body, arguments, captured), _buffers(slots))
         for stack, x in zip(stacks, results[count:], strict=True):
             _store_row(lowering, x, stack, step)
@@ -110,9 +111,8 @@ def _store_row(lowering: Lowering, x: Array, stack: Buffer, step: Index) -> None
     lowering.store(x, stack, offset_of)
 
 
-def _should_unroll(lowering: Lowering, node: Node) -> bool:
+def _should_unroll(lowering: Lowering, body: Region, length: int) -> bool:
     """Unrolling makes the counter a constant, and so the masks and indices of a small solve."""
-    (body,), length = node.regions, node.params["length"]
     if length > _MAX_UNROLLED_STEPS or not all(map(lowering.is_small, body.results)):
         return False
     has_loops = any(inner.name == "while" for inner in walk(body))
@@ -143,14 +143,73 @@ def _unrolled_scan(
 def _while(lowering: Lowering, node: Node, *operands: Array) -> list[Array]:
     builder, (condition, body) = lowering.builder, node.regions
     captured = _captured(lowering, node, operands)
+    counter = _short_counter(lowering, node, operands)
     slots = _carries(lowering, operands[: len(node.inputs)], list(captured.values()))
-    with builder.loop(None):
-        bound = _bound(body, _read(lowering, slots, node.outputs), captured)
-        (goes_on,) = lowering.lower(condition, bound)
+
+    def goes_on(carries: Sequence[Array]) -> Scalar:
+        (result,) = lowering.lower(condition, _bound(body, carries, captured))
         # After a failure the values mean nothing, and might never end the loop.
-        builder.break_unless(builder.all([goes_on[()], _has_not_failed(lowering)]))
-        _assign(lowering, slots, lowering.lower(body, bound, _buffers(slots)))
+        return builder.all([result[()], _has_not_failed(lowering)])
+
+    def step(carries: Sequence[Array]) -> None:
+        _assign(
+            lowering, slots, lowering.lower(body, _bound(body, carries, captured), _buffers(slots))
+        )
+
+    if counter:
+        position, values = counter
+        for value in values:
+            carries = _read(lowering, slots, node.outputs)
+            constant = Constant.of(value, carries[position].dtype)
+            is_due = builder.compute("eq", BOOL, carries[position][()], constant)
+            carries[position] = arrays.replicated(builder, carries[position], [constant])
+            with builder.branch(builder.all([is_due, goes_on(carries)])):
+                step(carries)
+    else:
+        with builder.loop(None):
+            carries = _read(lowering, slots, node.outputs)
+            builder.break_unless(goes_on(carries))
+            step(carries)
     return _read(lowering, slots, node.outputs)
+
+
+def _short_counter(
+    lowering: Lowering, node: Node, initial: Sequence[Array]
+) -> tuple[int, range] | None:
+    """A carry that counts up to a small limit, as a Runge-Kutta stage does, and its values.
+
+    With a copy of the body for each value, what it indexes is constant.
+    """
+    condition, body = node.regions
+    producers = {
+        x: inner for region in node.regions for inner in region.nodes for x in inner.outputs
+    }
+    limits, pending = {}, list(condition.results)
+    while pending:
+        if not (test := producers.get(pending.pop())) or any(x.shape for x in test.inputs):
+            continue
+        if (
+            test.name in ("and", "reduce_or", "convert_element_type")
+            and test.inputs[0].dtype == BOOL
+        ):
+            pending += test.inputs
+        elif test.name == "lt" and test.inputs[1].constant is not None:
+            limits[test.inputs[0]] = test.inputs[1].constant
+    uses = collections.Counter(x for inner in walk(body) for x in inner.inputs)
+    for position, carry in sorted(enumerate(body.arguments), key=lambda pair: -uses[pair[1]]):
+        update = producers.get(body.results[position])
+        if (
+            carry not in limits
+            or not update
+            or update.name != "add"
+            or update.inputs[0] is not carry
+        ):
+            continue
+        bounds = folding.bounds_of(initial[position][()])
+        if bounds and update.inputs[1].constant == 1 and carry.dtype.kind == "i":
+            values = range(bounds[0], int(limits[carry]))
+            return (position, values) if _should_unroll(lowering, body, len(values)) else None
+    return None
 
 
 @rule("cond")

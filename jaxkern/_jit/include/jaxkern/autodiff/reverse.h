@@ -50,21 +50,21 @@ struct Stack {
 template <bool kHasBarriers, bool kHasWarpOperations>
 struct Meetings {
   static constexpr u32 kNothing = 0, kBarrier = 1;  // Warp operations go by their lines.
-  u32 missed = 0;
+  u32* const words;                                 // Three in shared memory, which start as zeros.
+  u32 passed = 0, missed = 0;
 
-  // Threads may come to it from different lines.
-  static __forceinline__ bool any_in_block(bool vote) {
+  // Threads may come to it from different lines. A barrier that takes the vote itself gave wrong
+  // results there, so voters leave the barrier's number in one of two words.
+  __forceinline__ bool any_in_block(bool vote) {
+    u32& stamp = words[1 + ++passed % 2];
 #ifdef __CUDACC_RTC__
-    u32 any;
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
-        : "=r"(any)
-        : "r"(u32(vote))
-        : "memory");
-    return any;
+    if (vote && lane() == __ffs(__activemask()) - 1) atomicExch(&stamp, passed);
+    asm volatile("barrier.sync 0;" ::: "memory");
 #else
-    return __syncthreads_or(vote);
+    if (vote) stamp = passed;
+    __syncthreads();
 #endif
+    return stamp == passed;
   }
 
   // Tells the lanes that have ended what the others do next.
@@ -72,17 +72,19 @@ struct Meetings {
     return kHasWarpOperations ? __reduce_max_sync(kAllLanes, next) : next;
   }
 
-  __forceinline__ void barrier() { announce(kBarrier), any_in_block(true); }
+  __forceinline__ void barrier() {
+    if (announce(kBarrier) != kBarrier) __trap();  // The kernel itself would hang.
+    any_in_block(true);
+  }
   __forceinline__ void reversed_barrier() { any_in_block(true); }
   __forceinline__ void extra_barrier() { any_in_block(false); }
 
-  // `total` is 0 before and after.
-  __forceinline__ u32 count(bool vote, void* total) {
-    if (vote) atomicAdd((int*)total, 1);
+  __forceinline__ u32 count(bool vote) {
+    if (vote) atomicAdd(words, 1);
     barrier();
-    const u32 votes = *(int*)total;
+    const u32 votes = *words;
     barrier();
-    if (vote) atomicSub((int*)total, 1);
+    if (vote) atomicSub(words, 1);
     barrier();
     return votes;
   }
