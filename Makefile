@@ -71,7 +71,8 @@ cpu-sanitize: build
 		-Ccmake.define.JAXKERN_SANITIZE=ON -e .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q -n $(TEST_WORKERS) \
-		-k "off_the_tile or every_route or ties_share or test_raw_calls or test_top_k"
+		-k "off_the_tile or every_route or ties_share or test_raw_calls or test_top_k \
+		or failure_is_an_error or default_stream or plain_cpp or own_symbols"
 
 leak-check: build
 	$(BIN)/python tools/many_kernels.py

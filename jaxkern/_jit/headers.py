@@ -15,7 +15,7 @@ _OF_C = (
 )
 _OF_RUNTIME = r"cuda\.h|cuda_runtime(_api)?\.h|(device|vector|driver)_\w+\.h|cuda_profiler_api\.h"
 _OF_TYPES = r"(cuda/std/)?(bit|limits|type_traits|utility)"
-_OF_COMPLEX = r"cuComplex\.h|cufft\.h"
+_OF_COMPLEX = r"cuComplex\.h|cufft(Xt)?\.h"
 _OF_TORCH = r"(torch|ATen|c10|THC)/.*"
 _PORTABLE = "array|complex|concepts|initializer_list|numbers|optional|span|tuple"
 _OF_HOST_LIBRARIES = (

@@ -259,6 +259,29 @@ def test_what_is_not_understood_is_refused_at_its_line(body, message):
             jk.explain(mode(kernel), x)
 
 
+def test_a_float_that_passes_through_bytes_is_refused():
+    source = """__global__ void k(const float* x, float* y, void* bytes) {
+          ((float*)bytes)[threadIdx.x] = x[threadIdx.x];
+          __syncthreads();
+          y[threadIdx.x] = ((float*)bytes)[63 - threadIdx.x];
+        }"""
+    kernel = jk.Module(source).kernel(
+        "k", "x(64) -> y(64)", grid=1, block=64, scratch="b(256):uint8"
+    )
+    with pytest.raises(TypeError, match="in an array of another dtype"):
+        pullback(kernel)(x)
+
+
+def test_a_reduction_by_cub():
+    """The emulator cannot run the kernel, but it can run what is derived from its PTX."""
+    body = """using Reduce = cub::BlockReduce<float, 64>;
+        __shared__ Reduce::TempStorage storage;
+        const float total = Reduce(storage).Sum(x[i] * x[i]);
+        if (i == 0) *y = total;"""
+    kernel = kernel_of(body, "x(n) -> y()", prelude="#include <cub/cub.cuh>\n")
+    assert_close(jax.jit(jax.grad(kernel))(x), 2 * x, 1e-6)
+
+
 def test_a_refusal_names_the_line_inside_a_helper():
     line = inspect.currentframe().f_lineno + 2
     module = jk.Module("""

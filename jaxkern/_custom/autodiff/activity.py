@@ -54,6 +54,9 @@ class Activity:
             if isinstance(x, MemoryObject):
                 size = x.dtype.itemsize if x.dtype else min([2, 4, 2, 8][slot], self.real_bytes)
                 self.granules[x] = min(self.granules.get(x, size), size)
+        self._read_back = {
+            s.target for s in statements if s.kind == Kind.LOAD and self._is_useful(s.result)
+        }
         for statement in statements:
             self._check(statement)
 
@@ -92,7 +95,7 @@ class Activity:
 
     def _check(self, statement: Statement) -> None:
         result, operands, access = statement.result, statement.operands, statement.access
-        is_useful = result and any((result, slot) in self._useful for slot in result.slots)
+        is_useful = self._is_useful(result)
         if statement.kind == Kind.UNKNOWN and is_useful:
             raise statement.refusal("has no derivative")
         for term in self.terms(statement):
@@ -107,7 +110,12 @@ class Activity:
         if not access:
             return
         value, target = result or operands[1], access.target
-        holds_integers = target.dtype and not jnp.issubdtype(target.dtype, jnp.floating)
+        if not result and target in self._read_back:
+            kept = {slot for (_, slot), _ in _pairs(value, access)}
+            if any((value, slot) in self._surely_float for slot in set(value.slots) - kept):
+                raise statement.refusal(
+                    "keeps a float in a variable, or in an array of another dtype"
+                )
         if statement.kind == Kind.ATOMIC and any(
             node in self._useful for node in _nodes_of(target)
         ):
@@ -116,8 +124,11 @@ class Activity:
         elif self.slots(value) and target in self.granules and access.width < self.granules[target]:
             if target.is_on_chip and access.width > 1:
                 self.granules[target] = access.width
-            elif not target.is_on_chip or holds_integers or self._holds_a_float(value):
+            elif not target.is_on_chip or self._holds_a_float(value):
                 raise statement.refusal("accesses only a part of a float")
+
+    def _is_useful(self, x: Value | None) -> bool:
+        return x is not None and any((x, slot) in self._useful for slot in x.slots)
 
     def _holds_a_float(self, x: Value) -> bool:
         return any((x, slot) in self._surely_float for slot in x.slots)

@@ -59,7 +59,7 @@ def hoist_invariant(kernel: ir.Kernel) -> None:
 
 
 def pipeline(kernel: ir.Kernel) -> None:
-    """Loads a scan's rows from global memory some steps early, and asks L2 for them earlier still."""
+    """Loads a scan's rows from global memory some steps early, and into L2 earlier still."""
     of_lane = analysis.lane_variables(kernel)
     for block, loop in list(_long_loops(kernel.body, nested=True)):
         written = analysis.written_in(loop.body)
