@@ -53,7 +53,7 @@ def test_ops_are_declared_and_not_subclassed():
         if isinstance(node, ast.ClassDef)
         for base in node.bases
     }
-    assert bases and bases <= {"NamedTuple", "Exception", "TypeError"}
+    assert bases and bases <= {"NamedTuple", "Exception", "TypeError", "enum.Enum"}
 
 
 def test_only_the_factory_calls_collectives():

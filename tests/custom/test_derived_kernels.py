@@ -200,14 +200,14 @@ def test_batches_shards_and_second_derivatives(transform):
 
 
 def test_a_stack_that_is_too_small_gives_nan_and_says_so(capfd):
-    body = "float v = x[i]; for (int k = 0; k < 100 * (n + i); ++k) v = sinf(v); y[i] = v;"
+    body = "float v = x[i]; for (int k = 0; k < n + i; ++k) v = sinf(v); y[i] = v;"
     gradient = jax.grad(lambda x, **options: kernel_of(body, **options)(x).sum())
-    assert np.isnan(gradient(x)).all()
+    assert np.isnan(gradient(x, stack_bytes=80)).all()
 
     ctypes.CDLL(None).fflush(None)
-    assert "stack_bytes is 4096; raise it" in capfd.readouterr().out
+    assert "stack_bytes is 80; raise it" in capfd.readouterr().out
     expected = jax.jvp(kernel_of(body), (x,), (np.ones_like(x),))[1]
-    assert_close(gradient(x, stack_bytes=lambda d: 1000 * d.n), expected, 1e-4)
+    assert_close(gradient(x, stack_bytes=lambda d: 16 * d.n), expected, 1e-4)
 
 
 def test_tiles_need_no_stack_and_unwanted_gradients_are_left_out():
