@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._fuse import checkpointing, cost, failures, graph, importer, layout
+from jaxkern._fuse import checkpointing, cost, cpu_cost, failures, graph, importer, layout
 from jaxkern._fuse.graph import Shape
 from jaxkern._fuse.kernel import Kernel
 from jaxkern._fuse.layout import Layout
@@ -34,9 +34,6 @@ from jaxkern._primitive import (
 from jaxkern._primitive.closure import TracedFunction
 from jaxkern._primitive.op import Call
 from jaxkern._primitive.signature import Slot, signature_for
-
-_VECTORISED_ITEMS = 8  # From here on, XLA fills a CPU's vectors with items.
-_CPU_MATMUL_TERMS = 2**11  # From here on, a CPU's matmul library beats a scalar loop.
 
 
 def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,13 +174,8 @@ class _Program:
                     "an item is so large that XLA's kernels, on the whole card, are faster"
                 )
             return None
-        if cost.largest_matmul(function) >= _CPU_MATMUL_TERMS:
-            return slower("on a CPU, XLA's matmuls are faster")
-        # XLA's batched while_loop, and its gradient of a scan, are what a kernel beats on a CPU.
-        wins = checkpointing.contains(self.jaxpr, "while") or self.name.endswith("_vjp")
-        if items >= _VECTORISED_ITEMS and not wins:
-            return slower("on a CPU, XLA runs many items at once in vectors")
-        return None
+        reason = cpu_cost.why_xla_is_faster(self.jaxpr, function, items, self.name.endswith("_vjp"))
+        return slower(reason) if reason else None
 
     def _run(self, problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
         call = problem.call

@@ -116,6 +116,20 @@ def test_one_large_matmul_is_left_to_xla():
         assert "plain JAX, because" in jk.explain(jk.fuse(jnp.matmul), *normal(2, 512, 512))
 
 
+@pytest.mark.on_cpu
+@pytest.mark.parametrize(
+    ("f", "shape", "expected"),
+    [
+        (jnp.linalg.inv, (99, 4, 4), "jaxkern_fuse_fwd on cpu"),
+        (jnp.linalg.cholesky, (2, 24, 24), "because on a CPU, LAPACK is faster"),
+        (jnp.sin, (99, 4, 4), "because on a CPU, XLA runs many items at once"),
+    ],
+)
+def test_a_cpu_fuses_only_small_linear_algebra(f, shape, expected):
+    with jk.implementation("auto"):
+        assert expected in jk.explain(jax.vmap(jk.fuse(f)), jnp.asarray(normal(*shape)))
+
+
 def test_explain_names_the_layout():
     text = jk.explain(jax.vmap(jk.fuse(recurrence), (0, None)), normal(99, 50, 96), normal(96, 96))
     expected = r"a block of \d+ threads" if ON_GPU else "a thread"
