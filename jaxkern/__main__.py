@@ -12,7 +12,36 @@ import jaxlib.version
 import jaxkern
 from jaxkern import _native
 from jaxkern._bench import report, runner
+from jaxkern._bench.figures import Figures
+from jaxkern._jit import launch
+from jaxkern._jit.compiler import Unsupported
 from jaxkern._primitive import compat, settings
+
+_BORROWED_KERNELS = {"gated_delta_rule": "linear_attention", "kmeans": "nearest_centroid"}
+
+
+def _built_in_ops() -> list[str]:
+    return [
+        name
+        for name in jaxkern.__all__
+        if getattr(getattr(jaxkern, name), "__module__", "").startswith("jaxkern._ops.")
+        and name.islower()
+        and name != "solve"  # It is made of XLA's own calls.
+    ]
+
+
+def _why_no_kernels(op: str, where: str) -> str | None:
+    if settings.choice.value == "reference":
+        return "the implementation is 'reference'"
+    if op == "fuse":
+        try:
+            launch.compiler_for(where)
+        except Unsupported as reason:
+            return str(reason)
+        return None
+    target = f"jaxkern_{_BORROWED_KERNELS.get(op, op)}"
+    reasons = [_native.missing_reason(f"{target}_{kind}", where) for kind in ("fwd", "jvp")]
+    return reasons[0] if all(reasons) else None
 
 
 def _info() -> None:
@@ -25,11 +54,8 @@ def _info() -> None:
     print(f"CUDA kernels    {', '.join(f'sm_{a}' for a in architectures) or 'not built'}")
     print(f"devices         {len(devices)} x {devices[0].device_kind} ({where})")
     print(f"implementation  {settings.choice.value}\n")
-    for op in _native.OPS:
-        reasons = [_native.missing_reason(f"jaxkern_{op}_{kind}", where) for kind in ("fwd", "jvp")]
-        reason = reasons[0] if all(reasons) else None
-        if settings.choice.value == "reference":
-            reason = "the implementation is 'reference'"
+    for op in *_built_in_ops(), "fuse":
+        reason = _why_no_kernels(op, where)
         print(f"{op:22}{f'plain JAX, because {reason}' if reason else f'{where} kernels'}")
 
 
@@ -39,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="say what was built and what will run")
     bench = commands.add_parser("bench", help="time the ops beside plain JAX")
     bench.add_argument("names", nargs="*", metavar="NAME", help="run workloads that start with it")
+    bench.add_argument("--with-peers", action="store_true", help="time installed libraries as well")
     bench.add_argument("--json", type=Path, metavar="F", help="write the figures to F")
     bench.add_argument("--plot", type=Path, metavar="F", help="draw them to F (.png, .svg, .pdf)")
     args = parser.parse_args(argv)
@@ -51,7 +78,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         report.check_destinations(args.json, args.plot)
     except ValueError as error:
         bench.error(str(error))
-    figures = runner.run(workloads)
+
+    def save_so_far(figures: Figures) -> None:
+        if args.json and not args.json.is_fifo() and not args.json.is_char_device():
+            report.write_json(figures, args.json)
+
+    figures = runner.run(workloads, args.with_peers, save_so_far)
     if args.json:
         report.write_json(figures, args.json)
     if args.plot:

@@ -1,8 +1,7 @@
-"""`jk.testing.check`, `jk.benchmark` and the command line."""
+"""`jk.testing.check`, `jk.benchmark` and `python -m jaxkern info`."""
 
 import dataclasses
 import itertools
-import json
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,8 @@ import pytest
 from support.helpers import ON_GPU, compiled_text, kernel_calls
 
 import jaxkern as jk
-from jaxkern import _measure
+from jaxkern import _measure, _native
 from jaxkern.__main__ import main
-from jaxkern._bench import runner
-from jaxkern._bench.workload import Workload
 from jaxkern.testing._compare import assert_close
 
 x = np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4)
@@ -89,48 +86,10 @@ def test_a_repeated_call_is_neither_merged_nor_dropped():
 def test_info_says_what_will_run(capsys):
     assert main(["info"]) == 0
     platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
-    assert f"{'selective_scan':22}{platform} kernels" in capsys.readouterr().out
-
-
-@pytest.fixture
-def tiny_bench(monkeypatch):
-    def workload(mode, plain):
-        return Workload("norm", mode, x.shape, x.dtype, jk.rms_norm, [plain], lambda: (x,))
-
-    right = workload("right", lambda x: x / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6))
-    monkeypatch.setattr(runner, "select", lambda names: [workload("wrong", jnp.sin), right])
-    for rate in ("copy_rate", "exponential_rate", "matmul_rate"):
-        monkeypatch.setattr(runner, rate, lambda: 1e9)
-
-
-def test_bench_reports_only_what_agrees(tiny_bench, tmp_path, capsys):
-    figures, plot = tmp_path / "figures.json", tmp_path / "plot.png"
-    assert main(["bench", "--json", str(figures), "--plot", str(plot)]) == 1
-    assert "FAILED norm wrong 3x4 f32: differs from plain JAX" in capsys.readouterr().out
-    (row,) = json.loads(figures.read_text())["rows"]
-    assert row["name"] == "norm right 3x4 f32"
-    assert row["floor_seconds"] == pytest.approx(2 * x.nbytes / 1e9)
-    assert row["speedup"] == pytest.approx(row["plain_seconds"] / row["seconds"])
-    assert plot.read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["softmax2"], "no workload starts with 'softmax2'; the ops are"),
-        (["--json", "missing/figures.json"], "its folder does not exist"),
-        (["--plot", "plot.txt"], "--plot needs a name that ends in"),
-    ],
-)
-def test_bench_refuses_before_it_measures(arguments, message, capsys):
-    with pytest.raises(SystemExit):
-        main(["bench", *arguments])
-    assert message in capsys.readouterr().err
-
-
-def test_each_workloads_baselines_give_the_same_shapes():
-    for workload in {(w.op, w.mode): w for w in runner.select([])}.values():
-        with workload.precision():
-            args = jax.eval_shape(workload.arguments)
-            ours, plain = (jax.eval_shape(f, *args) for f in (workload.ours, workload.plain[0]))
-        assert [x.shape for x in jax.tree.leaves(ours)] == [x.shape for x in jax.tree.leaves(plain)]
+    ops = dict(
+        line.split(None, 1) for line in capsys.readouterr().out.split("\n\n")[1].splitlines()
+    )
+    assert ops["selective_scan"] == ops["kmeans"] == ops["fuse"] == f"{platform} kernels"
+    for op in "gated_delta_rule", "moe", "dot_product_attention", "linear_kl_divergence":
+        assert ops[op].startswith("cuda kernels" if ON_GPU else "plain JAX, because there is no")
+    assert set(ops) > set(_native.OPS)

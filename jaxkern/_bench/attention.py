@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxkern as jk
+from jaxkern._bench.peers import jax_libraries, torch_libraries
 from jaxkern._bench.workload import Function, Workload, bf16, integers, normal
 
 _CUDNN = partial(jax.nn.dot_product_attention, implementation="cudnn")
@@ -105,6 +106,10 @@ def _packed(shape: tuple[int, ...]) -> Workload:
         plain=[masked],
         arguments=arguments,
         has_floor=False,
+        peers=[
+            jax_libraries.peer(jax_libraries.packed_attention),
+            torch_libraries.causal_attention(),
+        ],
     )
 
 
@@ -125,6 +130,7 @@ def _capped(shape: tuple[int, ...]) -> Workload:
         plain=[partial(_CUDNN, is_causal=True)],
         arguments=lambda: tuple(normal(shape, bf16) for _ in range(3)),
         has_floor=False,
+        peers=[torch_libraries.causal_attention(softcap=50)],
     )
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxkern._bench.peers import torch_libraries
 from jaxkern._bench.workload import Workload, bf16, f32, normal
 from jaxkern._ops.cluster.kmeans import lloyd_step
 
@@ -39,6 +40,7 @@ def _kmeans_step(shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:
         flops=2 * n * width * k * (jnp.dtype(dtype).itemsize // 2),  # TF32 has half the rate.
         view=distances,
         tolerance=0.03,
+        peers=[torch_libraries.KMEANS_STEP],
     )
 
 

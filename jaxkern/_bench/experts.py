@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._bench.workload import Workload, bf16, f32, integers, normal, uniform
+from jaxkern._bench.peers import jax_libraries, torch_libraries
+from jaxkern._bench.workload import Function, Workload, bf16, f32, integers, normal, uniform
 
 
 def _ragged_dot(shape: tuple[int, int, int, int], dtype: DTypeLike) -> Workload:
@@ -43,6 +44,7 @@ def _ragged_dot(shape: tuple[int, int, int, int], dtype: DTypeLike) -> Workload:
         arguments=arguments,
         flops=2 * rows * inner * columns,
         view=ends,
+        peers=[jax_libraries.peer(jax_libraries.ragged_dot), torch_libraries.GROUPED_MATMUL],
     )
 
 
@@ -93,6 +95,25 @@ def padded_layer(
     return jnp.sum(terms.reshape(*ids.shape, -1) * gates[..., None], 1)
 
 
+def sorted_layer(
+    x: jax.Array,
+    w_in: jax.Array,
+    w_out: jax.Array,
+    gates: jax.Array,
+    ids: jax.Array,
+    ragged_dot: Function = jax_libraries.ragged_dot,
+) -> jax.Array:
+    """The same layer, around a peer's grouped matmul."""
+    slot_of_row = jnp.argsort(ids.ravel())
+    row_of_slot = jnp.argsort(slot_of_row)
+    sizes = jnp.bincount(ids.ravel(), length=len(w_in))
+    rows = _rows_at(x, slot_of_row // ids.shape[1], row_of_slot.reshape(ids.shape))
+    first, second = jnp.split(ragged_dot(rows, w_in, sizes), 2, -1)
+    terms = ragged_dot(jax.nn.silu(first) * second, w_out, sizes)
+    terms = _rows_at(terms, row_of_slot, slot_of_row[:, None])
+    return jnp.sum(terms.reshape(*ids.shape, -1) * gates[..., None], 1)
+
+
 def _moe(
     shape: tuple[int, int, int, int, int],
     dtype: DTypeLike,
@@ -122,6 +143,7 @@ def _moe(
         arguments=arguments,
         flops=6 * tokens * top * features * width,
         extra_bytes=-int(idle_experts * 3 * features * width * jnp.dtype(dtype).itemsize),
+        peers=[jax_libraries.peer(sorted_layer)],
     )
 
 

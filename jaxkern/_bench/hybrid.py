@@ -15,8 +15,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._bench.experts import padded_layer
+from jaxkern._bench.experts import padded_layer, sorted_layer
 from jaxkern._bench.linear_attention import chunked_delta_rule
+from jaxkern._bench.peers import jax_libraries
 from jaxkern._bench.workload import Function, Workload, bf16, f32, integers, normal
 
 Weights = dict[str, Any]
@@ -70,12 +71,12 @@ def _convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return jax.nn.silu(sum(terms)).astype(x.dtype)
 
 
-def _delta_rule(q: jax.Array, k: jax.Array, *others: jax.Array) -> jax.Array:
+def _delta_rule(rule: Function, q: jax.Array, k: jax.Array, *others: jax.Array) -> jax.Array:
     def unit(x: jax.Array) -> jax.Array:
         wide = x.astype(f32)
         return (wide * lax.rsqrt(jnp.sum(wide**2, -1, keepdims=True) + 1e-6)).astype(x.dtype)
 
-    return chunked_delta_rule(unit(q).repeat(2, 2), unit(k).repeat(2, 2), *others, by_series=False)
+    return rule(unit(q).repeat(2, 2), unit(k).repeat(2, 2), *others)
 
 
 def _attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> jax.Array:
@@ -86,12 +87,20 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -> jax.Arr
     )
 
 
+def _padded_layer(x: jax.Array, w_in: jax.Array, *others: jax.Array) -> jax.Array:
+    return padded_layer(x, w_in, *others, size=min(512, others[-1].size // len(w_in)))
+
+
 def _experts(
-    x: jax.Array, w_in: jax.Array, w_out: jax.Array, ids: jax.Array, gates: jax.Array
+    layer: Function,
+    x: jax.Array,
+    w_in: jax.Array,
+    w_out: jax.Array,
+    ids: jax.Array,
+    gates: jax.Array,
 ) -> jax.Array:
     ids, gates = lax.collapse(ids, 0, 2), lax.collapse(gates, 0, 2).astype(x.dtype)
-    size = min(512, ids.size // len(w_in))
-    return padded_layer(lax.collapse(x, 0, 2), w_in, w_out, gates, ids, size=size).reshape(x.shape)
+    return layer(lax.collapse(x, 0, 2), w_in, w_out, gates, ids).reshape(x.shape)
 
 
 def _loss(x: jax.Array, weight: jax.Array, labels: jax.Array) -> jax.Array:
@@ -106,12 +115,17 @@ PLAIN = Ops(
     gated_norm=lambda x, gate: _norm(x) * jax.nn.silu(gate),
     add_norm=lambda x, residual: (_norm(x + residual), x + residual),
     convolve=_convolve,
-    delta_rule=_delta_rule,
+    delta_rule=partial(_delta_rule, partial(chunked_delta_rule, by_series=False)),
     attend=_attend,
     top_k=lax.top_k,
-    experts=_experts,
+    experts=partial(_experts, _padded_layer),
     loss=_loss,
     splits_weights=False,
+)
+_PEER = dataclasses.replace(  # Its attention has no heads of 256.
+    PLAIN,
+    delta_rule=partial(_delta_rule, jax_libraries.delta_rule),
+    experts=partial(_experts, sorted_layer),
 )
 OURS = Ops(
     norm=jk.rms_norm,
@@ -214,4 +228,5 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
             lambda x: jnp.linalg.norm(x.astype(f32).ravel()), result
         ),
         is_model=True,
+        peers=[jax_libraries.peer(jax.value_and_grad(partial(loss, _PEER, n)))],
     )

@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
+from jaxkern._bench.peers import jax_libraries, torch_libraries
 from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
 
 _matmul = partial(jnp.matmul, preferred_element_type=f32)
@@ -125,6 +126,7 @@ def _delta_rule(
         plain=[partial(chunked_delta_rule, size=size)],
         arguments=partial(_arguments, shape, dtype, by_channel=by_channel),
         tolerance=5e-3 if dtype == f32 else None,
+        peers=[jax_libraries.peer(jax_libraries.delta_rule), torch_libraries.DELTA_RULE],
     )
 
 
@@ -137,6 +139,7 @@ def _mamba2(shape: tuple[int, ...], dtype: DTypeLike) -> Workload:
         ours=lambda *args: jk.linear_attention(*args, scale=1)[0],
         plain=[partial(chunked_mamba2, size=size) for size in (128, 256)],
         arguments=lambda: _arguments(shape, dtype, key_heads=1)[:4],
+        peers=[jax_libraries.peer(jax_libraries.mamba2), torch_libraries.MAMBA2],
     )
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxkern as jk
+from jaxkern._bench.peers import torch_libraries
 from jaxkern._bench.workload import Workload, bf16, f32, integers, normal
 
 
@@ -21,13 +22,21 @@ def _loss(rows: int, classes: int, dtype: DTypeLike) -> Workload:
     def arguments() -> tuple[jax.Array, ...]:
         return normal((rows, classes), dtype), integers((rows,), classes)
 
-    shape = (rows, classes)
     return Workload(
-        "cross_entropy", "fwd", shape, dtype, jk.cross_entropy, [cross_entropy], arguments
+        op="cross_entropy",
+        mode="fwd",
+        shape=(rows, classes),
+        dtype=dtype,
+        ours=jk.cross_entropy,
+        plain=[cross_entropy],
+        arguments=arguments,
+        peers=torch_libraries.cross_entropy("none"),
     )
 
 
 def _with_gradient(loss: Workload) -> Workload:
+    # Liger saves a pass over the logits if it takes the mean itself.
+    loss = dataclasses.replace(loss, peers=torch_libraries.cross_entropy("mean"))
     both = loss.derived(
         "value_and_grad", lambda f: jax.value_and_grad(lambda *a: f(*a).mean()), loss.arguments
     )
@@ -45,16 +54,18 @@ def _linear_loss(shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:
     def plain(hidden: jax.Array, weight: jax.Array, labels: jax.Array) -> jax.Array:
         return cross_entropy(hidden @ weight, labels).mean()
 
-    return Workload(
+    value = Workload(
         op="linear_cross_entropy",
-        mode="value_and_grad",
+        mode="fwd",
         shape=shape,
         dtype=dtype,
-        ours=jax.value_and_grad(partial(jk.linear_cross_entropy, reduction="mean"), (0, 1)),
-        plain=[jax.value_and_grad(plain, (0, 1))],
+        ours=partial(jk.linear_cross_entropy, reduction="mean"),
+        plain=[plain],
         arguments=arguments,
         flops=6 * tokens * width * vocabulary,
+        peers=[torch_libraries.LINEAR_CROSS_ENTROPY],
     )
+    return value.derived("value_and_grad", partial(jax.value_and_grad, argnums=(0, 1)), arguments)
 
 
 def _post_training(op: str, shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:

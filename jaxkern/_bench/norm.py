@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
+from jaxkern._bench.peers.torch_libraries import row_op
 from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
 
 
@@ -29,7 +30,8 @@ def _norm(op: str, rows: int, width: int, dtype: DTypeLike) -> Workload:
     def arguments() -> tuple[jax.Array, ...]:
         return normal((rows, width), dtype), *(normal((width,), dtype) for _ in range(parameters))
 
-    return Workload(op, "fwd", (rows, width), dtype, getattr(jk, op), [plain], arguments)
+    ours = getattr(jk, op)
+    return Workload(op, "fwd", (rows, width), dtype, ours, [plain], arguments, peers=row_op(op))
 
 
 def _fused(op: str, shape: tuple[int, int], dtype: DTypeLike) -> list[Workload]:
@@ -45,9 +47,8 @@ def _fused(op: str, shape: tuple[int, int], dtype: DTypeLike) -> list[Workload]:
         return normal(shape, dtype), normal(shape, dtype), normal(shape[1:], dtype)
 
     def with_cotangents() -> tuple[Any, ...]:
-        return arguments(), (normal(shape, dtype), normal(shape, dtype)) if is_add else normal(
-            shape, dtype
-        )
+        cotangent = normal(shape, dtype)
+        return arguments(), (cotangent, normal(shape, dtype)) if is_add else cotangent
 
     def both(f: Function) -> Function:
         def run(inputs: tuple[jax.Array, ...], cotangents: Any) -> Any:
@@ -60,7 +61,7 @@ def _fused(op: str, shape: tuple[int, int], dtype: DTypeLike) -> list[Workload]:
 
         return run
 
-    value = Workload(op, "fwd", shape, dtype, getattr(jk, op), [plain], arguments)
+    value = Workload(op, "fwd", shape, dtype, getattr(jk, op), [plain], arguments, peers=row_op(op))
     read_again = (1 if is_add else 2) * shape[0] * shape[1] * jnp.dtype(dtype).itemsize
     return [
         value,
@@ -74,9 +75,12 @@ def _softmax(rows: int, width: int, dtype: DTypeLike) -> Workload:
     def plain(x: jax.Array) -> jax.Array:
         return jax.nn.softmax(x.astype(f32)).astype(x.dtype)
 
-    shape = (rows, width)
+    def arguments() -> tuple[jax.Array, ...]:
+        return (normal((rows, width), dtype),)
+
+    op = "softmax"
     return Workload(
-        "softmax", "fwd", shape, dtype, jk.softmax, [plain], lambda: (normal(shape, dtype),)
+        op, "fwd", (rows, width), dtype, jk.softmax, [plain], arguments, peers=row_op(op)
     )
 
 

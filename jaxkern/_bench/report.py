@@ -1,11 +1,11 @@
-"""Writes the bench's figures as JSON or as a plot."""
+"""Writes the bench's figures as text, as JSON or as a plot."""
 
 import dataclasses
 import importlib.util
 import json
 from pathlib import Path
 
-from jaxkern._bench.runner import Figures
+from jaxkern._bench.figures import Figures, Row
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -19,6 +19,24 @@ def check_destinations(json_path: Path | None, plot_path: Path | None) -> None:
         raise ValueError(f"--plot needs a name that ends in one of {_PLOT_SUFFIXES}")
     if plot_path and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
+
+
+def format_header(width: int) -> str:
+    return f"{'':{width}}  jaxkern ms  plain ms  speed-up  of limit  scratch MiB  plain MiB"
+
+
+def format_row(row: Row, width: int) -> str:
+    """A peer's time and the speed-up over it stand under those of plain JAX."""
+    share = f"{row.share_of_limit:.0%}" if row.share_of_limit else "-"
+    lines = [
+        f"{row.name:{width}}{row.seconds * 1e3:12.4f}{row.plain_seconds * 1e3:10.4f}"
+        f"{row.speedup:9.2f}x{share:>10}{row.scratch_bytes / 2**20:13.0f}"
+        f"{row.plain_scratch_bytes / 2**20:11.0f}"
+    ]
+    for name, seconds in row.peer_seconds.items():
+        lines.append(f"    {name:{width + 8}}{seconds * 1e3:10.4f}{seconds / row.seconds:9.2f}x")
+    lines += [f"    {name} was not timed. {reason}" for name, reason in row.peer_failures.items()]
+    return "\n".join(lines)
 
 
 def write_json(figures: Figures, path: Path) -> None:

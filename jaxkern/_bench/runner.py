@@ -1,11 +1,10 @@
-"""Measures workloads, having checked that both sides agree, and prints each row as it is done."""
+"""Selects workloads, measures the hardware and then each of them, and prints each row at once."""
 
-import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,50 +22,15 @@ from jaxkern._bench import (
     loss,
     mamba,
     norm,
+    report,
     sampling,
     scan,
     solve,
     sparse,
 )
-from jaxkern._bench.workload import Function, Workload, normal
-from jaxkern._measure import jitted
-from jaxkern.testing._compare import tolerance_for
-
-_TURNS = 5
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    name: str
-    seconds: float
-    plain_seconds: float
-    floor_seconds: float | None
-    scratch_bytes: int
-    plain_scratch_bytes: int
-    each_plain_seconds: list[float]
-
-    @property
-    def speedup(self) -> float:
-        return self.plain_seconds / self.seconds
-
-    @property
-    def share_of_limit(self) -> float | None:
-        return self.floor_seconds and self.floor_seconds / self.seconds
-
-
-@dataclasses.dataclass(frozen=True)
-class Figures:
-    device: str
-    jax_version: str
-    copy_bytes_per_second: float
-    exponentials_per_second: float
-    flops_per_second: float
-    rows: list[Row]
-    failures: list[str]
-
-
-def _on_gpu() -> bool:
-    return jax.default_backend() != "cpu"
+from jaxkern._bench.figures import Figures
+from jaxkern._bench.programs import Programs, first_line, on_gpu
+from jaxkern._bench.workload import Workload, normal
 
 
 def select(names: Sequence[str]) -> list[Workload]:
@@ -88,7 +52,7 @@ def select(names: Sequence[str]) -> list[Workload]:
         derived,
         solve,
     ]
-    all_rows = [w for family in families for w in family.workloads(_on_gpu())]
+    all_rows = [w for family in families for w in family.workloads(on_gpu())]
     for name in names:
         if not any(workload.name.startswith(name) for workload in all_rows):
             ops = ", ".join(dict.fromkeys(workload.op for workload in all_rows))
@@ -98,14 +62,14 @@ def select(names: Sequence[str]) -> list[Workload]:
 
 def copy_rate() -> float:
     """Bytes a second of a float32 add. XLA's 16-bit elementwise kernels fall short of it."""
-    shape = (2**29 if _on_gpu() else 2**21,)
+    shape = (2**29 if on_gpu() else 2**21,)
     x, y = normal(shape, jnp.float32), normal(shape, jnp.float32)
     return jk.benchmark(jnp.add, x, y).bytes_per_second
 
 
 def exponential_rate() -> float:
     """Exponentials a second, taking enough for each element to hide the memory traffic."""
-    depth, x = 32, normal((2**26 if _on_gpu() else 2**18,), jnp.float32)
+    depth, x = 32, normal((2**26 if on_gpu() else 2**18,), jnp.float32)
 
     def several(x: jax.Array) -> jax.Array:
         return functools.reduce(jnp.add, (jnp.exp(x * (1 + k / depth)) for k in range(depth)))
@@ -115,74 +79,35 @@ def exponential_rate() -> float:
 
 def matmul_rate() -> float:
     """Flops a second of a large matmul, in bfloat16 on a GPU."""
-    n, dtype = (8192, jnp.bfloat16) if _on_gpu() else (1024, jnp.float32)
+    n, dtype = (8192, jnp.bfloat16) if on_gpu() else (1024, jnp.float32)
     return 2 * n**3 / jk.benchmark(jnp.matmul, normal((n, n), dtype), normal((n, n), dtype)).seconds
 
 
-def _relative_error(view: Function, ours: Any, plain: Any, args: tuple[Any, ...]) -> jax.Array:
-    ours, plain = view(ours, *args), view(plain, *args)
-
-    def error(a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, b))
-        return jnp.sqrt(jnp.sum((a - b) ** 2) / (jnp.sum(b**2) + 1e-30))
-
-    return jnp.stack(list(map(error, jax.tree.leaves(ours), jax.tree.leaves(plain)))).max()
+def _show_progress(text: str) -> None:
+    """On a terminal, until the next line replaces it."""
+    if sys.stderr.isatty():
+        print(f"\033[K{text}", end="\r", file=sys.stderr, flush=True)
 
 
-class _Programs:
-    """A workload's functions, jitted once so that compiling can be done ahead."""
-
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
-        self.arguments = jax.jit(workload.arguments)
-        self.error = jax.jit(functools.partial(_relative_error, workload.view))
-        self.ours, *self.plain = (jitted(f) for f in (workload.ours, *workload.plain))
-
-    def lower(self) -> list[jax.stages.Lowered]:
-        arguments = self.arguments.lower()
-        calls = [f.lower(*arguments.out_info) for f in (self.ours, *self.plain)]
-        return [
-            arguments,
-            *calls,
-            self.error.lower(calls[0].out_info, calls[0].out_info, arguments.out_info),
-        ]
-
-    def _take_turns(self, args: tuple[Any, ...]) -> list[jk.Measurement]:
-        """Tensor cores reach a card's power limit, and its clock then drifts over seconds."""
-        turns = _TURNS if self.workload.flops and _on_gpu() else 1
-        rounds = [[jk.benchmark(f, *args) for f in (self.ours, *self.plain)] for _ in range(turns)]
-        return [
-            sorted(side, key=lambda m: m.seconds)[turns // 2] for side in zip(*rounds, strict=True)
-        ]
-
-    def measure(self, figures: Figures) -> Row:
-        workload, args = self.workload, self.arguments()
-        tolerance = tolerance_for([jnp.zeros((), workload.dtype)]) * (4 if workload.is_model else 1)
-        tolerance = workload.tolerance or tolerance
-        for plain in self.plain:
-            error = float(self.error(self.ours(*args), plain(*args), args))
-            if not error <= tolerance:
-                raise AssertionError(f"differs from plain JAX by {error:.1e} in relative norm")
-        ours, *plains = self._take_turns(args)
-        best = min(plains, key=lambda m: m.seconds)
-        traffic = ours.bytes_per_second * ours.seconds + workload.extra_bytes
-        floor = max(
-            traffic / figures.copy_bytes_per_second,
-            workload.exponentials / figures.exponentials_per_second,
-            workload.flops / figures.flops_per_second,
-        )
-        return Row(
-            workload.name,
-            ours.seconds,
-            best.seconds,
-            None if workload.is_model or not workload.has_floor else floor,
-            ours.scratch_bytes,
-            best.scratch_bytes,
-            [measured.seconds for measured in plains],
-        )
+def _compile(all_rows: Sequence[Programs]) -> None:
+    """All compiling ends before any timing starts. What fails is reported when it is measured."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = []
+        for index, programs in enumerate(all_rows, 1):
+            _show_progress(f"tracing workload {index} of {len(all_rows)}")
+            with programs.workload.precision():
+                jobs += [pool.submit(lowered.compile) for lowered in programs.lower()]
+        for index, job in enumerate(jobs, 1):
+            _show_progress(f"compiling program {index} of {len(jobs)}")
+            job.exception()
+    _show_progress("")
 
 
-def run(workloads: Sequence[Workload]) -> Figures:
+def run(
+    workloads: Sequence[Workload],
+    with_peers: bool = False,
+    after_each: Callable[[Figures], None] = lambda figures: None,
+) -> Figures:
     device = jax.devices()[0].device_kind
     figures = Figures(
         device, jax.__version__, copy_rate(), exponential_rate(), matmul_rate(), [], []
@@ -193,30 +118,21 @@ def run(workloads: Sequence[Workload]) -> Figures:
         f"{figures.flops_per_second / 1e12:.2f} T flops a second. Compiling...\n",
         flush=True,
     )
-    all_rows = [_Programs(workload) for workload in workloads]
-    # All compiling ends before any timing starts. What fails here is reported when it is measured.
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for programs in all_rows:
-            with programs.workload.precision():
-                for lowered in programs.lower():
-                    pool.submit(lowered.compile)
+    all_rows = [Programs(workload) for workload in workloads]
+    _compile(all_rows)
 
     width = max(len(workload.name) for workload in workloads)
-    print(f"{'':{width}}  jaxkern ms  plain ms  speed-up  of limit  scratch MiB  plain MiB")
-    for programs in all_rows:
+    print(report.format_header(width))
+    for index, programs in enumerate(all_rows, 1):
+        _show_progress(f"measuring workload {index} of {len(all_rows)}")
         try:
             with programs.workload.precision():
-                row = programs.measure(figures)
+                figures.rows.append(programs.measure(figures, with_peers))
+            text = report.format_row(figures.rows[-1], width)
         except (AssertionError, jax.errors.JaxRuntimeError) as error:
-            figures.failures.append(f"{programs.workload.name}: {str(error).splitlines()[0]}")
-            print(f"FAILED {figures.failures[-1]}", flush=True)
-            continue
-        figures.rows.append(row)
-        share = f"{row.share_of_limit:.0%}" if row.share_of_limit else "-"
-        print(
-            f"{row.name:{width}}{row.seconds * 1e3:12.4f}{row.plain_seconds * 1e3:10.4f}"
-            f"{row.speedup:9.2f}x{share:>10}{row.scratch_bytes / 2**20:13.0f}"
-            f"{row.plain_scratch_bytes / 2**20:11.0f}",
-            flush=True,
-        )
+            figures.failures.append(f"{programs.workload.name}: {first_line(error)}")
+            text = f"FAILED {figures.failures[-1]}"
+        _show_progress("")
+        print(text, flush=True)
+        after_each(figures)
     return figures

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
+from jaxkern._bench.peers import torch_libraries
 from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
 
 
@@ -101,7 +102,8 @@ def _selective_scan(
         return jk.selective_scan(*args)[0]
 
     arguments = partial(_scan_arguments, shape, dtype)
-    value = Workload("selective_scan", "fwd", shape, dtype, ours, plain, arguments)
+    peers = [torch_libraries.SELECTIVE_SCAN]
+    value = Workload("selective_scan", "fwd", shape, dtype, ours, plain, arguments, peers=peers)
     yield dataclasses.replace(value, exponentials=math.prod(shape))
     yield dataclasses.replace(value.vjp(), exponentials=3 * math.prod(shape))
 

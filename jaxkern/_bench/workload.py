@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxkern._bench.peers.peer import Peer
+
 Function = Callable[..., Any]
 
 bf16, f16, f32, f64 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
@@ -30,6 +32,7 @@ class Workload:
       is_model: a whole model has no single floor, and rounding builds up over its layers.
       tolerance: of the comparison, where plain JAX is far less exact than its dtype.
       has_floor: False where latency bounds it, and no rate does.
+      peers: other libraries' versions.
     """
 
     op: str
@@ -46,6 +49,7 @@ class Workload:
     is_model: bool = False
     tolerance: float | None = None
     has_floor: bool = True
+    peers: Sequence[Peer] = ()
 
     def precision(self) -> contextlib.AbstractContextManager[object]:
         return jax.enable_x64(self.dtype == jnp.float64)
@@ -95,8 +99,15 @@ class Workload:
         self, mode: str, transform: Callable[[Function], Function], arguments: Function
     ) -> "Workload":
         plain = [transform(f) for f in self.plain]
+        # No peer has forward mode.
+        peers = [] if mode == "jvp" else [peer.transformed(transform) for peer in self.peers]
         return dataclasses.replace(
-            self, mode=mode, ours=transform(self.ours), plain=plain, arguments=arguments
+            self,
+            mode=mode,
+            ours=transform(self.ours),
+            plain=plain,
+            arguments=arguments,
+            peers=peers,
         )
 
 

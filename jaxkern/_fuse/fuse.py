@@ -174,8 +174,8 @@ class _Program:
                     "an item is so large that XLA's kernels, on the whole card, are faster"
                 )
             return None
-        reason = cpu_cost.why_xla_is_faster(self.jaxpr, function, items, self.name.endswith("_vjp"))
-        return slower(reason) if reason else None
+        why = cpu_cost.why_xla_is_faster(self.jaxpr, function, items, self.name.endswith("_vjp"))
+        return slower(why) if why else None
 
     def _run(self, problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
         call = problem.call

@@ -1,0 +1,36 @@
+"""What a peer is."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    """Another library's way to compute a workload.
+
+    Attributes:
+      package: the name by which the library is imported.
+      function: takes and returns what the workload's own function does, as JAX arrays.
+      uses_torch: whether it runs through `torch_calls.call`. Otherwise it is jitted.
+      tolerance: of the comparison, where the workload's own is too tight.
+    """
+
+    name: str
+    package: str
+    function: Callable[..., Any]
+    uses_torch: bool = True
+    needs_gpu: bool = True
+    tolerance: float | None = None
+
+    @property
+    def is_available(self) -> bool:
+        if self.needs_gpu and jax.default_backend() != "gpu":
+            return False
+        return importlib.util.find_spec(self.package) is not None
+
+    def transformed(self, transform: Callable[..., Any]) -> "Peer":
+        return dataclasses.replace(self, function=transform(self.function))

@@ -1,0 +1,162 @@
+"""`python -m jaxkern bench`."""
+
+import json
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from jaxkern.__main__ import main
+from jaxkern._bench import experts, runner
+from jaxkern._bench.peers import torch_calls
+from jaxkern._bench.peers.peer import Peer
+from jaxkern._bench.programs import Programs
+from jaxkern._bench.workload import Workload
+
+x = np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4)
+
+
+def rms_norm(x):
+    return x / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
+
+
+def refusing(x):
+    raise NotImplementedError("needs Hopper\nand more")
+
+
+def workload(mode, plain=rms_norm, peers=()):
+    return Workload("norm", mode, x.shape, x.dtype, jk.rms_norm, [plain], lambda: (x,), peers=peers)
+
+
+@pytest.fixture
+def bench_of(monkeypatch):
+    for rate in ("copy_rate", "exponential_rate", "matmul_rate"):
+        monkeypatch.setattr(runner, rate, lambda: 1e9)
+    return lambda *workloads: monkeypatch.setattr(runner, "select", lambda names: workloads)
+
+
+def test_bench_reports_only_what_agrees(bench_of, tmp_path, capsys):
+    bench_of(workload("wrong", jnp.sin), workload("right"))
+    figures, plot = tmp_path / "figures.json", tmp_path / "plot.png"
+    assert main(["bench", "--json", str(figures), "--plot", str(plot)]) == 1
+    assert "FAILED norm wrong 3x4 f32: differs from plain JAX" in capsys.readouterr().out
+    (row,) = json.loads(figures.read_text())["rows"]
+    assert row["name"] == "norm right 3x4 f32"
+    assert row["floor_seconds"] == pytest.approx(2 * x.nbytes / 1e9)
+    assert row["speedup"] == pytest.approx(row["plain_seconds"] / row["seconds"])
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["softmax2"], "no workload starts with 'softmax2'; the ops are"),
+        (["--json", "missing/figures.json"], "its folder does not exist"),
+        (["--plot", "plot.txt"], "--plot needs a name that ends in"),
+    ],
+)
+def test_bench_refuses_before_it_measures(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_each_workloads_baselines_give_the_same_shapes():
+    for workload in {(w.op, w.mode): w for w in runner.select([])}.values():
+        with workload.precision():
+            args = jax.eval_shape(workload.arguments)
+            ours, plain = (jax.eval_shape(f, *args) for f in (workload.ours, workload.plain[0]))
+        assert [x.shape for x in jax.tree.leaves(ours)] == [x.shape for x in jax.tree.leaves(plain)]
+
+
+def test_an_interrupted_bench_keeps_its_finished_rows(bench_of, tmp_path, monkeypatch):
+    measure = Programs.measure
+
+    def interrupted(self, *args):
+        if self.workload.mode == "second":
+            raise KeyboardInterrupt
+        return measure(self, *args)
+
+    monkeypatch.setattr(Programs, "measure", interrupted)
+    bench_of(workload("first"), workload("second"))
+    with pytest.raises(KeyboardInterrupt):
+        main(["bench", "--json", str(tmp_path / "figures.json")])
+    (row,) = json.loads((tmp_path / "figures.json").read_text())["rows"]
+    assert row["name"] == "norm first 3x4 f32"
+
+
+def test_only_installed_peers_that_agree_are_timed(bench_of, tmp_path, capsys):
+    peer = partial(Peer, uses_torch=False, needs_gpu=False)
+    peers = [
+        peer("right", "jax", rms_norm),
+        peer("wrong", "jax", jnp.sin),
+        peer("refusing", "jax", refusing),
+        peer("absent", "no_such_package", rms_norm),
+    ]
+    bench_of(workload("fwd", peers=peers).vjp())
+    figures = tmp_path / "figures.json"
+    assert main(["bench", "--with-peers", "--json", str(figures)]) == 0
+    (row,) = json.loads(figures.read_text())["rows"]
+    assert list(row["peer_seconds"]) == ["right"] and row["peer_seconds"]["right"] > 0
+    assert list(row["peer_failures"]) == ["wrong", "refusing"]
+    assert "differs from wrong by" in row["peer_failures"]["wrong"]
+    assert "refusing was not timed. NotImplementedError: needs Hopper\n" in capsys.readouterr().out
+
+    assert main(["bench"]) == 0
+    assert "refusing" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        (lambda value: value, {"forward"}),
+        (Workload.vjp, {"backward"}),
+        (Workload.with_gradients, {"forward", "backward"}),
+    ],
+)
+def test_pytorch_is_timed_on_the_passes_of_the_workload(transform, expected, monkeypatch):
+    torch = pytest.importorskip("torch")
+    if jax.default_backend() == "gpu" and not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    passes = []
+
+    def in_torch(x):
+        passes.append("forward")
+        y = torch.nn.functional.rms_norm(x, [4], eps=1e-6)
+        if y.requires_grad:
+            y.register_hook(lambda _: passes.append("backward"))
+        return y
+
+    seconds = torch_calls._seconds
+    monkeypatch.setattr(torch_calls, "_seconds", lambda run: passes.clear() or seconds(run))
+    weight = jnp.arange(1.0, 5)  # Without it, the gradient for the value as cotangent is zero.
+    peer = Peer("PyTorch", "torch", lambda x: weight * torch_calls.call(in_torch, x))
+    value = Workload(
+        "norm",
+        "fwd",
+        x.shape,
+        x.dtype,
+        lambda x: jk.rms_norm(x, weight),
+        [],
+        lambda: (x,),
+        peers=[peer],
+    )
+    programs = Programs(transform(value))
+    assert programs.time_in_torch(programs.workload.peers[0], programs.arguments()) > 0
+    assert set(passes) == expected
+
+
+def test_the_layer_around_a_peers_grouped_matmul_is_the_baselines():
+    layer = experts._moe((24, 8, 4, 16, 2), jnp.float32, (4,))
+    sorted_layer = partial(experts.sorted_layer, ragged_dot=jax.lax.ragged_dot)
+    *floats, ids = jax.jit(layer.arguments)()
+
+    def gradients(f):
+        return jax.jit(jax.grad(lambda floats: jnp.sum(f(*floats, ids) ** 2)))(floats)
+
+    with jax.default_matmul_precision("highest"):
+        for got, wanted in zip(gradients(sorted_layer), gradients(layer.plain[0]), strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
