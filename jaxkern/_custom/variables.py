@@ -78,7 +78,7 @@ def effects_of(
         program, arrays = unbatched()
         module = ptx.parse(nvrtc.local_compiler().compile(program).ptx, program.symbol)
     except (CompileError, Unsupported):
-        read = {variable.name for variable in variables}
+        read = {v.name for v in variables if _is_used(v.name, declaration.code)}
         written = {name for name in read if _is_assigned(name, declaration.code)}
     else:
         provenance = Provenance(module, len(arrays))
@@ -137,6 +137,11 @@ def _mutable_variables(source: Source) -> list[outline.Variable]:
 
 def _is_symbol_of(name: str, symbol: str) -> bool:
     return symbol == name or (symbol.startswith("_Z") and f"{len(name)}{name}" in symbol)
+
+
+def _is_used(name: str, code: str) -> bool:
+    """Its declaration may be there only for another variable that it declares."""
+    return len(re.findall(rf"\b{name}\b", code)) > 1
 
 
 def _is_assigned(name: str, code: str) -> bool:

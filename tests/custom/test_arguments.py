@@ -125,6 +125,11 @@ def test_a_constant_that_nothing_sets_is_refused(evidence):
         blur(symbols={})(x, x[:3], 1.0)
 
 
+def test_a_variable_declared_beside_a_used_one_needs_no_value(evidence):
+    scaled = make("scaled", "gain() -> y()", arguments="y", symbols={"options": "{3, gain}"})
+    assert scaled(np.float32(2)) == 19
+
+
 def test_items_do_not_share_a_device_variable(evidence):
     for name, variable in ("count", "ticket"), ("remember", "sum"):
         with pytest.raises(ValueError, match=f"writes {variable}, which all items .* would share"):
