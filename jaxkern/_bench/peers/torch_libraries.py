@@ -68,7 +68,7 @@ def _flex_attention(
         return i >= j if ids is None else (i >= j) & (documents[b, i] == documents[b, j])
 
     def capped(score: Any, b: Any, head: Any, i: Any, j: Any) -> Any:
-        return softcap * torch.tanh(score / softcap)
+        return softcap * torch.tanh(score / softcap) if softcap else score
 
     attend = partial(
         _compiled(flex_attention),
