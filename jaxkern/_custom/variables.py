@@ -140,7 +140,7 @@ def _is_symbol_of(name: str, symbol: str) -> bool:
 
 
 def _is_used(name: str, code: str) -> bool:
-    """Its declaration may be there only for another variable that it declares."""
+    """Whether it appears outside its declaration. Pruning keeps all of `int a, b;` for `a`."""
     return len(re.findall(rf"\b{name}\b", code)) > 1
 
 

@@ -56,7 +56,7 @@ GROUPED_MATMUL = Peer("PyTorch", "torch", _grouped_matmul)
 
 
 def _flex_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None = None, *, softcap: float | None
+    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None = None, *, softcap: float
 ) -> Any:
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -68,7 +68,7 @@ def _flex_attention(
         return i >= j if ids is None else (i >= j) & (documents[b, i] == documents[b, j])
 
     def capped(score: Any, b: Any, head: Any, i: Any, j: Any) -> Any:
-        return softcap * torch.tanh(score / softcap) if softcap else score
+        return softcap * torch.tanh(score / softcap)
 
     attend = partial(
         _compiled(flex_attention),
@@ -78,7 +78,7 @@ def _flex_attention(
     return call(attend, *(x.swapaxes(1, 2) for x in (q, k, v))).swapaxes(1, 2)
 
 
-def causal_attention(softcap: float | None = None) -> Peer:
+def causal_attention(softcap: float = 0.0) -> Peer:
     """A fourth argument, if there is one, holds the documents' ids."""
     return Peer("FlexAttention", "torch", partial(_flex_attention, softcap=softcap))
 
