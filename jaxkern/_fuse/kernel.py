@@ -7,10 +7,10 @@ runs consecutive items in rounds. So these take memory for each slot or cohort, 
     inputs, outputs    [items, elements]
     sums               [cohorts, elements], and XLA adds the rows
     scratch            [slots, elements]
-    shared memory      the staged weights, then each slot's temporaries
+    shared memory      the staged weights, then each slot's temporaries or small outputs
 
-Where an item is one thread of a GPU, scratch and large outputs are transposed, so that a warp's
-accesses coalesce.
+Where an item is one thread of a GPU, a warp's accesses must still coalesce. So a cohort's scratch
+is interleaved, large outputs are transposed, and small outputs pass through shared memory.
 """
 
 import dataclasses
@@ -42,6 +42,7 @@ _FILLS_A_CARD = 2**15  # Threads. Fewer are spread over the multiprocessors a wa
 _PERSISTENT_THREADS = 2**17  # About as many as a large card holds.
 _PERSISTENT_CPU_SLOTS = 256  # Enough to balance the cores.
 _MAX_UNTRANSPOSED = 64  # Elements of an output. L2 merges the partial writes of so few.
+_MAX_BUFFERED_BYTES = 256  # Of one thread's outputs. More would cost occupancy.
 _ALIGNMENT, _BANK_ROW = 16, 128  # Bytes.
 
 
@@ -88,7 +89,24 @@ class Kernel:
 
     def _is_transposed(self, x: Buffer) -> bool:
         is_large = x.space == Space.OUTPUT and x.size > _MAX_UNTRANSPOSED
-        return self.layout.cohort_size == WARP and (is_large or x.space == Space.SCRATCH)
+        return self.layout.cohort_size == WARP and is_large
+
+    @functools.cached_property
+    def _buffered(self) -> dict[Buffer, Buffer]:
+        """The outputs that a warp collects in shared memory, each with one thread's row there."""
+        rows: dict[Buffer, Buffer] = {}
+        if self.layout.cohort_size == WARP and not self._in(Space.STAGED):
+            read = {x.buffer for x in ir.accesses(self.code.body) if not isinstance(x, ir.Store)}
+            for x in self._in(Space.OUTPUT):
+                row = Buffer((x.size | 1,), x.dtype)  # An odd length has no bank conflicts.
+                fits = sum(own.bytes for own in [*rows.values(), row]) <= _MAX_BUFFERED_BYTES
+                if 1 < x.size <= _MAX_UNTRANSPOSED and fits and x not in read:
+                    rows[x] = row
+        return rows
+
+    def _interleaving(self, items: int) -> int:
+        """How many slots interleave their scratch. As a constant, it makes offsets immediates."""
+        return min(1 << (items - 1).bit_length(), WARP) if self.layout.cohort_size == WARP else 1
 
     # The launch
 
@@ -98,7 +116,8 @@ class Kernel:
         """Each output as `[items, elements]`, or as `[1, elements]` if it is summed."""
         items = math.prod(jnp.broadcast_shapes(*batches))
         cohorts, _ = self._cohorts_and_rounds(items)
-        rows = {Space.OUTPUT: items, Space.SUM: cohorts, Space.SCRATCH: self._slots(items)}
+        slots = _rounded_up(self._slots(items), self._interleaving(items))
+        rows = {Space.OUTPUT: items, Space.SUM: cohorts, Space.SCRATCH: slots}
 
         def type_of(x: Buffer) -> jax.ShapeDtypeStruct:
             shape = (x.size, rows[x.space]) if self._is_transposed(x) else (rows[x.space], x.size)
@@ -139,7 +158,7 @@ class Kernel:
         numbers = [items, slots, rounds, *extents, *(stride for own in strides for stride in own)]
         symbol = f"jaxkern_fuse_{self.name}"
         moves = [[stride != 0 for stride in own] for own in strides]
-        entry = "\n".join(self._source(symbol, moves, len(numbers)))
+        entry = "\n".join(self._source(symbol, moves, len(numbers), self._interleaving(items)))
         arrays = len(self.code.inputs) + len(self._results)
         program = Program(_NO_SOURCE, symbol, "", entry, symbol, arrays, len(numbers))
 
@@ -171,9 +190,9 @@ class Kernel:
         return threads
 
     def _shared_bytes(self, threads: int) -> int:
-        return (
-            _offsets(self._in(Space.STAGED))[-1] + threads // self.layout.lanes * self._slot_bytes
-        )
+        slots = threads // self.layout.lanes * self._slot_bytes
+        buffered = threads * sum(row.bytes for row in self._buffered.values())
+        return _offsets(self._in(Space.STAGED))[-1] + slots + buffered
 
     @property
     def _slot_bytes(self) -> int:
@@ -185,7 +204,9 @@ class Kernel:
 
     # The source
 
-    def _source(self, symbol: str, moves: Sequence[Sequence[bool]], numbers: int) -> Iterator[str]:
+    def _source(
+        self, symbol: str, moves: Sequence[Sequence[bool]], numbers: int, interleaving: int
+    ) -> Iterator[str]:
         """`moves` says, for each input and each batch axis, whether the input varies along it."""
         yield "#include <jaxkern/fuse/lanes.h>"
         yield "#include <jaxkern/fuse/special.h>"
@@ -198,7 +219,7 @@ class Kernel:
         for x in self.code.inputs + self._results:
             yield f"    {self._pointer_type(x)} all_{self._names[x]},"
         yield f"    const jaxkern::Numbers<{numbers}> numbers) {{"
-        yield from (f"  {line}" for line in self._statements(moves))
+        yield from (f"  {line}" for line in self._statements(moves, interleaving))
         yield "}"
 
     def _pointer_type(self, x: Buffer) -> str:
@@ -206,12 +227,11 @@ class Kernel:
         pointer = f"{'const ' * x.is_read_only}{cpp.stored_type(_stored_dtype(x))}*"
         return f"{pointer} __restrict__" if x.is_read_only or self.layout.lanes == 1 else pointer
 
-    def _statements(self, moves: Sequence[Sequence[bool]]) -> Iterator[str]:
+    def _statements(self, moves: Sequence[Sequence[bool]], interleaving: int) -> Iterator[str]:
         lanes, width = self.layout.lanes, self.layout.cohort_size
-        transposed = filter(self._is_transposed, self._results)
-        # Each fits 32 bits, so an offset takes one wide multiplication.
-        counts = {Space.OUTPUT: "(long long)int(items)", Space.SCRATCH: "(long long)int(slots)"}
-        strides = {x: counts[x.space] for x in transposed}
+        # The count fits 32 bits, so an offset takes one wide multiplication.
+        strides = {x: "(long long)int(items)" for x in self._results if self._is_transposed(x)}
+        strides |= {x: f"{interleaving}ll" for x in self._in(Space.SCRATCH) if interleaving > 1}
         renderer = Renderer(self.code, self._names, strides)
 
         for position, name in enumerate(["items", "slots", "rounds"]):
@@ -231,8 +251,11 @@ class Kernel:
         else:
             yield "{"
             yield "  const long long item = slot;"
-        yield from (f"  {line}" for line in self._pointers(moves))
+        yield from (f"  {line}" for line in self._pointers(moves, interleaving))
         yield from (f"  {line}" for line in renderer.lines(self.code.body))
+        for x, row in self._buffered.items():
+            name = self._names[x]
+            yield f"  fuse::write_rows<{x.size}, {row.size}>(all_{name}, {name}, item, items);"
         yield "}"
 
     def _shared_memory(self) -> Iterator[str]:
@@ -248,8 +271,13 @@ class Kernel:
         for x, offset in zip(own, _offsets(own), strict=False):
             element = cpp.stored_type(x.dtype)
             yield f"auto* {self._names[x]} = fuse::shared<{element}>({start} + {offset});"
+        offset = 0
+        for x, row in self._buffered.items():
+            start = f"blockDim.x * {offset} + threadIdx.x * {row.bytes}"
+            yield f"auto* {self._names[x]} = fuse::shared<{cpp.stored_type(x.dtype)}>({start});"
+            offset += row.bytes
 
-    def _pointers(self, moves: Sequence[Sequence[bool]]) -> Iterator[str]:
+    def _pointers(self, moves: Sequence[Sequence[bool]], interleaving: int) -> Iterator[str]:
         rank = len(moves[0])
         yield "long long rest = item;"
         for axis in reversed(range(1, rank)):
@@ -262,10 +290,12 @@ class Kernel:
             if x.space == Space.INPUT:
                 rows[x] = f"({' + '.join(terms) or 0})"
         row_of = {Space.OUTPUT: "item", Space.SUM: "cohort.index", Space.SCRATCH: "slot"}
-        rows |= {x: row_of[x.space] for x in self._results}
+        rows |= {x: row_of[x.space] for x in self._results if x not in self._buffered}
         for x, row in rows.items():
-            name, length = self._names[x], 1 if self._is_transposed(x) else x.size
-            yield f"auto* {name} = all_{name} + {row} * {length};"
+            start = f"{row} * {1 if self._is_transposed(x) else x.size}"
+            if x.space == Space.SCRATCH and interleaving > 1:
+                start = f"(slot - cohort.position) * {x.size} + cohort.position"
+            yield f"auto* {self._names[x]} = all_{self._names[x]} + {start};"
 
 
 def _stored_dtype(x: Buffer) -> np.dtype:

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 WARP = 32
+WIDE_LOAD = 4  # Consecutive words that one instruction reads.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from jaxkern._fuse.layout import WARP
 
 _SHORT_BODY = 150  # Statements. Unrolling so few by four lets their loads overlap.
 _FULL_MASK = "~0u"
+_GLOBAL = (Space.INPUT, Space.OUTPUT, Space.SCRATCH)
 
 
 class Renderer:
@@ -119,9 +120,13 @@ class Renderer:
                 offset = self._operand(access.index + row * buffer.row_padding)
             else:
                 offset = f"fuse::padded<{length}, {buffer.row_padding}>({offset})"
-        if buffer in self._strides:
-            offset = f"{offset} * {self._strides[buffer]}"
-        return f"{self._names[buffer]}[{offset}]"
+        name, index = self._names[buffer], access.index
+        stride = f" * {self._strides[buffer]}" if buffer in self._strides else ""
+        if buffer.space in _GLOBAL and isinstance(index, ir.Affine) and index.offset:
+            # Apart from the constant, neighbouring accesses then share one 64-bit address.
+            name = f"({name} + {self._operand(index - index.offset)}{stride})"
+            offset = str(index.offset)
+        return f"{name}[{offset}{stride}]"
 
     def _loaded(self, load: ir.Load) -> str:
         value = self._element(load)

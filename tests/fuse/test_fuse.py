@@ -261,7 +261,7 @@ def test_a_gradient_is_one_launch_that_saves_only_the_carries():
     with laid_out("thread"):
         hlo = compiled_text(jax.grad(loss, (0, 1)), jnp.ones((70, 3)), jnp.ones(70))
     assert kernel_calls(hlo) == {"fuse_fwd": 1}
-    assert set(re.findall(r"f32\[(\d{3,}),70\]", hlo)) == {"1500"}
+    assert set(re.findall(r"f32\[(\d+),(\d{3,})\]", hlo)) == {("96", "1500")}  # Three warps.
 
 
 def test_pytrees_keywords_closures_and_ops_inside():

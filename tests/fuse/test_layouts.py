@@ -54,6 +54,19 @@ def test_shared_weights_over_several_rounds(lanes, width, order, monkeypatch):
         assert_close(found, jax.jit(with_gradients(recurrence, (0, None)))(*args), 1e-4)
 
 
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("order", ["forward", "reversed"])
+@pytest.mark.parametrize("items", [5, 64, 171])
+def test_a_warp_writes_its_threads_outputs_together(items, order):
+    def several(x):
+        return jnp.sin(x), x[:3] > 0, x[:4].astype(jnp.bfloat16), jnp.outer(x, x), x.sum()
+
+    x = normal(items, 8)
+    with laid_out("thread", order):
+        found = run_fused(jax.vmap(jk.fuse(several)), x)
+    assert_close(found, jax.jit(jax.vmap(several))(x), 1e-5)
+
+
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("layout", ["chosen", "warp", Layout.of(256)], ids=str)
 def test_a_state_of_8192_numbers(layout):

@@ -1,13 +1,14 @@
 """Decides where each buffer is, and how it is laid out there."""
 
 import collections
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxkern._fuse import ir
 from jaxkern._fuse.ir import Buffer, Space
-from jaxkern._fuse.layout import WARP
+from jaxkern._fuse.layout import WARP, WIDE_LOAD
 from jaxkern._fuse.passes import analysis
 
 _MAX_REGISTERS = 256  # Elements of one buffer in one lane.
@@ -112,26 +113,38 @@ def _uses(kernel: ir.Kernel, space: Space) -> collections.Counter[Buffer]:
 def pad_rows(kernel: ir.Kernel) -> None:
     """Pads the rows of each matrix in shared memory so that its accesses have fewest conflicts."""
     values = _lane_values(kernel)
-    patterns: dict[Buffer, collections.Counter[tuple[int, ...]]] = {}
+    accessed = {(access.buffer, access.index) for access in ir.accesses(kernel.body)}
+    patterns: dict[Buffer, collections.Counter[_Pattern]] = {}
     for access, count in analysis.with_counts(kernel.body):
         if isinstance(access, ir.Access) and access.buffer.space in (Space.SHARED, Space.STAGED):
             terms = (values[x] * n for x, n in ir.terms_of(access.index) if x in values)
             offsets = tuple(np.unique(sum(terms)).tolist())
-            patterns.setdefault(access.buffer, collections.Counter())[offsets] += count
+            whole, within = ir.split(access.index, WIDE_LOAD)
+            neighbours = ((access.buffer, whole * WIDE_LOAD + i) for i in range(WIDE_LOAD))
+            pattern = _Pattern(offsets, isinstance(within, int) and accessed.issuperset(neighbours))
+            patterns.setdefault(access.buffer, collections.Counter())[pattern] += count
 
     for buffer, counts in patterns.items():
         if len(buffer.shape) > 1:
             row = buffer.shape[-1]
             conflicts = {
-                padding: sum(n * _conflicts(offsets, row, padding) for offsets, n in counts.items())
+                padding: sum(n * pattern.cycles(row, padding) for pattern, n in counts.items())
                 for padding in _PADDINGS
                 if 4 * padding <= row
             }
             buffer.row_padding = min(conflicts, key=conflicts.__getitem__)
 
 
-def _conflicts(offsets: Iterable[int], row: int, padding: int) -> int:
-    return max(collections.Counter((i + i // row * padding) % _BANKS for i in offsets).values())
+class _Pattern(NamedTuple):
+    """The offsets of a warp's access, and whether the compiler can join it with its neighbours."""
+
+    offsets: tuple[int, ...]
+    is_wide: bool
+
+    def cycles(self, row: int, padding: int) -> float:
+        banks = collections.Counter((i + i // row * padding) % _BANKS for i in self.offsets)
+        is_aligned = (row + padding) % WIDE_LOAD == 0
+        return max(banks.values()) / (WIDE_LOAD if self.is_wide and is_aligned else 1)
 
 
 def _lane_values(kernel: ir.Kernel) -> dict[ir.Compute, np.ndarray]:

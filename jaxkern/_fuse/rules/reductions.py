@@ -18,7 +18,7 @@ from jaxkern._fuse.arrays import Array
 from jaxkern._fuse.builder import Builder, Indices, ravel
 from jaxkern._fuse.graph import Node, Shape, Value
 from jaxkern._fuse.ir import Buffer, Constant, Index, Scalar
-from jaxkern._fuse.layout import WARP
+from jaxkern._fuse.layout import WARP, WIDE_LOAD
 from jaxkern._fuse.lowering import Lowering, rule
 from jaxkern._fuse.rules.shapes import dilated_element_or
 from jaxkern._primitive import accum_dtype
@@ -142,10 +142,16 @@ def _sum_dtype(reduction: _Reduction, split: int) -> np.dtype:
 def _accumulate(
     lowering: Lowering, reduction: _Reduction, indices: Indices, first: Index, step: int
 ) -> Scalar:
-    """Combines an element's terms at the offsets `first`, `first + step` and so on."""
+    """Combines the share of an element's terms that falls to the lane `first` of `step` lanes."""
     builder, dtype = lowering.builder, _sum_dtype(reduction, step)
     combine = functools.partial(builder.compute, reduction.op, dtype)
     count, rest = divmod(reduction.count, step)
+    # Lanes take turns. If all of them share an element, each already holds its single terms.
+    run = WIDE_LOAD if step < lowering.layout.lanes and count % WIDE_LOAD == 0 else 1
+
+    def offset_of(i: Index) -> Index:
+        turn, within = builder.divmod(i, run)
+        return (first + turn * step) * run + within
 
     def term(offset: Index) -> Scalar:
         position = builder.unravel(offset, reduction.extents)
@@ -161,14 +167,14 @@ def _accumulate(
         variables = [builder.variable(_identity(reduction.op, dtype)) for _ in range(chains)]
         with builder.loop(count // chains) as i:
             for chain, variable in enumerate(variables):
-                update(variable, first + (i * chains + chain) * step)
+                update(variable, offset_of(i * chains + chain))
         totals = [builder.load(variable) for variable in variables]
         done = count - count % chains
     for i in range(done, count):
         if len(totals) < chains:
-            totals.append(term(first + i * step))
+            totals.append(term(offset_of(i)))
         else:
-            totals[i % chains] = combine(totals[i % chains], term(first + i * step))
+            totals[i % chains] = combine(totals[i % chains], term(offset_of(i)))
     total = functools.reduce(combine, totals)
     if not rest:
         return total

@@ -88,6 +88,25 @@ __forceinline__ T* stage(const T* source, unsigned offset) {
   return copy;
 }
 
+// Each thread of a warp has an item's row in shared memory, kPitch after the one before. They write
+// the rows out together, so that the stores coalesce. Threads past the last item have exited.
+template <int kSize, int kPitch, class T>
+__forceinline__ void write_rows(T* all, const T* own, long long item, long long items) {
+  const int position = threadIdx.x % kWarpSize;
+  if (item - position + kWarpSize > items) {
+    for (int i = 0; i < kSize; ++i) all[item * kSize + i] = own[i];
+    return;
+  }
+  const T* const rows = own - position * kPitch;
+  T* const target = all + (item - position) * kSize + position;
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kSize * kWarpSize; i += kWarpSize) {
+    target[i] = rows[padded<kSize, kPitch - kSize>(i + position)];
+  }
+  __syncwarp();
+}
+
 __forceinline__ void prefetch(const void* address) {
 #ifdef __CUDACC_RTC__
   asm("prefetch.global.L2 [%0];" ::"l"(address));
