@@ -37,7 +37,7 @@ class Builder:
         self.lane: Index = ir.affine({lane: 1}) if lanes > 1 else 0
         self._of_lane_alone = {lane}
         self._stores: collections.Counter[Buffer] = collections.Counter()
-        self._loops = 0
+        self._epoch = 0  # A load of what may be written is not reused in a later epoch.
 
     # Scalars
 
@@ -116,8 +116,7 @@ class Builder:
     def load(self, buffer: Buffer, index: Index = 0) -> Scalar:
         if buffer.contents is not None and isinstance(index, int):
             return Constant.of(buffer.contents.flat[index], buffer.dtype)
-        # In a loop, a store that is built later may have run already.
-        version = None if buffer.is_read_only else (self._stores[buffer], self._loops)
+        version = None if buffer.is_read_only else (self._stores[buffer], self._epoch)
         key = buffer, index, version
         if not (load := self._find(key)):
             load = self._scopes[-1].known[key] = ir.Load(buffer, index)
@@ -138,7 +137,7 @@ class Builder:
 
     @contextlib.contextmanager
     def loop(self, count: int | None) -> Iterator[Index]:
-        self._loops += 1
+        self._epoch += 1  # A store that is built later may have run already.
         loop = ir.Loop(Compute("counter", INT, bounds=(0, (count or 1) - 1)), count, [])
         self._append(loop)
         with self.inside(Scope(loop.body, {})):
@@ -166,6 +165,10 @@ class Builder:
 
     @contextlib.contextmanager
     def parallel(self) -> Iterator[None]:
+        if self.lane != 0:
+            self._epoch += (
+                1  # A vector that stayed in every lane's registers would displace weights.
+            )
         statement = ir.Parallel([])
         self._append(statement)
         with self.inside(Scope(statement.body, self._scopes[-1].known)):

@@ -126,6 +126,9 @@ class Renderer:
             # Apart from the constant, neighbouring accesses then share one 64-bit address.
             name = f"({name} + {self._operand(index - index.offset)}{stride})"
             offset = str(index.offset)
+        elif buffer.space == Space.LOCAL and isinstance(index, ir.Affine):
+            least = ir.bounds_of(index)[0]
+            offset = f"jaxkern::local_index({self._operand(index - least)}) + {least}"
         return f"{name}[{offset}{stride}]"
 
     def _loaded(self, load: ir.Load) -> str:

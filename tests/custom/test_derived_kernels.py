@@ -142,6 +142,47 @@ def test_threads_that_return_while_others_meet(first, unrolled):
     assert_close(jax.jit(pullback(kernel))(1 + x / 9), in_float64(pullback(twin), 1 + x / 9), 1e-4)
 
 
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("order", ["forward", "reversed"])
+def test_threads_that_return_before_nested_loops_over_tiles(order):
+    body = """__shared__ float tile[8];
+        if (i >= n - 21) return;
+        float v = x[i];
+        #pragma unroll 1
+        for (int pass = 0; pass < n / 32; ++pass) {
+          #pragma unroll 1
+          for (int start = 0; start < n; start += 8) {
+            if (i < 8) tile[i] = x[start + i];
+            __syncthreads();
+            v += sinf(v * tile[i % 8]) / __syncthreads_count(i % 2);
+          }
+        }
+        y[i] = v;"""
+
+    def twin(x):
+        v = x[:43]
+        for tile in jnp.tile(x, 2).reshape(-1, 8):
+            v += jnp.sin(v * tile[np.arange(43) % 8]) / 21
+        return jnp.pad(v, (0, 21))
+
+    with settings.emulator_check(order):
+        found = jax.jit(pullback(kernel_of(body, zeroed="y")))(x)
+    assert_close(found, in_float64(pullback(twin), x), 1e-4)
+
+
+def test_warps_that_meet_at_different_barriers_give_nan():
+    body = """__shared__ float s[64];
+        s[i] = x[i];
+        #pragma unroll 1
+        for (int k = 0; k < n / 32; ++k) {
+          if (k != i / 32) continue;
+          s[i] *= s[i];
+          __syncthreads();
+          y[i] = s[63 - i];
+        }"""
+    assert np.isnan(pullback(kernel_of(body))(x)).all()
+
+
 def test_what_is_not_used_may_be_nan_and_equal_stores_count_once():
     body = """const float root = sqrtf(x[i] - 0.5f);
         __shared__ float first;

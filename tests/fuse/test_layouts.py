@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from jax import lax
 from support.fused import laid_out, run_fused
-from support.helpers import ON_GPU
+from support.helpers import ON_GPU, needs_nvrtc
 
 import jaxkern as jk
 from jaxkern._fuse import cost, importer, ir, kernel
 from jaxkern._fuse.kernel import Kernel
 from jaxkern._fuse.layout import Layout
+from jaxkern._jit import nvrtc
 from jaxkern.testing._compare import assert_close
 from jaxkern.testing._transforms import pullback
 
@@ -110,6 +111,17 @@ def test_weights_that_only_some_items_share(choice):
     with laid_out("chosen"), jk.implementation(choice):
         found = jax.jit(nested(jk.fuse(recurrence)))(*args)
         assert_close(found, jax.jit(nested(recurrence))(*args), 1e-4)
+
+
+@needs_nvrtc
+def test_a_gpu_keeps_what_a_reversed_scan_stores_in_a_threads_own_memory():
+    """NVRTC drops these stores if it can see the constant in their index."""
+
+    def backward(x):
+        return lax.scan(lambda total, row: (total * row + 1,) * 2, x[0], x, reverse=True)[1].T
+
+    program = Kernel.of("backward", graph_of(backward, (33, 2)), Layout.of(1)).plan([(4,)]).program
+    assert nvrtc.ptx_compiler().compile(program).ptx.count("st.global") == 66
 
 
 def test_the_layout_follows_the_size_and_the_number_of_items():

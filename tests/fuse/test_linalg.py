@@ -205,7 +205,7 @@ def test_svd(case):
             return *jnp.linalg.svd(a, is_full), jnp.linalg.svd(a, compute_uv=False)
 
         left, values, right, alone = run(both, case, a)
-        np.testing.assert_allclose(values, alone, rtol=1e-5)
+        assert_within_ulps(alone, scipy.linalg.svdvals(wide(a)), case)
         assert_within_ulps(values, scipy.linalg.svdvals(wide(a)), case)
         assert_within_ulps((wide(left[:, :, :n]) * values[:, None]) @ right, a, case)
         for x in left, adjoint(right):

@@ -26,7 +26,7 @@ def to_torch(x: jax.Array) -> Any:
 
 
 def _to_jax(tensor: Any) -> jax.Array:
-    return jnp.from_dlpack(tensor.detach().contiguous(), copy=True)
+    return jnp.from_dlpack(tensor.detach().contiguous().clone())  # JAX cannot copy on a GPU.
 
 
 @dataclasses.dataclass

@@ -1,6 +1,7 @@
 """Derives a kernel's tangent and gradient kernels from its PTX.
 
 importer      PTX to the statements and loops of `ir`, with `instructions` and `objects`
+convergence   for reverse mode, has all of a block's threads reach each barrier
 activity      which parts of which values carry a derivative
 slicing       what a sweep must run; `recomputation` plans what the reverse sweep needs
 tangent       writes forward mode as CUDA C++, and `gradient` reverse mode, with `sweep`

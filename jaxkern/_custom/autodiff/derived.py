@@ -10,7 +10,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._custom.arguments import Buffer
-from jaxkern._custom.autodiff import arithmetic, gradient, importer, ir, objects, sweep, tangent
+from jaxkern._custom.autodiff import (
+    arithmetic,
+    convergence,
+    gradient,
+    importer,
+    ir,
+    objects,
+    sweep,
+    tangent,
+)
 from jaxkern._custom.autodiff.activity import Activity
 from jaxkern._custom.autodiff.ir import Item, Kind, NotDifferentiable
 from jaxkern._custom.autodiff.objects import MemoryObject
@@ -58,7 +67,7 @@ class _Kernel:
 
 
 @functools.lru_cache(maxsize=64)
-def _read(instance: Instance, platform: str) -> _Kernel:
+def _read(instance: Instance, platform: str, mode: Mode) -> _Kernel:
     declaration = instance.declaration
     if declaration.is_host_function:
         raise NotDifferentiable("it is a host function")
@@ -92,6 +101,8 @@ def _read(instance: Instance, platform: str) -> _Kernel:
                 buffer,
             )
     body = importer.body_of(module, by_name, Provenance(module, len(buffers)))
+    if mode == "vjp":
+        body = convergence.with_uniform_barriers(body)
     return _Kernel(body, constants, plan.numbers, arrays)
 
 
@@ -111,7 +122,7 @@ def derive(
     instance: Instance, platform: str, mode: Mode, inputs: frozenset[str], outputs: frozenset[str]
 ) -> Derived:
     """The derivatives between these inputs and outputs. Raises `NotDifferentiable`."""
-    kernel = _read(instance, platform)
+    kernel = _read(instance, platform, mode)
     sources = [x for x, (source, _) in kernel.arrays.items() if source in inputs]
     sinks = [x for x, (_, buffer) in kernel.arrays.items() if buffer.slot.name in outputs]
     if any(x.dtype and x.dtype.kind == "c" for x in sources + sinks):
@@ -215,7 +226,7 @@ class _Wrapper:
         ]
         parameters += [f"long long number{i}" for i in numbers]
         function = f"{instance.declaration.function.replace('::', '_')}_{self._mode}"
-        on_chip, shared_bytes = self._on_chip_memory("Meetings<true" in body)
+        on_chip, shared_bytes = self._on_chip_memory()
         head = f"__global__ void {function}({', '.join(parameters)})"
         text = "\n".join(
             [
@@ -251,12 +262,9 @@ class _Wrapper:
         )
         return Derived(declaration, text, self._operands, self._results)
 
-    def _on_chip_memory(self, counts_barriers: bool) -> tuple[list[str], int]:
+    def _on_chip_memory(self) -> tuple[list[str], int]:
         """The declarations, and the bytes of shared memory, which is all dynamic."""
-        lines, end = (
-            ["extern __shared__ __align__(16) unsigned char shared[];"],
-            objects.RESERVED_SHARED_BYTES,
-        )
+        lines, end = ["extern __shared__ __align__(16) unsigned char shared[];"], 0
         for x in self._used:
             if x.space == "shared":
                 lines.append(f"unsigned char* const {x.name} = shared + {end};")
@@ -271,8 +279,8 @@ class _Wrapper:
                 end += objects.rounded_up(count * self._activity.real_bytes, 16)
             elif x.space == "local":
                 lines.append(f"Real {name}[{count}] = {{}};")
-        if counts_barriers or any(line.startswith("clear") for line in lines):
-            lines += ["clear((int*)shared, 3);", "__syncthreads();"]
+        if any(line.startswith("clear") for line in lines):
+            lines.append("__syncthreads();")
         return lines, end
 
 

@@ -16,6 +16,7 @@ from jaxkern._custom.autodiff.sweep import Sweep, block, derivative, guarded, na
 from jaxkern._custom.autodiff.tangent import accumulation, meeting_check, opaque_check
 
 _WARP = 32
+_MEETING_OF_ALL_LANES = "if (!meet_at(0, kAllLanes)) return fail_on_lanes(failed);"
 _Addition = tuple[Statement, int]  # A load, and the slot whose derivative goes to memory.
 
 
@@ -26,35 +27,53 @@ def lines_of(body: Sequence[Item], activity: Activity, stack_bytes: int) -> tupl
     return list(writer.lines(stack_bytes)), kept
 
 
+def _after_threads_may_end(collectives: Sequence[Statement], varying: set[Value]) -> set[Statement]:
+    """The warp operations whose masks may name lanes that have returned, and the barriers there.
+
+    Those lanes live on in the gradient, so the operation would wait for them forever.
+    """
+    later: list[Statement] = []
+    for s in collectives:
+        is_reached_by_all = (
+            s.kind == Kind.BARRIER and s.guard is TRUE and not (s.loop or s.operands)
+        )
+        later = [] if is_reached_by_all else [*later, s]
+
+    def diverges(statement: Statement) -> bool:
+        of_loops = (x for loop in ir.enclosing(statement.loop) for x in (loop.guard, loop.repeats))
+        return not varying.isdisjoint([statement.guard, *of_loops])
+
+    divergent = set(filter(diverges, later))
+    return divergent and divergent | {s for s in later if s.kind == Kind.BARRIER}
+
+
+def _repeat(statements: list[Statement]) -> Iterator[str]:
+    """On the way back, where a barrier only waits."""
+    return ("__syncthreads();" if s.kind == Kind.BARRIER else sweep.primal(s) for s in statements)
+
+
 class _Writer:
     def __init__(self, body: Sequence[Item], activity: Activity) -> None:
         self.plan, self._body, self._activity = Plan(body, activity), body, activity
         self._varies = slicing.varying_in(body, "warp")
-        collectives = [
-            s for s in ir.statements(body) if s.kind in (Kind.BARRIER, Kind.WARP, Kind.SHUFFLE)
-        ]
         self._collectives = [
-            s for s in collectives if s in self.plan.forward or s in self.plan.backward
+            s
+            for s in ir.statements(body)
+            if s.kind in (Kind.BARRIER, Kind.WARP, Kind.SHUFFLE)
+            and (s in self.plan.forward or s in self.plan.backward)
         ]
-        # After the last barrier that all threads reach, some may end while others still meet.
-        certain = [
-            i
-            for i, s in enumerate(self._collectives)
-            if s.kind == Kind.BARRIER and s.guard is TRUE and not s.loop
-        ]
-        later = self._collectives[certain[-1] + 1 if certain else 0 :]
-        self._uncertain = {s for s in later if s.loop or s.guard is not TRUE}
+        self._checked = _after_threads_may_end(self._collectives, slicing.varying_in(body, "block"))
 
     def lines(self, stack_bytes: int) -> Iterator[str]:
-        plan, kinds = self.plan, {s.kind == Kind.BARRIER for s in self._uncertain}
+        plan = self.plan
         has_stack = any(plan.saved.values())
-        yield f"Meetings<{str(True in kinds).lower()}, {str(False in kinds).lower()}> meetings"
-        yield "    {(u32*)shared};"
+        if any(s.kind == Kind.BARRIER and s.operands and not s.result for s in self._collectives):
+            yield "bool has_ended = false;"
         if has_stack:
             yield f"u32 stack_words[{stack_bytes // 4 + 1}];"
             yield f"Stack<{stack_bytes}> stack{{stack_words}};"
         forward = Sweep(
-            plan.forward | self._uncertain,
+            plan.forward | self._checked,
             sweep.primal_variables(plan.forward),
             self._forward,
             self._undo_variables,
@@ -63,17 +82,13 @@ class _Writer:
         yield from self._undo_variables(None)
         yield from forward.lines(self._body)
         yield ""
-        if False in kinds:
-            yield "if (!meetings.wait_for_all()) return fail_on_lanes(failed);"
-        elif kinds:
-            yield "meetings.wait_for_all();"
+        if self._checked:
+            yield _MEETING_OF_ALL_LANES
         if has_stack:
             overflowed = "stack.has_overflowed(failed)"
             if self._collectives:
                 overflowed = f"__syncthreads_or({overflowed})"
             yield f"if ({overflowed}) return;"
-        if True in kinds:
-            yield "meetings.wait_for_turn();"
         yield from self._derivative_variables(sweep.defined_in(self._body))
         yield from self._backward(self._body)
 
@@ -82,26 +97,16 @@ class _Writer:
     def _forward(self, statements: list[Statement]) -> Iterator[str]:
         announced = set()
         for statement in statements:
-            if statement.kind == Kind.BARRIER:
-                yield self._barrier(statement)
-                continue
-            if (
-                statement in self._uncertain
-                and (mask := name(statement.operands[-1])) not in announced
-            ):
-                announced.add(mask)
-                yield from meeting_check(statement)
+            if statement in self._checked:
+                if statement.kind == Kind.BARRIER:
+                    yield _MEETING_OF_ALL_LANES
+                elif (mask := name(statement.operands[-1])) not in announced:
+                    announced.add(mask)
+                    yield from meeting_check(statement)
             if old := self.plan.overwritten.get(statement):
                 yield f"{name(old)} = {sweep.element(statement)};"
             if statement in self.plan.forward:
                 yield sweep.primal(statement)
-
-    def _barrier(self, barrier: Statement) -> str:
-        if barrier not in self._uncertain:
-            return sweep.primal(barrier)
-        if barrier.result:
-            return f"{name(barrier.result)} = meetings.count({name(barrier.operands[0])});"
-        return "meetings.barrier();"
 
     def _undo_variables(self, loop: Loop | None) -> Iterator[str]:
         own = (x for x in self.plan.overwritten.values() if x.loop is loop)
@@ -146,20 +151,15 @@ class _Writer:
         def passed(to: Value, slot: int, given: str) -> list[str]:
             return [f"{derivative(to, slot)} += {given};"] * (slot in slots(to))
 
-        def again(statements: list[Statement]) -> Iterator[str]:
-            return (
-                self._extra_barrier(loop) if s.kind == Kind.BARRIER else sweep.primal(s)
-                for s in statements
-            )
-
         def iteration() -> Iterator[str]:
             if saved := plan.saved[loop]:
                 yield from sweep.declarations((sweep.type_of(x), name(x)) for x in saved)
                 yield f"stack.pop({', '.join(map(name, saved))});"
             if loop in plan.waits:
-                yield self._extra_barrier(loop)
+                yield "__syncthreads();"
             recomputed = plan.recomputed[loop]
-            yield from Sweep(recomputed, sweep.primal_variables(recomputed), again).lines(loop.body)
+            again = Sweep(recomputed, sweep.primal_variables(recomputed), _repeat)
+            yield from again.lines(loop.body)
             yield from self._derivative_variables([*loop.carries, *sweep.defined_in(loop.body)])
             for outer, inner in loop.results.items():
                 for slot in slots(outer):
@@ -176,18 +176,10 @@ class _Writer:
         for x, slot, variable in carried:
             yield from passed(loop.carries[x][0], slot, variable)
 
-    def _extra_barrier(self, loop: Loop) -> str:
-        is_uncertain = any(
-            s.kind == Kind.BARRIER and s in self._uncertain for s in ir.statements(loop.body)
-        )
-        return "meetings.extra_barrier();" if is_uncertain else "__syncthreads();"
-
     def _adjoints(self, statement: Statement) -> Iterator[str]:
         activity, result, operands = self._activity, statement.result, statement.operands
-        if statement in self._uncertain and statement.kind == Kind.BARRIER:
-            yield f"meetings.reversed_{'count' if result else 'barrier'}();"
-        elif slicing.is_barrier(statement):
-            yield "__syncthreads();" if statement.kind == Kind.BARRIER else sweep.primal(statement)
+        if slicing.is_barrier(statement):
+            yield from _repeat([statement])
         for term in activity.terms(statement):
             assert result
             total, given = (

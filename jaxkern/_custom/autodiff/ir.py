@@ -74,7 +74,9 @@ class Kind(enum.Enum):
     STORE = enum.auto()  # An address and a value, as for the next two.
     ATOMIC_ADD = enum.auto()  # Of floats.
     ATOMIC = enum.auto()
-    BARRIER = enum.auto()  # With an operand, it counts the threads for which that is true.
+    # Its result, if any, counts the threads whose operand is true. An operand without a result says
+    # whether the thread reaches the barrier in the original kernel.
+    BARRIER = enum.auto()
     WARP = enum.auto()  # A vote or a barrier. Its last operand is the mask, as for the next.
     SHUFFLE = enum.auto()
     UNKNOWN = enum.auto()

@@ -14,7 +14,6 @@ from jaxkern._jit import ptx
 
 _SPACING = 2**44  # No array is larger.
 WINDOWS = {"shared": _SPACING, "local": 2 * _SPACING}  # Their generic addresses start here.
-RESERVED_SHARED_BYTES = 16  # For the gradient's barriers.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,7 +54,7 @@ def lay_out(
         name: MemoryObject(f"array{i}", "global", (i + 3) * _SPACING, dtype=dtype)
         for i, (name, dtype) in enumerate(zip(module.parameters, dtypes, strict=False))
     }
-    ends = {"shared": RESERVED_SHARED_BYTES, "local": 0}
+    ends = dict.fromkeys(WINDOWS, 0)
     dynamic = None
     for variable in sorted(module.variables.values(), key=lambda v: v.size is None):
         space = variable.space if variable.space in WINDOWS else "table"

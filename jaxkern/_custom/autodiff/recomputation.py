@@ -134,7 +134,8 @@ class Plan:
     def _restore(self, load: Statement, loop: Loop) -> None:
         stores = self._writers[load.target]
         if refilling := self._refilled.get(load.target):
-            self._recompute({*stores, *self._barriers(refilling)}, refilling)
+            barriers = (b for b in self._barriers(refilling) if not b.result)
+            self._recompute({*stores, *barriers}, refilling)
             return
         self._wanted += stores
         outermost = ir.enclosing(loop)[-1]
@@ -168,19 +169,17 @@ class Plan:
             s.kind == Kind.STORE and s.loop is loop and not s.guard.loop and not s.operands[0].loop
             for s in stores
         )
-        loads = (s for s in self._statements if s.kind == Kind.LOAD and s.target is target)
+        loads = [s for s in self._statements if s.kind == Kind.LOAD and s.target is target]
         is_later = (loop in ir.enclosing(s.loop) and self._position[s] > last for s in loads)
-        return (
-            loop
-            if all(is_same) and all(is_later) and not any(b.result for b in self._barriers(loop))
-            else None
-        )
+        end = max(map(self._position.__getitem__, [*stores, *loads]))
+        counts_between = any(b.result and self._position[b] < end for b in self._barriers(loop))
+        return loop if all(is_same) and all(is_later) and not counts_between else None
 
     def _barriers(self, loop: Loop) -> list[Statement]:
         return list(filter(slicing.is_barrier, ir.statements(loop.body)))
 
     def _may_leave_between_barriers(self, loop: Loop) -> bool:
-        """Such a thread starts its way back in the middle of the others' iteration."""
+        """Such a lane starts its way back in the middle of the others' iteration."""
         conditions = [barrier.guard for barrier in self._barriers(loop)]
         for barrier in self._barriers(loop):
             inner = ir.enclosing(barrier.loop)[: -len(ir.enclosing(loop))]

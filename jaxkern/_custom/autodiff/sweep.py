@@ -60,7 +60,8 @@ def offset_of(statement: Statement, extra: int = 0) -> str:
     assert statement.access
     target, base = statement.target, name(statement.operands[0])
     start = f"s32({base})" if target.is_on_chip else f"s64({base})"
-    return f"{start} + {statement.access.offset + extra - target.address}"
+    offset = f"{start} + {statement.access.offset + extra - target.address}"
+    return f"jaxkern::local_index({offset})" if target.space == "local" else offset
 
 
 def element(statement: Statement, type_name: str = "") -> str:
@@ -108,8 +109,10 @@ def primal(statement: Statement) -> str:
         return f"{statement.template}(&{element(statement, seen_as)}, {term});"
     if kind == Kind.LOAD:
         value = element(statement)
+    elif kind == Kind.BARRIER and result:
+        value = f"__syncthreads_count({name(operands[0])})"
     elif kind == Kind.BARRIER:
-        value = f"__syncthreads_count({name(operands[0])})" if operands else "__syncthreads()"
+        value = f"attend({name(operands[0])}, has_ended, failed)" if operands else "__syncthreads()"
     elif kind == Kind.SHUFFLE:
         value = f"shuffle<{statement.template}>({', '.join(map(typed, operands, statement.types))})"
     else:

@@ -2,8 +2,8 @@
 //
 // With z = cap(logits + bias) / temperature, m its maximum and e = exp(z - m), they are m, its
 // first column, sum(e) and the moment sum(e (z - m)). With a second row z', they are m, m', sum(e),
-// sum(e') and the moment sum(e ((z - m) - (z' - m'))). A block streams a row, and each thread
-// rescales its sums as its maxima rise.
+// sum(e') and the moment sum(e ((z - m) - (z' - m'))). Without one, z' is a single 0.
+// A block streams a row, and each thread rescales its sums as its maxima rise.
 //
 // Shared memory: only the reduction's scratch.
 #pragma once
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kStatisticsThreads) row_statistics_kernel(cons
   const auto sums = row_reduce_sum(Values<float, 3>{own.row_sum, own.moment, own.other_sum});
   if (!has_row || threadIdx.x > 0) return;
   *reinterpret_cast<RowStatistics*>(p.statistics[at]) = {own.row_max, sums[0], sums[1],
-                                                         own.other_max, sums[2]};
+                                                         own.other_max, kHasOther ? sums[2] : 1};
   *p.argmax[at] = argmax;
 }
 

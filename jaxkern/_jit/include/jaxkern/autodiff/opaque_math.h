@@ -33,12 +33,21 @@ T jaxkern_ldexp(T x, int power) {
   return x * ldexp(T(1), power);
 }
 
+template <class T>
+T jaxkern_scalbn(T x, int power) {
+  return jaxkern_ldexp(x, power);
+}
+
+inline float jaxkern_ldexpf(float x, int power) { return jaxkern_ldexp(x, power); }
+inline float jaxkern_scalbnf(float x, int power) { return jaxkern_ldexp(x, power); }
+
+// libcu++ defines functions with these names, so each must stay a name of its own.
 #define sincos jaxkern_sincos
 #define sincosf jaxkern_sincos
 #define ldexp jaxkern_ldexp
-#define ldexpf jaxkern_ldexp<float>
-#define scalbn ldexp
-#define scalbnf ldexpf
+#define ldexpf jaxkern_ldexpf
+#define scalbn jaxkern_scalbn
+#define scalbnf jaxkern_scalbnf
 
 // A call that stayed would be refused.
 #undef __noinline__

@@ -45,65 +45,16 @@ struct Stack {
   }
 };
 
-// A thread that returns early in the kernel lives on here, to run backward. So it has to sit
-// through the others' barriers, forward and in reverse. Those vote true, and it counts them.
-template <bool kHasBarriers, bool kHasWarpOperations>
-struct Meetings {
-  static constexpr u32 kNothing = 0, kBarrier = 1;  // Warp operations go by their lines.
-  u32* const words;                                 // Three in shared memory, which start as zeros.
-  u32 passed = 0, missed = 0;
-
-  // Threads may come to it from different lines. A barrier that takes the vote itself gave wrong
-  // results there, so voters leave the barrier's number in one of two words.
-  __forceinline__ bool any_in_block(bool vote) {
-    u32& stamp = words[1 + ++passed % 2];
-#ifdef __CUDACC_RTC__
-    if (vote && lane() == __ffs(__activemask()) - 1) atomicExch(&stamp, passed);
-    asm volatile("barrier.sync 0;" ::: "memory");
-#else
-    if (vote) stamp = passed;
-    __syncthreads();
-#endif
-    return stamp == passed;
+// A barrier that, in the original kernel, this thread reaches only if it `arrives`. A thread that
+// lets the others pass one must have ended, or it would have met them at another.
+__forceinline__ void attend(bool arrives, bool& has_ended, int* failed) {
+  has_ended |= __syncthreads_or(arrives) && !arrives;
+  if (arrives && has_ended && is_first_failure(failed)) {
+    printf(
+        "jaxkern: a gradient is NaN, since a block's threads wait at different barriers; have all "
+        "reach the same one, or add def_vjp\n");
   }
-
-  // Tells the lanes that have ended what the others do next.
-  static __forceinline__ u32 announce(u32 next) {
-    return kHasWarpOperations ? __reduce_max_sync(kAllLanes, next) : next;
-  }
-
-  __forceinline__ void barrier() {
-    if (announce(kBarrier) != kBarrier) __trap();  // The kernel itself would hang.
-    any_in_block(true);
-  }
-  __forceinline__ void reversed_barrier() { any_in_block(true); }
-  __forceinline__ void extra_barrier() { any_in_block(false); }
-
-  __forceinline__ u32 count(bool vote) {
-    if (vote) atomicAdd(words, 1);
-    barrier();
-    const u32 votes = *words;
-    barrier();
-    if (vote) atomicSub(words, 1);
-    barrier();
-    return votes;
-  }
-  __forceinline__ void reversed_count() {
-    reversed_barrier(), reversed_barrier(), reversed_barrier();
-  }
-
-  // False if other lanes name this one in a mask, and so need it to really end.
-  __forceinline__ bool wait_for_all() {
-    for (;; ++missed) {
-      if (announce(kNothing) > kBarrier) return false;
-      if (!kHasBarriers || !any_in_block(false)) return true;
-    }
-  }
-
-  __forceinline__ void wait_for_turn() {
-    while (missed) missed -= any_in_block(false);
-  }
-};
+}
 
 // The sum of `derivative` over the lanes that read from this one.
 template <Shuffle kMode, bool kIsConstant, class Real>

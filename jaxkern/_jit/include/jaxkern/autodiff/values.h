@@ -1,6 +1,7 @@
 // What a derived kernel computes with: PTX's operations on untyped bits, and derivatives in memory.
 #pragma once
 
+#include <jaxkern/local_index.h>
 #include <jaxkern/traits.h>
 
 namespace jaxkern::autodiff {

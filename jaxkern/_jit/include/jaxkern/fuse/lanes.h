@@ -2,6 +2,7 @@
 #pragma once
 
 #include <jaxkern/fuse/lax.h>
+#include <jaxkern/local_index.h>
 
 namespace fuse {
 
