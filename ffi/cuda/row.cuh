@@ -131,6 +131,21 @@ __device__ void prefetch_row(const T* row, int width) {
   }
 }
 
+// The columns of a row that aligned packs cover.
+struct WholePacks {
+  int begin, end;
+
+  template <int kPack, class T>
+  __device__ static WholePacks of(const T* row, int width) {
+    const int past_boundary = reinterpret_cast<uintptr_t>(row) / sizeof(T) % kPack;
+    const int begin = min(width, (kPack - past_boundary) % kPack);
+    return {begin, width - (width - begin) % kPack};
+  }
+
+  // The i-th of the other columns.
+  __device__ int outside(int i) const { return i < begin ? i : end + i - begin; }
+};
+
 // How many packs each thread of `stream_row` requests before it uses the first.
 constexpr int kPacksInFlight = 4;
 
@@ -138,9 +153,8 @@ constexpr int kPacksInFlight = 4;
 // the result of fetch.operator()<N>(column), where N is kPack, or 1 at the row's ragged ends.
 template <int kPack, class T, class Fetch, class Use>
 __device__ void stream_row(const T* row, int width, Fetch fetch, Use use) {
-  const int past_boundary = reinterpret_cast<uintptr_t>(row) / sizeof(T) % kPack;
-  const int begin = min(width, (kPack - past_boundary) % kPack);
-  const int end = width - (width - begin) % kPack;
+  const WholePacks packs = WholePacks::of<kPack>(row, width);
+  const int begin = packs.begin, end = packs.end;
   const int step = blockDim.x * kPack;
 
   for (int first = begin + threadIdx.x * kPack; first < end; first += kPacksInFlight * step) {
@@ -157,7 +171,7 @@ __device__ void stream_row(const T* row, int width, Fetch fetch, Use use) {
   if constexpr (kPack > 1) {
 #pragma unroll 1
     for (int i = threadIdx.x; i < begin + width - end; i += blockDim.x) {
-      const int column = i < begin ? i : end + i - begin;
+      const int column = packs.outside(i);
       use(column, fetch.template operator()<1>(column));
     }
   }

@@ -64,7 +64,7 @@ class Kernel:
             layout = layout.with_less_code()
             code = lowering.lower(function, layout, summed)
         shared_inputs = [] if layout.is_for_cpu else [code.inputs[i] for i in shared]
-        passes.optimize(code, shared_inputs, layout)
+        passes.optimize(code, shared_inputs, layout.cohort_size)
         used = (access.buffer for access in ir.accesses(code.body))
         return Kernel(name, layout, code, list(dict.fromkeys([*code.inputs, *code.outputs, *used])))
 
@@ -215,7 +215,7 @@ class Kernel:
             values = ", ".join(cpp.literal(x, table.dtype) for x in table.contents.flat)
             name = f"{cpp.scalar_type(table.dtype)} {self._names[table]}"
             yield f"__device__ const {name}[] = {{{values}}};"
-        yield f"JAXKERN_ENTRY({self._max_threads}, {self.layout.resident_blocks}) {symbol}("
+        yield f"JAXKERN_ENTRY({self._max_threads}, 1) {symbol}("
         for x in self.code.inputs + self._results:
             yield f"    {self._pointer_type(x)} all_{self._names[x]},"
         yield f"    const jaxkern::Numbers<{numbers}> numbers) {{"

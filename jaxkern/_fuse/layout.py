@@ -6,8 +6,6 @@ import jax
 
 WARP = 32
 WIDE_LOAD = 4  # Consecutive words that one instruction reads.
-_REGISTERS = 2**16  # Of a multiprocessor.
-_MAX_THREAD_REGISTERS = 255
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,14 +16,12 @@ class Layout:
       max_replicated: the most elements of an array that every lane holds whole, in registers.
       max_unrolled: about how many instructions a loop may have when it is unrolled.
       is_for_cpu: whether each block is one thread, which takes consecutive items.
-      resident_blocks: how many blocks must fit in the registers of one multiprocessor.
     """
 
     lanes: int
     max_replicated: int
     max_unrolled: int = 640  # Enough for a lane to hold a weight matrix's column of 128.
     is_for_cpu: bool = False
-    resident_blocks: int = 1
 
     @staticmethod
     def of(lanes: int, is_for_cpu: bool = False) -> "Layout":
@@ -48,11 +44,6 @@ class Layout:
     def cohort_size(self) -> int:
         """The items that run side by side in one warp."""
         return 1 if self.is_for_cpu else max(WARP // self.lanes, 1)
-
-    @property
-    def registers(self) -> int:
-        """Of one thread."""
-        return min(_REGISTERS // (self.lanes * self.resident_blocks), _MAX_THREAD_REGISTERS)
 
     def lanes_per_output(self, outputs: int, terms: int) -> int:
         """How many lanes share the terms of one element of a reduction."""

@@ -8,6 +8,8 @@ from jaxkern._fuse import ir
 from jaxkern._fuse.ir import Buffer, Space
 from jaxkern._fuse.passes import analysis
 
+_REGISTERS_PER_BLOCK = 2**16
+_MAX_REGISTERS = 255  # Of one thread.
 _WORKING_REGISTERS = 72  # Left for a step's own values.
 _MIN_STEPS = 8  # A shorter loop does not repay the registers.
 _MAX_PIPELINED = 24  # Loads in flight in one loop. Each holds a register.
@@ -17,17 +19,17 @@ _SECTOR_ELEMENTS = 8  # Memory arrives in sectors of 32 bytes.
 _STEPS_AHEAD = 16  # Enough of the shortest steps to cover a trip to DRAM.
 
 
-def hoist_invariant(kernel: ir.Kernel, registers: int) -> None:
+def hoist_invariant(kernel: ir.Kernel) -> None:
     """Keeps in registers the weights that a lane reads at every step, as far as they fit.
 
     The C++ compiler cannot move a load across a barrier.
     """
     of_lane = analysis.lane_variables(kernel)
+    registers = min(_MAX_REGISTERS, _REGISTERS_PER_BLOCK // kernel.lanes) - _WORKING_REGISTERS
     for block, loop in list(_long_loops(kernel.body, nested=False)):
         accesses = analysis.accesses_by_buffer(loop.body)
         in_use = sum(buffer.size for buffer in accesses if buffer.space == Space.REGISTERS)
-        room = min(registers - _WORKING_REGISTERS - in_use, 128)
-        written = analysis.written_in(loop.body)
+        room, written = min(registers - in_use, 128), analysis.written_in(loop.body)
         copies = collections.defaultdict(list)
         uses: collections.Counter[tuple[Buffer, ir.Index]] = collections.Counter()
         for load, count in analysis.with_counts(loop.body):

@@ -30,10 +30,10 @@ __global__ void layer_norm_gradient(const float* x, const float* weight, const f
 }
 
 // Without clusters, a sliced row takes two launches.
-template <int STRIDE>
+template <int STRIDE, int RAGGED>
 __global__ void softmax_derivative(const float* x, const float* v, float* stats, float* out,
                                    int rows, int n, int slices, int width, int phase) {
-  softmax_kernel<float, true, RowLayout<4, 4, STRIDE>>(
+  softmax_kernel<float, true, RowLayout<4, 4, STRIDE>, RAGGED>(
       {{1, rows}, n, {x, 0, n}, {v, 0, n}, {out, 0, n}},
       {unsigned(slices), width, Phase(phase), reinterpret_cast<SoftmaxStats<float>*>(stats)});
 }

@@ -44,16 +44,17 @@ def test_layer_norm(width, held, stride, block):
 
 
 @pytest.mark.parametrize(
-    ("n", "width", "stride", "block"), [(64, 64, 1, (4, 32)), (2501, 1024, 32, (64, 1))]
+    ("n", "width", "stride", "block"),
+    [(64, 64, 1, (4, 32)), (2501, 1024, 32, (64, 1)), (2049, 1024, 1, (64, 1))],
 )
 def test_softmax(n, width, stride, block):
     slices, (x,) = jk.cdiv(n, width), SOFTMAX.arguments((5,), n)
     kernel = module.kernel(
-        "softmax_derivative<STRIDE>",
+        "softmax_derivative<STRIDE, RAGGED>",
         "x(r,n), v(r,n), stats(r,s,3) -> after(r,s,3), out(r,n)",
         grid=jk.cdiv(5, block[1]) * slices,
         block=block,
-        constants={"STRIDE": stride, "width": width, "phase": 0},
+        constants={"STRIDE": stride, "RAGGED": n % 2 * (stride == 1), "width": width, "phase": 0},
         arguments="x, v, stats, out, r, n, s, width, phase",
         in_place={"after": "stats"},
     )

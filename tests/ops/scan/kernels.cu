@@ -110,12 +110,12 @@ __global__ void scan_gradient(const float* x, const float* dt, const float* A, c
 }
 
 // All three passes of the convolution, with the inputs as their own tangents.
-template <int TAPS, int CHANNELS, int MASKED>
+template <int TAPS, int CHANNELS, int MASKED, int STRIDE>
 __global__ void convolution(const float* x, const float* weight, const float* bias,
                             const float* initial, const int* max_lag, const float* d_y, float* y,
                             float* tangent, float* d_x, float* d_weight, float* d_bias,
                             float* d_initial, int t, int c, int k, int chunks) {
-  using W = Window<TAPS, CHANNELS, MASKED>;
+  using W = Window<TAPS, CHANNELS, MASKED, STRIDE>;
   Convolution<float> p = {.batch = {1, 1},
                           .steps = t,
                           .channels = c,

@@ -115,8 +115,8 @@ def test_selective_scan(n, chunks):
 
 @pytest.mark.parametrize(
     ("taps", "channels", "window"),
-    [(4, 12, (4, 4, 0)), (3, 12, (4, 4, 1)), (7, 5, (16, 1, 1))],
-    ids=["packed", "masked", "long"],
+    [(4, 12, (4, 4, 0, 1)), (3, 12, (4, 4, 1, 1)), (7, 5, (16, 1, 1, 1)), (4, 71, (4, 4, 0, 32))],
+    ids=["packed", "masked", "long", "strided"],
 )
 def test_causal_conv1d(taps, channels, window):
     t, chunks, is_masked = 45, 3, window[2]
@@ -125,12 +125,14 @@ def test_causal_conv1d(taps, channels, window):
     ids = np.int32(np.searchsorted(starts, np.arange(t), "right"))
     max_lag = np.int32(np.where(ids == 1, taps, np.arange(t) - starts[ids - 1]))
     kernel = module.kernel(
-        "convolution<TAPS, CHANNELS, MASKED>",
+        "convolution<TAPS, CHANNELS, MASKED, STRIDE>",
         "x(t,c), weight(k,c), bias(c), initial(h,c), max_lag(t):int32, d_y(t,c)"
         " -> y(t,c), tangent(t,c), d_x(t,c), d_weight(3,k,c), d_bias(3,c), d_initial(h,c)",
         grid=1,
         block=128,
-        constants=dict(zip(("TAPS", "CHANNELS", "MASKED"), window, strict=True), chunks=chunks),
+        constants=dict(
+            zip(("TAPS", "CHANNELS", "MASKED", "STRIDE"), window, strict=True), chunks=chunks
+        ),
         arguments="x, weight, bias, initial, max_lag, d_y, y, tangent, d_x, d_weight, d_bias,"
         " d_initial, t, c, k, chunks",
     )

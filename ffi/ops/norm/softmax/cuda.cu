@@ -24,10 +24,23 @@ int64_t workspace(const Sizes& sizes) {
   return slices == 1 ? 0 : sizes.at("groups") * sizes.at("items") * slices * kStatsSize;
 }
 
-template <class T, bool kHasTangent, class Layout>
+// Whether each row starts as far into a pack in all of the arrays.
+template <class T>
+bool are_aligned_alike(const Softmax<T>& p) {
+  const auto is_like_x = [&](const auto& other) {
+    const int64_t start = reinterpret_cast<intptr_t>(other.data) / sizeof(T) -
+                          reinterpret_cast<intptr_t>(p.x.data) / sizeof(T);
+    const int64_t group = p.batch.groups > 1 ? other.group_stride - p.x.group_stride : 0;
+    const int64_t item = p.batch.items > 1 ? other.item_stride - p.x.item_stride : 0;
+    return !other || (start | group | item) % kPackSize<T> == 0;
+  };
+  return is_like_x(p.tangent) && is_like_x(p.out);
+}
+
+template <class T, bool kHasTangent, class Layout, bool kRagged>
 void launch_softmax(const Softmax<T>& p, Slices<Accum<T>> slices, const Call& call,
                     cudaStream_t stream) {
-  const auto kernel = softmax_kernel<T, kHasTangent, Layout>;
+  const auto kernel = softmax_kernel<T, kHasTangent, Layout, kRagged>;
   const int64_t packs = ceil_div(slices.width, Layout::kPack);
   const int64_t minimum =
       std::max<int64_t>(std::min<int64_t>(packs, kMinThreadsPerRow), Layout::kStride);
@@ -53,8 +66,8 @@ void handle(const Call& call, cudaStream_t stream) {
     const Softmax<T> p = read_softmax<T>(call, kPass);
     const unsigned count = count_slices<kPass>(p.width, kPack);
     const int slice_width = ceil_div(p.width, int64_t{count} * kWarpWidth) * kWarpWidth;
-    const auto use = [&]<int kStride, int kHeld = kHeldPacks<kPass>>() {
-      launch_softmax<T, kPass != Pass::kValue, RowLayout<kPack, kHeld, kStride>>(
+    const auto use = [&]<int kStride, int kHeld = kHeldPacks<kPass>, bool kRagged = false>() {
+      launch_softmax<T, kPass != Pass::kValue, RowLayout<kPack, kHeld, kStride>, kRagged>(
           p, {count, std::min(slice_width, p.width), Phase::kBoth}, call, stream);
     };
     if (p.width % kPack == 0 && are_pack_aligned(p.x.data, p.tangent.data, p.out.data)) {
@@ -62,6 +75,7 @@ void handle(const Call& call, cudaStream_t stream) {
       return use.template operator()<1>();
     }
     if (p.width <= kWarpWidth / 2) return use.template operator()<kMinThreadsPerRow>();
+    if (are_aligned_alike(p)) return use.template operator()<1, kHeldPacks<kPass>, true>();
     use.template operator()<kWarpSize>();
   });
 }

@@ -5,6 +5,9 @@
 // shared memory. Without clusters, or with too many slices for one, a first launch writes the
 // statistics and a second normalises.
 //
+// A row that does not start or end on a pack's boundary is still read in aligned packs. The few
+// elements outside those go to the first threads, one each.
+//
 // Shared memory: the reduction's scratch, and one SoftmaxStats for each block of the cluster.
 #pragma once
 
@@ -75,7 +78,8 @@ __device__ SoftmaxStats<A> cluster_stats(SoftmaxStats<A> local, unsigned slice, 
   return combine_slices(slice_stats, count);
 }
 
-template <class T, bool kHasTangent, class Layout>
+// With kRagged, a row has at least 2 * Layout::kPack threads, and its arrays are aligned alike.
+template <class T, bool kHasTangent, class Layout, bool kRagged = false>
 __global__ void __launch_bounds__(kSoftmaxThreads, 2)
     softmax_kernel(const Softmax<T> p, const Slices<Accum<T>> slices) {
   using A = Accum<T>;
@@ -83,14 +87,21 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   if (is_sliced && slices.phase == Phase::kBoth) cluster_arrive();
   const int64_t row = is_sliced ? blockIdx.x / slices.count : row_index();
   const unsigned slice = is_sliced ? blockIdx.x % slices.count : 0;
-  const int first = slice * slices.width;
-  const Layout layout = {row < p.batch.size() ? min(slices.width, p.width - first) : 0};
   const Position at = p.batch.locate(row);
+  const int width = row < p.batch.size() ? p.width : 0;
+  const auto packs = kRagged ? WholePacks::of<Layout::kPack>(p.x[at], width) : WholePacks{0, width};
+  const int first = packs.begin + slice * slices.width;
+  const Layout layout = {max(min(slices.width, packs.end - first), 0)};
   RowFragment<T, Layout> x(p.x[at] + first, layout);
   RowFragment<T, Layout> v(p.tangent[at] + first, Layout{kHasTangent ? layout.width : 0});
+  const int single = packs.outside(threadIdx.x);
+  const bool has_single = kRagged && slice == 0 && single < width;
+  const A single_x = has_single ? widen(p.x[at][single]) : 0;
+  const A single_v = has_single && kHasTangent ? widen(p.tangent[at][single]) : 0;
 
   // Each thread subtracts its own maximum, so that no reduction comes before the exponentials.
   SoftmaxStats<A> local = SoftmaxStats<A>::empty();
+  if (has_single) local.max = fmax(local.max, single_x);
   layout.for_each([&](int slot, int column) {
     const auto z = x(slot, column);
 #pragma unroll
@@ -101,6 +112,10 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   // Exponentials reuse x's registers. 16-bit ones would need twice as many, so they are recomputed.
   constexpr bool kKeepsExponentials = sizeof(T) == sizeof(A);
   if constexpr (!kKeepsExponentials) x.prevent_hoisted_widening();
+  if (has_single) {
+    local.sum = fast_exp(single_x - local.max);
+    local.dot = local.sum * single_v;
+  }
   Values<A, Layout::kPack> exponentials[Layout::kHeld];
   layout.for_each([&](int slot, int column) {
     const auto z = x(slot, column), tangent = v(slot, column);
@@ -128,6 +143,10 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   const A scale = kKeepsExponentials ? fast_exp(local.max - total.max) * inverse : inverse;
   if constexpr (!kKeepsExponentials) x.prevent_hoisted_widening();
   if constexpr (!kKeepsExponentials && kHasTangent) v.prevent_hoisted_widening();
+  if (has_single) {
+    const A y = fast_exp(single_x - total.max) * inverse;
+    p.out[at][single] = narrow<T>(kHasTangent ? y * (single_v - mean) : y);
+  }
   T* const out = keep_in_register(p.out[at] + first);
   layout.for_each([&](int slot, int column) {
     auto y = kKeepsExponentials ? exponentials[slot] : x(slot, column);

@@ -29,7 +29,7 @@ bool is_packable(const Convolution<T>& p) {
 
 template <Pass kPass, class W, class T>
 void launch_window(const Convolution<T>& p, int chunks, cudaStream_t stream) {
-  const int64_t threads = p.batch.size() * chunks * (p.channels / W::kChannels);
+  const int64_t threads = p.batch.size() * chunks * W::threads_for(p.channels);
   const LaunchConfig grid = {ceil_div(threads, kConvolutionThreads), kConvolutionThreads};
   if constexpr (kPass == Pass::kValue) {
     launch(convolution_value_kernel<T, W>, grid, stream, p, chunks);
@@ -52,12 +52,21 @@ void handle(const Call& call, cudaStream_t stream) {
     if (std::is_same_v<T, double> || p.taps > kCommonTaps) {
       launch_window<kPass, Window<kMaxTaps, 1, true>>(p, chunks, stream);
     } else if constexpr (!std::is_same_v<T, double>) {
-      if (!is_packable(p)) {
-        launch_window<kPass, Window<kCommonTaps, 1, true>>(p, chunks, stream);
-      } else if (p.max_lag || p.taps < kCommonTaps) {
-        launch_window<kPass, Window<kCommonTaps, kThreadChannels, true>>(p, chunks, stream);
+      const auto use = [&]<int kStride>() {
+        if (p.max_lag || p.taps < kCommonTaps) {
+          launch_window<kPass, Window<kCommonTaps, kThreadChannels, true, kStride>>(p, chunks,
+                                                                                    stream);
+        } else {
+          launch_window<kPass, Window<kCommonTaps, kThreadChannels, false, kStride>>(p, chunks,
+                                                                                     stream);
+        }
+      };
+      if (is_packable(p)) {
+        use.template operator()<1>();
+      } else if (p.channels > 2 * kWarpSize) {
+        use.template operator()<kWarpSize>();
       } else {
-        launch_window<kPass, Window<kCommonTaps, kThreadChannels, false>>(p, chunks, stream);
+        launch_window<kPass, Window<kCommonTaps, 1, true>>(p, chunks, stream);
       }
     }
     reduce_partials(stream, p.gradient.weight, p.gradient.bias);

@@ -3,8 +3,9 @@
 //
 //   d_x[t] = sum over lag of weight[lag] * d_z[t + lag],   d_weight[lag] = sum x[t - lag] * d_z[t]
 //
-// A thread takes one to four adjacent channels through a chunk of time, and keeps the last few
-// steps in a sliding window of registers. Threads do not communicate, and use no shared memory.
+// A thread takes one to four channels through a chunk of time, and keeps the last few steps in a
+// sliding window of registers. Its channels are adjacent if rows are aligned, and else a warp
+// apart. Threads do not communicate, and use no shared memory.
 #pragma once
 
 #include <algorithm>
@@ -17,10 +18,26 @@ namespace jaxkern {
 constexpr int kConvolutionThreads = 128;
 
 // Unless it is masked, a window fits the weights exactly and no segment ends.
-template <int kTapCount, int kChannelCount, bool kIsMasked>
+template <int kTapCount, int kChannelCount, bool kIsMasked, int kChannelStride = 1>
 struct Window {
-  static constexpr int kTaps = kTapCount, kChannels = kChannelCount;
+  static constexpr int kTaps = kTapCount, kChannels = kChannelCount, kStride = kChannelStride;
   static constexpr bool kMasked = kIsMasked;
+
+  JAXKERN_INLINE static int64_t threads_for(int channels) {
+    return ceil_div(channels, kChannels * kStride) * kStride;
+  }
+};
+
+template <class T, int N>
+struct StridedElements {
+  RawElement<T> elements[N];
+
+  __device__ Values<Accum<T>, N> values() const {
+    Values<Accum<T>, N> result;
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = widen(elements[i]);
+    return result;
+  }
 };
 
 // One thread's channels and steps.
@@ -35,24 +52,51 @@ class SlidingWindow {
 
   __device__ SlidingWindow(const Convolution<T>& p, int chunks) : p_(p) {
     const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    const Position in_part = Batch{0, p.channels / V}.locate(thread);
+    const Position in_part = Batch{0, W::threads_for(p.channels)}.locate(thread);
     const Position in_item = Batch{p.batch.size(), chunks}.locate(in_part.group);
     const int length = (p.steps + chunks - 1) / chunks;
     part = in_part.group;
-    channel = in_part.item * V;
+    channel = in_part.item / W::kStride * W::kStride * V + in_part.item % W::kStride;
     at = p.batch.locate(in_item.group);
     begin = min(int64_t{p.steps}, in_item.item * length);
     end = min(p.steps, begin + length);
-    is_valid = part < p.batch.size() * chunks;
+    is_valid = part < p.batch.size() * chunks && channel < p.channels;
+  }
+
+  // This thread's channels of a row, from the first on.
+  template <class U>
+  __device__ auto read(const U* from) const {
+    if constexpr (W::kStride == 1) {
+      return load<V>(from);
+    } else {
+      StridedElements<U, V> loaded = {};
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        if (has(i)) loaded.elements[i] = RawElement<U>::load(from + i * W::kStride);
+      }
+      return loaded;
+    }
+  }
+
+  template <class U>
+  __device__ void write(U* to, const Lanes& values) const {
+    if constexpr (W::kStride == 1) {
+      store(to, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        if (has(i)) to[i * W::kStride] = narrow<U>(values[i]);
+      }
+    }
   }
 
   __device__ Lanes lanes(const Parameter<T>& parameter, int row = 0) const {
     if (!parameter) return {};
     const int64_t index = int64_t{row} * p_.channels + channel;
     if (parameter.is_accum_type) {
-      return load<V>(parameter.template of_group<A>(at.group) + index).values();
+      return read(parameter.template of_group<A>(at.group) + index).values();
     }
-    return load<V>(parameter.template of_group<T>(at.group) + index).values();
+    return read(parameter.template of_group<T>(at.group) + index).values();
   }
 
   __device__ Taps taps(const Parameter<T>& weight) const {
@@ -70,7 +114,7 @@ class SlidingWindow {
 #pragma unroll
     for (int lag = 0; lag < W::kTaps - 1; ++lag) {
       if (const T* row = p_.row(rows, initial, at, begin - 1 - lag)) {
-        window[lag] = load<V>(row + channel).values();
+        window[lag] = read(row + channel).values();
       }
     }
     return window;
@@ -106,12 +150,12 @@ class SlidingWindow {
     const T *x = keep_in_register(address(p_.x, begin)),
             *second = keep_in_register(address(other, begin));
     const auto advance = [&]<int kCount>(int t) {
-      Pack<T, V> xs[kCount], seconds[kCount] = {};
+      decltype(read(x)) xs[kCount], seconds[kCount] = {};
       int max_lag[kCount] = {};
 #pragma unroll
       for (int i = 0; i < kCount; ++i, x += p_.channels, second += p_.channels) {
-        xs[i] = load<V>(x);
-        if (other) seconds[i] = load<V>(second);
+        xs[i] = read(x);
+        if (other) seconds[i] = read(second);
         if constexpr (W::kMasked) max_lag[i] = p_.max_lag_at(at, t + i);
       }
 #pragma unroll
@@ -135,6 +179,8 @@ class SlidingWindow {
   bool is_valid;
 
  private:
+  __device__ bool has(int i) const { return i == 0 || channel + i * W::kStride < p_.channels; }
+
   const Convolution<T>& p_;
 };
 
@@ -160,7 +206,7 @@ __global__ void __launch_bounds__(kConvolutionThreads)
         if (p.silu) {
           for (auto& value : y.at) value = silu(value);
         }
-        store(out, y);
+        slider.write(out, y);
         out += p.channels;
       });
 }
@@ -186,7 +232,7 @@ __global__ void __launch_bounds__(kConvolutionThreads)
 #pragma unroll
           for (int i = 0; i < W::kChannels; ++i) d_y[i] *= silu_derivative(z[i]);
         }
-        store(out, d_y);
+        slider.write(out, d_y);
         out += p.channels;
       });
 }
@@ -208,9 +254,9 @@ __global__ void __launch_bounds__(kConvolutionThreads, W::kTaps > 4 ? 1 : 4)
   T* d_x = keep_in_register(slider.address(p.out, slider.begin - kDelay));
   const auto emit = [&](int t) {
     if (t >= slider.begin) {
-      if (p.out) store(d_x, pending[kDelay]);
+      if (p.out) slider.write(d_x, pending[kDelay]);
     } else if (slider.begin == 0 && p.gradient.initial && t > -p.taps) {
-      store(slider.address(p.gradient.initial, p.taps - 1 + t), pending[kDelay]);
+      slider.write(slider.address(p.gradient.initial, p.taps - 1 + t), pending[kDelay]);
     }
     d_x += p.channels;
     slider.slide(pending, {});
@@ -236,12 +282,12 @@ __global__ void __launch_bounds__(kConvolutionThreads, W::kTaps > 4 ? 1 : 4)
 #pragma unroll 1
   for (int t = stop - kDelay; t < slider.end; ++t) emit(t);
 
-  if (p.gradient.bias) store(p.gradient.bias.part(slider.part) + slider.channel, d_bias);
+  if (p.gradient.bias) slider.write(p.gradient.bias.part(slider.part) + slider.channel, d_bias);
 #pragma unroll
   for (int lag = 0; lag < W::kTaps; ++lag) {
     if (!p.gradient.weight || lag >= p.taps) break;
     const int64_t index = int64_t{p.taps - 1 - lag} * p.channels + slider.channel;
-    store(p.gradient.weight.part(slider.part) + index, d_weight[lag]);
+    slider.write(p.gradient.weight.part(slider.part) + index, d_weight[lag]);
   }
 }
 
