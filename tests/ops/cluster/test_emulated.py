@@ -34,6 +34,26 @@ def test_nearest_centroid(width, slots):
     np.testing.assert_array_equal(labels, oracles.nearest_centroid(np, points, centroids)[0])
 
 
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("point_stages", [1, 2])
+@each_thread_order
+def test_the_pipelined_search(point_stages):
+    points, centroids = (np.float16(rng(n).integers(-9, 9, (n, 72))) for n in (531, 140))
+    centroids[135], points[0] = centroids[2], centroids[2]
+    kernel = module.kernel(
+        "pipelined",
+        "x(n,d), centroids(k,128), bias(k):float32 -> labels(n):int32",
+        grid=2,
+        block=384,
+        shared_bytes=(8 * point_stages + 2 * 3) * 8192 + 256,
+        arguments=f"x, centroids, bias, labels, n, d, k, {point_stages}, 3",
+    )
+    prepared = search.prepare_for_tensor_cores(points.dtype, jnp.asarray(centroids))
+    labels = kernel(points, prepared["centroids"], prepared["bias"])
+    expected, _ = oracles.nearest_centroid(np, np.float32(points), np.float32(centroids))
+    np.testing.assert_array_equal(labels, expected)
+
+
 @each_thread_order
 def test_nearest_of_narrow_points():
     points, centroids = (np.float32(rng(n).integers(-9, 9, (n, 3))) for n in (1100, 600))

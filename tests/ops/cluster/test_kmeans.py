@@ -53,6 +53,21 @@ def test_wide_points_get_a_nearest_centroid(n, width, k, dtypes):
     assert (squared <= exact.min(1) * (1 + slack)).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_axes", [(0, None), (None, 0)])
+@pytest.mark.parametrize(
+    ("width", "k", "dtype"),
+    [(24, 5, "float16"), (128, 700, "bfloat16"), (136, 129, "bfloat16"), (256, 300, "float16")],
+)
+def test_enough_16_bit_points_to_fill_a_card(width, k, dtype, in_axes):
+    """Small integers have exact scores, and ties."""
+    points, centroids = (rng(n).integers(-2, 3, (2, n, width)) for n in (40_001, k))
+    args = [x if axis == 0 else x[0] for x, axis in zip((points, centroids), in_axes, strict=True)]
+    labels, _ = jax.vmap(jk.nearest_centroid, in_axes)(*(jnp.asarray(x, dtype) for x in args))
+    x, c = map(np.float32, args)
+    np.testing.assert_array_equal(labels, ((c * c).sum(-1)[..., None, :] - 2 * x @ c.mT).argmin(-1))
+
+
 @pytest.mark.parametrize("choice", ["kernel", "reference"])
 def test_the_highest_precision_resolves_close_centroids(choice):
     direction = rng(0).normal(size=64)

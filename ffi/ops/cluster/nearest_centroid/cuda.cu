@@ -1,5 +1,9 @@
+#include <array>
+
 #include "cuda/launch.cuh"
+#include "cuda/mma/tensor_map.cuh"
 #include "ops/cluster/nearest_centroid/narrow.cuh"
+#include "ops/cluster/nearest_centroid/pipelined.cuh"
 #include "ops/cluster/nearest_centroid/read.h"
 #include "ops/cluster/nearest_centroid/second_look.cuh"
 #include "ops/cluster/nearest_centroid/wide.cuh"
@@ -17,10 +21,39 @@ void launch_narrow(const NearestNarrow<T, kWidth>& p, cudaStream_t stream) {
          {p.batch.size() * blocks, kNarrowThreads}, stream, p, blocks);
 }
 
+// False if this problem, or this card, does not suit the kernel.
+template <class T>
+bool launch_pipelined(const NearestWide<T>& p, cudaStream_t stream) {
+  constexpr std::array kKernels = {nearest_pipelined_kernel<T, 1>, nearest_pipelined_kernel<T, 2>,
+                                   nearest_pipelined_kernel<T, 3>, nearest_pipelined_kernel<T, 4>};
+  static_assert(kKernels.size() == kMaxPipelinedChunks);
+  if (p.chunks > kMaxPipelinedChunks || p.width % kPackSize<T> ||
+      !are_pack_aligned(p.x.data, p.centroids.data)) {
+    return false;
+  }
+  const auto kernel = kKernels[p.chunks - 1];
+  const unsigned threads = max_block_threads(kernel);
+  SearchLayout layout = {consumers_in(threads), p.chunks, kMaxPointStages};
+  const int tasks = ceil_div(p.points, layout.consumers * kConsumerPoints);
+  // Only the build for Hopper has two consumers, and GEMMs that run beside the search.
+  if (layout.consumers == 1 || p.batch.size() * tasks < multiprocessor_count()) return false;
+
+  if (layout.shared_bytes(2 * p.chunks) > max_shared_bytes()) layout.point_stages = 1;
+  const int stages = stages_for(layout, max_shared_bytes(), kMaxCentroidStages);
+  launch(kernel, {multiprocessor_count(), threads, layout.shared_bytes(stages)}, stream,
+         {rows_first(p.x, p.batch, p.points, 1, p.width),
+          rows_first(p.centroids, p.batch, p.count, 1, p.chunks * kTileSize), p.bias, p.labels,
+          p.batch, tasks, layout.point_stages, stages});
+  return true;
+}
+
 template <class T>
 void launch_wide(const NearestWide<T>& p, cudaStream_t stream) {
   if (!are_pack_aligned(p.bias.data, p.center.data)) {
     throw std::invalid_argument("bias or center is not aligned");
+  }
+  if constexpr (sizeof(T) == 2) {
+    if (launch_pipelined(p, stream)) return;
   }
   // One block's search runs beside another's GEMMs, so two must fit.
   const int chunks_that_fit =

@@ -8,10 +8,7 @@
 // points' chunks fit, they are read once. Otherwise they are read again for each tile of centroids.
 #pragma once
 
-#include <limits>
-
-#include "cuda/mma/gemm.cuh"
-#include "ops/cluster/nearest_centroid/problem.h"
+#include "ops/cluster/nearest_centroid/scores.cuh"
 
 namespace jaxkern {
 
@@ -31,7 +28,6 @@ template <class T>
 __global__ void __launch_bounds__(kWideThreads, 2)
     nearest_wide_kernel(const __grid_constant__ NearestWide<T> p, unsigned blocks, int point_slots,
                         Alignment aligned) {
-  using Scores = Accumulator<kCentroidTile>;
   constexpr int kColumns = Chunk<T>::kColumns;
   extern __shared__ __align__(1024) char tile_memory[];
   Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(tile_memory);
@@ -75,19 +71,12 @@ __global__ void __launch_bounds__(kWideThreads, 2)
     advance(ahead);
   };
 
-  float best[2];
-  int labels[2] = {};
-  for (float& score : best) score = -std::numeric_limits<float>::infinity();
+  BestScores best;
 #pragma unroll 1
   for (int i = 1; i < kStages; ++i) load_next_chunk();
   for (int tile = 0; tile < p.count; tile += kCentroidTile) {
     Scores scores;
-#pragma unroll
-    for (int i = 0; i < Scores::kCount; i += 2) {
-      const auto bias =
-          load<2>(p.bias[at] + tile + Scores::first_column() + Scores::offset(i)).values();
-      scores.groups[i / 2] = {bias[0], bias[1], bias[0], bias[1]};
-    }
+    start_from_bias(scores, p.bias[at] + tile);
 #pragma unroll 1
     for (int chunk = 0; chunk < p.chunks; ++chunk, advance(now)) {
       cp_async_wait<kStages - 2>();
@@ -108,33 +97,9 @@ __global__ void __launch_bounds__(kWideThreads, 2)
       load_next_chunk();
       gemm_wait<0>(scores);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      int found = -1;
-#pragma unroll
-      for (int i = 0; i < Scores::kCount; ++i) {
-        if (scores.at(half, i) > best[half]) {
-          best[half] = scores.at(half, i);
-          found = Scores::offset(i);
-        }
-      }
-      if (found >= 0) labels[half] = tile + Scores::first_column() + found;
-    }
+    best.update(scores, tile);
   }
-
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    for (int distance = 1; distance < 4; distance *= 2) {
-      const float score = __shfl_xor_sync(kFullMask, best[half], distance);
-      const int label = __shfl_xor_sync(kFullMask, labels[half], distance);
-      if (score > best[half] || (score == best[half] && label < labels[half])) {
-        best[half] = score;
-        labels[half] = label;
-      }
-    }
-    const int point = first + Scores::row(half);
-    if (Scores::first_column() == 0 && point < p.points) p.labels[at][point] = labels[half];
-  }
+  best.write(p.labels[at], first + warpgroup_index() * kWarpgroupRows, p.points);
 }
 
 }  // namespace jaxkern
