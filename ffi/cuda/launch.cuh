@@ -47,6 +47,14 @@ int max_block_threads(Kernel kernel) {
   return attributes.maxThreadsPerBlock;
 }
 
+// The architecture that the driver's choice among a kernel's builds was compiled for, such as 90.
+template <class Kernel>
+int ptx_version(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion;
+}
+
 // A kernel must opt in to over 48 KiB. It always asks for the maximum, so that host threads which
 // launch it with different sizes do not undo each other's request.
 template <class Kernel>
@@ -70,9 +78,7 @@ struct LaunchConfig {
 // MIG slice may not.
 template <class Kernel>
 bool cluster_fits(Kernel kernel, dim3 block, unsigned size) {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  if (attributes.ptxVersion < 90 || !device_attribute(cudaDevAttrClusterLaunch)) return false;
+  if (ptx_version(kernel) < 90 || !device_attribute(cudaDevAttrClusterLaunch)) return false;
   const cudaLaunchConfig_t config = {dim3(size), block};
   int largest = 0;
   check_cuda(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config));

@@ -27,9 +27,10 @@ __global__ void tables(const float* values, const int* ids, float* parts, int n,
                                       Tiling::of<OneColumn>(n, f, span), parts);
 }
 
+template <class Lane>
 __global__ void atomics(const float* values, const int* ids, float* totals, int n, int f, int k,
                         int span) {
-  segment_atomics_kernel<float, false>(sum_of(values, ids, totals, n, f, k), Sum<float>{},
-                                       Tiling::of<OneColumn>(n, f, span), SumCells<float>{totals},
-                                       16);
+  segment_atomics_kernel<float, false, Lane>(sum_of(values, ids, totals, n, f, k), Sum<float>{},
+                                             Tiling::of<Lane>(n, f, span), SumCells<float>{totals},
+                                             16);
 }

@@ -1,5 +1,7 @@
 """This family's CUDA kernels, run by the emulator so that they are tested with no GPU."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import oracles
@@ -44,12 +46,16 @@ def test_runs(width, columns, packed):
     assert ascents == 1
 
 
-@pytest.mark.parametrize("width", [1, 3, 33])
 @pytest.mark.parametrize(
-    ("name", "result"), [("tables", f"totals(k,f,{SPANS})"), ("atomics", "totals(k,f)")]
+    ("name", "width"),
+    [
+        *itertools.product(["tables", "atomics<OneColumn>"], [1, 3, 33]),
+        *itertools.product(["atomics<FourColumns>"], [4, 20]),
+    ],
 )
 @each_thread_order
-def test_unsorted(name, result, width):
+def test_unsorted(name, width):
+    result = f"totals(k,f,{SPANS})" if name == "tables" else "totals(k,f)"
     kernel = module.kernel(
         name,
         f"values(n,f), ids(n):int32 -> {result}",

@@ -3,7 +3,7 @@
 // segment in registers, and a block caches a sample of its segments in shared memory.
 //
 // A block takes a span of entries, and each warp a contiguous part of it. Shared memory: a
-// direct-mapped cache of totals, [slots, lanes], and then each slot's segment id.
+// direct-mapped cache of totals, [slots, lanes, a lane's columns], and then each slot's segment id.
 #pragma once
 
 #include "ops/sampling/top_k/key.h"
@@ -13,7 +13,6 @@
 namespace jaxkern {
 
 constexpr int kAtomicThreads = 512;
-constexpr int kSamples = 4;  // For each thread.
 
 // A cell is how a total is stored for atomics. For each kind, zero bytes are the identity.
 
@@ -68,72 +67,97 @@ struct ExactCells {
   __device__ static void add(Cell* to, Cell cell) { atomicAdd(to, cell); }
 };
 
+// From sm_90 on, one atomic in global memory adds four floats for the price of one.
+template <class Cells, int N>
+__device__ void add_in_global_memory(typename Cells::Cell* to,
+                                     const Values<typename Cells::Cell, N>& cells) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (N == 4 && std::is_same_v<Cells, SumCells<float>>) {
+    atomicAdd(reinterpret_cast<float4*>(to), bit_cast<float4>(cells));
+  } else
+#endif
+  {
+#pragma unroll
+    for (int i = 0; i < N; ++i) Cells::add(to + i, cells[i]);
+  }
+}
+
 // The segment `id` may be cached in slot id % slots, a power of two.
-template <class T, bool kMasked, class Combine, class Cells>
+template <class T, bool kMasked, class Lane, class Combine, class Cells>
 __global__ void __launch_bounds__(kAtomicThreads, 2)
     segment_atomics_kernel(const __grid_constant__ Reduce<T> p, const Combine combine,
                            const Tiling tiling, const Cells cells, int slots) {
   using Cell = typename Cells::Cell;
   extern __shared__ double cache_memory[];
-  Cell* const cached = reinterpret_cast<Cell*>(cache_memory);  // [slots, lanes]
+  using Total = Values<Accum<T>, Lane::kCount>;
+  using LaneCells = Values<Cell, Lane::kCount>;
+  LaneCells* const cached = reinterpret_cast<LaneCells*>(cache_memory);  // [slots, lanes]
   int* const tags = reinterpret_cast<int*>(cached + slots * tiling.lanes);
 
   const Tiling::Tile tile = tiling.tile(blockIdx.x, p.count);
-  const OneColumn column(p.width, tiling.lanes, tile.strip);
-  const Terms<T, OneColumn, kMasked, false> terms(p, p.batch.locate(tile.item), column);
+  const Lane column(p.width, tiling.lanes, tile.strip);
+  const Terms<T, Lane, kMasked, false> terms(p, p.batch.locate(tile.item), column);
   const int lane = threadIdx.x % kWarpSize, lane_column = lane & (tiling.lanes - 1);
   const int count = tile.end - tile.begin;
 
-  int sampled[kSamples];
-#pragma unroll
-  for (int i = 0; i < kSamples; ++i) {
-    const uint32_t scattered = (threadIdx.x * kSamples + i) * 0x9e3779b9u;
-    sampled[i] = terms.id(tile.begin + __umulhi(scattered, count));
-  }
-  for (int i = threadIdx.x; i < slots * tiling.lanes; i += blockDim.x) cached[i] = 0;
+  const int sampled = terms.id(tile.begin + __umulhi(threadIdx.x * 0x9e3779b9u, count));
+  for (int i = threadIdx.x; i < slots * tiling.lanes; i += blockDim.x) cached[i] = {};
   for (int i = threadIdx.x; i < slots; i += blockDim.x) tags[i] = i;
   __syncthreads();
-  for (const int id : sampled) {
-    if (id != kDropped) atomicExch(tags + (id & (slots - 1)), id);
-  }
+  if (sampled != kDropped) atomicExch(tags + (sampled & (slots - 1)), sampled);
   __syncthreads();
-  const int votes = __popc(__match_any_sync(kFullMask, sampled[0])) * (sampled[0] != kDropped);
+  const int votes = __popc(__match_any_sync(kFullMask, sampled)) * (sampled != kDropped);
   const int voter =
       reduce_subwarps(votes * kWarpSize + lane, 1, [](int a, int b) { return max(a, b); });
-  const int most_common = __shfl_sync(kFullMask, sampled[0], voter % kWarpSize);
+  const int most_common = __shfl_sync(kFullMask, sampled, voter % kWarpSize);
 
   const int64_t first = tile.item * p.segments * p.width + column.first;
   Cell* const local_cells = keep_in_register(cells.cells + first);
   const unsigned width = p.width;
-  const auto add = [&](unsigned id, Accum<T> total) {
+  const auto add = [&](unsigned id, const Total& total) {
     if (int(id) == kDropped || column.first >= p.width) return;
     const int slot = id & (slots - 1);
-    const Cell cell = cells.encode(total, first + uint64_t{id} * width);
-    if (tags[slot] == id) return Cells::add(cached + slot * tiling.lanes + lane_column, cell);
-    Cells::add(local_cells + uint64_t{id} * width, cell);
+    LaneCells terms;
+#pragma unroll
+    for (int i = 0; i < Lane::kCount; ++i) {
+      terms[i] = cells.encode(total[i], first + uint64_t{id} * width + i);
+    }
+    if (tags[slot] != id) {
+      return add_in_global_memory<Cells>(local_cells + uint64_t{id} * width, terms);
+    }
+#pragma unroll
+    for (int i = 0; i < Lane::kCount; ++i) {
+      Cells::add(&cached[slot * tiling.lanes + lane_column][i], terms[i]);
+    }
   };
 
-  const int step = tiling.subwarp_of(kWarpSize) * OneColumn::kRows, warps = blockDim.x / kWarpSize;
+  const int step = tiling.subwarp_of(kWarpSize) * Lane::kRows, warps = blockDim.x / kWarpSize;
   const int warp_entries = ceil_div(count, warps * step) * step,
             skipped = threadIdx.x / kWarpSize * warp_entries;
   if (skipped < count) {
-    Accum<T> most_common_total = combine.identity();
+    Total most_common_total;
+    for (auto& value : most_common_total.at) value = combine.identity();
     const int begin = tile.begin + skipped;
     walk_by_warp(terms, combine, tiling, begin, begin + min(warp_entries, count - skipped),
-                 [&](int id, const auto& total) {
-                   if (id == most_common) {
-                     most_common_total = combine(most_common_total, total[0]);
-                   } else {
-                     add(id, total[0]);
+                 [&](int id, const Total& total) {
+                   if (id != most_common) return add(id, total);
+#pragma unroll
+                   for (int i = 0; i < Lane::kCount; ++i) {
+                     most_common_total[i] = combine(most_common_total[i], total[i]);
                    }
                  });
-    most_common_total = reduce_subwarps(most_common_total, tiling.lanes, combine);
+#pragma unroll
+    for (auto& value : most_common_total.at) value = reduce_subwarps(value, tiling.lanes, combine);
     if (lane < tiling.lanes) add(most_common, most_common_total);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < slots * tiling.lanes; i += blockDim.x) {
-    if (cached[i] != 0) {
-      Cells::add(local_cells + int64_t{tags[tiling.subwarp_of(i)]} * width, cached[i]);
+    const LaneCells totals = cached[i];
+    bool is_used = false;
+    for (const Cell total : totals.at) is_used |= total != 0;
+    if (is_used) {
+      add_in_global_memory<Cells>(local_cells + int64_t{tags[tiling.subwarp_of(i)]} * width,
+                                  totals);
     }
   }
 }

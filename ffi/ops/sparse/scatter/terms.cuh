@@ -106,6 +106,12 @@ struct Columns {
   }
 };
 
+// For atomics that add four floats at once. A subwarp may be a single lane.
+struct FourColumns : Columns<4, true> {
+  using Columns::Columns;
+  static constexpr int kMinLanes = 1, kRows = 4;
+};
+
 using OneColumn = Columns<1, false>;
 using StridedColumns = Columns<4, false>;
 template <class T>
@@ -119,6 +125,7 @@ class Terms {
   using Total = Values<A, Lane::kCount>;
   using Loaded = typename Lane::template Loaded<T>;
   static constexpr int kRows = Lane::kRows / (kMasked && Lane::kPacked ? 2 : 1);
+  static constexpr int kColumns = Lane::kCount;
   static constexpr bool kHasMask = kMasked;
 
   struct Index {

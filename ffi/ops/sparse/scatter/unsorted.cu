@@ -13,15 +13,16 @@ bool fits_tables(int64_t segments, int64_t accum_bytes) {
 }
 
 // The span that gives about `blocks` blocks, of `minimum` elements or more.
+template <class Lane>
 Tiling split_among(int64_t blocks, int64_t minimum, int64_t items, int count, int width) {
-  const Tiling unsplit = Tiling::of<OneColumn>(count, width, count);
+  const Tiling unsplit = Tiling::of<Lane>(count, width, count);
   const int64_t spans = std::max<int64_t>(blocks / (items * unsplit.strips), 1);
   const int64_t step = minimum / unsplit.lanes;
-  return Tiling::of<OneColumn>(count, width, ceil_div(count, spans * step) * step);
+  return Tiling::of<Lane>(count, width, ceil_div(count, spans * step) * step);
 }
 
 Tiling table_tiling(int64_t blocks, int64_t items, int count, int width) {
-  return split_among(blocks, kTableThreads * kTableRows, items, count, width);
+  return split_among<OneColumn>(blocks, kTableThreads * kTableRows, items, count, width);
 }
 
 template <bool kMasked, class T, class Combine>
@@ -40,22 +41,34 @@ void by_tables(const Reduce<T>& p, Combine combine, const Call& call, cudaStream
          p.segments, p.width, parts, tiling.spans);
 }
 
+template <bool kMasked, class Lane, class T, class Combine, class Cells>
+void launch_atomics(const Reduce<T>& p, Combine combine, Cells cells, cudaStream_t stream) {
+  const Tiling tiling = split_among<Lane>(2 * multiprocessor_count(), kAtomicThreads * Lane::kRows,
+                                          p.batch.size(), p.count, p.width);
+  const int entries = std::min(tiling.span, p.count), slot_cells = tiling.lanes * Lane::kCount;
+  const int slots = std::min<int64_t>(std::bit_ceil<unsigned>(std::min(p.segments, entries)),
+                                      kCacheCells / slot_cells);
+  const unsigned threads = std::min<int64_t>(
+      ceil_div(int64_t{entries} * tiling.lanes, kWarpSize * Lane::kRows) * kWarpSize,
+      kAtomicThreads);
+  const size_t slot_bytes = slot_cells * sizeof(typename Cells::Cell) + sizeof(int);
+  launch(segment_atomics_kernel<T, kMasked, Lane, Combine, Cells>,
+         {tiling.workers(p.batch), threads, slots * slot_bytes}, stream, p, combine, tiling, cells,
+         slots);
+}
+
 template <bool kMasked, class T, class Combine, class Cells>
 void add_to_cells(const Reduce<T>& p, Combine combine, Cells cells, cudaStream_t stream) {
-  using Cell = typename Cells::Cell;
-  constexpr int kWarpElements = kWarpSize * OneColumn::kRows;
-  check_cuda(cudaMemsetAsync(cells.cells, 0, p.batch.size() * p.segments * p.width * sizeof(Cell),
-                             stream));
-  const Tiling tiling = split_among(2 * multiprocessor_count(), kAtomicThreads * OneColumn::kRows,
-                                    p.batch.size(), p.count, p.width);
-  const int entries = std::min(tiling.span, p.count);
-  const int slots = std::min<int64_t>(std::bit_ceil<unsigned>(std::min(p.segments, entries)),
-                                      kCacheCells / tiling.lanes);
-  const unsigned threads = std::min<int64_t>(
-      ceil_div(int64_t{entries} * tiling.lanes, kWarpElements) * kWarpSize, kAtomicThreads);
-  launch(segment_atomics_kernel<T, kMasked, Combine, Cells>,
-         {tiling.workers(p.batch), threads, slots * (tiling.lanes * sizeof(Cell) + sizeof(int))},
-         stream, p, combine, tiling, cells, slots);
+  const int64_t elements = p.batch.size() * p.segments * p.width;
+  check_cuda(cudaMemsetAsync(cells.cells, 0, elements * sizeof(*cells.cells), stream));
+  if constexpr (!kMasked && std::is_same_v<Cells, SumCells<float>>) {
+    // Before sm_90, a lane's four atomics would touch each sector four times.
+    if (p.width % FourColumns::kCount == 0 && are_pack_aligned(p.values.data, cells.cells) &&
+        ptx_version(segment_atomics_kernel<T, kMasked, FourColumns, Combine, Cells>) >= 90) {
+      return launch_atomics<kMasked, FourColumns>(p, combine, cells, stream);
+    }
+  }
+  launch_atomics<kMasked, OneColumn>(p, combine, cells, stream);
 }
 
 template <bool kMasked, class T, class Combine>

@@ -7,14 +7,15 @@
 
 namespace jaxkern {
 
-// For single columns. A subwarp adds up a few consecutive entries, and a segmented scan then joins
-// runs across the warp.
+// For a few columns in each lane. A subwarp adds up a few consecutive entries, and a segmented scan
+// then joins runs across the warp.
 template <class Terms, class Combine, class Emit>
 __device__ int walk_by_warp(const Terms& terms, Combine combine, const Tiling& tiling, int begin,
                             int end, Emit emit) {
   using Total = typename Terms::Total;
   const int lanes = tiling.lanes, lane = threadIdx.x % kWarpSize, subwarp = tiling.subwarp_of(lane);
-  const Total identity = {combine.identity()};
+  Total identity;
+  for (auto& value : identity.at) value = combine.identity();
   Total total = identity;
   int id = begin ? terms.id(begin - 1) : kDropped, descents = 0;
 
@@ -47,13 +48,16 @@ __device__ int walk_by_warp(const Terms& terms, Combine combine, const Tiling& t
     const int scan_distance =
         __clz((boundary_subwarps | 1) << (kWarpSize - 1 - lane));  // To the last boundary.
 #pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const auto earlier = __shfl_up_sync(kFullMask, total[0], distance);
-      if (distance >= lanes && distance <= scan_distance) total[0] = combine(earlier, total[0]);
+    for (int i = 0; i < Terms::kColumns; ++i) {
+#pragma unroll
+      for (int distance = 1; distance < kWarpSize; distance *= 2) {
+        const auto earlier = __shfl_up_sync(kFullMask, total[i], distance);
+        if (distance >= lanes && distance <= scan_distance) total[i] = combine(earlier, total[i]);
+      }
+      // The first subwarp gets the last one's total, and carries it into the next iteration.
+      total[i] = __shfl_sync(kFullMask, total[i], (lane + kWarpSize - lanes) % kWarpSize);
+      if (subwarp) head[i] = combine(total[i], head[i]);
     }
-    // The first subwarp gets the last one's total, and carries it into the next iteration.
-    total[0] = __shfl_sync(kFullMask, total[0], (lane + kWarpSize - lanes) % kWarpSize);
-    if (subwarp) head[0] = combine(total[0], head[0]);
     id = __shfl_sync(kFullMask, id, kWarpSize - 1);
     if (boundaries) emit(head_id, head);
   }
