@@ -59,7 +59,9 @@ def users_kernels():
     options = {"arguments": "x", "symbols": {"offset": "by"}, "in_place": {"y": "x"}}
     add_offset = launchers.kernel("add_offset", "x(n), by() -> y(n)", grid=1, block=41, **options)
     rows = [np.ones((3, 41), np.float32), np.ones(3, np.float32)]
-    differentiated = [(kernel, args) for kernel, _, args in problems] + [(add_offset, rows)]
+    # For a single item, XLA would copy scalar zeros from constants, which initcheck takes as unset.
+    differentiated = [(jax.vmap(f), [np.stack([x, x]) for x in args]) for f, _, args in problems]
+    differentiated.append((add_offset, rows))
     return [
         (normalize, rows),
         *((partial(passes, kernel), args) for kernel, args in differentiated),
@@ -134,8 +136,18 @@ def other_paths(name):
             (partial(passes, entry.op), entry.arguments((2,), core, "bfloat16"))
             for core in [*entry.ragged, large]
         ]
+    if name == "linear_cross_entropy":  # Rows that a cluster holds.
+        labels = np.int32([0, 70_000, -100])
+        return [
+            (partial(passes, jk.linear_cross_entropy), [normal(3, 8), normal(8, 70_001), labels])
+        ]
+    if name == "segment_sum":  # The table's sums are deterministic.
+        ids = np.int32(rng.integers(-9, 999, 4099) * (rng.random(4099) < 0.7))
+        total = partial(jk.segment_sum, num_segments=990)
+        return [(total, [normal(4099, width, dtype="float32"), ids]) for width in (3, 12, 132)]
     if name == "nearest_centroid":
         sizes = (129, 33, 130, "bfloat16"), (300, 128, 257, "float32"), (131, 777, 3, "float32")
+        sizes += ((40_001, 72, 257, "float16"),)  # Enough for the persistent kernel.
         return [
             (jk.nearest_centroid, [normal(n, d, dtype=t), normal(k, d, dtype=t)])
             for n, d, k, t in sizes

@@ -89,7 +89,8 @@ class Entry:
 
     def items_for(self, elements):
         """The batch of `large` items that has about this many elements."""
-        if self.emulated_family and jax.default_backend() == "cpu":
+        # The emulator is slow. But an item of a loss is one number, too few to measure an error.
+        if self.emulated_family not in ("", "loss") and jax.default_backend() == "cpu":
             return (1,)
         return (elements // int(np.prod(np.ravel(self.large)[:2])),)
 

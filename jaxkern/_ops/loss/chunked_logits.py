@@ -7,6 +7,7 @@ finished with one chunk's logits before it forms the next.
 import functools
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ _MIN_CHUNKS = 4
 _MAX_CHUNK_BYTES = 2**30
 _MAX_CHUNK_BYTES_ON_CPU = 2**27
 _TILE_TOKENS = 128  # Chunks are whole matmul tiles.
+_MIN_PEELED_ELEMENTS = 2**26  # Of a gradient. A smaller one is not worth compiling a step twice.
 
 # From logits, labels and a tangent or cotangent, to "loss" and "d_loss" or "d_logits".
 _LossPass = Callable[[jax.Array, jax.Array, jax.Array | None], Arrays]
@@ -122,12 +124,18 @@ def run(flat: FlatCall) -> Arrays:
         for name, wanted in flat.results.items()
         if name in ("d_weight", "d_bias")
     }
-    sums, per_chunk = lax.scan(
-        functools.partial(_run_chunk, flat, weights),
-        zeros,
-        {name: to_chunks(name, x) for name, x in per_token.items()},
-    )
+    step = functools.partial(_run_chunk, flat, weights)
+    chunked = {name: to_chunks(name, x) for name, x in per_token.items()}
+    peels = chunks > 1 and sum(x.size for x in zeros.values()) >= _MIN_PEELED_ELEMENTS
+    sums, per_chunk = (_peeled_scan if peels else lax.scan)(step, zeros, chunked)
     return {name: from_chunks(x) for name, x in per_chunk.items()} | sums
+
+
+def _peeled_scan(step: Callable[..., Any], zeros: Arrays, chunks: Arrays) -> tuple[Arrays, Arrays]:
+    """With the first step outside the loop, XLA neither writes the zeros nor reads them."""
+    sums, first = step(zeros, {name: x[0] for name, x in chunks.items()})
+    sums, rest = lax.scan(step, sums, {name: x[1:] for name, x in chunks.items()})
+    return sums, {name: jnp.concatenate([x[None], rest[name]]) for name, x in first.items()}
 
 
 def _run_chunk(

@@ -17,9 +17,10 @@ def test_cross_entropy():
     check(lambda z, y: kernel(z, jnp.maximum(y, -1)), *args, reference=CROSS_ENTROPY.reference)
 
 
-def test_cross_entropy_in_place():
+@pytest.mark.parametrize("held", [0, 1], ids=["read twice", "held in registers"])
+def test_cross_entropy_in_place(held):
     kernel = module.kernel(
-        "cross_entropy_in_place",
+        f"cross_entropy_in_place<{held}>",
         "z(r,n), y(r):int32, d_loss(r) -> d_z(r,n), loss(r), saved(r,2)",
         grid=7,
         block=96,

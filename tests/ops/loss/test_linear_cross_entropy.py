@@ -15,7 +15,7 @@ from support.table import LINEAR_CROSS_ENTROPY
 
 import jaxkern as jk
 from jaxkern._ops.loss import chunked_logits
-from jaxkern.testing._compare import assert_close
+from jaxkern.testing._compare import assert_close, tolerance_for
 from jaxkern.testing._transforms import TRANSFORMS
 
 OPTIONS = {"softcap": 3.0, "label_smoothing": 0.1, "z_loss": 0.01}
@@ -69,6 +69,35 @@ def test_chunks_that_do_not_divide_the_tokens(choice, reduction, recompute, batc
     with jk.implementation(choice):
         actual = jax.jit(three_passes(partial(ours, **options)))(*args)
     assert_close(actual, exactly(three_passes(partial(oracle, **options)), *args), 3e-5)
+
+
+def test_the_first_chunk_of_a_large_gradient_runs_outside_the_loop(monkeypatch):
+    monkeypatch.setattr(chunked_logits, "_MIN_PEELED_ELEMENTS", 1)
+    args = arguments((15,))
+    gradient, expected = (jax.grad(partial(f, reduction="sum"), (0, 1, 2)) for f in (ours, oracle))
+    assert len(matmuls(gradient, *args)) == 6
+    assert_close(jax.jit(gradient)(*args), exactly(expected, *args), 3e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, OPTIONS], ids=["plain", "options"])
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype"),
+    [(65_537, "bfloat16"), (256_000, "bfloat16"), (128_257, "float32"), (262_145, "float16")],
+)
+def test_rows_that_a_cluster_holds_and_one_that_is_wider(vocabulary, dtype, options):
+    """Eighths of small integers give logits that need no rounding."""
+    rng = np.random.default_rng(0)
+    hidden, weight = (rng.integers(-8, 9, shape) / 8 for shape in [(9, 3), (3, vocabulary)])
+    labels = np.int32([0, 1, vocabulary - 1, vocabulary - 2, -100, *rng.integers(0, vocabulary, 4)])
+    args = jnp.asarray(hidden, dtype), jnp.asarray(weight, dtype), np.ones(9, np.float32), labels
+    found, expected = (
+        jax.value_and_grad(partial(f, reduction="sum", recompute=False, **options), (0, 1))
+        for f in (ours, oracle)
+    )
+    (loss, gradients), (exact_loss, exact) = jax.jit(found)(*args), exactly(expected, *args)
+    assert_close(loss, exact_loss, 1e-5)
+    assert_close(gradients, exact, 2 * tolerance_for(args[:2]))
 
 
 def test_no_matmul_is_repeated_or_done_for_a_frozen_weight():

@@ -1,4 +1,5 @@
 #include "cuda/launch.cuh"
+#include "ops/loss/cross_entropy/held.cuh"
 #include "ops/loss/cross_entropy/kernels.cuh"
 #include "ops/loss/cross_entropy/read.h"
 #include "xla/handler.h"
@@ -8,6 +9,7 @@ namespace {
 
 // With many rows, few threads per row overlap one row's reduction with the loads of others.
 constexpr int kThreadsPerBusyRow = 128;
+constexpr int kMinHeldSlices = 3;  // Narrower rows are still in L2 for a second read.
 
 template <class T>
 dim3 block_for(const CrossEntropy<T>& p, int max_threads) {
@@ -62,6 +64,22 @@ void gradient(const Call& call, cudaStream_t stream) {
       });
 }
 
+// False if the rows are narrow enough to be read twice, or too wide for a cluster.
+template <bool kCapped, class T>
+bool launch_held(const CrossEntropy<T>& value, const CrossEntropy<T>& p, cudaStream_t stream) {
+  constexpr int kThreadWidth = HeldLayout<T>::kHeld * HeldLayout<T>::kPack;
+  const auto kernel = cross_entropy_held_kernel<T, kCapped>;
+  const unsigned slices = ceil_div(p.width, kHeldThreads * kThreadWidth);
+  const dim3 block = row_block(ceil_div(p.width, slices * kThreadWidth), kHeldThreads);
+  if (slices < kMinHeldSlices || slices > kMaxClusterSize || !cluster_fits(kernel, block, slices)) {
+    return false;
+  }
+  const int resident_rows = resident_clusters(kernel, block, 0, slices);
+  launch(kernel, {p.batch.size() * slices, block, 0, slices}, stream, value, p, slices,
+         resident_rows);
+  return true;
+}
+
 template <Pass kPass>
 void chunk(const Call& call, cudaStream_t stream) {
   dispatch_chunk(
@@ -70,6 +88,9 @@ void chunk(const Call& call, cudaStream_t stream) {
         if constexpr (kPass == Pass::kGradient) {
           if (p.gradient.data != p.logits.data) {
             throw std::invalid_argument("d_logits must alias logits");
+          }
+          if constexpr (!std::is_same_v<T, double>) {
+            if (launch_held<kCapped>(value, p, stream)) return;
           }
           // Many threads per row keep few rows in flight, so that they stay in L2.
           const dim3 block = block_for(p, kLossThreads / 2);

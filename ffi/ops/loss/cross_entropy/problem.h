@@ -71,11 +71,11 @@ class LossGradient {
 
  public:
   JAXKERN_INLINE LossGradient(const CrossEntropy<T>& p, Position at, A factor)
-      : label_(*p.labels[at]),
-        row_max_(p.residual[at][0]),
-        cap_(p.cap),
-        inverse_cap_(p.inverse_cap) {
-    const A log_sum = p.residual[at][1];
+      : LossGradient(p, *p.labels[at], p.residual[at][0], p.residual[at][1], factor) {}
+
+  JAXKERN_INLINE LossGradient(const CrossEntropy<T>& p, int32_t label, A row_max, A log_sum,
+                              A factor)
+      : label_(label), row_max_(row_max), cap_(p.cap), inverse_cap_(p.inverse_cap) {
     scale_ = factor * std::exp(-log_sum) * (1 + 2 * p.z_loss * (row_max_ + log_sum));
     off_label_ = factor * p.smoothing / p.width;
     on_label_ = off_label_ + factor * (1 - p.smoothing);

@@ -11,13 +11,13 @@
 // Shared memory: the reduction's scratch, and one SoftmaxStats for each block of the cluster.
 #pragma once
 
+#include "cuda/cluster.cuh"
 #include "cuda/row.cuh"
 #include "ops/norm/softmax/problem.h"
 
 namespace jaxkern {
 
 constexpr int kSoftmaxThreads = 512;  // Two blocks fit, so one loads while the other reduces.
-constexpr int kMaxClusterSize = 8;    // What every card with clusters allows.
 
 enum class Phase { kBoth, kStatistics, kNormalize };
 
@@ -54,28 +54,6 @@ __device__ SoftmaxStats<A> combine_slices(const SoftmaxStats<A>* slices, int cou
   }
   warp_reduce(sums, kWarpSize, [](A a, A b) { return a + b; });
   return {max[0], sums[0], sums[1]};
-}
-
-// A block may write to another's shared memory only once that one has started.
-__device__ inline void cluster_arrive() {
-#if __CUDA_ARCH__ >= 900
-  __cluster_barrier_arrive_relaxed();
-#endif
-}
-
-template <class A>
-__device__ SoftmaxStats<A> cluster_stats(SoftmaxStats<A> local, unsigned slice, unsigned count) {
-  __shared__ SoftmaxStats<A> slice_stats[kMaxClusterSize];
-#if __CUDA_ARCH__ >= 900
-  __cluster_barrier_wait();
-  if (threadIdx.x < count) {
-    *static_cast<SoftmaxStats<A>*>(__cluster_map_shared_rank(slice_stats + slice, threadIdx.x)) =
-        local;
-  }
-  __cluster_barrier_arrive();
-  __cluster_barrier_wait();
-#endif
-  return combine_slices(slice_stats, count);
 }
 
 // With kRagged, a row has at least 2 * Layout::kPack threads, and its arrays are aligned alike.
@@ -136,7 +114,8 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
       if (threadIdx.x == 0) slices.stats[blockIdx.x] = total;
       return;
     }
-    if (is_sliced) total = cluster_stats(total, slice, slices.count);
+    if (is_sliced)
+      total = combine_slices(cluster_all_gather(total, slice, slices.count), slices.count);
   }
 
   const A inverse = 1 / total.sum, mean = total.dot * inverse;

@@ -40,10 +40,13 @@ Convolution<T> read_convolution(const Call& call, Pass pass) {
 }
 
 // How many chunks a sequence is cut into for the gradient, each with parameter sums of its own:
-// enough to fill a large card twice, but long enough that their overlap is cheap.
+// enough to fill a large card twice, or once if the sums and the overlap of so many would be
+// costly.
 inline int64_t gradient_chunks(int64_t items, int64_t steps, int64_t channels) {
-  constexpr int64_t kTargetChannels = 1 << 19, kMinSteps = 16;
-  return std::clamp<int64_t>(kTargetChannels / (items * channels), 1, ceil_div(steps, kMinSteps));
+  constexpr int64_t kCardChannels = 1 << 18, kLongSteps = 96, kMinSteps = 16;
+  const int64_t waves = items * channels * steps >= 2 * kCardChannels * kLongSteps ? 2 : 1;
+  return std::clamp<int64_t>(waves * kCardChannels / (items * channels), 1,
+                             ceil_div(steps, kMinSteps));
 }
 
 inline int64_t convolution_gradient_workspace(const Sizes& sizes) {

@@ -1,0 +1,31 @@
+// An all-gather among the blocks of a cluster, through their shared memory. It needs sm_90.
+#pragma once
+
+namespace jaxkern {
+
+constexpr int kMaxClusterSize = 8;  // What every card with clusters allows.
+
+// Comes first in the kernel: a block may write to another's shared memory only once that one has
+// started.
+__device__ inline void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive_relaxed();
+#endif
+}
+
+// Each block's `local`, by rank. A kernel may call it once.
+template <class Value>
+__device__ const Value* cluster_all_gather(const Value& local, unsigned rank, unsigned size) {
+  __shared__ Value values[kMaxClusterSize];
+#if __CUDA_ARCH__ >= 900
+  __cluster_barrier_wait();
+  if (threadIdx.x < size) {
+    *static_cast<Value*>(__cluster_map_shared_rank(values + rank, threadIdx.x)) = local;
+  }
+  __cluster_barrier_arrive();
+  __cluster_barrier_wait();
+#endif
+  return values;
+}
+
+}  // namespace jaxkern
