@@ -13,9 +13,11 @@ struct PartialSums {
   A* parts;  // [groups, count, width]
   T* total;  // [groups, width], or null if the sum is not wanted
   int64_t groups, count, width;
+  int64_t gap = 0;  // After each group's total, where those are parts of longer rows.
 
   JAXKERN_INLINE explicit operator bool() const { return total != nullptr; }
   int64_t scratch() const { return total ? groups * count * width : 0; }
+  JAXKERN_INLINE T* total_of(int64_t group) const { return total + group * (width + gap); }
   JAXKERN_INLINE A* part(int64_t index) const { return parts + index * width; }
 };
 

@@ -27,9 +27,9 @@ __global__ void __launch_bounds__(kSumThreads)
   const int64_t index = (blockIdx.x - (is_first ? 0 : first_blocks)) * blockDim.x + threadIdx.x;
   const bool is_inside = index < sums.groups * sums.width;
 
+  const Position at = Batch{sums.groups, sums.width}.locate(index);
   A sum = 0;
   if (is_inside) {
-    const Position at = Batch{sums.groups, sums.width}.locate(index);
     const A* part = sums.part(at.group * sums.count + threadIdx.y) + at.item;
     const int64_t stride = sums.width * blockDim.y;
     for (int64_t remaining = sums.count - threadIdx.y; remaining > 0;
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kSumThreads)
   __syncthreads();
   if (threadIdx.y > 0 || !is_inside) return;
   for (int row = 1; row < blockDim.y; ++row) sum += thread_sums[row * blockDim.x + threadIdx.x];
-  sums.total[index] = narrow<T>(sum);
+  sums.total_of(at.group)[at.item] = narrow<T>(sum);
 }
 
 // Finishes two sums of about as many parts in one launch. Either may be unwanted.

@@ -151,6 +151,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     yield from _selective_scan((8, 2048, 1536, 16), bf16, tree_and_loop)
     yield from _selective_scan((1, 16384, 1536, 16), bf16, [tree_selective_scan])
     yield from _selective_scan((1024, 16, 1536, 16), bf16, tree_and_loop)
+    yield from _selective_scan((8, 2048, 1536, 64), bf16, [_chunked_selective_scan])
     yield _decoding_step(64, 1536, 16)
     # Ten times the length: only a chunked scan fits in memory.
     yield from _selective_scan((8, 20480, 1536, 16), bf16, [_chunked_selective_scan])

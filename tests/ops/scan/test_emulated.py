@@ -64,7 +64,7 @@ def oracle_passes(entry, floats, ids, cotangents):
 
 
 @pytest.mark.quick(2)
-@pytest.mark.parametrize(("n", "chunks"), [(19, 3), (3, 2), (16, 1)])
+@pytest.mark.parametrize(("n", "chunks"), [(19, 3), (3, 2), (16, 1), (49, 2)])
 @each_thread_order
 def test_selective_scan(n, chunks):
     t, d, per_thread = 91, 35, 1 if n <= 4 else 4
@@ -74,7 +74,8 @@ def test_selective_scan(n, chunks):
     inputs = "x(t,d), dt(t,d), A(d,n), B(t,n), C(t,n), initial(d,n), ids(t):int32"
     saved, parts = f"checkpoints({jk.cdiv(t, 16)},n,d)", f"({state_blocks},t,d)"
 
-    def launch(name, more_inputs, outputs, *operands):
+    def launch(name, more_inputs, outputs, *operands, per_thread=per_thread):
+        state_blocks = jk.cdiv(n, 4 * per_thread)
         signature = f"{inputs}, {more_inputs} summaries(c,d,n,2) -> after(c,d,n,2), {outputs}"
         names = [name for name in re.findall(r"(\w+)\(", signature) if name != "after"]
         kernel = module.kernel(
@@ -92,6 +93,10 @@ def test_selective_scan(n, chunks):
         return kernel(*floats, ids, *operands, summaries)[1:]
 
     y, state, checkpoints = launch("scan_value", "", f"y{parts}, state(d,n), {saved}")
+    if n > 48:
+        y, state, checkpoints = launch(
+            "scan_value", "", f"y(1,t,d), state(d,n), {saved}", per_thread=16
+        )
     d_y, d_state = launch(
         "scan_tangent",
         f"{saved}, d_x(t,d), d_dt(t,d), d_A(d,n), d_B(t,n), d_C(t,n), d_initial(d,n),",

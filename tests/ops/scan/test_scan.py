@@ -73,6 +73,19 @@ def test_two_pieces_through_the_state_equal_one_run(entry, cut):
     assert_close(run_kernels(entry, *args, op=in_pieces), exactly(three_passes(whole), *args), 3e-5)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "core"), [(8, (601, 1050, 49)), (64, (2401, 280, 16))])
+def test_a_gradient_that_runs_in_windows_of_time(batch, core):
+    *floats, _ = SELECTIVE_SCAN.arguments((batch,), core)
+    # In every second sequence, a segment starts where a window does.
+    ids = np.int32(np.arange(core[0]) // (16 + 900 * (np.arange(batch)[:, None] % 2)))
+    compiled = jax.jit(pullback(SELECTIVE_SCAN.op)).lower(*floats, ids).compile()
+    assert "selective_scan_vjp" in kernel_calls(compiled.as_text())
+    with jk.implementation("reference"):
+        expected = jax.jit(pullback(SELECTIVE_SCAN.op))(*floats, ids)
+    assert_close(compiled(*floats, ids), expected, 1e-4)
+
+
 def test_linear_scan_in_two_pieces_equals_one_run():
     def in_pieces(a, b, initial):
         first = jk.linear_scan(a[:, :300], b[:, :300], axis=1, initial=initial)

@@ -52,7 +52,7 @@ __device__ float sum_channels(const Values<float, kStatesPerThread>& g, float u,
 
 // With kSummary, it runs every chunk but the first from a zero gradient, and writes summaries.
 template <class T, int kStatesPerThread, bool kSummary>
-__global__ void __launch_bounds__(kBlockThreads, kSummary ? kValueBlocks : kDerivativeBlocks)
+__global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(kSummary, kStatesPerThread))
     selective_scan_backward_kernel(const __grid_constant__ SelectiveScan<T> p,
                                    const __grid_constant__ WorkSplit<T> split) {
   using States = Values<float, kStatesPerThread>;
@@ -81,11 +81,12 @@ __global__ void __launch_bounds__(kBlockThreads, kSummary ? kValueBlocks : kDeri
     pointers = SequencePointers<T>::of(p.in, thread.at);
     cotangent = p.cotangent.y[thread.at];
     checkpoints = p.saved[thread.at];
-    d_x = Destination<T>::of(split.first, thread.item, thread.state_block);
-    d_dt = Destination<T>::of(split.second, thread.item, thread.state_block);
+    const int64_t skipped = int64_t{split.first_tile} * kTileSteps;
+    d_x = Destination<T>::of(split.first, thread.item, thread.state_block, skipped * p.channels);
+    d_dt = Destination<T>::of(split.second, thread.item, thread.state_block, skipped * p.channels);
     const int64_t part = thread.item * split.channel_blocks + thread.channel_block;
-    channel_parts[0] = p.gradient.B ? p.gradient.B.part(part) : nullptr;
-    channel_parts[1] = p.gradient.C ? p.gradient.C.part(part) : nullptr;
+    channel_parts[0] = p.gradient.B ? p.gradient.B.part(part) - skipped * p.states : nullptr;
+    channel_parts[1] = p.gradient.C ? p.gradient.C.part(part) - skipped * p.states : nullptr;
   }
   __syncthreads();
 
@@ -240,9 +241,15 @@ __global__ void __launch_bounds__(kBlockThreads, kSummary ? kValueBlocks : kDeri
     thread.summarize(g, rate, dt_sum, resets);
   } else {
     if (p.gradient.A) {
-      thread.write(p.gradient.A.part(thread.item * split.chunks + thread.chunk), d_A);
+      float* const part = p.gradient.A.part(thread.item * split.chunks + thread.chunk);
+      if (split.chunks == 1 && thread.end < p.tiles) {  // A later window has left its sum there.
+        const States later = thread.gather([&](int64_t index) { return part[index]; });
+#pragma unroll
+        for (int i = 0; i < kStatesPerThread; ++i) d_A[i] += later[i];
+      }
+      thread.write(part, d_A);
     }
-    if (p.gradient.initial && thread.begin == 0) thread.write(p.gradient.initial[thread.at], g);
+    if (p.gradient.initial && thread.chunk == 0) thread.write(p.gradient.initial[thread.at], g);
   }
 }
 

@@ -9,17 +9,29 @@ namespace jaxkern {
 namespace {
 
 constexpr int kCommonStatesPerThread = 4;  // One is enough for up to 4 states per channel.
+// For a value with many states, whose partial sums would cost half as much as the scan.
+constexpr int kMostStatesPerThread = 16;
 // Splitting time stops at this many blocks, which bounds the workspace on any card.
 constexpr int64_t kMaxSplitBlocks = 1024;
 // Shorter chunks do not repay the launch that summarises them.
 constexpr int64_t kMinChunkTiles = 8;
+// The gradient runs in windows if its partial sums have over twice this many elements.
+constexpr int64_t kWindowElements = 20 << 20;
 
 struct Shape {
   int64_t items, steps, channels, states;
+  bool is_value;
 
+  int states_per_thread() const {
+    constexpr int kMostStates = kThreadsPerChannel * kMostStatesPerThread;
+    // At least three quarters of the states that such blocks have room for must exist.
+    const bool fills_blocks = 4 * states >= 3 * ceil_div(states, kMostStates) * kMostStates;
+    if (is_value && fills_blocks) return kMostStatesPerThread;
+    return states <= kThreadsPerChannel ? 1 : kCommonStatesPerThread;
+  }
   int64_t channel_blocks() const { return ceil_div(channels, kBlockChannels); }
   int64_t state_blocks() const {
-    return ceil_div(states, kThreadsPerChannel * kCommonStatesPerThread);
+    return ceil_div(states, kThreadsPerChannel * states_per_thread());
   }
   int64_t blocks() const { return items * channel_blocks() * state_blocks(); }
 
@@ -27,44 +39,59 @@ struct Shape {
     const int64_t chunks = std::min(wanted_blocks, kMaxSplitBlocks) / blocks();
     return std::max<int64_t>(std::min(chunks, steps / (kMinChunkTiles * kTileSteps)), 1);
   }
+
+  // The partial sums of one step, for this many results that sum over states and over channels.
+  int64_t parts_per_step(int over_states, int over_channels) const {
+    return items * ((state_blocks() > 1 ? over_states * state_blocks() * channels : 0) +
+                    over_channels * channel_blocks() * states);
+  }
+
+  // Of the gradient. Only sequences that fill any card as they are run in windows.
+  int64_t window_steps() const {
+    const int64_t per_step = parts_per_step(2, 2);
+    if (chunks_for(kMaxSplitBlocks) > 1 || steps * per_step <= 2 * kWindowElements) return steps;
+    const int64_t tiles = std::max(kWindowElements / (per_step * kTileSteps), kMinChunkTiles);
+    return std::min(tiles * kTileSteps, steps);
+  }
 };
 
+template <Pass kPass>
 int64_t workspace(const Sizes& sizes) {
   const Shape e = {sizes.at("groups") * sizes.at("items"), sizes.at("t"), sizes.at("d"),
-                   sizes.at("n")};
+                   sizes.at("n"), kPass == Pass::kValue};
   const auto wanted = [&](auto... names) { return int64_t((sizes.count(names) + ...)); };
   const int64_t chunks = e.chunks_for(kMaxSplitBlocks);
-  const int64_t per_chunk = (chunks > 1 ? 2 : 0) + wanted("d_A");
-  const int64_t per_slab = e.state_blocks() > 1 ? wanted("y", "d_y", "d_x", "d_dt") : 0;
-  return e.items * (per_chunk * chunks * e.channels * e.states +
-                    per_slab * e.state_blocks() * e.steps * e.channels +
-                    wanted("d_B", "d_C") * e.channel_blocks() * e.steps * e.states);
+  const int64_t steps = kPass == Pass::kGradient ? e.window_steps() : e.steps;
+  const int64_t per_chunk = (chunks > 1 ? 2 : 0) + wanted("d_A") + (steps < e.steps);
+  return e.items * per_chunk * chunks * e.channels * e.states +
+         steps * e.parts_per_step(wanted("y", "d_y", "d_x", "d_dt"), wanted("d_B", "d_C"));
 }
 
 // Splitting time costs a summary pass, about 60% more for the value and 15% for the gradient. It
 // pays only when whole sequences leave much of the card idle.
 template <class T>
-WorkSplit<T> split_work(SelectiveScan<T>& p, const Call& call, Pass pass) {
-  const Shape e = {p.batch.size(), p.steps, p.channels, p.states};
+WorkSplit<T> split_work(SelectiveScan<T>& p, Shape e, WorkspaceAllocator<float>& scratch,
+                        Pass pass) {
   const bool is_gradient = pass == Pass::kGradient;
   const int64_t multiprocessors = multiprocessor_count();
   const bool splits = is_gradient || e.blocks() <= multiprocessors;
-  const int resident = pass == Pass::kValue ? kValueBlocks : kDerivativeBlocks;
+  const int resident = resident_scan_blocks(e.is_value, e.states_per_thread());
   const int64_t wanted = splits ? e.chunks_for(multiprocessors * resident) : 1;
 
   WorkSplit<T> split = {static_cast<unsigned>(e.channel_blocks()),
                         static_cast<unsigned>(e.state_blocks())};
   split.chunk_tiles = ceil_div(p.tiles, wanted);
   split.chunks = ceil_div(p.tiles, split.chunk_tiles);
+  const int64_t steps = is_gradient ? e.window_steps() : e.steps;
   const auto over_states = [&](const Items<T>& total) {
-    return PartialSums<T>{nullptr, total.data, e.items, e.state_blocks(), e.steps * e.channels};
+    return PartialSums<T>{nullptr, total.data, e.items, e.state_blocks(), steps * e.channels};
   };
   split.first = over_states(is_gradient ? p.gradient.x : p.y);
   split.second = over_states(p.gradient.dt);
   p.gradient.A.count = p.batch.items * split.chunks;
   p.gradient.B.count = p.gradient.C.count = e.channel_blocks();
+  p.gradient.B.width = p.gradient.C.width = steps * e.states;
 
-  WorkspaceAllocator<float> scratch(call);
   if (split.chunks > 1) {
     split.summaries =
         reinterpret_cast<float2*>(scratch.take(2 * e.items * split.chunks * e.channels * e.states));
@@ -91,24 +118,67 @@ void launch_scan(const SelectiveScan<T>& p, const WorkSplit<T>& split, cudaStrea
   run.template operator()<false>();
 }
 
+template <Pass kPass, class T>
+void run(const SelectiveScan<T>& p, const WorkSplit<T>& split, Shape e, cudaStream_t stream) {
+  if (e.states_per_thread() == 1) {
+    launch_scan<kPass, 1>(p, split, stream);
+  } else if (e.states_per_thread() == kCommonStatesPerThread) {
+    launch_scan<kPass, kCommonStatesPerThread>(p, split, stream);
+  } else if constexpr (kPass == Pass::kValue) {
+    launch_scan<kPass, kMostStatesPerThread>(p, split, stream);
+  }
+  if (split.state_blocks > 1) reduce_partials(stream, split.first, split.second);
+  reduce_partials(stream, p.gradient.B, p.gradient.C);
+}
+
+// Last to first. Each leaves the gradient of the state before it in `carry`, for the next.
+template <class T>
+void run_gradient_in_windows(const SelectiveScan<T>& whole, const WorkSplit<T>& split, Shape e,
+                             float* carry, cudaStream_t stream) {
+  const int64_t length = e.window_steps(), state_size = e.channels * e.states;
+  const Items<float> carried = {carry, whole.batch.items * state_size, state_size};
+  for (int64_t first = (e.steps - 1) / length * length; first >= 0; first -= length) {
+    const int64_t steps = std::min(length, e.steps - first);
+    const auto narrow_to_window = [&](auto& sums, int64_t columns) {
+      if (sums) sums.total += first * columns;
+      sums.width = steps * columns;
+      sums.gap = (e.steps - steps) * columns;
+    };
+    SelectiveScan<T> p = whole;
+    WorkSplit<T> window = split;
+    window.first_tile = first / kTileSteps;
+    window.chunk_tiles = length / kTileSteps;
+    narrow_to_window(window.first, e.channels);
+    narrow_to_window(window.second, e.channels);
+    narrow_to_window(p.gradient.B, e.states);
+    narrow_to_window(p.gradient.C, e.states);
+    if (first + steps < e.steps) p.cotangent.state = {carry, carried.group_stride, state_size};
+    if (first > 0) p.gradient.initial = carried;
+    run<Pass::kGradient>(p, window, e, stream);
+  }
+}
+
 template <Pass kPass>
 void handle(const Call& call, cudaStream_t stream) {
   dispatch_selective_scan(call, kPass, [&](auto p) {
-    const auto split = split_work(p, call, kPass);
-    if (p.states <= kThreadsPerChannel) {
-      launch_scan<kPass, 1>(p, split, stream);
+    const Shape e = {p.batch.size(), p.steps, p.channels, p.states, kPass == Pass::kValue};
+    WorkspaceAllocator<float> scratch(call);
+    const auto split = split_work(p, e, scratch, kPass);
+    if (kPass == Pass::kGradient && e.window_steps() < e.steps) {
+      run_gradient_in_windows(p, split, e, scratch.take(e.items * e.channels * e.states), stream);
     } else {
-      launch_scan<kPass, kCommonStatesPerThread>(p, split, stream);
+      run<kPass>(p, split, e, stream);
     }
-    if (split.state_blocks > 1) reduce_partials(stream, split.first, split.second);
-    reduce_partials(stream, p.gradient.B, p.gradient.C);
     reduce_partials(stream, p.gradient.A);
   });
 }
 
-const Registration<handle<Pass::kValue>> kValue("jaxkern_selective_scan_fwd", workspace);
-const Registration<handle<Pass::kTangent>> kTangent("jaxkern_selective_scan_jvp", workspace);
-const Registration<handle<Pass::kGradient>> kGradient("jaxkern_selective_scan_vjp", workspace);
+const Registration<handle<Pass::kValue>> kValue("jaxkern_selective_scan_fwd",
+                                                workspace<Pass::kValue>);
+const Registration<handle<Pass::kTangent>> kTangent("jaxkern_selective_scan_jvp",
+                                                    workspace<Pass::kTangent>);
+const Registration<handle<Pass::kGradient>> kGradient("jaxkern_selective_scan_vjp",
+                                                      workspace<Pass::kGradient>);
 
 }  // namespace
 }  // namespace jaxkern

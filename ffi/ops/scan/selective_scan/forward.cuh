@@ -9,6 +9,8 @@
 // Shared memory: the tile's (u, dt), B and C, the same for their tangents, and the partial outputs.
 #pragma once
 
+#include <algorithm>
+
 #include "ops/scan/selective_scan/tile.cuh"
 
 namespace jaxkern {
@@ -22,29 +24,50 @@ struct LoadedTile {
   Values<RawElement<T>, ByState::kCount> B, C;
 };
 
+// A tile of B or C. The packs that a channel's threads read at once are adjacent.
 template <int kStatesPerThread>
-struct SharedTile {
-  StepInputs u_dt;
-  Pack<float, kStatesPerThread> B[kTileSteps][kThreadsPerChannel],
-      C[kTileSteps][kThreadsPerChannel];
+class StateInputs {
+  static constexpr int kPack = std::min(kStatesPerThread, 4), kPacks = kStatesPerThread / kPack;
+  using Elements = TileElements<kThreadsPerChannel * kStatesPerThread>;
+
+ public:
+  __device__ Values<float, kStatesPerThread> operator()(int t, int state_lane) const {
+    Values<Pack<float, kPack>, kPacks> own;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) own[i] = packs_[t][i][state_lane];
+    return bit_cast<Values<float, kStatesPerThread>>(own);
+  }
 
   template <class T>
-  __device__ void put_states(const LoadedTile<T, kStatesPerThread>& loaded) {
-    using Elements = TileElements<kThreadsPerChannel * kStatesPerThread>;
+  __device__ void fill(const Values<RawElement<T>, Elements::kCount>& loaded) {
+    const int state_lane = Elements::column() / kStatesPerThread,
+              own = Elements::column() % kStatesPerThread;
 #pragma unroll
     for (int i = 0; i < Elements::kCount; ++i) {
       if (kStatesPerThread == 1 && Elements::row(i) >= kTileSteps) break;
-      B[Elements::row(i)][Elements::column() / kStatesPerThread]
-          .words[Elements::column() % kStatesPerThread] = widen(loaded.B[i]);
-      C[Elements::row(i)][Elements::column() / kStatesPerThread]
-          .words[Elements::column() % kStatesPerThread] = widen(loaded.C[i]);
+      packs_[Elements::row(i)][own / kPack][state_lane].words[own % kPack] = widen(loaded[i]);
     }
+  }
+
+ private:
+  Pack<float, kPack> packs_[kTileSteps][kPacks][kThreadsPerChannel];
+};
+
+template <int kStatesPerThread>
+struct SharedTile {
+  StepInputs u_dt;
+  StateInputs<kStatesPerThread> B, C;
+
+  template <class T>
+  __device__ void put_states(const LoadedTile<T, kStatesPerThread>& loaded) {
+    B.fill(loaded.B);
+    C.fill(loaded.C);
   }
 };
 
 // With kSummary, it runs every chunk but the last from a zero state, and writes their summaries.
 template <class T, int kStatesPerThread, bool kTangent, bool kSummary>
-__global__ void __launch_bounds__(kBlockThreads, kTangent ? kDerivativeBlocks : kValueBlocks)
+__global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent, kStatesPerThread))
     selective_scan_forward_kernel(const __grid_constant__ SelectiveScan<T> p,
                                   const __grid_constant__ WorkSplit<T> split) {
   using States = Values<float, kStatesPerThread>;
@@ -126,10 +149,10 @@ __global__ void __launch_bounds__(kBlockThreads, kTangent ? kDerivativeBlocks : 
       if (kHasBoundaries && t >= boundaries.steps) return 0.0f;
       if (kHasBoundaries && (boundaries.starts >> t & 1)) h = d_h = {};
       const auto [u, dt] = shared[0].u_dt(t, thread.column);
-      const auto B = shared[0].B[t][thread.state_lane], C = shared[0].C[t][thread.state_lane];
+      const auto B = shared[0].B(t, thread.state_lane), C = shared[0].C(t, thread.state_lane);
       [[maybe_unused]] const float2 d_u_dt = shared[kTangent].u_dt(t, thread.column);
-      [[maybe_unused]] const auto d_B = shared[kTangent].B[t][thread.state_lane];
-      [[maybe_unused]] const auto d_C = shared[kTangent].C[t][thread.state_lane];
+      [[maybe_unused]] const auto d_B = shared[kTangent].B(t, thread.state_lane);
+      [[maybe_unused]] const auto d_C = shared[kTangent].C(t, thread.state_lane);
       tile_dt_sum += dt;
       float y = -0.0f;
 #pragma unroll
@@ -138,25 +161,31 @@ __global__ void __launch_bounds__(kBlockThreads, kTangent ? kDerivativeBlocks : 
         if constexpr (kTangent) {
           const auto [d_u, d_dt] = d_u_dt;
           const float d_exponent = d_dt * (1 / kLog2E) * rate[i] + dt * d_A[i];
-          d_h[i] = decay * d_h[i] + (decayed * d_exponent + d_u * B.words[i] + u * d_B.words[i]);
+          d_h[i] = decay * d_h[i] + (decayed * d_exponent + d_u * B[i] + u * d_B[i]);
         }
-        h[i] = kTangent ? decayed + u * B.words[i] : fmaf(decay, h[i], u * B.words[i]);
-        y += result[i] * C.words[i];
-        if constexpr (kTangent) y += h[i] * d_C.words[i];
+        h[i] = kTangent ? decayed + u * B[i] : fmaf(decay, h[i], u * B[i]);
+        y += result[i] * C[i];
+        if constexpr (kTangent) y += h[i] * d_C[i];
       }
       return y;
     };
     boundaries.dispatch([&]<bool kHasBoundaries>() {
-      // The outputs are stored last: a store would keep later steps' reads from moving above it.
-      Pack<float, Elements::kCount> y[kBlockWarps];
+      // A store keeps later steps' reads from moving above it. So the outputs are stored last,
+      // unless those reads would take more registers than there are.
+      constexpr int kTogether = kStatesPerThread > 4 ? 1 : kBlockWarps;
 #pragma unroll
-      for (int t = 0; t < kTileSteps; ++t) {
-        y[t / Elements::kCount].words[t % Elements::kCount] =
-            advance.template operator()<kHasBoundaries>(t);
-      }
+      for (int first = 0; first < kBlockWarps; first += kTogether) {
+        Pack<float, Elements::kCount> y[kTogether];
 #pragma unroll
-      for (int i = 0; i < (kSummary ? 0 : kBlockWarps); ++i) {
-        parts[i][thread.state_lane][thread.column] = y[i];
+        for (int t = 0; t < kTogether * Elements::kCount; ++t) {
+          y[t / Elements::kCount].words[t % Elements::kCount] =
+              advance.template operator()<kHasBoundaries>(first * Elements::kCount + t);
+        }
+#pragma unroll
+        for (int i = 0; i < (kSummary ? 0 : kTogether); ++i) {
+          parts[first + i][thread.state_lane][thread.column] = y[i];
+        }
+        if (kTogether < kBlockWarps) __syncwarp();
       }
     });
     dt_sum += tile_dt_sum;

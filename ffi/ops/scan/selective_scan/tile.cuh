@@ -6,6 +6,8 @@
 //
 // Time is split into chunks only if there are too few sequences to fill the card. A first launch
 // then writes each chunk's summary, the affine map that it applies to the incoming state.
+//
+// A gradient whose partial sums would be large runs in windows of time, one launch after another.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -18,7 +20,9 @@ constexpr int kThreadsPerChannel = 4;
 constexpr int kBlockThreads = kBlockChannels * kThreadsPerChannel;
 constexpr int kBlockWarps = kBlockThreads / kWarpSize;
 // The blocks that a multiprocessor has registers for.
-constexpr int kValueBlocks = 4, kDerivativeBlocks = 3;
+constexpr int resident_scan_blocks(bool is_one_recurrence, int states_per_thread) {
+  return is_one_recurrence && states_per_thread <= 4 ? 4 : 3;
+}
 
 template <class T>
 struct WorkSplit {
@@ -29,6 +33,8 @@ struct WorkSplit {
   PartialSums<T> first, second;
   // With several chunks, what each does to the state that enters it: [items, chunks, d, n].
   float2* summaries;
+  // Where this launch's window starts. The partial sums over states and channels cover only that.
+  int first_tile = 0;
 };
 
 // A summary's decay where a segment starts inside the chunk, so that the state is dropped.
@@ -66,7 +72,7 @@ struct ThreadContext {
     chunk = first_chunk + index % chunks;
     item = index / chunks;
     at = p.batch.locate(item);
-    begin = chunk * split.chunk_tiles;
+    begin = split.first_tile + chunk * split.chunk_tiles;
     end = min(p.tiles, begin + split.chunk_tiles);
     // Shared memory serves a wide read twice as fast if lanes 1 or 2 apart want the same address.
     // So bits 1 and 2 of the lane pick states and the others a channel: both kinds of read qualify.
@@ -178,10 +184,12 @@ struct Destination {
   T* whole;
   float* part;
 
-  __device__ static Destination of(const PartialSums<T>& sums, int64_t item, int state_block) {
+  // `skipped` is the number of elements before the window.
+  __device__ static Destination of(const PartialSums<T>& sums, int64_t item, int state_block,
+                                   int64_t skipped = 0) {
     if (!sums) return {};
-    if (sums.count == 1) return {sums.total + item * sums.width, nullptr};
-    return {nullptr, sums.part(item * sums.count + state_block)};
+    if (sums.count == 1) return {sums.total_of(item) - skipped, nullptr};
+    return {nullptr, sums.part(item * sums.count + state_block) - skipped};
   }
 };
 
