@@ -272,10 +272,10 @@ class Kernel:
             element = cpp.stored_type(x.dtype)
             yield f"auto* {self._names[x]} = fuse::shared<{element}>({start} + {offset});"
         offset = 0
-        for x, row in self._buffered.items():
-            start = f"blockDim.x * {offset} + threadIdx.x * {row.bytes}"
+        for x, own_row in self._buffered.items():
+            start = f"blockDim.x * {offset} + threadIdx.x * {own_row.bytes}"
             yield f"auto* {self._names[x]} = fuse::shared<{cpp.stored_type(x.dtype)}>({start});"
-            offset += row.bytes
+            offset += own_row.bytes
 
     def _pointers(self, moves: Sequence[Sequence[bool]], interleaving: int) -> Iterator[str]:
         rank = len(moves[0])

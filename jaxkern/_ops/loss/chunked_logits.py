@@ -128,7 +128,7 @@ def run(flat: FlatCall) -> Arrays:
     chunked = {name: to_chunks(name, x) for name, x in per_token.items()}
     peels = chunks > 1 and sum(x.size for x in zeros.values()) >= _MIN_PEELED_ELEMENTS
     sums, per_chunk = (_peeled_scan if peels else lax.scan)(step, zeros, chunked)
-    return {name: from_chunks(x) for name, x in per_chunk.items()} | sums
+    return {name: from_chunks(x) for name, x in per_chunk.items()} | dict(sums)
 
 
 def _peeled_scan(step: Callable[..., Any], zeros: Arrays, chunks: Arrays) -> tuple[Arrays, Arrays]:
