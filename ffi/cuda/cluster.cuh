@@ -5,8 +5,7 @@ namespace jaxkern {
 
 constexpr int kMaxClusterSize = 8;  // What every card with clusters allows.
 
-// Comes first in the kernel: a block may write to another's shared memory only once that one has
-// started.
+// Comes first in a kernel, since a block's shared memory may be written only once it has started.
 __device__ inline void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
   __cluster_barrier_arrive_relaxed();

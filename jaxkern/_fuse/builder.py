@@ -165,10 +165,8 @@ class Builder:
 
     @contextlib.contextmanager
     def parallel(self) -> Iterator[None]:
-        if self.lane != 0:
-            self._epoch += (
-                1  # A vector that stayed in every lane's registers would displace weights.
-            )
+        if self.lane != 0:  # A vector that stayed in every lane's registers would displace weights.
+            self._epoch += 1
         statement = ir.Parallel([])
         self._append(statement)
         with self.inside(Scope(statement.body, self._scopes[-1].known)):

@@ -44,7 +44,8 @@ def _after_threads_may_end(collectives: Sequence[Statement], varying: set[Value]
         return not varying.isdisjoint([statement.guard, *of_loops])
 
     divergent = set(filter(diverges, later))
-    return divergent and divergent | {s for s in later if s.kind == Kind.BARRIER}
+    barriers = {s for s in later if s.kind == Kind.BARRIER}
+    return divergent | barriers if divergent else set()
 
 
 def _repeat(statements: list[Statement]) -> Iterator[str]:

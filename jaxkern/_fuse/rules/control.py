@@ -89,6 +89,7 @@ def _scan(lowering: Lowering, node: Node, *operands: Array) -> list[Array]:
     if _should_unroll(lowering, body, length):
         return _unrolled_scan(lowering, node, initial, series, captured)
 
+    # A step would otherwise select its row from among all of them.
     series = tuple(lowering.cheap(x) if x.is_replicated else x for x in series)
     slots = _carries(lowering, initial, [*series, *captured.values()])
     stacks = [lowering.allocate(value) for value in node.outputs[count:]]

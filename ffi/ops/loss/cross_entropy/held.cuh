@@ -1,8 +1,7 @@
 // The loss of a row of logits and, in their place, its gradient, for rows too wide to stay in L2.
 //
 // Each block of a cluster holds a slice of the row in registers, from its one read to its one
-// write. The elements outside the row's aligned packs go to the first block's first threads, one
-// each.
+// write. The first block's first threads also take one element each outside the aligned packs.
 //
 // Shared memory: the reduction's scratch, and each slice's sums.
 #pragma once

@@ -40,8 +40,7 @@ Convolution<T> read_convolution(const Call& call, Pass pass) {
 }
 
 // How many chunks a sequence is cut into for the gradient, each with parameter sums of its own:
-// enough to fill a large card twice, or once if the sums and the overlap of so many would be
-// costly.
+// enough to fill a large card twice, or once if so many would have costly sums and overlaps.
 inline int64_t gradient_chunks(int64_t items, int64_t steps, int64_t channels) {
   constexpr int64_t kCardChannels = 1 << 18, kLongSteps = 96, kMinSteps = 16;
   const int64_t waves = items * channels * steps >= 2 * kCardChannels * kLongSteps ? 2 : 1;

@@ -3,7 +3,7 @@
 
 namespace jaxkern {
 
-// NVRTC 13.0 to 13.5 takes a store to `array[64 - 2 * i]` to be at 64 or above, and then reads the
+// NVRTC 13.0 and 13.5 take a store to `array[64 - 2 * i]` to be at 64 or above, and then read the
 // elements below as undefined. So the compiler must not see the constant inside an index.
 __forceinline__ int local_index(int index) {
 #ifdef __CUDACC_RTC__
