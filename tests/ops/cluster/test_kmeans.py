@@ -63,7 +63,10 @@ def test_enough_16_bit_points_to_fill_a_card(width, k, dtype, in_axes):
     """Small integers have exact scores, and ties."""
     points, centroids = (rng(n).integers(-2, 3, (2, n, width)) for n in (40_001, k))
     args = [x if axis == 0 else x[0] for x, axis in zip((points, centroids), in_axes, strict=True)]
-    labels, _ = jax.vmap(jk.nearest_centroid, in_axes)(*(jnp.asarray(x, dtype) for x in args))
+    operands = [jnp.asarray(x, dtype) for x in args]
+    compiled = jax.jit(jax.vmap(jk.nearest_centroid, in_axes)).lower(*operands).compile()
+    assert kernel_calls(compiled.as_text())
+    labels, _ = compiled(*operands)
     x, c = map(np.float32, args)
     np.testing.assert_array_equal(labels, ((c * c).sum(-1)[..., None, :] - 2 * x @ c.mT).argmin(-1))
 

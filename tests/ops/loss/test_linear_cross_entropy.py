@@ -95,7 +95,9 @@ def test_rows_that_a_cluster_holds_and_one_that_is_wider(vocabulary, dtype, opti
         jax.value_and_grad(partial(f, reduction="sum", recompute=False, **options), (0, 1))
         for f in (ours, oracle)
     )
-    (loss, gradients), (exact_loss, exact) = jax.jit(found)(*args), exactly(expected, *args)
+    compiled = jax.jit(found).lower(*args).compile()
+    assert kernel_calls(compiled.as_text())
+    (loss, gradients), (exact_loss, exact) = compiled(*args), exactly(expected, *args)
     assert_close(loss, exact_loss, 1e-5)
     assert_close(gradients, exact, 2 * tolerance_for(args[:2]))
 
