@@ -7,6 +7,9 @@
 //   specialize_warps(produce, consume)   Calls produce() on the producer's threads, and
 //                                        consume(index) on each consumer. A third argument of true
 //                                        calls produce() on its whole warpgroup.
+//   specialize_warps_with_helper(produce, help, consume)
+//                                        The same with one more warpgroup before the producer,
+//                                        which calls help() to compute a part of each stage.
 //   load_tile(tile, array, index, full)  The producer starts a copy that `full` will wait for.
 //   load_struct(to, from, full)          The same for an object of whole packs.
 //   commit_loads(full)                   The producer has started all of a stage's copies.

@@ -45,8 +45,9 @@ __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
 
 template <class T>
 __device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>& a,
-                        const SquareTile<T>& b) {
+                        const SquareTile<T>& b, bool accumulate = true) {
   const int lane = threadIdx.x % kWarpSize;
+  if (!accumulate) c = {};
 #pragma unroll
   for (int step = 0; step < kTileSize / 16; ++step) {
     const auto* const first = &b.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2);

@@ -19,6 +19,14 @@ __device__ void specialize_warps(Produce produce, Consume consume, bool = false)
   }
 }
 
+template <class Produce, class Help, class Consume>
+__device__ void specialize_warps_with_helper(Produce produce, Help help, Consume consume) {
+  specialize_warps(produce, [&](int warpgroup) {
+    if (threadIdx.x + 2 * kWarpgroupSize >= blockDim.x) return help();
+    consume(warpgroup);
+  });
+}
+
 template <class T>
 __device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
                           MBarrier&) {

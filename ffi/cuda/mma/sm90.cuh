@@ -106,8 +106,8 @@ __device__ inline void fence_async_proxy() {
 template <int kColumns>
 __device__ void fence_operand(Accumulator<kColumns>& accumulator) {
 #pragma unroll
-  for (auto& group : accumulator.groups) {
-    for (float& value : group.at) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kColumns / 2; ++i) {
+    asm volatile("" : "+f"(accumulator.groups[i / 4][i % 4])::"memory");
   }
 }
 
@@ -168,12 +168,12 @@ __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
 
 template <class T>
 __device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>& a,
-                        const SquareTile<T>& b) {
+                        const SquareTile<T>& b, bool accumulate = true) {
   const uint32_t right = wgmma::descriptor(b.packs);
 #pragma unroll
   for (int step = 0; step < kTileSize / 16; ++step) {
-    wgmma::from_registers<T, Major::kK>(c.groups, a.steps[step],
-                                        right + step * wgmma::kStepPacks<Major::kK>);
+    wgmma::from_registers<T, Major::kK>(
+        c.groups, a.steps[step], right + step * wgmma::kStepPacks<Major::kK>, accumulate || step);
   }
 }
 

@@ -23,6 +23,22 @@ __device__ void specialize_warps(Produce produce, Consume consume, bool all_prod
   }
 }
 
+// Four warpgroups start with 128 registers a thread.
+template <class Produce, class Help, class Consume>
+__device__ void specialize_warps_with_helper(Produce produce, Help help, Consume consume) {
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == kMaxConsumers + 1) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+    if (thread_in_warpgroup() == 0) produce();
+  } else if (warpgroup == kMaxConsumers) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 112;");
+    help();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+    consume(warpgroup);
+  }
+}
+
 __device__ inline void cluster_barrier() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

@@ -27,6 +27,9 @@ __device__ inline void warpgroup_sync() {
   }
 }
 
+// For the helper of pipeline.cuh, or any other one warpgroup of a block.
+__device__ inline void helper_sync() { named_barrier_sync<3>(kWarpgroupSize); }
+
 // 128 bytes of each of a matrix's rows, with Hopper's 128-byte swizzle: each row's packs are
 // permuted, so that a column of packs spans all banks.
 template <class T, int kRows>

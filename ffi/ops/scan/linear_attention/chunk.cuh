@@ -21,6 +21,11 @@ __device__ inline int column_of(int i) {
   return ChunkAccumulator::first_column() + ChunkAccumulator::offset(i);
 }
 
+// Whether an element is on or below the diagonal. In this form it is one comparison to a constant.
+__device__ inline bool is_lower(int half, int i) {
+  return ChunkAccumulator::offset(i) - 8 * half <= row_of(0) - ChunkAccumulator::first_column();
+}
+
 __device__ inline RowPair load_by_row(const float* vector, float scale = 1) {
   return {scale * vector[row_of(0)], scale * vector[row_of(1)]};
 }
@@ -35,7 +40,7 @@ __device__ inline float clamped_log2_decay(float log_decay) {
 }
 
 // Called by one warp, with the terms of two neighbouring steps in each lane.
-__device__ inline void store_cumulative_sums(Values<float, 2> terms, float* sums) {
+__device__ inline Values<float, 2> cumulative_sums(Values<float, 2> terms) {
   const int lane = threadIdx.x % kWarpSize;
   float sum = terms[0] + terms[1];
 #pragma unroll
@@ -43,8 +48,7 @@ __device__ inline void store_cumulative_sums(Values<float, 2> terms, float* sums
     const float earlier = __shfl_up_sync(kFullMask, sum, distance);
     if (lane >= distance) sum += earlier;
   }
-  sums[2 * lane] = sum - terms[1];
-  sums[2 * lane + 1] = sum;
+  return {sum - terms[1], sum};
 }
 
 // Stores d_V = diag(beta) Y.

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       shared.d_beta[step] = is_delta ? p.d_beta[at][gate] : 0;
       terms[j] = first_step + step < n.steps ? d_log_decay : 0;
     }
-    store_cumulative_sums(terms, shared.d_decay);
+    store(shared.d_decay + 2 * threadIdx.x, cumulative_sums(terms));
   }
   __syncthreads();
   consumer.wait();

@@ -15,6 +15,9 @@ namespace {
 
 constexpr int kGateWords = sizeof(ChunkGates) / sizeof(float);
 
+// Its launch bound tells the host how many consumers the card's build has.
+__global__ void __launch_bounds__(kPipelineThreads) pipeline_probe_kernel() {}
+
 Items<const float> read_gates(const Call& call, const LinearAttentionSizes& n) {
   const Items<const float> gates = call.input<float>("gates", {n.heads, n.chunks(), kGateWords});
   if (!are_pack_aligned(gates.data)) {
@@ -72,28 +75,28 @@ void prepare(const Call& call, cudaStream_t stream) {
   const int matrices = is_delta ? 2 : 1, operands = is_delta ? 3 : 2;
   dispatch<Float16, BFloat16>(call.dtype("key"), [&]<class T>() {
     const TiledCall<T> arrays = {call, n};
-    ChunkPrepare<T> p = {
-        .matrices = arrays.matrices(
-            call.output<T>("matrices", {h, c, matrices, kTileSize, kTileSize}), matrices),
-        .decayed = arrays.output("decayed", h * operands, d, n.has_channel_decay),
-        .sizes = n,
-        .scale = float(call.option<double>("scale")),
-        .block_heads = is_delta || n.has_channel_decay ? 1 : kMaxPreparedHeads,
-        .in = read_inputs<T>(call, n),
-        .gates = call.output<float>("gates", {h, c, kGateWords})};
-    p.in.query = call.input<T>("query", {n.steps, n.key_heads, d});
+    ChunkPrepare<T> p = {.matrices = arrays.matrices(
+                             call.output<T>("matrices", {h, c, matrices, kTileSize, kTileSize},
+                                            Presence(n.has_channel_decay)),
+                             matrices),
+                         .decayed = arrays.output("decayed", h * operands, d, n.has_channel_decay),
+                         .sizes = n,
+                         .scale = float(call.option<double>("scale")),
+                         .in = read_inputs<T>(call, n),
+                         .gates = call.output<float>("gates", {h, c, kGateWords})};
+    p.in.query = call.input<T>("query", {n.steps, n.key_heads, d}, Presence(n.has_channel_decay));
     p.in.log_decay = read_log_decay(call, n);
-    if (!are_pack_aligned(p.in.query.data, p.in.key.data)) {
-      throw std::invalid_argument("query and key are not aligned to 16 bytes");
+    if (!are_pack_aligned(p.in.query.data, p.in.key.data, p.gates.data)) {
+      throw std::invalid_argument("query, key and gates are not aligned to 16 bytes");
     }
-    while (n.group_size() % p.block_heads) --p.block_heads;
-    const int64_t blocks = n.batch.size() * c * (h / p.block_heads);
+    if (p.chunk_count() > INT32_MAX)
+      throw std::invalid_argument("the batch is too large; split it");
     if (n.has_channel_decay) {
       launch(prepare_channel_decay_kernel<T>,
-             {blocks, kWarpgroupSize, sizeof(ChannelDecayMemory<T>)}, stream, p);
+             {p.chunk_count(), kWarpgroupSize, sizeof(ChannelDecayMemory<T>)}, stream, p);
     } else {
-      launch(is_delta ? prepare_head_decay_kernel<T, true> : prepare_head_decay_kernel<T, false>,
-             {blocks, kWarpgroupSize, sizeof(HeadDecayMemory<T>)}, stream, p);
+      launch(prepare_gates_kernel<T>,
+             {ceil_div(p.chunk_count() * kWarpSize, kWarpgroupSize), kWarpgroupSize}, stream, p);
     }
   });
 }
@@ -112,12 +115,14 @@ void chunk_scan(const Call& call, cudaStream_t stream) {
                                  : arrays.input(name, n.key_heads, d);
     };
     const bool has_query = reverse || call.has("query");
-    ChunkScan<T> p = {
+    const ChunkScan<T> p = {
         .query = has_query ? keys("query") : TileArray<T>{},
         .key = keys("key"),
-        .matrices = arrays.matrices(
-            call.input<T>("matrices", {h, c, matrices, kTileSize, kTileSize}), matrices),
         .value = arrays.input("value", h, v, false),
+        .matrices =
+            arrays.matrices(call.input<T>("matrices", {h, c, matrices, kTileSize, kTileSize},
+                                          Presence(n.has_channel_decay)),
+                            matrices),
         .out = arrays.output("out", h, v, has_query && !reverse),
         .checkpoints = arrays.output_states("checkpoints", kOptional),
         .added_outputs = arrays.input("added_outputs", h, v, false),
@@ -134,12 +139,12 @@ void chunk_scan(const Call& call, cudaStream_t stream) {
     if (d <= kTileSize) {
       kernel = reverse ? chunk_scan_kernel<T, 1, true> : chunk_scan_kernel<T, 1, false>;
     }
-    const unsigned threads = max_block_threads(kernel);
-    const ScanLayout layout(p, consumers_in(threads));
-    p.stages = stages_for(layout, max_shared_bytes());
+    const unsigned threads = max_block_threads(pipeline_probe_kernel);
+    const ScanLayout layout(p, consumers_in(threads), max_shared_bytes());
     launch(kernel,
-           {n.batch.size() * segments * layout.blocks, threads, layout.shared_bytes(p.stages)},
-           stream, p);
+           {n.batch.size() * segments * layout.blocks, threads + kWarpgroupSize,
+            layout.shared_bytes()},
+           stream, p, layout);
   });
 }
 
@@ -158,6 +163,8 @@ void join_segments(const Call& call, cudaStream_t stream) {
                           .increments = call.input<float>("increments", {s, h, d, v}),
                           .initial = call.input<float>("initial", {h, d, v}, kOptional),
                           .incoming = call.output<float>("incoming", {s, h, d, v})};
+  if (!are_pack_aligned(p.incoming.data))
+    throw std::invalid_argument("incoming is not aligned to 16 bytes");
   const int64_t blocks = p.batch.size() * h * p.column_tiles();
   launch(join_segments_kernel, {blocks, kJoinThreads, sizeof(JoinMemory)}, stream, p);
 }

@@ -32,7 +32,7 @@ struct alignas(kPackBytes) JoinMemory {
 
 __global__ void __launch_bounds__(kJoinThreads) join_segments_kernel(const JoinSegments p) {
   constexpr int kRows = kMaxChunkedKeyWidth, kParts = kJoinThreads / kRows;
-  constexpr int kOwned = kJoinColumns / kParts, kLoadsInFlight = 32;
+  constexpr int kOwned = kJoinColumns / kParts, kLoads = kRows / kParts;
   JoinMemory& shared = *dynamic_shared_memory<JoinMemory>();
   const int d = p.key_width, v = p.value_width, tiles = p.column_tiles();
   const int head = blockIdx.x / tiles % p.heads;
@@ -50,34 +50,40 @@ __global__ void __launch_bounds__(kJoinThreads) join_segments_kernel(const JoinS
     return values;
   };
 
+  // The next segment's map is loaded while this one's is applied.
+  Values<float, kLoads> transition = {};
+  Values<float, kOwned> increment;
+  const auto matrix_at = [&](int done) {
+    return int64_t{p.reverse ? p.segments - 1 - done : done} * p.heads + head;
+  };
+  const auto load_map = [&](int done) {
+    increment = read(p.increments, matrix_at(done));
+    const float* from =
+        keep_in_register(p.transitions[at] + (matrix_at(done) * d + part) * d + min(row, d - 1));
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i, from += kParts * d) {
+      if (part + kParts * i < d) transition[i] = *from;
+    }
+  };
+  load_map(0);
+
   Values<float, kOwned> state = read(p.initial, head);
   for (int done = 0;; ++done) {
-    const int64_t matrix = int64_t{p.reverse ? p.segments - 1 - done : done} * p.heads + head;
-#pragma unroll
-    for (int i = 0; i < kOwned; ++i) {
-      if (is_inside) p.incoming[at][offset_in(matrix) + i] = state[i];
-      shared.state[row][part * kOwned + i] = state[i];
-    }
+    if (is_inside) store(p.incoming[at] + offset_in(matrix_at(done)), state);
     if (done == p.segments - 1) return;
-
-    state = read(p.increments, matrix);
-    const float* const transition = p.transitions[at] + matrix * d * d + min(row, d - 1);
-    for (int first = part; first < d; first += kParts * kLoadsInFlight) {
-      Values<float, kLoadsInFlight> loaded;
+    store(&shared.state[row][part * kOwned], state);
 #pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i) {
-        loaded[i] = transition[min(first + kParts * i, d - 1) * d];
-      }
-#pragma unroll
-      for (int i = 0; i < kLoadsInFlight; ++i)
-        shared.transition[first + kParts * i][row] = loaded[i];
-    }
+    for (int i = 0; i < kLoads; ++i) shared.transition[part + kParts * i][row] = transition[i];
+    state = increment;
+    if (done + 2 < p.segments) load_map(done + 1);
     __syncthreads();
+    const float* const factors = &shared.transition[0][0] + row * (p.reverse ? 1 : kRows + 1);
+    const int stride = p.reverse ? kRows + 1 : 1;
 #pragma unroll 8
     for (int k = 0; k < d; ++k) {
-      const float factor = p.reverse ? shared.transition[k][row] : shared.transition[row][k];
 #pragma unroll
-      for (int i = 0; i < kOwned; ++i) state[i] += factor * shared.state[k][part * kOwned + i];
+      for (int i = 0; i < kOwned; ++i)
+        state[i] += factors[k * stride] * shared.state[k][part * kOwned + i];
     }
     __syncthreads();
   }

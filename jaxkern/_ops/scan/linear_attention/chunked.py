@@ -67,10 +67,11 @@ def _operands(flat: FlatCall) -> Operands:
 
 
 def _prepare(x: Operands) -> Arrays:
-    matrices = x.heads, x.chunks, 1 + x.is_delta, CHUNK_STEPS, CHUNK_STEPS
-    types = {"matrices": x.narrow(*matrices), "gates": x.wide(x.heads, x.chunks, _GATE_WORDS)}
-    if x.has_channel_decay:
-        types["decayed"] = x.narrow(x.steps, x.heads * (2 + x.is_delta), x.key_width)
+    types = {"gates": x.wide(x.heads, x.chunks, _GATE_WORDS)}
+    if not x.has_channel_decay:  # The scans find the matrices themselves.
+        return x.call("prepare", {}, types)
+    types["matrices"] = x.narrow(x.heads, x.chunks, 1 + x.is_delta, CHUNK_STEPS, CHUNK_STEPS)
+    types["decayed"] = x.narrow(x.steps, x.heads * (2 + x.is_delta), x.key_width)
     return x.call("prepare", {"query": x.arrays["query"]}, types)
 
 

@@ -1,0 +1,119 @@
+// The two warpgroups that fill the stages of chunk_scan.cuh. The producer copies tiles. With one
+// decay a head, a helper finds chunk_prepare.cuh's A and N from the keys, so that they never pass
+// through global memory: the scan is bound by its traffic, and they would add two thirds to it.
+#pragma once
+
+#include "ops/scan/linear_attention/chunk_scan_block.cuh"
+
+namespace jaxkern {
+
+template <int kKeyTiles, bool kReverse, class T>
+__device__ void load_chunks(ScanBlock<T> block) {
+  const ChunkScan<T>& p = block.p;
+  const LinearAttentionSizes& n = p.sizes;
+  const Position at = block.at;
+  const int key_head = n.has_channel_decay ? block.first_head * (p.is_delta ? 3 : 2)
+                                           : block.first_head / n.group_size();
+  for (int done = 0; done < block.chunks; ++done) {
+    const int chunk = block.template chunk<kReverse>(done), row = chunk * kChunkSteps;
+    const auto index_of = [&](int slot) { return (block.first_head + slot) * n.chunks() + chunk; };
+    block.keys.produce([&](MBarrier& full) {
+      const auto load_keys = [&](SquareTile<T>* to, const TileArray<T>& from, int operand) {
+        const int head = key_head + (n.has_channel_decay ? operand : 0);
+#pragma unroll
+        for (int j = 0; j < kKeyTiles; ++j) {
+          load_tile(to[j], from, {at, head, row, j * kTileSize}, full);
+        }
+      };
+      load_keys(block.update_key(), p.key, kUpdateKey);
+      if (n.has_channel_decay && p.is_delta) load_keys(block.read_key(), p.key, kReadKey);
+      if (p.query) load_keys(block.query(), p.query, kDecayedQuery);
+      const auto* const gates = reinterpret_cast<const ChunkGates*>(p.gates[at]);
+#pragma unroll 1
+      for (int slot = 0; slot < block.heads(); ++slot) {
+        load_struct(block.gates(slot), gates[index_of(slot)], full);
+      }
+    });
+    block.values.produce([&](MBarrier& full) {
+#pragma unroll 1
+      for (int c = 0; c < block.consumers; ++c) {
+        SquareTile<T>* const to = block.value(c);
+        const int slot = block.head_slot(c);
+        const TileIndex rows = {at, block.first_head + slot, row, block.first_column(c)};
+        if (p.value) load_tile(to[0], p.value, rows, full);
+        if (kReverse || !p.added_states) continue;
+        if (p.added_outputs) load_tile(to[1], p.added_outputs, rows, full);
+#pragma unroll 1
+        for (int j = 0; j < kKeyTiles; ++j) {
+          const TileIndex state = {at, index_of(slot), rows.column, j * kTileSize};
+          load_tile(to[2 + j], p.added_states, state, full);
+        }
+      }
+      const int count = p.matrices ? block.layout.matrix_count : 0;
+#pragma unroll 1
+      for (int m = p.query ? kScoreMatrix : kSolveMatrix; m < count; ++m) {
+        load_tile(block.matrices(0)[m], p.matrices, {at, index_of(0) * count + m, 0, 0}, full);
+      }
+    });
+  }
+}
+
+// Calls visit(half, i, exp(-|G_row - G_column|)) for each of this thread's elements.
+template <class Visit>
+__device__ void for_each_decay(const ChunkGates& gates, Visit visit) {
+  const auto of_column = load_by_column(gates.log2_decay);
+  const RowPair of_row = load_by_row(gates.log2_decay);
+  for_each_element([&](int half, int i) {
+    const float difference = of_row[half] - of_column[i];
+    visit(half, i, exp2_approx(is_lower(half, i) ? difference : -difference));
+  });
+}
+
+template <int kKeyTiles, class T>
+__device__ void find_matrices(ScanBlock<T> block) {
+  const ChunkScan<T>& p = block.p;
+  const auto start_products = [&](ChunkAccumulator& x, const SquareTile<T>* rows) {
+    gemm_commit([&] { gemm<Major::kK, Major::kK, kKeyTiles>(x, rows, block.read_key(), false); });
+  };
+  for (int done = 0; done < block.chunks; ++done) {
+    block.keys.wait();
+    MBarrier& full = block.values.acquire();
+    if (p.is_delta) {
+#pragma unroll 1
+      for (int slot = 0; slot < block.heads(); ++slot) {
+        // Without a query, its place has the keys, and nothing reads the scores.
+        ChunkAccumulator scores, key_products;
+        start_products(scores, block.query());
+        start_products(key_products, block.read_key());
+        gemm_wait<0>(scores, key_products);
+        // The products of keys are symmetric, so their upper triangle gives M^T.
+        for_each_decay(block.gates(slot), [&](int half, int i, float decay) {
+          scores.at(half, i) = is_lower(half, i) ? scores.at(half, i) * decay : 0;
+          key_products.at(half, i) *= decay;
+        });
+        const ChunkFragment<T> rounded_scores = rounded<T>(scores, p.scale);
+        SquareTile<T>* const matrices = block.matrices(slot);
+        block.solver().solve(key_products, block.gates(slot).beta, matrices);
+        store_fragment(matrices[kScoreMatrix], rounded_scores);
+        store_fragment(matrices[kSolveMatrix], rounded<T>(key_products));
+      }
+    } else if (p.query) {
+      ChunkAccumulator products, scores;
+      start_products(products, block.query());
+      gemm_wait<0>(products);
+#pragma unroll 1
+      for (int slot = 0; slot < block.heads(); ++slot) {
+        for_each_decay(block.gates(slot), [&](int half, int i, float decay) {
+          scores.at(half, i) = is_lower(half, i) ? products.at(half, i) * decay : 0;
+        });
+        store_fragment(block.matrices(slot)[kScoreMatrix], rounded<T>(scores, p.scale));
+      }
+    }
+    fence_async_proxy();
+    full.arrive();
+    block.keys.advance();
+    block.values.advance();
+  }
+}
+
+}  // namespace jaxkern
