@@ -3,6 +3,7 @@
 #include "ops/scan/causal_conv1d/kernels.cuh"
 #include "ops/scan/linear_scan/kernels.cuh"
 #include "ops/scan/selective_scan/backward.cuh"
+#include "ops/scan/selective_scan/backward_summary.cuh"
 #include "ops/scan/selective_scan/forward.cuh"
 
 using namespace jaxkern;
@@ -98,15 +99,20 @@ __global__ void scan_gradient(const float* x, const float* dt, const float* A, c
                               float* d_C, float* d_initial, int t, int d, int n, int chunks,
                               int summary) {
   SelectiveScan<float> p = scan_of(inputs_of(x, dt, A, B, C, initial), ids, t, d, n);
-  const WorkSplit<float> split = split_of<STATES>(p, chunks, summaries, d_x, d_dt);
+  WorkSplit<float> split = split_of<kCommonStatesPerThread>(p, chunks, summaries, d_x, d_dt);
+  split.slices = summary ? 1 : STATES / kCommonStatesPerThread;
+  split.first.count = split.second.count = split.state_blocks =
+      ceil_div(split.state_blocks, split.slices);
+  split.are_channels_aligned = d % 4 == 0;
+  split.are_states_aligned = n % 4 == 0;
   p.saved = {checkpoints};
   p.cotangent = {{d_y}, {d_state}};
   p.gradient.A = {d_A, d_A, 1, chunks, d * n};
   p.gradient.B = {d_B, d_B, 1, split.channel_blocks, t * n};
   p.gradient.C = {d_C, d_C, 1, split.channel_blocks, t * n};
   p.gradient.initial = {d_initial};
-  if (summary) return selective_scan_backward_kernel<float, STATES, true>(p, split);
-  selective_scan_backward_kernel<float, STATES, false>(p, split);
+  if (summary) return selective_scan_backward_summary_kernel<float>(p, split);
+  selective_scan_backward_kernel<float>(p, split);
 }
 
 // All three passes of the convolution, with the inputs as their own tangents.

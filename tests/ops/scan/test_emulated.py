@@ -64,10 +64,13 @@ def oracle_passes(entry, floats, ids, cotangents):
 
 
 @pytest.mark.quick(2)
-@pytest.mark.parametrize(("n", "chunks"), [(19, 3), (3, 2), (16, 1), (49, 2)])
+@pytest.mark.parametrize(
+    ("d", "n", "chunks", "slices"),
+    [(35, 19, 3, 1), (36, 52, 2, 4), (35, 3, 2, 1), (40, 16, 1, 1), (3, 65, 1, 3)],
+)
 @each_thread_order
-def test_selective_scan(n, chunks):
-    t, d, per_thread = 91, 35, 1 if n <= 4 else 4
+def test_selective_scan(d, n, chunks, slices):
+    t, per_thread = 91, 1 if n <= 4 else 4
     channel_blocks, state_blocks = jk.cdiv(d, 32), jk.cdiv(n, 4 * per_thread)
     *floats, _ = SELECTIVE_SCAN.arguments((), (t, d, n))
     ids = np.repeat(np.int32([0, 1, 0]), [5, 59, t - 64])  # Inside a tile, and at a chunk's edge.
@@ -75,14 +78,20 @@ def test_selective_scan(n, chunks):
     saved, parts = f"checkpoints({jk.cdiv(t, 16)},n,d)", f"({state_blocks},t,d)"
 
     def launch(name, more_inputs, outputs, *operands, per_thread=per_thread):
-        state_blocks = jk.cdiv(n, 4 * per_thread)
+        state_blocks = summary_blocks = jk.cdiv(n, 4 * per_thread)
+        if name == "scan_gradient":
+            summary_blocks = jk.cdiv(n, 16)
         signature = f"{inputs}, {more_inputs} summaries(c,d,n,2) -> after(c,d,n,2), {outputs}"
         names = [name for name in re.findall(r"(\w+)\(", signature) if name != "after"]
         kernel = module.kernel(
             f"{name}<STATES>",
             signature,
-            grid=lambda s: channel_blocks * state_blocks * (chunks - s.summary),
+            grid=lambda s: (
+                channel_blocks
+                * (summary_blocks * (chunks - 1) if s.summary else state_blocks * chunks)
+            ),
             block=128,
+            shared_bytes=75 << 10,
             constants={"STATES": per_thread, "summary": 0},
             arguments=[*names, "t, d, n, c, summary"],
             in_place={"after": "summaries"},
@@ -93,7 +102,7 @@ def test_selective_scan(n, chunks):
         return kernel(*floats, ids, *operands, summaries)[1:]
 
     y, state, checkpoints = launch("scan_value", "", f"y{parts}, state(d,n), {saved}")
-    if n > 48:
+    if n == 52:
         y, state, checkpoints = launch(
             "scan_value", "", f"y(1,t,d), state(d,n), {saved}", per_thread=16
         )
@@ -105,6 +114,7 @@ def test_selective_scan(n, chunks):
         *floats,
     )
     cotangents = floats[0][::-1], floats[5][::-1]
+    parts = f"({jk.cdiv(n, 16 * slices)},t,d)"
     *partial_sums, d_initial = launch(
         "scan_gradient",
         f"{saved}, d_y(t,d), d_state(d,n),",
@@ -112,6 +122,7 @@ def test_selective_scan(n, chunks):
         f" d_C({channel_blocks},t,n), d_initial(d,n)",
         checkpoints,
         *cotangents,
+        per_thread=4 * slices,
     )
     gradients = *(x.sum(0) for x in partial_sums), d_initial
     actual = (y.sum(0), state), (d_y.sum(0), d_state), gradients

@@ -6,250 +6,287 @@
 //   over channels:  d_B = sum g * u,    d_C = sum d_y * h
 //   over time:      d_A = sum z * dt
 //
-// tile.cuh describes the division of work. Tiles are visited last to first. Each thread recomputes
-// a tile's 16 states from its checkpoint into registers, and then walks back through them. Sums
-// over states and over a warp's channels are shuffles.
+// tile.cuh describes the division of work. Tiles are visited last to first, by backward_walk.cuh.
+// A block takes its states in slices of 16, one after another for each tile. The slices share the
+// tile's inputs by channel, and add up their sums over states.
 //
-// Shared memory: the tile's (u, dt), d_y, swizzled copies of B and C, and each warp's partial sums.
+// The walk leaves no registers for loads in flight, so inputs come by cp.async.
+//
+// Shared memory: GradientMemory, and then each thread's registers for each slice.
 #pragma once
 
-#include "ops/scan/selective_scan/tile.cuh"
+#include "cuda/mma/ptx.cuh"
+#include "ops/scan/selective_scan/backward_walk.cuh"
 
 namespace jaxkern {
 
-// Two sums over a pair of lanes for one shuffle: the lane without `bit` gets that of `low`.
-__device__ inline float exchange_sum(float low, float high, int bit) {
-  const bool is_high = threadIdx.x & bit;
-  return (is_high ? high : low) + __shfl_xor_sync(kFullMask, is_high ? low : high, bit);
-}
+constexpr int kMaxSlices = 4;  // Three blocks still fit a multiprocessor's shared memory.
 
-// Four sums over the threads of a channel. Each gets the one at its state_lane.
-__device__ inline float sum_over_states(const float (&values)[kThreadsPerChannel]) {
-  return exchange_sum(exchange_sum(values[0], values[1], 2), exchange_sum(values[2], values[3], 2),
-                      4);
-}
+// A part of a matrix, as it is in global memory.
+template <class U, int kRows, int kColumns, int kPadding = 0>
+struct alignas(kPackBytes) RawTile {
+  U at[kRows][kColumns + kPadding];
 
-// A warp's sums over its 8 channels of d_B and d_C. Each lane ends with one: that of its register
-// 0, for d_C if the lane is odd. Swizzled registers line up the halves that lanes 8 and 16 apart
-// exchange, so that no select is needed.
-template <int kStatesPerThread>
-__device__ float sum_channels(const Values<float, kStatesPerThread>& g, float u,
-                              const Values<float, kStatesPerThread>& h, float d_y) {
-  const auto shuffle = [](float value, int bit) { return __shfl_xor_sync(kFullMask, value, bit); };
-  if constexpr (kStatesPerThread == 1) {
-    float sum = exchange_sum(g[0] * u, h[0] * d_y, 1);
-    sum += shuffle(sum, 8);
-    return sum + shuffle(sum, 16);
-  } else {
-    const auto sum = [&](const Values<float, kStatesPerThread>& v, float factor) {
-      const float low = v[0] * factor + shuffle(v[1] * factor, 8);
-      const float high = v[2] * factor + shuffle(v[3] * factor, 8);
-      return low + shuffle(high, 16);
-    };
-    return exchange_sum(sum(g, u), sum(h, d_y), 1);
+  // kThreads threads copy `rows` by `columns` elements, and zeros for the rest. Rows that are not
+  // aligned go through registers, and the others arrive later.
+  template <int kThreads>
+  __device__ void load(const U* from, int stride, int rows, int columns, bool is_aligned) {
+    if (is_aligned) {
+      for_pieces<kThreads, kPackSize<U>>(
+          from, stride, rows, columns,
+          [&](int, U& to, const U* source, bool exists) { cp_async(&to, source, exists); });
+      return;
+    }
+    Values<U, kRows * kColumns / kThreads> values = {};
+    for_pieces<kThreads, 1>(from, stride, rows, columns,
+                            [&](int i, U&, const U* source, bool exists) {
+                              if (exists) values[i] = *source;
+                            });
+    for_pieces<kThreads, 1>(from, stride, rows, columns,
+                            [&](int i, U& to, const U*, bool) { to = values[i]; });
   }
+
+ private:
+  template <int kThreads, int kPiece, class Visit>
+  __device__ void for_pieces(const U* from, int stride, int rows, int columns, Visit visit) {
+    constexpr int kAcross = kColumns / kPiece, kDown = kThreads / kAcross;
+    const int row = threadIdx.x % kThreads / kAcross, column = threadIdx.x % kAcross * kPiece;
+    from = keep_in_register(from + (int64_t{row} * stride + column));
+    if (column >= columns) rows = 0;
+#pragma unroll
+    for (int i = 0; i < kRows / kDown; ++i, from += int64_t{kDown} * stride) {
+      visit(i, at[row + i * kDown][column], from, row + i * kDown < rows);
+    }
+  }
+};
+
+template <class T>
+struct GradientMemory {
+  enum { kX, kDt, kCotangent };
+  enum { kB, kC };
+  WalkMemory walk;
+  RawTile<T, kTileSteps, kBlockChannels> by_channel[3];
+  RawTile<T, kTileSteps, kSliceStates> by_state[2];
+  RawTile<float, kSliceStates, kBlockChannels, kPackSize<float>> checkpoint;
+  QuadPack x[kBlockThreads];  // For each thread's TileElements.
+
+  // Registers are scarce, so the block's pointers are here too.
+  const T *channel_inputs[3], *state_inputs[2];
+  const float* checkpoints;
+  Destination<T> d_x, d_dt;
+  float* channel_parts[2];
+};
+
+// What a block with several slices has besides. Each pack belongs to one thread.
+struct SliceMemory {
+  QuadPack d_u[kBlockThreads], d_exponent[kBlockThreads];  // Of the slices so far.
+  struct {
+    QuadPack rate[kBlockThreads], g[kBlockThreads], d_A[kBlockThreads];
+  } waiting[kMaxSlices - 1];  // A queue of the other slices' registers.
+};
+
+template <class T>
+size_t gradient_shared_bytes(int slices) {
+  return sizeof(GradientMemory<T>) + (slices > 1 ? sizeof(SliceMemory) : 0);
 }
 
-// With kSummary, it runs every chunk but the first from a zero gradient, and writes summaries.
-template <class T, int kStatesPerThread, bool kSummary>
-__global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(kSummary, kStatesPerThread))
+// The sum of part(i) for each i under kParts.
+template <int kParts, class Part>
+__device__ Quad sum_parts(Part part) {
+  Quad sum = part(0).values();
+#pragma unroll
+  for (int i = 1; i < kParts; ++i) {
+    const QuadPack term = part(i);
+#pragma unroll
+    for (int r = 0; r < 4; ++r) sum[r] += term.words[r];
+  }
+  return sum;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
     selective_scan_backward_kernel(const __grid_constant__ SelectiveScan<T> p,
                                    const __grid_constant__ WorkSplit<T> split) {
-  using States = Values<float, kStatesPerThread>;
   using Elements = TileElements<kBlockChannels>;
-  using StateElements = TileElements<kThreadsPerChannel * kStatesPerThread>;
-  constexpr int kSwizzles = kSummary ? 1 : kStatesPerThread,
-                kBlockStates = kThreadsPerChannel * kStatesPerThread;
-  __shared__ StepInputs u_dt;
-  __shared__ float2 d_ys[kTileSteps / 2][kBlockChannels];
-  __shared__ Pack<float, kStatesPerThread> Bs[kTileSteps][kSwizzles][kThreadsPerChannel],
-      Cs[kTileSteps][kSwizzles][kThreadsPerChannel];
-  // Padded so that what a warp stores at once falls in different banks.
-  __shared__ float2 over_states[kTileSteps][kBlockChannels + 4];
-  __shared__ float over_channels[kBlockWarps][kTileSteps][2 * kBlockStates];
+  using StateElements = TileElements<kSliceStates>;
+  using Memory = GradientMemory<T>;
+  Memory& shared = *dynamic_shared_memory<Memory>();
+  SliceMemory& by_slice = *reinterpret_cast<SliceMemory*>(&shared + 1);
 
-  ThreadContext<T, kStatesPerThread> thread(p, split, split.chunks - kSummary, kSummary);
-  thread.swizzle = threadIdx.x >> 3 & (kSwizzles - 1);
-  const Elements by_channel(p.steps, p.channels, thread.channel_block * kBlockChannels);
-  const StateElements by_state(p.steps, p.states, thread.state_block * kBlockStates);
-  __shared__ SequencePointers<T> pointers;
-  __shared__ const T* cotangent;
-  __shared__ const float* checkpoints;
-  __shared__ Destination<T> d_x, d_dt;
-  __shared__ float* channel_parts[2];
+  const ThreadContext<T, TwoByTwo> thread(p, split, split.chunks, 0);
+  const int slices = min(split.slices, (p.states - thread.first_state - 1) / kSliceStates + 1);
+  const int first_channel = thread.channel_block * kBlockChannels;
+  const Elements by_channel(p.steps, p.channels, first_channel);
   if (threadIdx.x == 0) {
-    pointers = SequencePointers<T>::of(p.in, thread.at);
-    cotangent = p.cotangent.y[thread.at];
-    checkpoints = p.saved[thread.at];
+    shared.channel_inputs[Memory::kX] = p.in.x[thread.at] + first_channel;
+    shared.channel_inputs[Memory::kDt] = p.in.dt[thread.at] + first_channel;
+    shared.channel_inputs[Memory::kCotangent] =
+        (p.cotangent.y ? p.cotangent.y : p.in.x)[thread.at] + first_channel;
+    shared.state_inputs[Memory::kB] = p.in.B[thread.at];
+    shared.state_inputs[Memory::kC] = p.in.C[thread.at];
+    shared.checkpoints = p.saved[thread.at] + first_channel;
     const int64_t skipped = int64_t{split.first_tile} * kTileSteps;
-    d_x = Destination<T>::of(split.first, thread.item, thread.state_block, skipped * p.channels);
-    d_dt = Destination<T>::of(split.second, thread.item, thread.state_block, skipped * p.channels);
+    shared.d_x =
+        Destination<T>::of(split.first, thread.item, thread.state_block, skipped * p.channels);
+    shared.d_dt =
+        Destination<T>::of(split.second, thread.item, thread.state_block, skipped * p.channels);
     const int64_t part = thread.item * split.channel_blocks + thread.channel_block;
-    channel_parts[0] = p.gradient.B ? p.gradient.B.part(part) - skipped * p.states : nullptr;
-    channel_parts[1] = p.gradient.C ? p.gradient.C.part(part) - skipped * p.states : nullptr;
+    shared.channel_parts[0] = p.gradient.B ? p.gradient.B.part(part) - skipped * p.states : nullptr;
+    shared.channel_parts[1] = p.gradient.C ? p.gradient.C.part(part) - skipped * p.states : nullptr;
   }
   __syncthreads();
 
-  struct Loaded {
-    Values<RawElement<T>, Elements::kCount> x, dt, d_y;
-    Values<RawElement<T>, StateElements::kCount> B, C;
-    States h;
-    int2 ids;
-  } next = {};
-  const auto load_tile = [&](int tile) {
-    next.dt = by_channel.read(pointers.dt, tile);
-    next.d_y = by_channel.read_or_zeros(cotangent, tile);
-    next.C = by_state.read(pointers.C, tile);
-    next.ids = thread.segment_ids(tile);
-    if constexpr (!kSummary) {
-      next.x = by_channel.read(pointers.x, tile);
-      next.B = by_state.read(pointers.B, tile);
-      next.h = thread.restore(checkpoints, tile);
+  // The first three warps each copy an input by channel, and the last those by state.
+  const auto load = [&](int tile, int slice) {
+    const int warp = threadIdx.x / kWarpSize, step = tile * kTileSteps;
+    const int state = thread.slice(slice).first_state, channels = p.channels - first_channel;
+    if (warp == kBlockWarps - 1) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        shared.by_state[i].template load<kWarpSize>(
+            shared.state_inputs[i] + (int64_t{step} * p.states + state), p.states, p.steps - step,
+            p.states - state, split.are_states_aligned);
+      }
+    } else if (slice == 0) {
+      const int steps = warp == Memory::kCotangent && !p.cotangent.y ? 0 : p.steps - step;
+      shared.by_channel[warp].template load<kWarpSize>(
+          shared.channel_inputs[warp] + int64_t{step} * p.channels, p.channels, steps, channels,
+          split.are_channels_aligned);
     }
+    shared.checkpoint.template load<kBlockThreads>(
+        shared.checkpoints + (int64_t{tile} * p.states + state) * p.channels, p.channels,
+        p.states - state, channels, split.are_channels_aligned);
   };
-  load_tile(thread.end - 1);
+  load(thread.end - 1, 0);
+  int2 ids = thread.segment_ids(thread.end - 1);
 
-  const States rate = thread.rates();
-  States g = {}, d_A = {};
-  if constexpr (!kSummary) {
-    g = thread.propagate(thread.read(p.cotangent.state), split.chunks - 1, -1);
+  Quad rate, g, d_A;
+  int queue_head = 0;
+  // The slice in registers joins the queue, and the next one takes its place.
+  const auto rotate = [&] {
+    if (slices == 1) return;
+    const auto swap = [](Quad& registers, QuadPack* packs) {
+      const QuadPack waiting = packs[threadIdx.x];
+      packs[threadIdx.x] = QuadPack::from_values(registers);
+      registers = waiting.values();
+    };
+    auto& head = by_slice.waiting[queue_head];
+    swap(rate, head.rate), swap(g, head.g), swap(d_A, head.d_A);
+    if (++queue_head == slices - 1) queue_head = 0;
+  };
+#pragma unroll 1
+  for (int slice = 0; slice < slices; ++slice) {
+    const auto states = thread.slice(slice);
+    rate = states.rates();
+    g = states.propagate(states.read(p.cotangent.state), split.chunks - 1, -1);
+    d_A = {};
+    rotate();
   }
-  float dt_sum = 0;
-  bool resets = false;
+  cp_async_wait_all();
+  __syncthreads();
 
-  for (int tile = thread.end - 1; tile >= thread.begin; --tile) {
-    const Loaded current = next;
-    u_dt.fill([&](int i) {
-      return float2{widen(current.x[i]) * widen(current.dt[i]), widen(current.dt[i])};
-    });
-#pragma unroll
-    for (int i = 0; i < Elements::kCount; i += 2) {
-      d_ys[Elements::row(i) / 2][Elements::column()] = {widen(current.d_y[i]),
-                                                        widen(current.d_y[i + 1])};
-    }
-#pragma unroll
-    for (int i = 0; i < StateElements::kCount; ++i) {
-      const int t = StateElements::row(i), state_lane = StateElements::column() / kStatesPerThread;
-#pragma unroll
-      for (int copy = 0; copy < kSwizzles && (kStatesPerThread > 1 || t < kTileSteps); ++copy) {
-        const int swizzle = (copy ^ t / 2) % kSwizzles;  // A warp's two rows take different banks.
-        const int word = (StateElements::column() % kStatesPerThread) ^ swizzle;
-        Bs[t][swizzle][state_lane].words[word] = widen(current.B[i]);
-        Cs[t][swizzle][state_lane].words[word] = widen(current.C[i]);
-      }
-    }
-    const TileBoundaries boundaries(thread.steps_in(tile), current.ids);
-    if (tile > thread.begin) load_tile(tile - 1);
-    __syncthreads();
-
-    States tile_d_A = {};
-    float tile_dt_sum = 0;
-    boundaries.dispatch([&]<bool kHasBoundaries>() {
-      const auto is_past_end = [&](int t) { return kHasBoundaries && t >= boundaries.steps; };
-      const auto starts = [&](int t) { return kHasBoundaries && (boundaries.starts >> t & 1); };
-      States h[kTileSteps + 1] = {current.h};  // h[t + 1] is the state after step t.
-#pragma unroll
-      for (int t = 0; t < (kSummary ? 0 : kTileSteps); ++t) {
-        const auto [u, dt] = u_dt(t, thread.column);
-        const auto B = Bs[t][thread.swizzle][thread.state_lane];
-#pragma unroll
-        for (int i = 0; i < kStatesPerThread; ++i) {
-          h[t + 1][i] = fmaf(decay_factor(dt, rate[i]), starts(t) ? 0 : h[t][i], u * B.words[i]);
-        }
-      }
-      // Without this, the compiler keeps everything that it just read and computed, and spills.
-      __syncwarp();
-
-      // Sums are stored last, from the registers that h frees: a store would keep the next steps'
-      // reads and shuffles from overlapping this one's.
-      float channel_sums[kTileSteps] = {};
-      float2 state_sums[kTileSteps / kThreadsPerChannel];
-      float d_u[kThreadsPerChannel], d_exponent[kThreadsPerChannel];
-#pragma unroll
-      for (int t = kTileSteps - 1; t >= 0; --t) {
-        d_u[t % kThreadsPerChannel] = d_exponent[t % kThreadsPerChannel] = -0.0f;
-        if (!is_past_end(t)) {
-          const auto [u, dt] = u_dt(t, thread.column);
-          const float2 d_y_pair = d_ys[t / 2][thread.column];
-          const float d_y = t % 2 ? d_y_pair.y : d_y_pair.x;
-          const auto B = Bs[t][thread.swizzle][thread.state_lane],
-                     C = Cs[t][thread.swizzle][thread.state_lane];
-#pragma unroll
-          for (int i = 0; i < kStatesPerThread; ++i) {
-            g[i] += d_y * C.words[i];
-            d_u[t % kThreadsPerChannel] += g[i] * B.words[i];
-          }
-          if constexpr (!kSummary) channel_sums[t] = sum_channels(g, u, h[t + 1], d_y);
-#pragma unroll
-          for (int i = 0; i < kStatesPerThread; ++i) {
-            g[i] = starts(t) ? 0 : g[i] * decay_factor(dt, rate[i]);
-            const float z = starts(t) ? 0 : g[i] * h[t][i];
-            d_exponent[t % kThreadsPerChannel] += z * rate[i];
-            tile_d_A[i] += z * dt;
-          }
-          tile_dt_sum += dt;
-        }
-        if (!kSummary && t % kThreadsPerChannel == 0) {
-          state_sums[t / kThreadsPerChannel] = {sum_over_states(d_u), sum_over_states(d_exponent)};
-        }
-      }
-#pragma unroll
-      for (int t = 0; t < (kSummary ? 0 : kTileSteps); ++t) {
-        if (t % kThreadsPerChannel == 0) {
-          over_states[t + thread.state_lane][thread.column] = state_sums[t / kThreadsPerChannel];
-        }
-        if (kStatesPerThread > 1 || threadIdx.x % kWarpSize < 8) {
-          over_channels[threadIdx.x / kWarpSize][t][(threadIdx.x + t / 2) % 2 * kBlockStates +
-                                                    thread.state_lane * kStatesPerThread +
-                                                    thread.swizzle] = channel_sums[t];
-        }
-      }
-    });
-#pragma unroll
-    for (int i = 0; i < kStatesPerThread; ++i) d_A[i] += tile_d_A[i];
-    dt_sum += tile_dt_sum;
-    resets |= boundaries.starts != 0;
-    __syncthreads();
-
-    if constexpr (!kSummary) {
-      float2 sums[Elements::kCount];
+  for (int tile = thread.end - 1, slice = 0; tile >= thread.begin;) {
+    WalkMemory& walk = shared.walk;
+    if (slice == 0) {
+      Quad x, dt, d_y;
 #pragma unroll
       for (int i = 0; i < Elements::kCount; ++i) {
-        sums[i] = over_states[Elements::row(i)][Elements::column()];
+        const auto read = [&](int input) {
+          return widen(shared.by_channel[input].at[Elements::row(i)][Elements::column()]);
+        };
+        x[i] = read(Memory::kX), dt[i] = read(Memory::kDt), d_y[i] = read(Memory::kCotangent);
       }
-      by_channel.write(d_x, tile, [&](int i) { return sums[i].x * widen(current.dt[i]); });
-      by_channel.write(d_dt, tile, [&](int i) {
-        return sums[i].x * widen(current.x[i]) + sums[i].y * (1 / kLog2E);
-      });
+      walk.u_dt.fill([&](int i) { return float2{x[i] * dt[i], dt[i]}; });
+      shared.x[threadIdx.x] = QuadPack::from_values(x);
 #pragma unroll
-      for (int which = 0; which < 2; ++which) {
-        if (!channel_parts[which]) continue;
-        by_state.for_each(channel_parts[which], tile, [&](int i, float* to) {
-          const int t = StateElements::row(i);
-          float total = -0.0f;
-#pragma unroll
-          for (const auto& warp_sums : over_channels) {
-            total += warp_sums[t][(which + t / 2) % 2 * kBlockStates + StateElements::column()];
-          }
-          *to = total;
-        });
+      for (int i = 0; i < Elements::kCount; i += 2) {
+        walk.d_y[Elements::row(i) / 2][Elements::column()] = {d_y[i], d_y[i + 1]};
       }
     }
+    const int pair = StateElements::row(0) / 2, state = StateElements::column();
+    Quad B_C, checkpoint;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      B_C[r] = widen(shared.by_state[r % 2].at[2 * pair + r / 2][state]);
+      checkpoint[r] = shared.checkpoint.at[TwoByTwo::state(r)][TwoByTwo::column(r)];
+    }
+    walk.B[pair][state] = {B_C[0], B_C[2]};
+    walk.C[pair][state] = {B_C[1], B_C[3]};
+    const TileBoundaries boundaries(thread.steps_in(tile), ids);
+    __syncthreads();
+
+    const bool is_last = slice == slices - 1;
+    const int next_tile = tile - is_last, next_slice = is_last ? 0 : slice + 1;
+    if (next_tile >= thread.begin) {
+      load(next_tile, next_slice);
+      ids = thread.segment_ids(next_tile);
+    }
+    boundaries.dispatch([&]<bool kHasBoundaries>() {
+      const Quad term = walk_tile<kHasBoundaries>(walk, boundaries, rate, checkpoint, g);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) d_A[r] += term[r];
+    });
+    rotate();
+    cp_async_wait_all();
+    __syncthreads();
+
+    const Quad by_step = sum_parts<TwoByTwo::kChannelParts>(
+        [&](int i) { return walk.over_channels(pair, i, state); });
+    Quad d_u, d_exponent;
+#pragma unroll
+    for (int i = 0; i < Elements::kCount; i += 2) {
+      const Quad sums = sum_parts<TwoByTwo::kStateParts>([&](int part) {
+        return walk.over_states(Elements::row(i) / 2, part, Elements::column());
+      });
+      d_u[i] = sums[0], d_exponent[i] = sums[1], d_u[i + 1] = sums[2], d_exponent[i + 1] = sums[3];
+    }
+    if (slice > 0) {
+      const QuadPack earlier_u = by_slice.d_u[threadIdx.x],
+                     earlier = by_slice.d_exponent[threadIdx.x];
+#pragma unroll
+      for (int i = 0; i < Elements::kCount; ++i) {
+        d_u[i] += earlier_u.words[i];
+        d_exponent[i] += earlier.words[i];
+      }
+    }
+    if (is_last) {
+      const QuadPack x = shared.x[threadIdx.x];
+      Quad d_x, d_dt;
+#pragma unroll
+      for (int i = 0; i < Elements::kCount; ++i) {
+        d_x[i] = d_u[i] * walk.u_dt.own(i).y;
+        d_dt[i] = d_u[i] * x.words[i] + d_exponent[i] * (1 / kLog2E);
+      }
+      by_channel.write(shared.d_x, tile, [&](int i) { return d_x[i]; });
+      by_channel.write(shared.d_dt, tile, [&](int i) { return d_dt[i]; });
+    } else {
+      by_slice.d_u[threadIdx.x] = QuadPack::from_values(d_u);
+      by_slice.d_exponent[threadIdx.x] = QuadPack::from_values(d_exponent);
+    }
+    const StateElements by_state(p.steps, p.states, thread.slice(slice).first_state);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (!shared.channel_parts[which]) continue;
+      by_state.for_each(shared.channel_parts[which], tile,
+                        [&](int i, float* to) { *to = by_step[2 * i + which]; });
+    }
+    tile = next_tile, slice = next_slice;
   }
 
-  if constexpr (kSummary) {
-    thread.summarize(g, rate, dt_sum, resets);
-  } else {
+#pragma unroll 1
+  for (int slice = 0; slice < slices; ++slice) {
+    const auto states = thread.slice(slice);
     if (p.gradient.A) {
       float* const part = p.gradient.A.part(thread.item * split.chunks + thread.chunk);
       if (split.chunks == 1 && thread.end < p.tiles) {  // A later window has left its sum there.
-        const States later = thread.gather([&](int64_t index) { return part[index]; });
+        const Quad later = states.gather([&](int64_t index) { return part[index]; });
 #pragma unroll
-        for (int i = 0; i < kStatesPerThread; ++i) d_A[i] += later[i];
+        for (int r = 0; r < 4; ++r) d_A[r] += later[r];
       }
-      thread.write(part, d_A);
+      states.write(part, d_A);
     }
-    if (p.gradient.initial && thread.chunk == 0) thread.write(p.gradient.initial[thread.at], g);
+    if (p.gradient.initial && thread.chunk == 0) states.write(p.gradient.initial[thread.at], g);
+    rotate();
   }
 }
 

@@ -1,6 +1,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/partial_sums.cuh"
 #include "ops/scan/selective_scan/backward.cuh"
+#include "ops/scan/selective_scan/backward_summary.cuh"
 #include "ops/scan/selective_scan/forward.cuh"
 #include "ops/scan/selective_scan/read.h"
 #include "xla/handler.h"
@@ -8,11 +9,12 @@
 namespace jaxkern {
 namespace {
 
-constexpr int kCommonStatesPerThread = 4;  // One is enough for up to 4 states per channel.
 // For a value with many states, whose partial sums would cost half as much as the scan.
 constexpr int kMostStatesPerThread = 16;
 // Splitting time stops at this many blocks, which bounds the workspace on any card.
 constexpr int64_t kMaxSplitBlocks = 1024;
+// With this many, a gradient's time is not worth splitting on a large card.
+constexpr int64_t kEnoughBlocks = 256;
 // Shorter chunks do not repay the launch that summarises them.
 constexpr int64_t kMinChunkTiles = 8;
 // The gradient runs in windows if its partial sums have over twice this many elements.
@@ -20,24 +22,31 @@ constexpr int64_t kWindowElements = 20 << 20;
 
 struct Shape {
   int64_t items, steps, channels, states;
-  bool is_value;
+  Pass pass;
 
   int states_per_thread() const {
     constexpr int kMostStates = kThreadsPerChannel * kMostStatesPerThread;
     // At least three quarters of the states that such blocks have room for must exist.
     const bool fills_blocks = 4 * states >= 3 * ceil_div(states, kMostStates) * kMostStates;
-    if (is_value && fills_blocks) return kMostStatesPerThread;
-    return states <= kThreadsPerChannel ? 1 : kCommonStatesPerThread;
+    if (pass == Pass::kValue && fills_blocks) return kMostStatesPerThread;
+    return states <= kThreadsPerChannel && pass != Pass::kGradient ? 1 : kCommonStatesPerThread;
   }
   int64_t channel_blocks() const { return ceil_div(channels, kBlockChannels); }
-  int64_t state_blocks() const {
-    return ceil_div(states, kThreadsPerChannel * states_per_thread());
+  int64_t all_slices() const { return ceil_div(states, kThreadsPerChannel * states_per_thread()); }
+  int64_t max_chunks() const { return std::max<int64_t>(steps / (kMinChunkTiles * kTileSteps), 1); }
+  // A block of the gradient takes several slices, as far as that leaves enough blocks.
+  int slices() const {
+    if (pass != Pass::kGradient) return 1;
+    const int64_t spare = items * channel_blocks() * all_slices() * max_chunks() / kEnoughBlocks;
+    return ceil_div(all_slices(),
+                    ceil_div(all_slices(), std::clamp<int64_t>(spare, 1, kMaxSlices)));
   }
+  int64_t state_blocks() const { return ceil_div(all_slices(), slices()); }
   int64_t blocks() const { return items * channel_blocks() * state_blocks(); }
 
   int64_t chunks_for(int64_t wanted_blocks) const {
     const int64_t chunks = std::min(wanted_blocks, kMaxSplitBlocks) / blocks();
-    return std::max<int64_t>(std::min(chunks, steps / (kMinChunkTiles * kTileSteps)), 1);
+    return std::clamp<int64_t>(chunks, 1, max_chunks());
   }
 
   // The partial sums of one step, for this many results that sum over states and over channels.
@@ -46,10 +55,10 @@ struct Shape {
                     over_channels * channel_blocks() * states);
   }
 
-  // Of the gradient. Only sequences that fill any card as they are run in windows.
+  // Of the gradient. Only sequences that fill a card as they are run in windows.
   int64_t window_steps() const {
     const int64_t per_step = parts_per_step(2, 2);
-    if (chunks_for(kMaxSplitBlocks) > 1 || steps * per_step <= 2 * kWindowElements) return steps;
+    if (blocks() < kEnoughBlocks || steps * per_step <= 2 * kWindowElements) return steps;
     const int64_t tiles = std::max(kWindowElements / (per_step * kTileSteps), kMinChunkTiles);
     return std::min(tiles * kTileSteps, steps);
   }
@@ -58,10 +67,10 @@ struct Shape {
 template <Pass kPass>
 int64_t workspace(const Sizes& sizes) {
   const Shape e = {sizes.at("groups") * sizes.at("items"), sizes.at("t"), sizes.at("d"),
-                   sizes.at("n"), kPass == Pass::kValue};
+                   sizes.at("n"), kPass};
   const auto wanted = [&](auto... names) { return int64_t((sizes.count(names) + ...)); };
-  const int64_t chunks = e.chunks_for(kMaxSplitBlocks);
   const int64_t steps = kPass == Pass::kGradient ? e.window_steps() : e.steps;
+  const int64_t chunks = steps < e.steps ? 1 : e.chunks_for(kMaxSplitBlocks);
   const int64_t per_chunk = (chunks > 1 ? 2 : 0) + wanted("d_A") + (steps < e.steps);
   return e.items * per_chunk * chunks * e.channels * e.states +
          steps * e.parts_per_step(wanted("y", "d_y", "d_x", "d_dt"), wanted("d_B", "d_C"));
@@ -70,19 +79,26 @@ int64_t workspace(const Sizes& sizes) {
 // Splitting time costs a summary pass, about 60% more for the value and 15% for the gradient. It
 // pays only when whole sequences leave much of the card idle.
 template <class T>
-WorkSplit<T> split_work(SelectiveScan<T>& p, Shape e, WorkspaceAllocator<float>& scratch,
-                        Pass pass) {
-  const bool is_gradient = pass == Pass::kGradient;
+WorkSplit<T> split_work(SelectiveScan<T>& p, Shape e, WorkspaceAllocator<float>& scratch) {
+  const bool is_gradient = e.pass == Pass::kGradient;
+  const int64_t steps = is_gradient ? e.window_steps() : e.steps;
   const int64_t multiprocessors = multiprocessor_count();
-  const bool splits = is_gradient || e.blocks() <= multiprocessors;
-  const int resident = resident_scan_blocks(e.is_value, e.states_per_thread());
+  const bool splits = is_gradient ? steps == e.steps : e.blocks() <= multiprocessors;
+  const int resident = is_gradient
+                           ? kResidentGradientBlocks
+                           : resident_scan_blocks(e.pass == Pass::kValue, e.states_per_thread());
   const int64_t wanted = splits ? e.chunks_for(multiprocessors * resident) : 1;
 
   WorkSplit<T> split = {static_cast<unsigned>(e.channel_blocks()),
                         static_cast<unsigned>(e.state_blocks())};
   split.chunk_tiles = ceil_div(p.tiles, wanted);
   split.chunks = ceil_div(p.tiles, split.chunk_tiles);
-  const int64_t steps = is_gradient ? e.window_steps() : e.steps;
+  split.slices = e.slices();
+  split.are_channels_aligned =
+      p.channels % kPackSize<T> == 0 &&
+      are_pack_aligned(p.in.x.data, p.in.dt.data, p.cotangent.y.data, p.saved.data);
+  split.are_states_aligned =
+      p.states % kPackSize<T> == 0 && are_pack_aligned(p.in.B.data, p.in.C.data);
   const auto over_states = [&](const Items<T>& total) {
     return PartialSums<T>{nullptr, total.data, e.items, e.state_blocks(), steps * e.channels};
   };
@@ -101,31 +117,50 @@ WorkSplit<T> split_work(SelectiveScan<T>& p, Shape e, WorkspaceAllocator<float>&
   return split;
 }
 
-template <Pass kPass, int kStatesPerThread, class T>
-void launch_scan(const SelectiveScan<T>& p, const WorkSplit<T>& split, cudaStream_t stream) {
-  const auto run = [&]<bool kSummary>() {
-    const int64_t blocks =
-        p.batch.size() * split.channel_blocks * split.state_blocks * (split.chunks - kSummary);
-    if constexpr (kPass == Pass::kGradient) {
-      launch(selective_scan_backward_kernel<T, kStatesPerThread, kSummary>, {blocks, kBlockThreads},
-             stream, p, split);
-    } else {
-      launch(selective_scan_forward_kernel<T, kStatesPerThread, kPass == Pass::kTangent, kSummary>,
-             {blocks, kBlockThreads}, stream, p, split);
-    }
-  };
-  if (split.chunks > 1) run.template operator()<true>();
-  run.template operator()<false>();
+// The blocks for `chunks` of each sequence.
+template <class T>
+LaunchConfig blocks_for(const SelectiveScan<T>& p, const WorkSplit<T>& split, int chunks,
+                        size_t shared_bytes = 0) {
+  return {p.batch.size() * split.channel_blocks * split.state_blocks * chunks, kBlockThreads,
+          shared_bytes};
+}
+
+template <bool kTangent, int kStatesPerThread, class T>
+void launch_forward(const SelectiveScan<T>& p, const WorkSplit<T>& split, cudaStream_t stream) {
+  if (split.chunks > 1) {
+    launch(selective_scan_forward_kernel<T, kStatesPerThread, kTangent, true>,
+           blocks_for(p, split, split.chunks - 1), stream, p, split);
+  }
+  launch(selective_scan_forward_kernel<T, kStatesPerThread, kTangent, false>,
+         blocks_for(p, split, split.chunks), stream, p, split);
+}
+
+template <class T>
+void launch_backward(const SelectiveScan<T>& p, const WorkSplit<T>& split, Shape e,
+                     cudaStream_t stream) {
+  if (split.chunks > 1) {
+    WorkSplit<T> by_slice = split;
+    by_slice.slices = 1;
+    by_slice.state_blocks = e.all_slices();
+    launch(selective_scan_backward_summary_kernel<T>, blocks_for(p, by_slice, split.chunks - 1),
+           stream, p, by_slice);
+  }
+  launch(selective_scan_backward_kernel<T>,
+         blocks_for(p, split, split.chunks, gradient_shared_bytes<T>(split.slices)), stream, p,
+         split);
 }
 
 template <Pass kPass, class T>
 void run(const SelectiveScan<T>& p, const WorkSplit<T>& split, Shape e, cudaStream_t stream) {
-  if (e.states_per_thread() == 1) {
-    launch_scan<kPass, 1>(p, split, stream);
+  constexpr bool kTangent = kPass == Pass::kTangent;
+  if constexpr (kPass == Pass::kGradient) {
+    launch_backward(p, split, e, stream);
+  } else if (e.states_per_thread() == 1) {
+    launch_forward<kTangent, 1>(p, split, stream);
   } else if (e.states_per_thread() == kCommonStatesPerThread) {
-    launch_scan<kPass, kCommonStatesPerThread>(p, split, stream);
-  } else if constexpr (kPass == Pass::kValue) {
-    launch_scan<kPass, kMostStatesPerThread>(p, split, stream);
+    launch_forward<kTangent, kCommonStatesPerThread>(p, split, stream);
+  } else if constexpr (!kTangent) {
+    launch_forward<false, kMostStatesPerThread>(p, split, stream);
   }
   if (split.state_blocks > 1) reduce_partials(stream, split.first, split.second);
   reduce_partials(stream, p.gradient.B, p.gradient.C);
@@ -161,9 +196,9 @@ void run_gradient_in_windows(const SelectiveScan<T>& whole, const WorkSplit<T>& 
 template <Pass kPass>
 void handle(const Call& call, cudaStream_t stream) {
   dispatch_selective_scan(call, kPass, [&](auto p) {
-    const Shape e = {p.batch.size(), p.steps, p.channels, p.states, kPass == Pass::kValue};
+    const Shape e = {p.batch.size(), p.steps, p.channels, p.states, kPass};
     WorkspaceAllocator<float> scratch(call);
-    const auto split = split_work(p, e, scratch, kPass);
+    const auto split = split_work(p, e, scratch);
     if (kPass == Pass::kGradient && e.window_steps() < e.steps) {
       run_gradient_in_windows(p, split, e, scratch.take(e.items * e.channels * e.states), stream);
     } else {

@@ -9,8 +9,6 @@
 // Shared memory: the tile's (u, dt), B and C, the same for their tangents, and the partial outputs.
 #pragma once
 
-#include <algorithm>
-
 #include "ops/scan/selective_scan/tile.cuh"
 
 namespace jaxkern {
@@ -22,35 +20,6 @@ struct LoadedTile {
   using ByState = TileElements<kThreadsPerChannel * kStatesPerThread>;
   Values<RawElement<T>, ByChannel::kCount> x, dt;
   Values<RawElement<T>, ByState::kCount> B, C;
-};
-
-// A tile of B or C. The packs that a channel's threads read at once are adjacent.
-template <int kStatesPerThread>
-class StateInputs {
-  static constexpr int kPack = std::min(kStatesPerThread, 4), kPacks = kStatesPerThread / kPack;
-  using Elements = TileElements<kThreadsPerChannel * kStatesPerThread>;
-
- public:
-  __device__ Values<float, kStatesPerThread> operator()(int t, int state_lane) const {
-    Values<Pack<float, kPack>, kPacks> own;
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) own[i] = packs_[t][i][state_lane];
-    return bit_cast<Values<float, kStatesPerThread>>(own);
-  }
-
-  template <class T>
-  __device__ void fill(const Values<RawElement<T>, Elements::kCount>& loaded) {
-    const int state_lane = Elements::column() / kStatesPerThread,
-              own = Elements::column() % kStatesPerThread;
-#pragma unroll
-    for (int i = 0; i < Elements::kCount; ++i) {
-      if (kStatesPerThread == 1 && Elements::row(i) >= kTileSteps) break;
-      packs_[Elements::row(i)][own / kPack][state_lane].words[own % kPack] = widen(loaded[i]);
-    }
-  }
-
- private:
-  Pack<float, kPack> packs_[kTileSteps][kPacks][kThreadsPerChannel];
 };
 
 template <int kStatesPerThread>
@@ -78,10 +47,10 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
   __shared__ Pack<float, Elements::kCount> parts[kBlockWarps][kThreadsPerChannel]
                                                 [kBlockChannels + 2];
 
-  const ThreadContext<T, kStatesPerThread> thread(p, split, split.chunks - kSummary, 0);
+  using Map = OneChannel<kStatesPerThread>;
+  const ThreadContext<T, Map> thread(p, split, split.chunks - kSummary, 0);
   const Elements by_channel(p.steps, p.channels, thread.channel_block * kBlockChannels);
-  const typename Loaded::ByState by_state(p.steps, p.states,
-                                          thread.state_block * thread.kBlockStates);
+  const typename Loaded::ByState by_state(p.steps, p.states, thread.first_state);
   __shared__ SequencePointers<T> pointers, d_pointers;
   __shared__ Destination<T> output;
   __shared__ float* checkpoints;
@@ -148,11 +117,11 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
     const auto advance = [&]<bool kHasBoundaries>(int t) {
       if (kHasBoundaries && t >= boundaries.steps) return 0.0f;
       if (kHasBoundaries && (boundaries.starts >> t & 1)) h = d_h = {};
-      const auto [u, dt] = shared[0].u_dt(t, thread.column);
-      const auto B = shared[0].B(t, thread.state_lane), C = shared[0].C(t, thread.state_lane);
-      [[maybe_unused]] const float2 d_u_dt = shared[kTangent].u_dt(t, thread.column);
-      [[maybe_unused]] const auto d_B = shared[kTangent].B(t, thread.state_lane);
-      [[maybe_unused]] const auto d_C = shared[kTangent].C(t, thread.state_lane);
+      const auto [u, dt] = shared[0].u_dt(t, Map::column(0));
+      const auto B = shared[0].B(t, Map::state_lane()), C = shared[0].C(t, Map::state_lane());
+      [[maybe_unused]] const float2 d_u_dt = shared[kTangent].u_dt(t, Map::column(0));
+      [[maybe_unused]] const auto d_B = shared[kTangent].B(t, Map::state_lane());
+      [[maybe_unused]] const auto d_C = shared[kTangent].C(t, Map::state_lane());
       tile_dt_sum += dt;
       float y = -0.0f;
 #pragma unroll
@@ -183,7 +152,7 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
         }
 #pragma unroll
         for (int i = 0; i < (kSummary ? 0 : kTogether); ++i) {
-          parts[first + i][thread.state_lane][thread.column] = y[i];
+          parts[first + i][Map::state_lane()][Map::column(0)] = y[i];
         }
         if (kTogether < kBlockWarps) __syncwarp();
       }

@@ -1,14 +1,16 @@
 // How the selective scan's kernels divide the work and move a tile.
 //
-// A block takes 32 channels by 4 * kStatesPerThread states through a chunk of time. Each channel
-// has four threads, which keep its states in registers. Inputs pass through shared memory one tile
-// of 16 steps at a time, with the loads of the next tile already in flight.
+// A block takes 32 channels by some of their states through a chunk of time, and keeps those in
+// registers. Except in backward.cuh, each channel has four threads. Inputs pass through shared
+// memory one tile of 16 steps at a time, with the loads of the next tile already in flight.
 //
 // Time is split into chunks only if there are too few sequences to fill the card. A first launch
 // then writes each chunk's summary, the affine map that it applies to the incoming state.
 //
 // A gradient whose partial sums would be large runs in windows of time, one launch after another.
 #pragma once
+
+#include <algorithm>
 
 #include "cuda/pack.cuh"
 #include "ops/scan/selective_scan/problem.h"
@@ -19,10 +21,12 @@ constexpr int kBlockChannels = 32;
 constexpr int kThreadsPerChannel = 4;
 constexpr int kBlockThreads = kBlockChannels * kThreadsPerChannel;
 constexpr int kBlockWarps = kBlockThreads / kWarpSize;
+constexpr int kCommonStatesPerThread = 4;  // One is enough for up to 4 states per channel.
 // The blocks that a multiprocessor has registers for.
 constexpr int resident_scan_blocks(bool is_one_recurrence, int states_per_thread) {
   return is_one_recurrence && states_per_thread <= 4 ? 4 : 3;
 }
+constexpr int kResidentGradientBlocks = 3;
 
 template <class T>
 struct WorkSplit {
@@ -35,6 +39,9 @@ struct WorkSplit {
   float2* summaries;
   // Where this launch's window starts. The partial sums over states and channels cover only that.
   int first_tile = 0;
+  // For backward.cuh: the slices of a block's states, and which rows can be copied in packs.
+  int slices = 1;
+  bool are_channels_aligned = false, are_states_aligned = false;
 };
 
 // A summary's decay where a segment starts inside the chunk, so that the state is dropped.
@@ -46,20 +53,31 @@ __device__ inline float decay_factor(float dt, float rate) {
   return exp2_approx(fmaf(dt, rate, 4e-8f));
 }
 
-// The channel, states and chunk that a thread works on.
-template <class T, int kStatesPerThread>
+// Which of a block's channels and states a thread has in register i.
+//
+// Shared memory serves a wide read twice as fast if lanes 1 or 2 apart want the same address. So
+// bits 1 and 2 of the lane pick states and the others a channel: both kinds of read qualify.
+template <int kStatesPerThread>
+struct OneChannel {
+  static constexpr int kCount = kStatesPerThread, kBlockStates = kThreadsPerChannel * kCount;
+
+  __device__ static int state_lane() { return threadIdx.x >> 1 & 3; }
+  __device__ static int column(int) { return (threadIdx.x >> 3 << 1) + (threadIdx.x & 1); }
+  __device__ static int state(int i) { return state_lane() * kCount + i; }
+};
+
+// The channels, states and chunk that a thread works on.
+template <class T, class Map>
 struct ThreadContext {
-  using States = Values<float, kStatesPerThread>;
-  static constexpr int kBlockStates = kThreadsPerChannel * kStatesPerThread;
+  using States = Values<float, Map::kCount>;
 
   const SelectiveScan<T>& p;
   const WorkSplit<T>& split;
   int channel_block, state_block, chunk;
   int64_t item;
   Position at;
-  int begin, end;          // Tiles.
-  int state_lane, column;  // Within the channel, and within the block.
-  int swizzle = 0;         // Register i holds state i ^ swizzle of this thread's.
+  int begin, end;  // Tiles.
+  int first_state;
 
   __device__ ThreadContext(const SelectiveScan<T>& p, const WorkSplit<T>& split, unsigned chunks,
                            int first_chunk)
@@ -74,30 +92,43 @@ struct ThreadContext {
     at = p.batch.locate(item);
     begin = split.first_tile + chunk * split.chunk_tiles;
     end = min(p.tiles, begin + split.chunk_tiles);
-    // Shared memory serves a wide read twice as fast if lanes 1 or 2 apart want the same address.
-    // So bits 1 and 2 of the lane pick states and the others a channel: both kinds of read qualify.
-    state_lane = threadIdx.x >> 1 & 3;
-    column = (threadIdx.x >> 3 << 1) + (threadIdx.x & 1);
+    first_state = state_block * split.slices * Map::kBlockStates;
   }
 
-  __device__ int channel() const { return channel_block * kBlockChannels + column; }
+  __device__ ThreadContext slice(int index) const {
+    ThreadContext moved = *this;
+    moved.first_state += index * Map::kBlockStates;
+    return moved;
+  }
 
-  // Calls visit(i, state) for each register that holds a real state.
+  __device__ int channel(int i) const { return channel_block * kBlockChannels + Map::column(i); }
+
+  // Calls visit(i, channels, states) for each register that holds a real state, with its distances
+  // from register 0.
   template <class Visit>
   __device__ void for_states(Visit visit) const {
 #pragma unroll
-    for (int i = 0; i < kStatesPerThread; ++i) {
-      const int state = state_block * kBlockStates + state_lane * kStatesPerThread + (i ^ swizzle);
-      if (channel() < p.channels && state < p.states) visit(i, state);
+    for (int i = 0; i < Map::kCount; ++i) {
+      if (channel(i) < p.channels && first_state + Map::state(i) < p.states) {
+        visit(i, Map::column(i) - Map::column(0), Map::state(i) - Map::state(0));
+      }
     }
   }
 
-  // This thread's part of a [channels, states] array whose elements `element(index)` gives.
+  // Calls visit(i, index) with their places in a [channels, states] array.
+  template <class Visit>
+  __device__ void for_indices(Visit visit) const {
+    const int64_t first = int64_t{channel(0)} * p.states + first_state + Map::state(0);
+    for_states([&](int i, int channels, int states) {
+      visit(i, first + int64_t{channels} * p.states + states);
+    });
+  }
+
+  // This thread's part of such an array, whose elements `element(index)` gives.
   template <class Element>
   __device__ States gather(Element element) const {
     States values = {};
-    for_states(
-        [&](int i, int state) { values[i] = element(int64_t{channel()} * p.states + state); });
+    for_indices([&](int i, int64_t index) { values[i] = element(index); });
     return values;
   }
 
@@ -106,7 +137,7 @@ struct ThreadContext {
   }
 
   __device__ void write(float* to, const States& values) const {
-    for_states([&](int i, int state) { to[int64_t{channel()} * p.states + state] = values[i]; });
+    for_indices([&](int i, int64_t index) { to[index] = values[i]; });
   }
 
   // A in base 2, for the hardware's exponential.
@@ -117,9 +148,11 @@ struct ThreadContext {
   // Calls visit(i, address) for this thread's states in one of an item's checkpoints.
   template <class F, class Visit>
   __device__ void for_checkpoint(F* checkpoints, int tile, Visit visit) const {
-    F* const first =
-        keep_in_register(checkpoints + int64_t{tile} * p.states * p.channels + channel());
-    for_states([&](int i, int state) { visit(i, first + int64_t{state} * p.channels); });
+    const int64_t row = int64_t{tile} * p.states + (first_state + Map::state(0));
+    F* const first = keep_in_register(checkpoints + (row * p.channels + channel(0)));
+    for_states([&](int i, int channels, int states) {
+      visit(i, first + int64_t{states} * p.channels + channels);
+    });
   }
 
   __device__ States restore(const float* checkpoints, int tile) const {
@@ -132,24 +165,26 @@ struct ThreadContext {
     return split.summaries + (item * split.chunks + chunk_index) * p.channels * p.states;
   }
 
-  // `dt_sum` is the chunk's sum of dt.
+  // `dt_sum` is the chunk's sum of dt, for this thread's one channel.
   __device__ void summarize(const States& increment, const States& rate, float dt_sum,
                             bool resets) const {
-    for_states([&](int i, int state) {
-      summary(chunk)[int64_t{channel()} * p.states + state] = {
-          resets ? kResetsState : exp2_approx(rate[i] * dt_sum), increment[i]};
+    for_indices([&](int i, int64_t index) {
+      summary(chunk)[index] = {resets ? kResetsState : exp2_approx(rate[i] * dt_sum), increment[i]};
     });
   }
 
   // Takes `h` through the chunks from `first` up to this one, in steps of `direction`.
   __device__ States propagate(States h, int first, int direction) const {
-    const float2* maps = summary(first) + int64_t{channel()} * p.states;
+    const float2* maps =
+        summary(first) + int64_t{channel(0)} * p.states + first_state + Map::state(0);
 #pragma unroll 4
     for (int remaining = (chunk - first) * direction; remaining > 0; --remaining) {
-      Values<float2, kStatesPerThread> map = {};
-      for_states([&](int i, int state) { map[i] = __ldg(maps + state); });
+      Values<float2, Map::kCount> map = {};
+      for_states([&](int i, int channels, int states) {
+        map[i] = __ldg(maps + int64_t{channels} * p.states + states);
+      });
 #pragma unroll
-      for (int i = 0; i < kStatesPerThread; ++i) {
+      for (int i = 0; i < Map::kCount; ++i) {
         h[i] = map[i].x == kResetsState ? map[i].y : map[i].x * h[i] + map[i].y;
       }
       maps += int64_t{direction} * p.channels * p.states;
@@ -247,16 +282,23 @@ class TileElements {
 
 // A block's u = dt * x and dt, laid out so that one read gives two steps.
 class StepInputs {
+  using Elements = TileElements<kBlockChannels>;
+
  public:
   __device__ float2 operator()(int t, int column) const {
     const float4 pair = pairs_[t / 2][column];
     return t % 2 ? float2{pair.z, pair.w} : float2{pair.x, pair.y};
   }
 
+  // What this thread stored for its element i.
+  __device__ float2 own(int i) const {
+    const float4 pair = pairs_[Elements::row(0) / 2 + i / 2][Elements::column()];
+    return i % 2 ? float2{pair.z, pair.w} : float2{pair.x, pair.y};
+  }
+
   // Stores inputs(i) for this thread's elements.
   template <class Inputs>
   __device__ void fill(Inputs inputs) {
-    using Elements = TileElements<kBlockChannels>;
 #pragma unroll
     for (int i = 0; i < Elements::kCount; i += 2) {
       const float2 even = inputs(i), odd = inputs(i + 1);
@@ -266,6 +308,35 @@ class StepInputs {
 
  private:
   float4 pairs_[kTileSteps / 2][kBlockChannels];
+};
+
+// A tile of B or C. The packs that a channel's threads read at once are adjacent.
+template <int kStatesPerThread>
+class StateInputs {
+  static constexpr int kPack = std::min(kStatesPerThread, 4), kPacks = kStatesPerThread / kPack;
+  using Elements = TileElements<kThreadsPerChannel * kStatesPerThread>;
+
+ public:
+  __device__ Values<float, kStatesPerThread> operator()(int t, int state_lane) const {
+    Values<Pack<float, kPack>, kPacks> own;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) own[i] = packs_[t][i][state_lane];
+    return bit_cast<Values<float, kStatesPerThread>>(own);
+  }
+
+  template <class T>
+  __device__ void fill(const Values<RawElement<T>, Elements::kCount>& loaded) {
+    const int state_lane = Elements::column() / kStatesPerThread,
+              own = Elements::column() % kStatesPerThread;
+#pragma unroll
+    for (int i = 0; i < Elements::kCount; ++i) {
+      if (kStatesPerThread == 1 && Elements::row(i) >= kTileSteps) break;
+      packs_[Elements::row(i)][own / kPack][state_lane].words[own % kPack] = widen(loaded[i]);
+    }
+  }
+
+ private:
+  Pack<float, kPack> packs_[kTileSteps][kPacks][kThreadsPerChannel];
 };
 
 // Where segments start, or the sequence ends, in a tile. Most have neither, and skip those tests.
