@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._bench.peers import torch_libraries
+from jaxkern._bench.peers import jax_libraries, torch_libraries
 from jaxkern._bench.workload import Workload, bf16, f32, integers, normal
 
 
@@ -65,7 +65,8 @@ def _linear_loss(shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:
         flops=6 * tokens * width * vocabulary,
         peers=[torch_libraries.LINEAR_CROSS_ENTROPY],
     )
-    return value.derived("value_and_grad", partial(jax.value_and_grad, argnums=(0, 1)), arguments)
+    both = value.derived("value_and_grad", partial(jax.value_and_grad, argnums=(0, 1)), arguments)
+    return dataclasses.replace(both, peers=[jax_libraries.LINEAR_LOSS_WITH_GRADIENTS, *both.peers])
 
 
 def _post_training(op: str, shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:

@@ -15,6 +15,7 @@ from jaxkern._measure import jitted
 from jaxkern.testing._compare import tolerance_for
 
 _TURNS = 5
+_Side = tuple[Function, tuple[Any, ...]]  # A function and its arguments.
 
 
 def on_gpu() -> bool:
@@ -57,11 +58,10 @@ class Programs:
         if not error <= (tolerance or workload.tolerance or usual):
             raise AssertionError(f"differs from {name} by {error:.1e} in relative norm")
 
-    def _take_turns(self, args: tuple[Any, ...], *others: Function) -> list[jk.Measurement]:
+    def _take_turns(self, sides: list[_Side]) -> list[jk.Measurement]:
         """Tensor cores reach a card's power limit, and its clock then drifts over seconds."""
         turns = _TURNS if self.workload.flops and on_gpu() else 1
-        sides: list[Function] = [self.ours, *self.plain, *others]
-        rounds = [[jk.benchmark(f, *args) for f in sides] for _ in range(turns)]
+        rounds = [[jk.benchmark(f, *args) for f, args in sides] for _ in range(turns)]
         return [
             sorted(side, key=lambda m: m.seconds)[turns // 2] for side in zip(*rounds, strict=True)
         ]
@@ -84,13 +84,14 @@ class Programs:
                 if peer.uses_torch:
                     peer_seconds[peer.name] = self.time_in_torch(peer, args)
                 else:
-                    function = jitted(peer.function)
-                    self._check(function(*args), args, peer)
-                    jax_peers[peer.name] = function
+                    function, own_args = jitted(peer.function), peer.to_layout(*args)
+                    self._check(peer.from_layout(function(*own_args)), args, peer)
+                    jax_peers[peer.name] = function, own_args
             except Exception as error:  # A peer may refuse a shape or a card in any way.
                 peer_failures[peer.name] = f"{type(error).__name__}: {first_line(error)}"
 
-        ours, *others = self._take_turns(args, *jax_peers.values())
+        sides: list[_Side] = [(f, args) for f in (self.ours, *self.plain)]
+        ours, *others = self._take_turns([*sides, *jax_peers.values()])
         plains, peers = others[: len(self.plain)], others[len(self.plain) :]
         peer_seconds |= {name: m.seconds for name, m in zip(jax_peers, peers, strict=True)}
         best = min(plains, key=lambda m: m.seconds)

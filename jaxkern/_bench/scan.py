@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._bench.peers import torch_libraries
+from jaxkern._bench.peers import jax_libraries, torch_libraries
 from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
 
 
@@ -102,7 +102,7 @@ def _selective_scan(
         return jk.selective_scan(*args)[0]
 
     arguments = partial(_scan_arguments, shape, dtype)
-    peers = [torch_libraries.SELECTIVE_SCAN]
+    peers = [jax_libraries.peer(jax_libraries.selective_scan), torch_libraries.SELECTIVE_SCAN]
     value = Workload("selective_scan", "fwd", shape, dtype, ours, plain, arguments, peers=peers)
     yield dataclasses.replace(value, exponentials=math.prod(shape))
     yield dataclasses.replace(value.vjp(), exponentials=3 * math.prod(shape))
@@ -134,7 +134,8 @@ def _convolution(
     def ours(x: jax.Array, weight: jax.Array) -> jax.Array:
         return jk.causal_conv1d(x, weight, activation="silu")[0]
 
-    value = Workload("causal_conv1d", "fwd", shape, dtype, ours, plain, arguments)
+    peers = [jax_libraries.peer(jax_libraries.convolution)]
+    value = Workload("causal_conv1d", "fwd", shape, dtype, ours, plain, arguments, peers=peers)
     yield from (value, value.vjp())
 
 

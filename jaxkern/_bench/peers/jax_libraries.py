@@ -8,8 +8,8 @@ import jax
 from jaxkern._bench.peers.peer import Peer
 
 
-def peer(function: Callable[..., Any]) -> Peer:
-    return Peer("jax-linear-attention", "jla", function, uses_torch=False)
+def peer(function: Callable[..., Any], **options: Any) -> Peer:
+    return Peer("jax-linear-attention", "jla", function, uses_torch=False, **options)
 
 
 def _linear_attention(kind: str, q: jax.Array, k: jax.Array, v: jax.Array, **gates: Any) -> Any:
@@ -36,3 +36,29 @@ def ragged_dot(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> Any:
     from jla.ops.mosaic_gpu.ragged_dot import ragged_dot
 
     return ragged_dot(lhs, rhs, sizes)
+
+
+def selective_scan(x: jax.Array, dt: jax.Array, A: jax.Array, B: jax.Array, C: jax.Array) -> Any:
+    from jla.ops.mosaic_gpu.mamba1 import mamba1
+
+    return mamba1(C, B, x, dt, A, backward="kernel")[0]
+
+
+def convolution(x: jax.Array, weight: jax.Array) -> Any:
+    from jla.ops.mosaic_gpu.short_conv import short_conv
+
+    return short_conv(x, weight.T)
+
+
+def _linear_loss(hidden: jax.Array, embedding: jax.Array, labels: jax.Array) -> Any:
+    from jla.ops.cross_entropy import linear_cross_entropy_objective
+
+    sums = linear_cross_entropy_objective(hidden, embedding, labels, impl="mosaic_gpu")
+    return sums.objective_sum / len(labels)
+
+
+LINEAR_LOSS_WITH_GRADIENTS = peer(
+    jax.value_and_grad(_linear_loss, (0, 1)),
+    to_layout=lambda hidden, weight, labels: (hidden, weight.T, labels),
+    from_layout=lambda result: (result[0], (result[1][0], result[1][1].T)),
+)

@@ -17,6 +17,8 @@ class Peer:
       function: takes and returns what the workload's own function does, as JAX arrays.
       uses_torch: whether it runs through `torch_calls.call`. Otherwise it is jitted.
       tolerance: of the comparison, where the workload's own is too tight.
+      to_layout: maps the workload's arguments to those of a jitted `function`. It is not timed.
+      from_layout: maps its result back, and is not timed either.
     """
 
     name: str
@@ -25,6 +27,8 @@ class Peer:
     uses_torch: bool = True
     needs_gpu: bool = True
     tolerance: float | None = None
+    to_layout: Callable[..., tuple[Any, ...]] = lambda *args: args
+    from_layout: Callable[[Any], Any] = lambda result: result
 
     @property
     def is_available(self) -> bool:
