@@ -106,6 +106,16 @@ def test_one_long_sequence_is_split_exactly(path, kind):
 
 @pytest.mark.quick(1)
 @each_card
+@pytest.mark.parametrize("sizes", [(3, 16, 8), (1, 8, 136)], ids=["by head", "by columns"])
+def test_each_heads_solves_are_saved_however_blocks_divide_the_work(path, sizes):
+    args = operands("delta", (1570, 1, *sizes), "float16")
+    args[3] /= 30
+    args[1] /= 4
+    assert assert_right("delta", args, "join")["linear_attention_scan"] >= 5
+
+
+@pytest.mark.quick(1)
+@each_card
 def test_a_block_of_the_gradient_sums_over_its_heads(path, monkeypatch):
     monkeypatch.setattr("jaxkern._ops.scan.linear_attention.problem._WANTED_TASKS", 4)
     for dtype in "bfloat16", "float32":

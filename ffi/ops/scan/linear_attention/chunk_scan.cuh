@@ -31,7 +31,7 @@ class ScanConsumer {
       for_state(p.initial, [](float& x, const float& stored) { x = stored; });
     }
     // Each case has its own loop, since ptxas serialises GEMMs that are in flight across a branch.
-    const bool has_output = kReverse ? bool(p.out) : bool(p.query);
+    const bool has_output = p.template has_output<kReverse>();
     if (p.is_delta) {
       kReverse || has_output ? scan<kReverse, true, true>() : scan<kReverse, true, false>();
     } else {
@@ -68,8 +68,10 @@ class ScanConsumer {
     if constexpr (kDelta) start_read(x, block_.read_key());
     block_.values.wait();
     const Fragment value = load_value();
+    const bool saves = kDelta && !kOutput && p.saved_solves && block_.first_column(index_) == 0;
     if constexpr (kDelta) {
       gemm_wait<0>(x, rounded_state_);
+      if (saves) save_solve(chunk);
       const auto from_start = load_by_column(gates().from_start);
       for_each_element([&](int half, int i) {
         x.at(half, i) = value.at(half, i) - from_start[i] * x.at(half, i);
@@ -92,6 +94,7 @@ class ScanConsumer {
       if (p.added_outputs) add(out, load_fragment<true>(block_.value(index_)[1]));
       store_out(rounded<T>(out), chunk);
     }
+    if (saves) wait_for_stores();  // Before the stage is released.
     if (p.added_states) {
 #pragma unroll
       for (int j = 0; j < kKeyTiles; ++j) {
@@ -189,6 +192,11 @@ class ScanConsumer {
     });
   }
 
+  __device__ void save_solve(int chunk) {
+    const TileIndex index = {block_.at, head() * p.sizes.chunks() + chunk, 0, 0};
+    store_tiles([&] { store_tile(matrix(kSolveMatrix), p.saved_solves, index); });
+  }
+
   __device__ void store_out(const Fragment& x, int chunk) {
     // With checkpoints, their wait covered the last chunk's store of this tile.
     if (!p.checkpoints) wait_for_stores();
@@ -238,7 +246,7 @@ __global__ void __launch_bounds__(kPipelineThreads + kWarpgroupSize, 1)
   specialize_warps_with_helper(
       [&] { load_chunks<kKeyTiles, kReverse>(ScanBlock<T>(p, layout)); },
       [&] {
-        if (!p.matrices) find_matrices<kKeyTiles>(ScanBlock<T>(p, layout));
+        if (!p.matrices) find_matrices<kKeyTiles, kReverse>(ScanBlock<T>(p, layout));
       },
       [&](int index) {
         const ScanBlock<T> block(p, layout);

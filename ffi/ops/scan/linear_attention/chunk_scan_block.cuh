@@ -16,6 +16,7 @@ struct ChunkScan {
   // With a decay for each channel, `key` has every DecayedOperand, and `query` is the same array.
   TileArray<T> query, key, value;            // A missing value is zeros.
   TileArray<T> matrices;                     // Only with a decay for each channel.
+  TileArray<T> solves, saved_solves;         // Each chunk's N, from one scan for later ones.
   TileArray<T> out;                          // The output; or E if there is no query; or Y.
   TileArray<T> checkpoints;                  // [heads, chunks, value_width, key_width]
   TileArray<T> added_outputs, added_states;  // From chunk_tangent.cuh, and shaped as those two.
@@ -25,6 +26,12 @@ struct ChunkScan {
   int segments, segment_chunks;
   Items<const float> gates, initial;  // Each segment has its own `initial` and `state`.
   Items<float> state;
+
+  // Whether the scan needs A. The delta rule in reverse always does, for its state.
+  template <bool kReverse>
+  __device__ bool has_output() const {
+    return kReverse ? is_delta || out : bool(query);
+  }
 };
 
 struct ScanBarriers {
@@ -42,7 +49,7 @@ struct ScanLayout {
   int matrix_count, values, value_stage_tiles;  // The matrices are at 0.
   int value_count;                              // A consumer's additions follow its value.
   int key_stages, value_stages;
-  bool solves;
+  bool has_solver;
 
   template <class T>
   ScanLayout(const ChunkScan<T>& p, int consumers, size_t available_bytes) : consumers(consumers) {
@@ -61,7 +68,7 @@ struct ScanLayout {
     values = heads * matrix_count;
     value_count = p.added_states ? 2 + key_tiles : 1;
     value_stage_tiles = values + consumers * value_count;
-    solves = p.is_delta && !p.matrices;
+    has_solver = p.is_delta && !p.matrices && !p.solves;
     key_stages = value_stages = kDefaultStages;
     while (key_stages > 1 && shared_bytes() > available_bytes) {
       --(key_stages > value_stages ? key_stages : value_stages);
@@ -77,7 +84,7 @@ struct ScanLayout {
   }
   size_t shared_bytes() const {
     return value_stage(value_stages) * sizeof(SquareTile<BFloat16>) + sizeof(ScanBarriers) +
-           key_stages * heads * sizeof(ChunkGates) + (solves ? sizeof(ChunkSolver) : 0);
+           key_stages * heads * sizeof(ChunkGates) + (has_solver ? sizeof(ChunkSolver) : 0);
   }
 };
 

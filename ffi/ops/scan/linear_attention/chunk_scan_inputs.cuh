@@ -1,6 +1,7 @@
 // The two warpgroups that fill the stages of chunk_scan.cuh. The producer copies tiles. With one
 // decay a head, a helper finds chunk_prepare.cuh's A and N from the keys, so that they never pass
 // through global memory: the scan is bound by its traffic, and they would add two thirds to it.
+// Where time is split, several scans need each N, so the first one saves it for the others.
 #pragma once
 
 #include "ops/scan/linear_attention/chunk_scan_block.cuh"
@@ -54,6 +55,10 @@ __device__ void load_chunks(ScanBlock<T> block) {
       for (int m = p.query ? kScoreMatrix : kSolveMatrix; m < count; ++m) {
         load_tile(block.matrices(0)[m], p.matrices, {at, index_of(0) * count + m, 0, 0}, full);
       }
+#pragma unroll 1
+      for (int slot = 0; slot < (p.solves ? block.heads() : 0); ++slot) {
+        load_tile(block.matrices(slot)[kSolveMatrix], p.solves, {at, index_of(slot), 0, 0}, full);
+      }
     });
   }
 }
@@ -70,44 +75,59 @@ __device__ void for_each_decay(const ChunkGates& gates, Visit visit) {
 }
 
 template <int kKeyTiles, class T>
+__device__ void start_products(ChunkAccumulator& x, const SquareTile<T>* rows,
+                               const SquareTile<T>* keys) {
+  gemm_commit([&] { gemm<Major::kK, Major::kK, kKeyTiles>(x, rows, keys, false); });
+}
+
+// N for each of the block's heads, and with kScores, A too.
+template <int kKeyTiles, bool kScores, class T>
+__device__ void find_solves(const ScanBlock<T>& block) {
+#pragma unroll 1
+  for (int slot = 0; slot < block.heads(); ++slot) {
+    ChunkAccumulator scores = {}, key_products;
+    if constexpr (kScores) start_products<kKeyTiles>(scores, block.query(), block.read_key());
+    start_products<kKeyTiles>(key_products, block.read_key(), block.read_key());
+    kScores ? gemm_wait<0>(scores, key_products) : gemm_wait<0>(key_products);
+    // The products of keys are symmetric, so their upper triangle gives M^T.
+    for_each_decay(block.gates(slot), [&](int half, int i, float decay) {
+      scores.at(half, i) = is_lower(half, i) ? scores.at(half, i) * decay : 0;
+      key_products.at(half, i) *= decay;
+    });
+    const ChunkFragment<T> rounded_scores = rounded<T>(scores, block.p.scale);
+    SquareTile<T>* const matrices = block.matrices(slot);
+    block.solver().solve(key_products, block.gates(slot).beta, matrices);
+    if constexpr (kScores) store_fragment(matrices[kScoreMatrix], rounded_scores);
+    store_fragment(matrices[kSolveMatrix], rounded<T>(key_products));
+  }
+}
+
+template <int kKeyTiles, class T>
+__device__ void find_scores(const ScanBlock<T>& block) {
+  ChunkAccumulator products, scores;
+  start_products<kKeyTiles>(products, block.query(), block.read_key());
+  gemm_wait<0>(products);
+#pragma unroll 1
+  for (int slot = 0; slot < block.heads(); ++slot) {
+    for_each_decay(block.gates(slot), [&](int half, int i, float decay) {
+      scores.at(half, i) = is_lower(half, i) ? products.at(half, i) * decay : 0;
+    });
+    store_fragment(block.matrices(slot)[kScoreMatrix], rounded<T>(scores, block.p.scale));
+  }
+}
+
+template <int kKeyTiles, bool kReverse, class T>
 __device__ void find_matrices(ScanBlock<T> block) {
-  const ChunkScan<T>& p = block.p;
-  const auto start_products = [&](ChunkAccumulator& x, const SquareTile<T>* rows) {
-    gemm_commit([&] { gemm<Major::kK, Major::kK, kKeyTiles>(x, rows, block.read_key(), false); });
-  };
+  const bool needs_scores = block.p.template has_output<kReverse>();
   for (int done = 0; done < block.chunks; ++done) {
     block.keys.wait();
     MBarrier& full = block.values.acquire();
-    if (p.is_delta) {
-#pragma unroll 1
-      for (int slot = 0; slot < block.heads(); ++slot) {
-        // Without a query, its place has the keys, and nothing reads the scores.
-        ChunkAccumulator scores, key_products;
-        start_products(scores, block.query());
-        start_products(key_products, block.read_key());
-        gemm_wait<0>(scores, key_products);
-        // The products of keys are symmetric, so their upper triangle gives M^T.
-        for_each_decay(block.gates(slot), [&](int half, int i, float decay) {
-          scores.at(half, i) = is_lower(half, i) ? scores.at(half, i) * decay : 0;
-          key_products.at(half, i) *= decay;
-        });
-        const ChunkFragment<T> rounded_scores = rounded<T>(scores, p.scale);
-        SquareTile<T>* const matrices = block.matrices(slot);
-        block.solver().solve(key_products, block.gates(slot).beta, matrices);
-        store_fragment(matrices[kScoreMatrix], rounded_scores);
-        store_fragment(matrices[kSolveMatrix], rounded<T>(key_products));
-      }
-    } else if (p.query) {
-      ChunkAccumulator products, scores;
-      start_products(products, block.query());
-      gemm_wait<0>(products);
-#pragma unroll 1
-      for (int slot = 0; slot < block.heads(); ++slot) {
-        for_each_decay(block.gates(slot), [&](int half, int i, float decay) {
-          scores.at(half, i) = is_lower(half, i) ? products.at(half, i) * decay : 0;
-        });
-        store_fragment(block.matrices(slot)[kScoreMatrix], rounded<T>(scores, p.scale));
-      }
+    if (!block.layout.has_solver) {
+      if (needs_scores) find_scores<kKeyTiles>(block);
+    } else if (kReverse || needs_scores) {
+      find_solves<kKeyTiles, true>(block);
+    } else {
+      find_solves<kKeyTiles, false>(block);
     }
     fence_async_proxy();
     full.arrive();

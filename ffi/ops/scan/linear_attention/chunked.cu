@@ -123,6 +123,10 @@ void chunk_scan(const Call& call, cudaStream_t stream) {
             arrays.matrices(call.input<T>("matrices", {h, c, matrices, kTileSize, kTileSize},
                                           Presence(n.has_channel_decay)),
                             matrices),
+        .solves =
+            arrays.matrices(call.input<T>("solves", {h, c, kTileSize, kTileSize}, kOptional), 1),
+        .saved_solves = arrays.matrices(
+            call.output<T>("saved_solves", {h, c, kTileSize, kTileSize}, kOptional), 1),
         .out = arrays.output("out", h, v, has_query && !reverse),
         .checkpoints = arrays.output_states("checkpoints", kOptional),
         .added_outputs = arrays.input("added_outputs", h, v, false),
@@ -135,6 +139,12 @@ void chunk_scan(const Call& call, cudaStream_t stream) {
         .gates = read_gates(call, n),
         .initial = call.input<float>("initial", {segments, h, d, v}, kOptional),
         .state = call.output<float>("state", {segments, h, d, v})};
+    if ((p.solves || p.saved_solves) && (!is_delta || n.has_channel_decay)) {
+      throw std::invalid_argument("only the delta rule with one decay a head has solves");
+    }
+    if (p.saved_solves && has_query) {
+      throw std::invalid_argument("only a scan with no query saves its solves");
+    }
     auto kernel = reverse ? chunk_scan_kernel<T, 2, true> : chunk_scan_kernel<T, 2, false>;
     if (d <= kTileSize) {
       kernel = reverse ? chunk_scan_kernel<T, 1, true> : chunk_scan_kernel<T, 1, false>;

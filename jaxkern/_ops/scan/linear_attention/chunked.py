@@ -7,6 +7,7 @@ recurrent kernels run again any key head where it does, and otherwise return at 
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,20 @@ class _Scanner:
     x: Operands
     prepared: Arrays
     segments: int
+    transitions: jax.Array | None = None  # Where they are matrices.
+
+    @classmethod
+    def of(cls, x: Operands) -> Self:
+        scanner = cls(x, _prepare(x), _segments(x))
+        if scanner.segments == 1 or not x.is_delta:
+            return scanner
+        # With no values, the identity becomes the transition.
+        shape = 1, x.batch[1], scanner.segments, x.heads, x.key_width, x.key_width
+        identity = jnp.broadcast_to(jnp.eye(x.key_width, dtype=jnp.float32), shape)
+        saved = () if x.has_channel_decay else ("saved_solves",)
+        found = scanner._call({"initial": identity}, x.key_width, saved, False)
+        solves = {"solves": found["saved_solves"]} if saved else {}
+        return cls(x, {**scanner.prepared, **solves}, scanner.segments, found["state"])
 
     def run(
         self,
@@ -135,13 +150,9 @@ class _Scanner:
         self, initial: jax.Array | None, increments: jax.Array, reverse: bool
     ) -> jax.Array:
         x = self.x
-        if not x.is_delta:
+        if self.transitions is None:
             return self._incoming_by_decays(initial, increments, reverse)
-        # With no values, the identity becomes the transition.
-        shape = 1, x.batch[1], self.segments, x.heads, x.key_width, x.key_width
-        identity = jnp.broadcast_to(jnp.eye(x.key_width, dtype=jnp.float32), shape)
-        transitions = self._call({"initial": identity}, x.key_width, (), False)["state"]
-        operands = {"transitions": transitions, "increments": increments, "initial": initial}
+        operands = {"transitions": self.transitions, "increments": increments, "initial": initial}
         types = {"incoming": x.wide(*increments.shape[2:])}
         return x.call("join", operands, types, reverse=reverse)["incoming"]
 
@@ -169,14 +180,14 @@ def _needs_repair(x: Operands, *states: jax.Array) -> jax.Array:
 
 def _value(flat: FlatCall) -> Arrays:
     x = _operands(flat)
-    scanner = _Scanner(x, _prepare(x), _segments(x))
+    scanner = _Scanner.of(x)
     results = scanner.run(x.arrays["value"], x.arrays.get("initial"), x.arrays["query"], ("out",))
     return recurrent.value(x, _needs_repair(x, results["state"]), results)
 
 
 def _tangent(flat: FlatCall) -> Arrays:
     x = _operands(flat)
-    scanner = _Scanner(x, _prepare(x), _segments(x))
+    scanner = _Scanner.of(x)
     saved = ("checkpoints", "out")[: 1 + x.is_delta]
     forward = scanner.run(x.arrays["value"], x.arrays.get("initial"), None, saved)
     varied = x.arrays.keys() & {"query", "key", "value", "log_decay", "beta"}
@@ -206,7 +217,7 @@ def _tangent(flat: FlatCall) -> Arrays:
 
 def _gradient(flat: FlatCall) -> Arrays:
     x = _operands(flat)
-    scanner = _Scanner(x, _prepare(x), _segments(x))
+    scanner = _Scanner.of(x)
     saved = ("checkpoints", "out")
     scans = Scans(
         scanner.run(x.arrays["value"], x.arrays.get("initial"), None, saved[: 1 + x.is_delta]),

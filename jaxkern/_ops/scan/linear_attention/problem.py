@@ -106,6 +106,7 @@ class Operands:
             "out": self.narrow(self.steps, self.heads, self.value_width),
             "state": self.wide(self.heads, self.key_width, self.value_width),
             "checkpoints": self.narrow(self.heads, self.chunks, self.value_width, self.key_width),
+            "saved_solves": self.narrow(self.heads, self.chunks, CHUNK_STEPS, CHUNK_STEPS),
         }
         return {name: types[name.removeprefix("d_")] for name in names}
 
