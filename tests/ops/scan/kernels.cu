@@ -100,7 +100,7 @@ __global__ void scan_gradient(const float* x, const float* dt, const float* A, c
                               int summary) {
   SelectiveScan<float> p = scan_of(inputs_of(x, dt, A, B, C, initial), ids, t, d, n);
   WorkSplit<float> split = split_of<kCommonStatesPerThread>(p, chunks, summaries, d_x, d_dt);
-  split.slices = summary ? 1 : STATES / kCommonStatesPerThread;
+  split.slices = summary ? 1 : ceil_div(STATES, kCommonStatesPerThread);
   split.first.count = split.second.count = split.state_blocks =
       ceil_div(split.state_blocks, split.slices);
   split.are_channels_aligned = d % 4 == 0;
@@ -112,7 +112,8 @@ __global__ void scan_gradient(const float* x, const float* dt, const float* A, c
   p.gradient.C = {d_C, d_C, 1, split.channel_blocks, t * n};
   p.gradient.initial = {d_initial};
   if (summary) return selective_scan_backward_summary_kernel<float>(p, split);
-  selective_scan_backward_kernel<float>(p, split);
+  selective_scan_backward_kernel<float, std::conditional_t<STATES == 1, OneState, TwoByTwo>>(p,
+                                                                                             split);
 }
 
 // All three passes of the convolution, with the inputs as their own tangents.

@@ -122,7 +122,7 @@ def test_selective_scan(d, n, chunks, slices):
         f" d_C({channel_blocks},t,n), d_initial(d,n)",
         checkpoints,
         *cotangents,
-        per_thread=4 * slices,
+        per_thread=per_thread * slices,
     )
     gradients = *(x.sum(0) for x in partial_sums), d_initial
     actual = (y.sum(0), state), (d_y.sum(0), d_state), gradients

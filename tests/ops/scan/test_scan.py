@@ -74,7 +74,7 @@ def test_two_pieces_through_the_state_equal_one_run(entry, cut):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("batch", "core"), [(8, (601, 1050, 49)), (64, (2401, 280, 16))])
+@pytest.mark.parametrize(("batch", "core"), [(8, (601, 1050, 70)), (64, (2401, 280, 16))])
 def test_a_gradient_that_runs_in_windows_of_time(batch, core):
     *floats, _ = SELECTIVE_SCAN.arguments((batch,), core)
     # In every second sequence, a segment starts where a window does.

@@ -73,6 +73,7 @@ struct GradientMemory {
   // Registers are scarce, so the block's pointers are here too.
   const T *channel_inputs[3], *state_inputs[2];
   const float* checkpoints;
+  const int32_t* ids;
   Destination<T> d_x, d_dt;
   float* channel_parts[2];
 };
@@ -103,18 +104,21 @@ __device__ Quad sum_parts(Part part) {
   return sum;
 }
 
-template <class T>
+template <class T, class Map>
 __global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
     selective_scan_backward_kernel(const __grid_constant__ SelectiveScan<T> p,
                                    const __grid_constant__ WorkSplit<T> split) {
   using Elements = TileElements<kBlockChannels>;
   using StateElements = TileElements<kSliceStates>;
   using Memory = GradientMemory<T>;
+  using States = Values<float, Map::kCount>;
+  constexpr bool kHasFewStates = Map::kBlockStates < kSliceStates;
   Memory& shared = *dynamic_shared_memory<Memory>();
   SliceMemory& by_slice = *reinterpret_cast<SliceMemory*>(&shared + 1);
 
-  const ThreadContext<T, TwoByTwo> thread(p, split, split.chunks, 0);
-  const int slices = min(split.slices, (p.states - thread.first_state - 1) / kSliceStates + 1);
+  const ThreadContext<T, Map> thread(p, split, split.chunks, 0);
+  const int slices =
+      kHasFewStates ? 1 : min(split.slices, (p.states - thread.first_state - 1) / kSliceStates + 1);
   const int first_channel = thread.channel_block * kBlockChannels;
   const Elements by_channel(p.steps, p.channels, first_channel);
   if (threadIdx.x == 0) {
@@ -125,6 +129,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
     shared.state_inputs[Memory::kB] = p.in.B[thread.at];
     shared.state_inputs[Memory::kC] = p.in.C[thread.at];
     shared.checkpoints = p.saved[thread.at] + first_channel;
+    shared.ids = p.segment_ids[thread.at];
     const int64_t skipped = int64_t{split.first_tile} * kTileSteps;
     shared.d_x =
         Destination<T>::of(split.first, thread.item, thread.state_block, skipped * p.channels);
@@ -158,16 +163,18 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
         p.states - state, channels, split.are_channels_aligned);
   };
   load(thread.end - 1, 0);
-  int2 ids = thread.segment_ids(thread.end - 1);
+  int2 ids = thread.segment_ids(shared.ids, thread.end - 1);
 
-  Quad rate, g, d_A;
+  States rate, g, d_A;
   int queue_head = 0;
   // The slice in registers joins the queue, and the next one takes its place.
   const auto rotate = [&] {
     if (slices == 1) return;
-    const auto swap = [](Quad& registers, QuadPack* packs) {
-      const QuadPack waiting = packs[threadIdx.x];
-      packs[threadIdx.x] = QuadPack::from_values(registers);
+    const auto swap = [](States& registers, QuadPack* packs) {
+      using Own = Pack<float, Map::kCount>;
+      Own& own = reinterpret_cast<Own&>(packs[threadIdx.x]);
+      const Own waiting = own;
+      own = Own::from_values(registers);
       registers = waiting.values();
     };
     auto& head = by_slice.waiting[queue_head];
@@ -204,11 +211,13 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
       }
     }
     const int pair = StateElements::row(0) / 2, state = StateElements::column();
-    Quad B_C, checkpoint;
+    Quad B_C;
 #pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      B_C[r] = widen(shared.by_state[r % 2].at[2 * pair + r / 2][state]);
-      checkpoint[r] = shared.checkpoint.at[TwoByTwo::state(r)][TwoByTwo::column(r)];
+    for (int i = 0; i < 4; ++i) B_C[i] = widen(shared.by_state[i % 2].at[2 * pair + i / 2][state]);
+    States checkpoint;
+#pragma unroll
+    for (int r = 0; r < Map::kCount; ++r) {
+      checkpoint[r] = shared.checkpoint.at[Map::state(r)][Map::column(r)];
     }
     walk.B[pair][state] = {B_C[0], B_C[2]};
     walk.C[pair][state] = {B_C[1], B_C[3]};
@@ -219,23 +228,27 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
     const int next_tile = tile - is_last, next_slice = is_last ? 0 : slice + 1;
     if (next_tile >= thread.begin) {
       load(next_tile, next_slice);
-      ids = thread.segment_ids(next_tile);
+      ids = thread.segment_ids(shared.ids, next_tile);
     }
     boundaries.dispatch([&]<bool kHasBoundaries>() {
-      const Quad term = walk_tile<kHasBoundaries>(walk, boundaries, rate, checkpoint, g);
+      const States term = walk_tile<Map, kHasBoundaries>(walk, boundaries, rate, checkpoint, g);
 #pragma unroll
-      for (int r = 0; r < 4; ++r) d_A[r] += term[r];
+      for (int r = 0; r < Map::kCount; ++r) d_A[r] += term[r];
     });
     rotate();
     cp_async_wait_all();
     __syncthreads();
 
-    const Quad by_step = sum_parts<TwoByTwo::kChannelParts>(
-        [&](int i) { return walk.over_channels(pair, i, state); });
+    Quad by_step =
+        sum_parts<kChannelParts>([&](int i) { return walk.over_channels(pair, i, state); });
+#pragma unroll
+    for (int distance = Map::kBlockStates; distance < kSliceStates; distance *= 2) {
+      for (float& sum : by_step.at) sum += __shfl_xor_sync(kFullMask, sum, distance);
+    }
     Quad d_u, d_exponent;
 #pragma unroll
     for (int i = 0; i < Elements::kCount; i += 2) {
-      const Quad sums = sum_parts<TwoByTwo::kStateParts>([&](int part) {
+      const Quad sums = sum_parts<kStateParts>([&](int part) {
         return walk.over_states(Elements::row(i) / 2, part, Elements::column());
       });
       d_u[i] = sums[0], d_exponent[i] = sums[1], d_u[i + 1] = sums[2], d_exponent[i + 1] = sums[3];
@@ -279,9 +292,9 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
     if (p.gradient.A) {
       float* const part = p.gradient.A.part(thread.item * split.chunks + thread.chunk);
       if (split.chunks == 1 && thread.end < p.tiles) {  // A later window has left its sum there.
-        const Quad later = states.gather([&](int64_t index) { return part[index]; });
+        const States later = states.gather([&](int64_t index) { return part[index]; });
 #pragma unroll
-        for (int r = 0; r < 4; ++r) d_A[r] += later[r];
+        for (int r = 0; r < Map::kCount; ++r) d_A[r] += later[r];
       }
       states.write(part, d_A);
     }

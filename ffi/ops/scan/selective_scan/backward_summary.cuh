@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(true, kCom
   auto dt = by_channel.read(pointers.dt, thread.end - 1);
   auto d_y = by_channel.read_or_zeros(cotangent, thread.end - 1);
   auto C = by_state.read(pointers.C, thread.end - 1);
-  int2 ids = thread.segment_ids(thread.end - 1);
+  const int32_t* const all_ids = p.segment_ids[thread.at];
+  int2 ids = thread.segment_ids(all_ids, thread.end - 1);
 
   const auto rate = thread.rates();
   Values<float, Map::kCount> g = {};
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(true, kCom
       dt = by_channel.read(pointers.dt, tile - 1);
       d_y = by_channel.read_or_zeros(cotangent, tile - 1);
       C = by_state.read(pointers.C, tile - 1);
-      ids = thread.segment_ids(tile - 1);
+      ids = thread.segment_ids(all_ids, tile - 1);
     }
     __syncthreads();
 

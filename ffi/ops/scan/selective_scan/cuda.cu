@@ -29,7 +29,7 @@ struct Shape {
     // At least three quarters of the states that such blocks have room for must exist.
     const bool fills_blocks = 4 * states >= 3 * ceil_div(states, kMostStates) * kMostStates;
     if (pass == Pass::kValue && fills_blocks) return kMostStatesPerThread;
-    return states <= kThreadsPerChannel && pass != Pass::kGradient ? 1 : kCommonStatesPerThread;
+    return states <= kThreadsPerChannel ? 1 : kCommonStatesPerThread;
   }
   int64_t channel_blocks() const { return ceil_div(channels, kBlockChannels); }
   int64_t all_slices() const { return ceil_div(states, kThreadsPerChannel * states_per_thread()); }
@@ -145,7 +145,8 @@ void launch_backward(const SelectiveScan<T>& p, const WorkSplit<T>& split, Shape
     launch(selective_scan_backward_summary_kernel<T>, blocks_for(p, by_slice, split.chunks - 1),
            stream, p, by_slice);
   }
-  launch(selective_scan_backward_kernel<T>,
+  launch(e.states_per_thread() == 1 ? selective_scan_backward_kernel<T, OneState>
+                                    : selective_scan_backward_kernel<T, TwoByTwo>,
          blocks_for(p, split, split.chunks, gradient_shared_bytes<T>(split.slices)), stream, p,
          split);
 }

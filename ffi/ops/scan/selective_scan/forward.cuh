@@ -53,12 +53,15 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
   const typename Loaded::ByState by_state(p.steps, p.states, thread.first_state);
   __shared__ SequencePointers<T> pointers, d_pointers;
   __shared__ Destination<T> output;
-  __shared__ float* checkpoints;
+  __shared__ float *checkpoints, *last_state;
+  __shared__ const int32_t* ids;
   if (threadIdx.x == 0) {
     pointers = SequencePointers<T>::of(p.in, thread.at);
     if constexpr (kTangent) d_pointers = SequencePointers<T>::of(p.tangent, thread.at);
     output = Destination<T>::of(split.first, thread.item, thread.state_block);
     checkpoints = p.save[thread.at];
+    last_state = p.state && thread.end == p.tiles ? p.state[thread.at] : nullptr;
+    ids = p.segment_ids[thread.at];
   }
   __syncthreads();
 
@@ -76,7 +79,7 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
     }
   };
   load_tile(thread.begin);
-  int2 next_ids = thread.segment_ids(thread.begin);
+  int2 next_ids = thread.segment_ids(ids, thread.begin);
 
   const States rate = thread.rates();
   States h = {}, d_h = {}, d_A = {};
@@ -105,7 +108,7 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
     const TileBoundaries boundaries(thread.steps_in(tile), next_ids);
     if (tile + 1 < thread.end) {
       load_tile(tile + 1);
-      next_ids = thread.segment_ids(tile + 1);
+      next_ids = thread.segment_ids(ids, tile + 1);
     }
     if (!kTangent && !kSummary && p.save) {
       thread.for_checkpoint(checkpoints, tile, [&](int i, float* to) { *to = h[i]; });
@@ -175,8 +178,8 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
 
   if constexpr (kSummary) {
     thread.summarize(result, rate, dt_sum, resets);
-  } else if (p.state && thread.end == p.tiles) {
-    thread.write(p.state[thread.at], result);
+  } else if (last_state) {
+    thread.write(last_state, result);
   }
 }
 

@@ -151,7 +151,7 @@ struct ThreadContext {
     const int64_t row = int64_t{tile} * p.states + (first_state + Map::state(0));
     F* const first = keep_in_register(checkpoints + (row * p.channels + channel(0)));
     for_states([&](int i, int channels, int states) {
-      visit(i, first + int64_t{states} * p.channels + channels);
+      visit(i, first + uint64_t(states) * unsigned(p.channels) + channels);
     });
   }
 
@@ -177,7 +177,7 @@ struct ThreadContext {
   __device__ States propagate(States h, int first, int direction) const {
     const float2* maps =
         summary(first) + int64_t{channel(0)} * p.states + first_state + Map::state(0);
-#pragma unroll 4
+#pragma unroll(Map::kCount > 4 ? 1 : 4)
     for (int remaining = (chunk - first) * direction; remaining > 0; --remaining) {
       Values<float2, Map::kCount> map = {};
       for_states([&](int i, int channels, int states) {
@@ -185,7 +185,7 @@ struct ThreadContext {
       });
 #pragma unroll
       for (int i = 0; i < Map::kCount; ++i) {
-        h[i] = map[i].x == kResetsState ? map[i].y : map[i].x * h[i] + map[i].y;
+        h[i] = fmaf(map[i].x, map[i].x == kResetsState ? 0 : h[i], map[i].y);
       }
       maps += int64_t{direction} * p.channels * p.states;
     }
@@ -195,10 +195,10 @@ struct ThreadContext {
   __device__ int steps_in(int tile) const { return min(kTileSteps, p.steps - tile * kTileSteps); }
 
   // The ids of this lane's step and the one before. Comparing them here would wait for the loads.
-  __device__ int2 segment_ids(int tile) const {
+  __device__ int2 segment_ids(const int32_t* ids, int tile) const {
     const int t = tile * kTileSteps + threadIdx.x % kTileSteps;
     if (!p.segment_ids || t == 0 || t >= p.steps) return {};
-    return {__ldg(p.segment_ids[at] + t - 1), __ldg(p.segment_ids[at] + t)};
+    return {__ldg(ids + t - 1), __ldg(ids + t)};
   }
 };
 
