@@ -102,6 +102,8 @@ class RowFragment {
 
   __device__ const T* data() const { return data_; }
 
+  __device__ const Pack<T, Layout::kPack>& held(int slot) const { return held_[slot]; }
+
   // Stops the compiler from keeping the last pass's widened values, in twice the registers.
   __device__ void prevent_hoisted_widening() {
 #pragma unroll

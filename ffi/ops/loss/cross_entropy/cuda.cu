@@ -69,14 +69,14 @@ template <bool kCapped, class T>
 bool launch_held(const CrossEntropy<T>& value, const CrossEntropy<T>& p, cudaStream_t stream) {
   constexpr int kThreadWidth = HeldLayout<T>::kHeld * HeldLayout<T>::kPack;
   const auto kernel = cross_entropy_held_kernel<T, kCapped>;
-  const unsigned slices = ceil_div(p.width, kHeldThreads * kThreadWidth);
+  const int64_t fewest = ceil_div(p.width, kHeldThreads * kThreadWidth);
+  if (fewest < kMinHeldSlices || fewest > kMaxClusterSize) return false;
+  // Smaller blocks overlap their loads, reductions and stores better.
+  const unsigned slices = kMaxClusterSize;
   const dim3 block = row_block(ceil_div(p.width, slices * kThreadWidth), kHeldThreads);
-  if (slices < kMinHeldSlices || slices > kMaxClusterSize || !cluster_fits(kernel, block, slices)) {
-    return false;
-  }
-  const int resident_rows = resident_clusters(kernel, block, 0, slices);
-  launch(kernel, {p.batch.size() * slices, block, 0, slices}, stream, value, p, slices,
-         resident_rows);
+  if (!cluster_fits(kernel, block, slices)) return false;
+  const int rows_ahead = resident_clusters(kernel, block, 0, slices) / 2;
+  launch(kernel, {p.batch.size() * slices, block, 0, slices}, stream, value, p, slices, rows_ahead);
   return true;
 }
 

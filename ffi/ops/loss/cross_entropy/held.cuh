@@ -3,7 +3,10 @@
 // Each block of a cluster holds a slice of the row in registers, from its one read to its one
 // write. The first block's first threads also take one element each outside the aligned packs.
 //
-// Shared memory: the reduction's scratch, and each slice's sums.
+// Instructions bound it as much as memory does, so what concerns the whole row is left to one
+// thread.
+//
+// Shared memory: the label and its logit, the reduction's scratch, and each slice's sums.
 #pragma once
 
 #include "cuda/cluster.cuh"
@@ -12,19 +15,50 @@
 
 namespace jaxkern {
 
-constexpr int kHeldThreads = 512;  // Two blocks fit, so one loads while the other reduces.
+constexpr int kHeldThreads = 512;  // At least two blocks fit, so one loads while another reduces.
 template <class T>
 using HeldLayout = RowLayout<kPackSize<T>, 8>;
 
 template <class A>
 struct SliceSums {
-  A max, sum, shifted_sum, target;
+  A max, sum, shifted_sum;
 };
+
+// The largest of a thread's logits that is no NaN, found without widening each of them.
+template <class T>
+__device__ float largest(const RowFragment<T, HeldLayout<T>>& logits, HeldLayout<T> layout) {
+  if constexpr (sizeof(T) == 2) {
+    using Pair = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162, __half2>;
+    Pair pair = bit_cast<Pair>(Pack<T, 2>::from_values({-INFINITY, -INFINITY}));
+    layout.for_each([&](int slot, int) {
+      for (uint32_t word : logits.held(slot).words) pair = __hmax2(pair, bit_cast<Pair>(word));
+    });
+    return fmaxf(__low2float(pair), __high2float(pair));
+  } else {
+    float result = -INFINITY;
+    layout.for_each([&](int slot, int) {
+      for (float logit : logits.held(slot).words) result = fmaxf(result, logit);
+    });
+    return result;
+  }
+}
+
+// Each lane takes one slice's sums.
+template <class A>
+__device__ SliceSums<A> join_slices(const SliceSums<A>* parts, unsigned slices) {
+  const unsigned lane = threadIdx.x % kMaxClusterSize;
+  const SliceSums<A> part = lane < slices ? parts[lane] : SliceSums<A>{parts[0].max};
+  Values<A, 1> row_max = {part.max};
+  warp_reduce(row_max, kMaxClusterSize, [](A a, A b) { return fmax(a, b); });
+  Values<A, 2> sums = {part.sum * fast_exp(part.max - row_max[0]), part.shifted_sum};
+  warp_reduce(sums, kMaxClusterSize, [](A a, A b) { return a + b; });
+  return {row_max[0], sums[0], sums[1]};
+}
 
 template <class T, bool kCapped>
 __global__ void __launch_bounds__(kHeldThreads, 2)
     cross_entropy_held_kernel(const CrossEntropy<T> value, const CrossEntropy<T> p, unsigned slices,
-                              int resident_rows) {
+                              int rows_ahead) {
   using A = Accum<T>;
   using Layout = HeldLayout<T>;
   if (slices > 1) cluster_arrive();
@@ -37,12 +71,16 @@ __global__ void __launch_bounds__(kHeldThreads, 2)
   const int single = packs.outside(threadIdx.x);
   const bool has_single = slice == 0 && single < p.width;
   const A single_logit = has_single ? widen(p.logits[at][single]) : 0;
-  const int32_t label = *p.labels[at];
-  const bool is_valid = p.is_class(label);
-  const A target = is_valid ? p.template capped<kCapped>(widen(p.logits[at][label])) : 0;
 
-  // Memory would idle while the blocks compute, so it fetches the row that takes this one's place.
-  if (const int64_t later = blockIdx.x / slices + resident_rows; later < p.batch.size()) {
+  // No block overwrites the label's logit before all have passed the all-gather.
+  __shared__ int32_t shared_label;
+  __shared__ A label_logit;
+  if (threadIdx.x == 0) {
+    const int32_t label = shared_label = *p.labels[at];
+    label_logit = p.is_class(label) ? widen(p.logits[at][label]) : 0;
+  }
+  // Memory would idle while the blocks compute, so it fetches a row that will start soon.
+  if (const int64_t later = blockIdx.x / slices + rows_ahead; later < p.batch.size()) {
     prefetch_row(p.logits[p.batch.locate(later)] + first, layout.width);
   }
 
@@ -54,29 +92,23 @@ __global__ void __launch_bounds__(kHeldThreads, 2)
     });
     if constexpr (sizeof(T) == 2) logits.prevent_hoisted_widening();
   };
-  // The maximum starts finite, since -inf - -inf is NaN.
-  A thread_max = std::numeric_limits<A>::lowest(), sum = 0, shifted_sum = 0;
-  for_each([&](A z) { thread_max = fmax(thread_max, z); });
+  // The maximum is finite, since -inf - -inf is NaN.
+  const A uncapped_max = fmax(largest(logits, layout), has_single ? single_logit : -INFINITY);
+  const A thread_max =
+      fmax(p.template capped<kCapped>(uncapped_max), std::numeric_limits<A>::lowest());
+  A sum = 0, shifted_sum = 0;
   for_each([&](A z) { sum += fast_exp(z - thread_max); });
-  if (p.smoothing > 0) for_each([&](A z) { shifted_sum += z - p.pivot(target); });
-
   const A slice_max = row_reduce_max(thread_max);
+  const auto target = [&] { return p.template capped<kCapped>(label_logit); };
+  if (p.smoothing > 0) for_each([&, pivot = p.pivot(target())](A z) { shifted_sum += z - pivot; });
   const auto sums =
       row_reduce_sum(Values<A, 2>{sum * fast_exp(thread_max - slice_max), shifted_sum});
-  // With the target among them, no block overwrites it before the others have read it.
-  SliceSums<A> row = {slice_max, sums[0], sums[1], target};
-  if (slices > 1) {
-    const SliceSums<A>* const parts = cluster_all_gather(row, slice, slices);
-    row = parts[0];
-    for (int i = 1; i < slices; ++i) row.max = fmax(row.max, parts[i].max);
-    row.sum = row.shifted_sum = 0;
-    for (int i = 0; i < slices; ++i) {
-      row.sum += parts[i].sum * fast_exp(parts[i].max - row.max);
-      row.shifted_sum += parts[i].shifted_sum;
-    }
-  }
+  SliceSums<A> row = {slice_max, sums[0], sums[1]};
+  if (slices > 1) row = join_slices(cluster_all_gather(row, slice, slices), slices);
+  const int32_t label = shared_label;
+  const bool is_valid = p.is_class(label);
   if (slice == 0 && threadIdx.x == 0) {
-    value.finish(at, label, row.target, row.max, row.sum, row.shifted_sum);
+    value.finish(at, label, target(), row.max, row.sum, row.shifted_sum);
   }
 
   const LossGradient<T, kCapped> gradient_of(p, label, row.max, std::log(row.sum),
@@ -86,15 +118,22 @@ __global__ void __launch_bounds__(kHeldThreads, 2)
     p.gradient[at][single] = narrow<T>(is_valid ? gradient_of(single, single_logit) : invalid);
   }
   T* const out = keep_in_register(p.gradient[at] + first);
+  if (!is_valid) {
+    Values<A, Layout::kPack> values;
+    for (A& value : values.at) value = invalid;
+    return layout.for_each([&](int, int column) { layout.write(out, column, values); });
+  }
   layout.for_each([&](int slot, int column) {
     auto z = logits(slot, column);
 #pragma unroll
-    for (int i = 0; i < Layout::kPack; ++i) z[i] = gradient_of(first + column + i, z[i]);
-    if (!is_valid) {
-      for (A& element : z.at) element = invalid;
-    }
+    for (int i = 0; i < Layout::kPack; ++i) z[i] = gradient_of.off_label(z[i]);
     layout.write(out, column, z);
   });
+  // The thread that has just written the label's element corrects it.
+  if (const unsigned column = label - first;
+      column < layout.width && column / Layout::kPack % blockDim.x == threadIdx.x) {
+    out[column] = narrow<T>(gradient_of(label, label_logit));
+  }
 }
 
 }  // namespace jaxkern

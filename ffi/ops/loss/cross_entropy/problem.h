@@ -82,7 +82,12 @@ class LossGradient {
   }
 
   JAXKERN_INLINE A operator()(int column, A logit) const {
-    const A target = column == label_ ? on_label_ : off_label_;
+    return against(column == label_ ? on_label_ : off_label_, logit);
+  }
+  JAXKERN_INLINE A off_label(A logit) const { return against(off_label_, logit); }
+
+ private:
+  JAXKERN_INLINE A against(A target, A logit) const {
     if constexpr (kCapped) {
       const A t = fast_tanh(logit * inverse_cap_);
       return (fast_exp(cap_ * t - row_max_) * scale_ - target) * (1 - t * t);
@@ -91,7 +96,6 @@ class LossGradient {
     }
   }
 
- private:
   int32_t label_;
   A row_max_, cap_, inverse_cap_, scale_, off_label_, on_label_;
 };
