@@ -13,6 +13,7 @@
 namespace jaxkern {
 
 constexpr int kAtomicThreads = 512;
+constexpr int kRareRuns = 32;  // Runs are joined if at least one entry in this many continues one.
 
 // A cell is how a total is stored for atomics. For each kind, zero bytes are the identity.
 
@@ -100,12 +101,13 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
   const int lane = threadIdx.x % kWarpSize, lane_column = lane & (tiling.lanes - 1);
   const int count = tile.end - tile.begin;
 
-  const int sampled = terms.id(tile.begin + __umulhi(threadIdx.x * 0x9e3779b9u, count));
+  const int sample = tile.begin + __umulhi(threadIdx.x * 0x9e3779b9u, count);
+  const int sampled = terms.id(sample), previous = sample ? terms.id(sample - 1) : kDropped;
   for (int i = threadIdx.x; i < slots * tiling.lanes; i += blockDim.x) cached[i] = {};
   for (int i = threadIdx.x; i < slots; i += blockDim.x) tags[i] = i;
   __syncthreads();
   if (sampled != kDropped) atomicExch(tags + (sampled & (slots - 1)), sampled);
-  __syncthreads();
+  const bool has_runs = __syncthreads_count(sampled == previous) * kRareRuns >= blockDim.x;
   const int votes = __popc(__match_any_sync(kFullMask, sampled)) * (sampled != kDropped);
   const int voter =
       reduce_subwarps(votes * kWarpSize + lane, 1, [](int a, int b) { return max(a, b); });
@@ -137,15 +139,19 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
   if (skipped < count) {
     Total most_common_total;
     for (auto& value : most_common_total.at) value = combine.identity();
-    const int begin = tile.begin + skipped;
-    walk_by_warp(terms, combine, tiling, begin, begin + min(warp_entries, count - skipped),
-                 [&](int id, const Total& total) {
-                   if (id != most_common) return add(id, total);
+    const auto emit = [&](int id, const Total& total) {
+      if (id != most_common) return add(id, total);
 #pragma unroll
-                   for (int i = 0; i < Lane::kCount; ++i) {
-                     most_common_total[i] = combine(most_common_total[i], total[i]);
-                   }
-                 });
+      for (int i = 0; i < Lane::kCount; ++i) {
+        most_common_total[i] = combine(most_common_total[i], total[i]);
+      }
+    };
+    const int begin = tile.begin + skipped, end = begin + min(warp_entries, count - skipped);
+    if (has_runs) {
+      walk_by_warp(terms, combine, tiling, begin, end, emit);
+    } else {
+      walk_entries(terms, tiling, begin, end, emit);
+    }
 #pragma unroll
     for (auto& value : most_common_total.at) value = reduce_subwarps(value, tiling.lanes, combine);
     if (lane < tiling.lanes) add(most_common, most_common_total);

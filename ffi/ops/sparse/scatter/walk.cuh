@@ -1,11 +1,25 @@
-// Two ways to walk a span of entries. Both call emit(id, total) once for each run of equal ids, on
-// one subwarp. The first is the run of the entry before `begin`, which may be empty in this span.
-// Both return how many times this subwarp saw the ids descend.
+// Ways to walk a span of entries. Those that join runs of equal ids call emit(id, total) once for
+// each, on one subwarp. The first is the run of the entry before `begin`, which may be empty in
+// this span. They return how many times this subwarp saw the ids descend.
 #pragma once
 
 #include "ops/sparse/scatter/terms.cuh"
 
 namespace jaxkern {
+
+// Where runs are too rare to look for. It emits every entry.
+template <class Terms, class Emit>
+__device__ void walk_entries(const Terms& terms, const Tiling& tiling, int begin, int end,
+                             Emit emit) {
+  const int subwarps = tiling.subwarp_of(kWarpSize);
+  for (int first = begin + tiling.subwarp_of(threadIdx.x % kWarpSize); first < end;
+       first += subwarps * Terms::kRows) {
+    typename Terms::Entry entries[Terms::kRows];
+    terms.fetch(first, subwarps, end, entries);
+#pragma unroll
+    for (const auto& entry : entries) emit(entry.id, terms(entry));
+  }
+}
 
 // For a few columns in each lane. A subwarp adds up a few consecutive entries, and a segmented scan
 // then joins runs across the warp.
