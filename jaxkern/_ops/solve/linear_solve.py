@@ -25,6 +25,9 @@ from jaxkern._primitive.explain import note
 
 # Under this size, pivoting takes most of either factorisation's time.
 _MIN_MIXED_PRECISION_ROWS = 12288
+# From here on, right-hand sides join the matrix in its LU. A batch of smaller matrices has a fast
+# LU only if they are square.
+_MIN_AUGMENTED_ROWS = 1024
 _ROWS_PER_COLUMN = 256  # With more right-hand sides, refining costs more than it saves.
 _ROWS_PER_STEP = 512  # With more steps, refining costs more than a float64 LU.
 _MIN_STEPS = 24
@@ -112,6 +115,23 @@ def _full_lu(a: jax.Array) -> _FullLU:
     return lu, permutation
 
 
+def _factor_and_solve(a: jax.Array, b: jax.Array) -> tuple[_FullLU, jax.Array]:
+    n = len(a)
+    if n < _MIN_AUGMENTED_ROWS:
+        factors = _full_lu(a)
+        return factors, _substitute(*factors, b, is_transposed=False)
+    # The elimination does the forward substitution, which is slow by itself.
+    augmented, order = _full_lu(jnp.concatenate([a, b], 1))
+    lu, eliminated = augmented[:, :n], augmented[:, n:]
+    return (lu, order), lax.linalg.triangular_solve(lu, eliminated, left_side=True, lower=False)
+
+
+def _normalized(b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Columns near 1, and the powers of two that they were divided by."""
+    scales = half_lu.floor_power_of_two(jnp.abs(b).max(0))
+    return b / scales, scales
+
+
 def _solve_one(a: jax.Array, b: jax.Array, *, is_mixed_precision: bool) -> Solution:
     matrix, right_side = lax.stop_gradient((a, b))
     n = len(a)
@@ -120,17 +140,19 @@ def _solve_one(a: jax.Array, b: jax.Array, *, is_mixed_precision: bool) -> Solut
     column_scales = half_lu.floor_power_of_two((magnitudes / row_scales).max(0))[:, None]
     scaled = matrix / row_scales / column_scales.T
     zero = jnp.zeros_like(matrix[0, 0], jnp.int32)
+    probes = row_scales * np.random.default_rng(0).normal(size=(n, _PROBES))
+    sides = jnp.concatenate([right_side, probes], 1)
     if is_mixed_precision:
         half = half_lu.factor(scaled.astype(jnp.float32))
         unset = jnp.zeros_like(matrix), jnp.zeros_like(zero, shape=n)
         factors = _Factors(row_scales, column_scales, half, unset, zero > 0)
+        solutions, steps, factors = _solve_with_factors(matrix, factors, sides, is_transposed=False)
     else:
-        factors = _Factors(row_scales, column_scales, None, _full_lu(scaled), zero == 0)
+        sides, side_scales = _normalized(sides / row_scales)
+        full, solutions = _factor_and_solve(scaled, sides)
+        factors = _Factors(row_scales, column_scales, None, full, zero == 0)
+        solutions, steps = solutions * side_scales / column_scales, zero
 
-    probes = row_scales * np.random.default_rng(0).normal(size=(n, _PROBES))
-    solutions, steps, factors = _solve_with_factors(
-        matrix, factors, jnp.concatenate([right_side, probes], 1), is_transposed=False
-    )
     x = solutions[:, :-_PROBES]
     inverse_norm_squared = jnp.sum((solutions[:, -_PROBES:] * column_scales) ** 2) / _PROBES
     condition_number = jnp.sqrt(inverse_norm_squared * jnp.sum(scaled**2) / n)
@@ -174,8 +196,7 @@ def _solve_with_factors(
     rows, columns = factors.row_scales, factors.column_scales
     if is_transposed:
         rows, columns = columns, rows
-    b_scales = half_lu.floor_power_of_two(jnp.abs(b / rows).max(0))
-    b = b / rows / b_scales
+    b, b_scales = _normalized(b / rows)
     if factors.half is None:
         x = _substitute(*factors.full, b, is_transposed)
         return x * b_scales / columns, jnp.zeros_like(b[0, :1].sum(), jnp.int32), factors

@@ -78,6 +78,19 @@ def test_singular_and_broken_matrices_do_not_converge(x64, choice):
             assert not jk.solve(a, np.zeros((N, 2))).converged
 
 
+def test_a_large_system_whose_right_hand_sides_join_its_lu(x64):
+    n = 1030
+    rows = 10.0 ** rng(0).uniform(-100, 100, (n, 1))
+    a, b = rows * conditioned(1e6, n=n), rows * rng(1).normal(size=(n, 2))
+    assert_as_good_as_lapack(a, b)
+    gradient = jax.grad(lambda b: jk.solve(a, b).value.sum())(b)
+    assert_close(gradient * rows, np.linalg.solve((a / rows).T, np.ones((n, 2))), 1e-8)
+    b[3, 1] = np.nan
+    assert_close(jk.solve(a, b).value[:, 0], np.linalg.solve(a / rows, (b / rows)[:, 0]), 1e-8)
+    a[5] = a[6]
+    assert not jk.solve(a, b[:, 0]).converged
+
+
 def test_a_zero_right_hand_side_a_batch_and_no_rows(x64):
     a, b = np.stack([np.eye(5), conditioned(1e12, n=5)]), np.stack([np.zeros(5), np.ones(5)])
     solution = jk.solve(a, b)
