@@ -149,6 +149,17 @@ def test_pytorch_is_timed_on_the_passes_of_the_workload(transform, expected, mon
     assert set(passes) == expected
 
 
+def test_a_peer_is_checked_in_its_own_layout(bench_of, tmp_path):
+    peer = partial(Peer, package="jax", uses_torch=False, needs_gpu=False)
+    by_column = {"function": lambda x: rms_norm(x.T).T, "to_layout": lambda x: (x.T,)}
+    peers = [peer("right", **by_column, from_layout=jnp.transpose), peer("wrong", **by_column)]
+    bench_of(workload("fwd", peers=peers))
+    figures = tmp_path / "figures.json"
+    assert main(["bench", "--with-peers", "--json", str(figures)]) == 0
+    (row,) = json.loads(figures.read_text())["rows"]
+    assert list(row["peer_seconds"]) == ["right"] and list(row["peer_failures"]) == ["wrong"]
+
+
 def test_the_layer_around_a_peers_grouped_matmul_is_the_baselines():
     layer = experts._moe((24, 8, 4, 16, 2), jnp.float32, (4,))
     sorted_layer = partial(experts.sorted_layer, ragged_dot=jax.lax.ragged_dot)
