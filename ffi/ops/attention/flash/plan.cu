@@ -5,11 +5,14 @@
 
 #include "ops/attention/flash/plan.h"
 
+#include <algorithm>
+
 namespace jaxkern {
 namespace {
 
 constexpr int kSummaryThreads = 128;
-constexpr int kSectionTiles = 128;  // A block plans and sorts this many, with a thread for each.
+constexpr int kSectionTiles = 128;  // A block plans and sorts this many.
+constexpr int kTileLanes = 8;  // They share a tile's searches, whose latency is all that they cost.
 
 struct IdSide {
   Positions positions;
@@ -59,6 +62,19 @@ __device__ TilePlan plan_by_window(const AttentionPlan& p, RowWindow window, int
           .window = window};
 }
 
+template <class Combine>
+__device__ int across_lanes(int value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kTileLanes; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kFullMask, value, distance));
+  }
+  return value;
+}
+
+__device__ int sum_across_lanes(int value) {
+  return across_lanes(value, [](int a, int b) { return a + b; });
+}
+
 __device__ void narrow_by_ids(const AttentionPlan& p, int64_t item, TilePlan& tile) {
   const auto of_item = [&](PaddedIds ids, const Positions& positions) {
     return ids.summaries + item * (padded_length(positions.count) / kTileSize);
@@ -68,10 +84,11 @@ __device__ void narrow_by_ids(const AttentionPlan& p, int64_t item, TilePlan& ti
   const IdSummary* const columns = of_item(p.column_ids, p.visibility.columns);
   const int step = p.tile_columns;
   int begin = tile.end, end = 0, interior_begin = tile.end, interior_end = 0, interior_size = 0;
-#pragma unroll 8
-  for (int column = tile.begin; column < tile.end; column += step) {
+  const int first = tile.begin + threadIdx.x % kTileLanes * step;
+#pragma unroll 4
+  for (int column = first; column < tile.end; column += kTileLanes * step) {
     const IdSummary other = summary_of(columns, column, step);
-    if (other.low <= own.high && own.low <= other.high && (own.residues & other.residues)) {
+    if ((own.residues & other.residues) && other.low <= own.high && own.low <= other.high) {
       begin = min(begin, column);
       end = column + step;
     }
@@ -81,6 +98,11 @@ __device__ void narrow_by_ids(const AttentionPlan& p, int64_t item, TilePlan& ti
       interior_size += step;
     }
   }
+  const auto least = [](int a, int b) { return min(a, b); };
+  const auto greatest = [](int a, int b) { return max(a, b); };
+  begin = across_lanes(begin, least), interior_begin = across_lanes(interior_begin, least);
+  end = across_lanes(end, greatest), interior_end = across_lanes(interior_end, greatest);
+  interior_size = sum_across_lanes(interior_size);
   tile.begin = min(begin, end);
   tile.end = end;
   tile.interior_begin = max(tile.interior_begin, interior_begin);
@@ -89,27 +111,30 @@ __device__ void narrow_by_ids(const AttentionPlan& p, int64_t item, TilePlan& ti
 }
 
 // Shared memory holds each tile's cost.
-__global__ void __launch_bounds__(kSectionTiles) plan_tiles_kernel(const AttentionPlan p) {
+__global__ void __launch_bounds__(kSectionTiles* kTileLanes)
+    plan_tiles_kernel(const AttentionPlan p) {
   int* const costs = dynamic_shared_memory<int>();
   const int tiles = p.row_tiles(), sections = (tiles + kSectionTiles - 1) / kSectionTiles;
   const int item = blockIdx.x / sections, first = blockIdx.x % sections * kSectionTiles;
-  const int count = min(tiles - first, kSectionTiles), own = threadIdx.x;
-  if (blockIdx.x == 0 && own == 0) *p.next_ticket = 0;
+  const int count = min(tiles - first, kSectionTiles), lane = threadIdx.x % kTileLanes;
+  // Spare threads repeat the last tile, so that every lane takes part in the shuffles.
+  const int own = min(int(threadIdx.x) / kTileLanes, count - 1);
+  const bool writes = threadIdx.x == own * kTileLanes;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *p.next_ticket = 0;
 
-  TilePlan tile = {};
-  if (own < count) {
-    // Under a causal mask, the last queries and the first keys cost most.
-    const int index = p.visibility.is_transposed ? first + own : tiles - 1 - first - own;
-    tile = plan_by_window(p, p.visibility.window(p.batch.locate(item)), index * p.tile_rows);
-    if (p.row_ids.ids) narrow_by_ids(p, item, tile);
-    costs[own] = tile.end - tile.begin;
-  }
+  // Under a causal mask, the last queries and the first keys cost most.
+  const int index = p.visibility.is_transposed ? first + own : tiles - 1 - first - own;
+  TilePlan tile = plan_by_window(p, p.visibility.window(p.batch.locate(item)), index * p.tile_rows);
+  if (p.row_ids.ids) narrow_by_ids(p, item, tile);
+  const int cost = tile.end - tile.begin;
+  if (writes) costs[own] = cost;
   __syncthreads();
-  if (own >= count) return;
   int rank = 0;
-  for (int i = 0; i < count; ++i)
-    rank += costs[i] > costs[own] || (costs[i] == costs[own] && i < own);
-  p.tiles[int64_t{item} * tiles + first + rank] = tile;
+  for (int i = lane; i < count; i += kTileLanes) {
+    rank += costs[i] > cost || (costs[i] == cost && i < own);
+  }
+  rank = sum_across_lanes(rank);
+  if (writes) p.tiles[int64_t{item} * tiles + first + rank] = tile;
 }
 
 }  // namespace
@@ -124,7 +149,9 @@ void summarize_ids(Batch batch, const Positions& queries, PaddedIds query_ids,
 
 void plan_tiles(const AttentionPlan& plan, cudaStream_t stream) {
   const int64_t blocks = plan.batch.size() * ceil_div(plan.row_tiles(), kSectionTiles);
-  launch(plan_tiles_kernel, {blocks, kSectionTiles, kSectionTiles * sizeof(int)}, stream, plan);
+  const int lanes = std::min(plan.row_tiles(), kSectionTiles) * kTileLanes;
+  const unsigned threads = ceil_div(lanes, kWarpSize) * kWarpSize;
+  launch(plan_tiles_kernel, {blocks, threads, kSectionTiles * sizeof(int)}, stream, plan);
 }
 
 }  // namespace jaxkern
