@@ -32,7 +32,7 @@ from jaxkern._ops.sparse.segments import segment_max, segment_mean, segment_min,
 from jaxkern._primitive.explain import explain
 from jaxkern._primitive.settings import implementation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Clustering",

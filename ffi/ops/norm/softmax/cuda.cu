@@ -49,6 +49,9 @@ void launch_softmax(const Softmax<T>& p, Slices<Accum<T>> slices, const Call& ca
   if (slices.count == 1 ||
       (slices.count <= kMaxClusterSize && cluster_fits(kernel, block, slices.count))) {
     grid.cluster = slices.count;
+    if (kHasTangent && slices.count > 1) {
+      slices.rows_ahead = resident_clusters(kernel, block, 0, slices.count) / 2;
+    }
     return launch(kernel, grid, stream, p, slices);
   }
   slices.stats = reinterpret_cast<SoftmaxStats<Accum<T>>*>(

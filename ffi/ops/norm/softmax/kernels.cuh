@@ -27,6 +27,7 @@ struct Slices {
   int width;
   Phase phase;
   SoftmaxStats<A>* stats;  // [rows, count], between the two launches
+  int rows_ahead = 0;      // Of the row to prefetch, if any.
 };
 
 template <bool kHasTangent, class A>
@@ -76,6 +77,13 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   const bool has_single = kRagged && slice == 0 && single < width;
   const A single_x = has_single ? widen(p.x[at][single]) : 0;
   const A single_v = has_single && kHasTangent ? widen(p.tangent[at][single]) : 0;
+  // Memory would idle while a cluster's blocks wait for one another. The value does not gain.
+  if (kHasTangent && Layout::kStride == 1 && slices.rows_ahead &&
+      row + slices.rows_ahead < p.batch.size()) {
+    const Position later = p.batch.locate(row + slices.rows_ahead);
+    prefetch_row(p.x[later] + first, layout.width);
+    prefetch_row(p.tangent[later] + first, layout.width);
+  }
 
   // Each thread subtracts its own maximum, so that no reduction comes before the exponentials.
   SoftmaxStats<A> local = SoftmaxStats<A>::empty();
