@@ -44,16 +44,25 @@ def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
     >>> jk.benchmark(jk.rms_norm, jnp.ones((64, 64))).seconds > 0
     True
     """
+    return timer(fn, *args)()
+
+
+def timer(fn: Callable[..., Any], *args: Any) -> Callable[[], Measurement]:
+    """`benchmark`, to be run several times with the same programs."""
     args = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), args)
     compiled = jitted(fn).lower(*args).compile()
     moved = size_in_bytes((args, compiled(*args)))
-    seconds = seconds_per_call(compiled, args)
-    for loops in (1, _LOOPS) if _is_accelerated(args) else ():
-        if seconds * (_CHAIN if loops > 1 else 1) < _SHORT_SECONDS:
-            repeated = jax.jit(_repeated(fn, loops))
-            seconds = min(seconds, seconds_per_call(repeated, args) / (loops * _CHAIN))
     memory = compiled.memory_analysis()
-    return Measurement(seconds, memory.temp_size_in_bytes if memory else 0, moved / seconds)
+    repeated = {loops: jax.jit(_repeated(fn, loops)) for loops in (1, _LOOPS)}
+
+    def measure() -> Measurement:
+        seconds = seconds_per_call(compiled, args)
+        for loops, program in repeated.items() if _is_accelerated(args) else ():
+            if seconds * (_CHAIN if loops > 1 else 1) < _SHORT_SECONDS:
+                seconds = min(seconds, seconds_per_call(program, args) / (loops * _CHAIN))
+        return Measurement(seconds, memory.temp_size_in_bytes if memory else 0, moved / seconds)
+
+    return measure
 
 
 def jitted(fn: Callable[..., Any]) -> jax.stages.Wrapped:

@@ -97,8 +97,9 @@ def test_only_installed_peers_that_agree_are_timed(bench_of, tmp_path, capsys):
         peer("absent", "no_such_package", rms_norm),
     ]
     bench_of(workload("fwd", peers=peers).vjp())
-    figures = tmp_path / "figures.json"
-    assert main(["bench", "--with-peers", "--json", str(figures)]) == 0
+    figures, plot = tmp_path / "figures.json", tmp_path / "plot.svg"
+    assert main(["bench", "--with-peers", "--json", str(figures), "--plot", str(plot)]) == 0
+    assert "the fastest other library" in plot.read_text()
     (row,) = json.loads(figures.read_text())["rows"]
     assert list(row["peer_seconds"]) == ["right"] and row["peer_seconds"]["right"] > 0
     assert list(row["peer_failures"]) == ["wrong", "refusing"]

@@ -64,6 +64,17 @@ def test_the_tolerance_follows_the_size_of_the_result():
         assert_close(np.zeros(4), np.full(4, 1e-20), 1e-2)
 
 
+def test_a_timer_compiles_its_repeating_programs_once(monkeypatch):
+    monkeypatch.setattr(_measure, "_is_accelerated", lambda args: True)
+    monkeypatch.setattr(_measure, "_SHORT_SECONDS", np.inf)
+    traces = []
+    measure = _measure.timer(lambda x: traces.append(x) or x + 1, 1.0)
+    measure()
+    after_first = len(traces)
+    assert after_first > _measure._CHAIN
+    assert measure().seconds > 0 and len(traces) == after_first
+
+
 def test_benchmark_counts_arguments_results_and_scratch():
     def f(x):
         return (x @ x.T) @ x

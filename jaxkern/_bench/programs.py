@@ -11,7 +11,7 @@ from jaxkern._bench.figures import Figures, Row
 from jaxkern._bench.peers import torch_calls
 from jaxkern._bench.peers.peer import Peer
 from jaxkern._bench.workload import Function, Workload
-from jaxkern._measure import jitted
+from jaxkern._measure import jitted, timer
 from jaxkern.testing._compare import tolerance_for
 
 _TURNS = 5
@@ -61,7 +61,8 @@ class Programs:
     def _take_turns(self, sides: list[_Side]) -> list[jk.Measurement]:
         """Tensor cores reach a card's power limit, and its clock then drifts over seconds."""
         turns = _TURNS if self.workload.flops and on_gpu() else 1
-        rounds = [[jk.benchmark(f, *args) for f, args in sides] for _ in range(turns)]
+        timers = [timer(f, *args) for f, args in sides]
+        rounds = [[measure() for measure in timers] for _ in range(turns)]
         return [
             sorted(side, key=lambda m: m.seconds)[turns // 2] for side in zip(*rounds, strict=True)
         ]

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import json
 from pathlib import Path
+from typing import Any
 
 from jaxkern._bench.figures import Figures, Row
 
@@ -54,15 +55,25 @@ def plot(figures: Figures, path: Path) -> None:
     figure = Figure(figsize=(9, 0.9 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     names, gains = [row.name for row in rows], [row.speedup - 1 for row in rows]
-    axes.barh(names, gains, left=1, color="#2a7f62", log=True)
+    axes.barh(names, gains, left=1, color="#2a7f62", log=True, label="jaxkern")
     axes.xaxis.set_major_formatter("{x:g}x")
-    for y, r in enumerate(rows):
-        label = f"  {r.speedup:.1f}x  ({r.seconds * 1e3:.3g} ms, was {r.plain_seconds * 1e3:.3g})"
-        axes.text(max(r.speedup, 1), y, label, fontsize=8, verticalalignment="center")
+    peers = {
+        y: row.plain_seconds / min(row.peer_seconds.values())
+        for y, row in enumerate(rows)
+        if row.peer_seconds
+    }
+    if peers:
+        style: dict[str, Any] = {"marker": "D", "color": "#e69f00", "edgecolor": "black", "s": 24}
+        axes.scatter([*peers.values()], [*peers], label="the fastest other library", **style)
+        figure.legend(loc="outside upper right", ncols=2, fontsize=8, frameon=False)
+    for y, row in enumerate(rows):
+        label = f"   {row.speedup:.1f}x  ({row.seconds * 1e3:.4g} ms)"
+        axes.text(max(row.speedup, peers.get(y, 1), 1), y, label, fontsize=8, va="center")
     axes.axvline(1, color="#777777", linewidth=0.8)
     axes.set_xlabel(f"speed-up over plain JAX on {figures.device}")
     axes.margins(y=0.01)
-    axes.set_xlim(0.8 * (1 + min([0, *gains])), 20 * (1 + max([0, *gains])))
+    shown = [1, *(row.speedup for row in rows), *peers.values()]
+    axes.set_xlim(0.8 * min(shown), 8 * max(shown))
     axes.invert_yaxis()
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)

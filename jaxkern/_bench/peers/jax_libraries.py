@@ -41,7 +41,7 @@ def ragged_dot(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> Any:
 def selective_scan(x: jax.Array, dt: jax.Array, A: jax.Array, B: jax.Array, C: jax.Array) -> Any:
     from jla.ops.mosaic_gpu.mamba1 import mamba1
 
-    return mamba1(C, B, x, dt, A, backward="kernel")[0]
+    return mamba1(C, B, x, dt, A)[0]
 
 
 def convolution(x: jax.Array, weight: jax.Array) -> Any:
