@@ -1,6 +1,7 @@
 """Times a function on the device."""
 
 import dataclasses
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from jax import lax
 from jaxkern._primitive.compat import platform_of
 
 _SAMPLES = 7
-_SAMPLE_SECONDS = 0.02  # Long enough to hide the wait at the end of a sample.
+_SAMPLE_SECONDS = 0.02
+_SLOW_SECONDS = 0.2  # A call this long gets three samples.
 # Starting a program takes up to 0.1 ms of the host and 0.02 ms of a GPU, which would show here.
 _SHORT_SECONDS = 500e-6
 _CHAIN = 16  # Calls in a row in one program.
@@ -50,8 +52,8 @@ def benchmark(fn: Callable[..., Any], *args: Any) -> Measurement:
 def timer(fn: Callable[..., Any], *args: Any) -> Callable[[], Measurement]:
     """`benchmark`, to be run several times with the same programs."""
     args = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), args)
-    compiled = jitted(fn).lower(*args).compile()
-    moved = size_in_bytes((args, compiled(*args)))
+    lowered = jitted(fn).lower(*args)
+    compiled, moved = lowered.compile(), size_in_bytes((args, lowered.out_info))
     memory = compiled.memory_analysis()
     repeated = {loops: jax.jit(_repeated(fn, loops)) for loops in (1, _LOOPS)}
 
@@ -94,17 +96,43 @@ def _repeated(fn: Callable[..., Any], loops: int) -> Callable[..., list[Any]]:
 
 
 def seconds_per_call(compiled: Callable[..., Any], args: tuple[Any, ...]) -> float:
-    # On a CPU, each queued call would get fresh memory, and page faults would be what is timed.
-    wait = id if _is_accelerated(args) else jax.block_until_ready
-
-    def sample(calls: int) -> float:
+    def waited_for(calls: int) -> float:
         start = time.perf_counter()
-        for _ in range(calls - 1):
-            wait(compiled(*args))
-        jax.block_until_ready(compiled(*args))
+        for _ in range(calls):
+            jax.block_until_ready(compiled(*args))
         return (time.perf_counter() - start) / calls
 
-    sample(1)
-    once = sample(1)
+    waited_for(1)
+    once = waited_for(1)
+    if once >= _SLOW_SECONDS:
+        return statistics.median([once, waited_for(1), waited_for(1)])
     calls = max(1, min(int(_SAMPLE_SECONDS / once), 100))
-    return statistics.median(sample(calls) for _ in range(_SAMPLES if once < 0.2 else 3))
+    if _is_accelerated(args):
+        return statistics.median(_queued_samples(compiled, args, calls))
+    # On a CPU, each queued call would get fresh memory, and page faults would be what is timed.
+    return statistics.median(waited_for(calls) for _ in range(_SAMPLES))
+
+
+# A scalar that is ready once its argument is, and that does not keep the argument's memory.
+_after = jax.jit(lambda result: 0, keep_unused=True)
+
+
+def _queued_samples(compiled: Callable[..., Any], args: tuple[Any, ...], calls: int) -> list[float]:
+    """The time of a call in each sample, which lasts from the end of one batch to that of the next.
+
+    The device always has a batch queued. So the time that the host takes to wake from a wait,
+    over a millisecond on some virtual machines, delays both ends of a sample and cancels.
+    """
+
+    def queue_batch() -> jax.Array:
+        for _ in range(calls - 1):
+            compiled(*args)
+        return _after(compiled(*args))
+
+    queued, ends = queue_batch(), []
+    for _ in range(_SAMPLES + 1):
+        running, queued = queued, queue_batch()
+        jax.block_until_ready(running)
+        ends.append(time.perf_counter())
+    jax.block_until_ready(queued)
+    return [(end - start) / calls for start, end in itertools.pairwise(ends)]

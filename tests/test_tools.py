@@ -75,6 +75,44 @@ def test_a_timer_compiles_its_repeating_programs_once(monkeypatch):
     assert measure().seconds > 0 and len(traces) == after_first
 
 
+class SimulatedDevice:
+    """Runs calls in order, on a clock of its own. A result is the time at which it is ready."""
+
+    def __init__(self, call, dispatch, wake):
+        self.call, self.dispatch, self.wake = call, dispatch, wake
+        self.now = self.idle_at = 0.0
+
+    def __call__(self):
+        self.now += self.dispatch
+        self.idle_at = max(self.idle_at, self.now) + self.call
+        return self.idle_at
+
+    def wait(self, ready_at):
+        if ready_at > self.now:
+            self.now = ready_at + self.wake
+
+    def perf_counter(self):
+        return self.now
+
+
+@pytest.mark.parametrize("call", [1e-6, 3e-4, 0.017, 0.1])
+def test_a_slow_wake_from_a_wait_is_not_timed(call, monkeypatch):
+    device = SimulatedDevice(call, dispatch=5e-5, wake=1.4e-3)
+    monkeypatch.setattr(_measure, "_is_accelerated", lambda args: True)
+    monkeypatch.setattr(_measure, "_after", lambda result: result)
+    monkeypatch.setattr(_measure, "time", device)
+    monkeypatch.setattr(jax, "block_until_ready", device.wait)
+    assert _measure.seconds_per_call(device, ()) == pytest.approx(max(call, device.dispatch))
+    assert device.now >= device.idle_at  # Nothing is left running.
+
+
+def test_benchmark_takes_any_result(monkeypatch):
+    monkeypatch.setattr(_measure, "_is_accelerated", lambda args: True)
+    monkeypatch.setattr(_measure, "_SHORT_SECONDS", 0)
+    found = jk.benchmark(lambda key: (jax.random.split(key), None, jnp.ones(0)), jax.random.key(0))
+    assert found.seconds * found.bytes_per_second == pytest.approx(3 * 8)
+
+
 def test_benchmark_counts_arguments_results_and_scratch():
     def f(x):
         return (x @ x.T) @ x
