@@ -11,6 +11,7 @@ import pytest
 import jaxkern as jk
 from jaxkern.__main__ import main
 from jaxkern._bench import experts, runner
+from jaxkern._bench.figures import Figures
 from jaxkern._bench.peers import torch_calls
 from jaxkern._bench.peers.peer import Peer
 from jaxkern._bench.programs import Programs
@@ -108,6 +109,24 @@ def test_only_installed_peers_that_agree_are_timed(bench_of, tmp_path, capsys):
 
     assert main(["bench"]) == 0
     assert "refusing" not in capsys.readouterr().out
+
+
+def test_a_jax_peer_is_compiled_with_the_other_programs(caplog):
+    def other_library(x):
+        return rms_norm(x)
+
+    peer = Peer("peer", "jax", other_library, uses_torch=False, needs_gpu=False)
+    programs = Programs(workload("fwd", peers=[peer]), with_peers=True)
+
+    def compiles():
+        return sum("XLA compilation of jit(other_library)" in line for line in caplog.messages)
+
+    with jax.log_compiles():
+        for lowered in programs.lower():
+            lowered.compile()
+        assert compiles() == 1
+        row = programs.measure(Figures("", "", 1e9, 1e9, 1e9, [], []))
+    assert compiles() == 1 and list(row.peer_seconds) == ["peer"]
 
 
 @pytest.mark.parametrize(

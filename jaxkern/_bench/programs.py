@@ -1,6 +1,8 @@
 """Checks and times the sides of one workload: jaxkern, plain JAX and the peers."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -15,6 +17,8 @@ from jaxkern._measure import jitted, timer
 from jaxkern.testing._compare import tolerance_for
 
 _TURNS = 5
+# For programs that are not timed. Tuning them would lengthen a run for nothing.
+_untuned = functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
 _Side = tuple[Function, tuple[Any, ...]]  # A function and its arguments.
 
 
@@ -35,20 +39,27 @@ def _relative_error(view: Function, ours: Any, plain: Any, args: tuple[Any, ...]
 class Programs:
     """A workload's functions, jitted once so that compiling can be done ahead."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, with_peers: bool = False) -> None:
         self.workload = workload
-        self.arguments = jax.jit(workload.arguments)
-        self.error = jax.jit(functools.partial(_relative_error, workload.view))
+        self.arguments = _untuned(workload.arguments)
+        self.error = _untuned(functools.partial(_relative_error, workload.view))
         self.ours, *self.plain = (jitted(f) for f in (workload.ours, *workload.plain))
+        self.peers = [
+            peer if peer.uses_torch else peer.transformed(jitted)
+            for peer in workload.peers
+            if with_peers and peer.is_available
+        ]
 
-    def lower(self) -> list[jax.stages.Lowered]:
+    def lower(self) -> Iterator[jax.stages.Lowered]:
         arguments = self.arguments.lower()
         calls = [f.lower(*arguments.out_info) for f in (self.ours, *self.plain)]
-        return [
-            arguments,
-            *calls,
-            self.error.lower(calls[0].out_info, calls[0].out_info, arguments.out_info),
-        ]
+        yield from (arguments, *calls)
+        yield self.error.lower(calls[0].out_info, calls[0].out_info, arguments.out_info)
+        for peer in self.peers:
+            if not peer.uses_torch:
+                with contextlib.suppress(Exception):  # `measure` reports a refusal.
+                    own_args = jax.eval_shape(peer.to_layout, *arguments.out_info)
+                    yield jitted(peer.function).lower(*own_args)
 
     def _check(self, result: Any, args: tuple[Any, ...], peer: Peer | None = None) -> None:
         workload = self.workload
@@ -72,22 +83,20 @@ class Programs:
             self._check(peer.function(*args), args, peer)
             return sum(call.seconds(backward_only=self.workload.mode == "vjp") for call in calls)
 
-    def measure(self, figures: Figures, with_peers: bool) -> Row:
+    def measure(self, figures: Figures) -> Row:
         workload, args = self.workload, self.arguments()
         for plain in self.plain:
             self._check(plain(*args), args)
 
         jax_peers, peer_seconds, peer_failures = {}, {}, {}
-        for peer in workload.peers if with_peers else ():
-            if not peer.is_available:
-                continue
+        for peer in self.peers:
             try:
                 if peer.uses_torch:
                     peer_seconds[peer.name] = self.time_in_torch(peer, args)
                 else:
-                    function, own_args = jitted(peer.function), peer.to_layout(*args)
-                    self._check(peer.from_layout(function(*own_args)), args, peer)
-                    jax_peers[peer.name] = function, own_args
+                    own_args = peer.to_layout(*args)
+                    self._check(peer.from_layout(peer.function(*own_args)), args, peer)
+                    jax_peers[peer.name] = peer.function, own_args
             except Exception as error:  # A peer may refuse a shape or a card in any way.
                 peer_failures[peer.name] = f"{type(error).__name__}: {first_line(error)}"
 

@@ -118,7 +118,7 @@ def run(
         f"{figures.flops_per_second / 1e12:.2f} T flops a second. Compiling...\n",
         flush=True,
     )
-    all_rows = [Programs(workload) for workload in workloads]
+    all_rows = [Programs(workload, with_peers) for workload in workloads]
     _compile(all_rows)
 
     width = max(len(workload.name) for workload in workloads)
@@ -127,7 +127,7 @@ def run(
         _show_progress(f"measuring workload {index} of {len(all_rows)}")
         try:
             with programs.workload.precision():
-                figures.rows.append(programs.measure(figures, with_peers))
+                figures.rows.append(programs.measure(figures))
             text = report.format_row(figures.rows[-1], width)
         except (AssertionError, jax.errors.JaxRuntimeError) as error:
             figures.failures.append(f"{programs.workload.name}: {first_line(error)}")
