@@ -18,6 +18,8 @@ from jaxkern._bench.peers import jax_libraries, torch_libraries
 from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
 
 _matmul = partial(jnp.matmul, preferred_element_type=f32)
+# For transposed operands: the gradient of a matmul with `.mT` makes transposed copies.
+_einsum = partial(jnp.einsum, preferred_element_type=f32)
 
 
 def _to_chunks(x: jax.Array, size: int) -> jax.Array:
@@ -34,7 +36,7 @@ def _decayed_products(rows: jax.Array, keys: jax.Array, cumulative: jax.Array) -
     is_causal = jnp.tri(keys.shape[-2], dtype=bool)
     if cumulative.shape[-1] == 1:
         exponents = jnp.where(is_causal, cumulative - cumulative.mT, -jnp.inf)
-        return _matmul(rows, keys.mT) * jnp.exp(exponents)
+        return _einsum("...ik,...jk->...ij", rows, keys) * jnp.exp(exponents)
 
     @jax.checkpoint
     def by_channel(rows: jax.Array, keys: jax.Array, cumulative: jax.Array) -> jax.Array:
@@ -48,7 +50,7 @@ def _decayed_products(rows: jax.Array, keys: jax.Array, cumulative: jax.Array) -
 def chunked_delta_rule(*args: jax.Array, size: int = 64, by_series: bool = True) -> jax.Array:
     """`gated_delta_rule(q, k, v, log_decay, beta, scale=1)[0]`, with one key head for each head.
 
-    `by_series` inverts by squaring, which is faster than a solve but unstable for repeated keys.
+    `by_series` inverts by squaring, which is unstable for repeated keys, and not by a solve.
     """
     q, k, v, log_decay, beta = (_to_chunks(x, size) for x in args)
     dtype, identity = v.dtype, jnp.eye(size)
@@ -71,7 +73,7 @@ def chunked_delta_rule(*args: jax.Array, size: int = 64, by_series: bool = True)
         values, read_keys, update_keys, decay = chunk
         rounded = state.astype(dtype)
         update = (values - _matmul(read_keys, rounded)).astype(dtype)
-        return decay * state + _matmul(update_keys.mT, update), (rounded, update)
+        return decay * state + _einsum("bhtk,bhtv->bhkv", update_keys, update), (rounded, update)
 
     def decayed(x: jax.Array, exponents: jax.Array) -> jax.Array:
         return (x * jnp.exp(exponents)).astype(dtype)
@@ -90,15 +92,14 @@ def chunked_mamba2(*args: jax.Array, size: int = 128) -> jax.Array:
     dtype, cumulative = v.dtype, log_decay.cumsum(-2)
     total = cumulative[..., -1:, :]
     within = _matmul(_decayed_products(q, k, cumulative).astype(dtype), v)
-    einsum = partial(jnp.einsum, preferred_element_type=f32)
     decayed_values = (v * jnp.exp(total - cumulative)).astype(dtype)
-    increments = einsum("cbtk,cbhtv->cbhkv", k[:, :, 0], decayed_values).astype(dtype)
+    increments = _einsum("cbtk,cbhtv->cbhkv", k[:, :, 0], decayed_values).astype(dtype)
     at_end = total[..., 0, 0].cumsum(0)
     exponents = (at_end - total[..., 0, 0])[:, None] - at_end
     is_earlier = jnp.tri(len(v), k=-1, dtype=bool)[..., None, None]
     carried = jnp.exp(jnp.where(is_earlier, exponents, -jnp.inf)).astype(dtype)
     states = jnp.einsum("cebh,ebhkv->cbhkv", carried, increments)
-    across = einsum("cbtk,cbhkv->cbhtv", q[:, :, 0], states) * jnp.exp(cumulative)
+    across = _einsum("cbtk,cbhkv->cbhtv", q[:, :, 0], states) * jnp.exp(cumulative)
     return _from_chunks((within + across).astype(dtype))
 
 
@@ -117,13 +118,15 @@ def _arguments(
 def _delta_rule(
     shape: tuple[int, ...], dtype: DTypeLike, size: int, by_channel: bool = False
 ) -> Workload:
+    # On a CPU, a solve of this many matrices can deadlock XLA's thread pool.
+    by_series = [True] if jax.default_backend() == "cpu" else [True, False]
     return Workload(
         op="gated_delta_rule",
         mode="fwd by channel" if by_channel else "fwd",
         shape=shape,
         dtype=dtype,
         ours=lambda *args: jk.gated_delta_rule(*args, scale=1)[0],
-        plain=[partial(chunked_delta_rule, size=size)],
+        plain=[partial(chunked_delta_rule, size=size, by_series=flag) for flag in by_series],
         arguments=partial(_arguments, shape, dtype, by_channel=by_channel),
         tolerance=5e-3 if dtype == f32 else None,
         peers=[jax_libraries.peer(jax_libraries.delta_rule), torch_libraries.DELTA_RULE],
