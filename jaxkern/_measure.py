@@ -118,7 +118,7 @@ _after = jax.jit(lambda result: 0, keep_unused=True)
 
 
 def _queued_samples(compiled: Callable[..., Any], args: tuple[Any, ...], calls: int) -> list[float]:
-    """The time of a call in each sample, which lasts from the end of one batch to that of the next.
+    """The time per call in each sample. A sample is the time between the ends of two batches.
 
     The device always has a batch queued. So the time that the host takes to wake from a wait,
     over a millisecond on some virtual machines, delays both ends of a sample and cancels.

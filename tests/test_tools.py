@@ -106,6 +106,14 @@ def test_a_slow_wake_from_a_wait_is_not_timed(call, monkeypatch):
     assert device.now >= device.idle_at  # Nothing is left running.
 
 
+def test_a_sample_ends_only_once_its_last_call_has():
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, x: jnp.tanh(x @ x), x))
+    for _ in range(2):  # The first round compiles, which would hide a missing wait.
+        result = slow(jnp.ones((256, 256)))
+        jax.block_until_ready(_measure._after(result))
+        assert result.is_ready()
+
+
 def test_benchmark_takes_any_result(monkeypatch):
     monkeypatch.setattr(_measure, "_is_accelerated", lambda args: True)
     monkeypatch.setattr(_measure, "_SHORT_SECONDS", 0)

@@ -50,7 +50,7 @@ def _decayed_products(rows: jax.Array, keys: jax.Array, cumulative: jax.Array) -
 def chunked_delta_rule(*args: jax.Array, size: int = 64, by_series: bool = True) -> jax.Array:
     """`gated_delta_rule(q, k, v, log_decay, beta, scale=1)[0]`, with one key head for each head.
 
-    `by_series` inverts by squaring, which is unstable for repeated keys, and not by a solve.
+    `by_series` inverts by repeated squaring instead of a solve. It is unstable for repeated keys.
     """
     q, k, v, log_decay, beta = (_to_chunks(x, size) for x in args)
     dtype, identity = v.dtype, jnp.eye(size)
