@@ -1,7 +1,9 @@
 // Runs a launch in the emulator, with its blocks spread over XLA's threads. A host function's
 // items are spread likewise.
 
+#include <cfenv>
 #include <cstring>
+#include <optional>
 
 #include "runtime/launch.h"
 #include "runtime/library.h"
@@ -13,6 +15,19 @@ namespace {
 constexpr int64_t kMaxTasks = 256;
 constexpr size_t kGuardBytes = 256 << 10;  // Room for a tile's overrun of some rows.
 
+// XLA's threads flush subnormal floats to 0, and a GPU does not.
+class KeepingSubnormals {
+ public:
+  KeepingSubnormals() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~KeepingSubnormals() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_;
+};
+
 struct Emulation {
   Launch launch;
   Library library;
@@ -23,6 +38,8 @@ struct Emulation {
   }
 
   void run(const std::vector<void*>& arrays, int64_t first, int64_t last) const {
+    std::optional<KeepingSubnormals> environment;
+    if (library.keeps_subnormals) environment.emplace();
     if (library.host_entry) {
       return library.call(
           {arrays.data(), launch.numbers.data(), first, last, nullptr, run_block, is_reversed, {}});

@@ -35,7 +35,8 @@ Library open(std::string_view digest, std::string_view image) {
   }
   const Library library{{handle, dlclose},
                         reinterpret_cast<EmulatedEntry>(dlsym(handle, abi::kEntry)),
-                        reinterpret_cast<void (*)(abi::HostCall*)>(dlsym(handle, abi::kHostEntry))};
+                        reinterpret_cast<void (*)(abi::HostCall*)>(dlsym(handle, abi::kHostEntry)),
+                        dlsym(handle, abi::kKeepsSubnormals) != nullptr};
   if (!library.entry && !library.host_entry)
     throw std::runtime_error("the kernel was built by a later jaxkern");
   return library;
@@ -49,19 +50,30 @@ void Library::call(abi::HostCall call) const {
   if (*call.error) throw std::runtime_error(call.error);
 }
 
-Library load_library(std::string_view digest, std::string_view image) {
-  using Entry = std::pair<std::string, Library>;
+Library load_library(std::string_view digest, std::string_view image, const void* context) {
+  struct Entry {
+    std::string digest;
+    const void* context;
+    Library library;
+  };
   static std::mutex mutex;
   static auto& recent = *new std::list<Entry>;
-
-  const std::lock_guard lock(mutex);
-  if (const auto found = std::ranges::find(recent, digest, &Entry::first); found != recent.end()) {
+  const auto move_to_front = [&] {
+    const auto found = std::ranges::find_if(recent, [&](const Entry& entry) {
+      return entry.digest == digest && entry.context == context;
+    });
+    if (found == recent.end()) return false;
     recent.splice(recent.begin(), recent, found);
-  } else {
-    recent.emplace_front(digest, open(digest, image));
-    if (recent.size() > kMaxLoaded) recent.pop_back();
-  }
-  return recent.front().second;
+    return true;
+  };
+
+  if (const std::lock_guard lock(mutex); move_to_front()) return recent.front().library;
+  // A library's constructors and destructors may wait for a GPU, so they run outside the lock.
+  std::list<Entry> outside{{std::string(digest), context, open(digest, image)}};
+  const std::lock_guard lock(mutex);
+  if (!move_to_front()) recent.splice(recent.begin(), outside);
+  if (recent.size() > kMaxLoaded) outside.splice(outside.end(), recent, std::prev(recent.end()));
+  return recent.front().library;
 }
 
 }  // namespace jaxkern

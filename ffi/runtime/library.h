@@ -14,11 +14,14 @@ struct Library {
   // It has one of the two.
   EmulatedEntry entry;
   void (*host_entry)(abi::HostCall*);
+  bool keeps_subnormals;
 
   // Throws what the function threw.
   void call(abi::HostCall call) const;
 };
 
-Library load_library(std::string_view digest, std::string_view image);
+// Each GPU's `context` gets a copy of its own, since a static handle or allocation is for one card.
+Library load_library(std::string_view digest, std::string_view image,
+                     const void* context = nullptr);
 
 }  // namespace jaxkern

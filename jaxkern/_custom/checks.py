@@ -15,6 +15,16 @@ from jaxkern._primitive import arguments
 
 Kind = Literal["kernel", "device", "host"]
 _KINDS = {"kernel": "__global__ kernel", "device": "__device__ function", "host": "host function"}
+_SPELLINGS = {
+    **dict.fromkeys(("-D", "--define-macro"), "-D"),
+    **dict.fromkeys(("-U", "--undefine-macro"), "-U"),
+    **dict.fromkeys(("-I", "--include-path"), "-I"),
+    **dict.fromkeys(("-include", "--pre-include"), "--pre-include="),
+}
+# The value may also be the next option.
+_WITH_A_VALUE = re.compile(
+    rf"(?:(?P<short>-[DUI])|(?P<long>{'|'.join(_SPELLINGS)})\b)[=\s]*(?P<value>.*)", re.DOTALL
+)
 
 
 def text(caller: str, name: str, value: Any) -> str:
@@ -37,15 +47,19 @@ def optional_callable(caller: str, name: str, value: Any) -> Callable[..., Any] 
 def compiler_flags(
     caller: str, include_dirs: Iterable[Any], options: Iterable[str]
 ) -> tuple[list[Path], list[str]]:
-    """The include folders, those given as options too, and the remaining options."""
+    """The include folders, those given as options too, and the other options in one spelling."""
     folders, flags = as_list(include_dirs), []
-    for option in as_list(options):
-        if folder := re.fullmatch(
-            r"(?:-I|--include-path=)\s*(.+)", text(caller, "options", option)
-        ):
-            folders.append(folder[1])
+    words = (text(caller, "options", option).strip() for option in as_list(options))
+    for word in words:
+        if parts := _WITH_A_VALUE.fullmatch(word):
+            value = parts["value"] or next(words, "")
+            if not value:
+                raise ValueError(f"{caller}: the option {word} needs a value")
+            word = _SPELLINGS[parts["long"] or parts["short"]] + value
+        if word.startswith("-I"):
+            folders.append(word.removeprefix("-I"))
         else:
-            flags.append(option)
+            flags.append(word)
     for path in folders:
         if not Path(path).is_dir():
             raise ValueError(f"{caller}: include_dirs must be folders, and {path} is not one")

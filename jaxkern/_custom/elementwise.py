@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._custom import checks, elementwise_entry
+from jaxkern._custom import checks, duals, elementwise_entry, elementwise_kernel
 from jaxkern._jit import launch, outline
 from jaxkern._jit.compiler import CompileError, Unsupported
 from jaxkern._jit.source import Source
@@ -35,6 +35,7 @@ from jaxkern._primitive import (
 )
 from jaxkern._primitive.compat import Shaped
 from jaxkern._primitive.op import Call
+from jaxkern._primitive.reference import differentiate_definition
 
 
 def elementwise(
@@ -55,7 +56,7 @@ def elementwise(
       name: a function in it, of one or more scalars. For a tuple of results it returns a pair, a
         tuple, a vector or a struct, or writes to pointers or references after its operands.
       include_dirs: folders of headers that it includes.
-      options: flags for NVRTC. The emulator takes those that start with `-D` or `-U`.
+      options: flags for NVRTC. The emulator applies macros, and refuses what it cannot follow.
       reference: the same function in plain JAX, for wherever the source cannot run.
 
     >>> cube = jk.elementwise("template <class T> __device__ T f(T x) { return x * x * x; }", "f")
@@ -118,12 +119,19 @@ class _PartialDerivative:
     def declare(self) -> Op:
         inputs = ", ".join(f"x{i}()" for i in range(self.arity))
         outputs = ", ".join(f"y{i}():{self.dtype.name}" for i in range(self._results.count))
+        kernel = Implementation(self._run, self._check, accepts_empty=True)
+        passes, rule = every_pass(kernel), Rule(self._chain_rule, self._check_chain_rule)
+        if distrust := duals.why_unsafe(self.function.source):
+            check = functools.partial(self._check_derived_kernel, distrust)
+            rule = Rule(self._by_derived_kernel, check, f"a derived kernel, because {distrust}")
+            passes = {"fwd": [kernel], "jvp": [rule], "vjp": [rule]}
         return Op(
             name=self.function.name,
             signature=Signature(f"{inputs} -> {outputs}"),
             definition=self._definition if self.function.reference else None,
-            implementations=every_pass(Implementation(self._run, self._check, accepts_empty=True)),
-            higher_order=[Rule(self._chain_rule, self._check_chain_rule)],
+            implementations=passes,
+            higher_order=[rule],
+            differentiates_batch=bool(distrust),
             target_name="elementwise",
             digest=f"{self.function.source.digest}{self.argnums}",
         )
@@ -189,6 +197,29 @@ class _PartialDerivative:
             ],
             check=self.emulator_check,
         )
+
+    def _check_derived_kernel(self, distrust: str, problem: Problem) -> Rejection | None:
+        return unsupported(distrust) if self.function.reference else None
+
+    def _by_derived_kernel(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
+        """For all items at once."""
+        function, dtype = self.function, elementwise_entry.compute_dtype(self.dtype)
+        shape = jnp.broadcast_shapes(*(x.shape for x in (*inputs.values(), *tangents.values())))
+
+        def spread(x: jax.Array) -> jax.Array:
+            return jnp.broadcast_to(
+                x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, shape
+            )
+
+        def definition(**arrays: jax.Array) -> list[jax.Array]:
+            operands = [arrays[f"x{i}"] for i in range(self.arity)]
+            return elementwise_kernel.apply(
+                function.source, function.name, self._results, dtype, operands
+            )
+
+        inputs, tangents = jax.tree.map(spread, (inputs, tangents))
+        with settings.emulator_check(self.emulator_check):
+            return differentiate_definition(problem.call, inputs, tangents, definition)
 
     def _check_chain_rule(self, problem: Problem) -> Rejection | None:
         return self._check(problem) if self.function.reference else None

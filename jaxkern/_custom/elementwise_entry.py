@@ -135,7 +135,7 @@ def plan(
         f"JAXKERN_ENTRY({_THREADS}) {symbol}({', '.join(parameters)},",
         f"    const jaxkern::Numbers<{len(numbers)}> numbers) {{",
         f"  using C = {launch.cpp_type(compute_dtype(dtype))};",
-        *_selectors(function, results),
+        *selectors(function, results),
         f"  const jaxkern::PackIndex<{index_type}, {rank}, {pack_size}> index(numbers.at);",
         "  if (!index.count) return;",
         *(f"  const auto {x.name}s = index.{x.expression};" for x in loads),
@@ -155,7 +155,7 @@ def plan(
     return launch.Launch(program, (blocks, 1, 1), (_THREADS, 1, 1), numbers)
 
 
-def _selectors(function: str, results: Results) -> Iterator[str]:
+def selectors(function: str, results: Results) -> Iterator[str]:
     """A function for each result: f0, f1 and so on. The compiler shares their common work."""
     names = [f"y{i}" for i in range(results.count)]
     written = names[len(names) - len(results.parameters) :]

@@ -43,7 +43,7 @@ class Module:
     Args:
       source: CUDA C++, of up to 16 MiB with its headers.
       include_dirs: folders of headers that it includes.
-      options: flags for NVRTC. The emulator takes those that start with `-D` or `-U`.
+      options: flags for NVRTC. The emulator applies macros, and refuses what it cannot follow.
 
     >>> module = jk.Module('''
     ...     __global__ void twice(const float* x, float* y, int n) {

@@ -17,6 +17,14 @@ from jaxkern._jit.compiler import CompileError, Program, Unsupported
 from jaxkern._jit.provenance import Provenance
 from jaxkern._jit.source import Source
 
+_MAY_BE_CONST = re.compile(
+    r"\b(?:const\b[\w\s:<>]*[*&]|auto\b[\s*&]*)[\s*]*(?:const\s+|__restrict\w*\s+)*(\w+)"
+)
+_ADDRESS_CAST = re.compile(
+    r"(?:reinterpret_cast\s*<(?P<named>[^;(]*)>"
+    r"|\((?P<plain>[\w\s:<>,]*(?:[*&]\s*|intptr_t|int64_t|size_t|long))\))[\s(&*]*(?P<operand>\w+)"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Effects:
@@ -118,15 +126,32 @@ def fills(instance: Instance, arguments: Arguments) -> Iterator[str]:
 
 
 def _writable_inputs(declaration: Declaration) -> frozenset[str]:
-    """The inputs that reach the function other than by value or by a pointer to const."""
+    """The inputs that reach the function other than by value or by a pointer that stays const."""
+    trusts_const = not _may_cast_away_const(declaration.source)
     slots = {s.name: s for s in declaration.inputs if s.name not in declaration.in_place.values()}
     names = [field.name for argument in declaration.symbols.values() for field in argument.fields()]
     for position, argument in enumerate(declaration.arguments):
         before, star, _ = (declaration.parameter(position) or "*").replace("[", "*").partition("*")
         is_value = not star and argument.name in slots and not slots[argument.name or ""].core
-        if argument.is_struct or not (is_value or (star and re.search(r"\bconst\b", before))):
+        is_const = trusts_const and star and re.search(r"\bconst\b", before)
+        if argument.is_struct or not (is_value or is_const):
             names += [field.name for field in argument.fields()]
     return frozenset(slots.keys() & set(names))
+
+
+def _may_cast_away_const(source: Source) -> bool:
+    """Whether a pointer that may be const is cast to a type that is not, or goes to inline PTX."""
+    code = source.code
+    if re.search(r"\b(const_cast|asm|__asm__|union|bit_cast)\b", code):
+        return True
+    pointers = {
+        *_MAY_BE_CONST.findall(code),
+        *(p for m in source.macros for p in m.parameters or ()),
+    }
+    return any(
+        "const" not in (cast["named"] or cast["plain"]) and cast["operand"] in pointers
+        for cast in _ADDRESS_CAST.finditer(code)
+    )
 
 
 def _mutable_variables(source: Source) -> list[outline.Variable]:
@@ -147,4 +172,7 @@ def _is_used(name: str, code: str) -> bool:
 def _is_assigned(name: str, code: str) -> bool:
     element = rf"\b{name}\b(\s*\[[^;]*?\]|\.\w+)*\s*"
     statement = rf"[;{{}})]\s*{element}=(?!=)|{element}([-+*/|&^]=|\+\+|--)"
+    # An array whose name stands alone has become a pointer, through which anything may write.
+    if re.search(rf"\b{name}\s*\[", code) and re.search(rf"\b{name}\b(?!\s*\[)", code):
+        return True
     return bool(re.search(rf"{statement}|(\+\+|--|[(,=]\s*&|atomic\w+\s*\()\s*{name}\b", code))

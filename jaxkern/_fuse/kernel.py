@@ -33,7 +33,7 @@ from jaxkern._jit.source import File, Source
 from jaxkern._primitive import accum_dtype
 
 # XLA divides floats this way too: to within two ulps, and with no branch.
-_NO_SOURCE = Source(File("<fuse>", 1, ""), None, (), ("--prec-div=false",))
+_NO_SOURCE = Source(File("<fuse>", 1, ""), None, (), ("--prec-div=false",), is_generated=True)
 
 _MAX_STATEMENTS = 12_000  # More take seconds to compile, and overflow the instruction cache.
 _MAX_SHARED_BYTES = 99 << 10  # What every supported card gives a block.
@@ -160,7 +160,9 @@ class Kernel:
         moves = [[stride != 0 for stride in own] for own in strides]
         entry = "\n".join(self._source(symbol, moves, len(numbers), self._interleaving(items)))
         arrays = len(self.code.inputs) + len(self._results)
-        program = Program(_NO_SOURCE, symbol, "", entry, symbol, arrays, len(numbers))
+        program = Program(
+            _NO_SOURCE, symbol, "", entry, symbol, arrays, len(numbers), keeps_subnormals=False
+        )
 
         threads = self._max_threads
         if lanes == 1 and slots < _FILLS_A_CARD and not self._in(Space.STAGED):

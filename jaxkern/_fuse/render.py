@@ -87,7 +87,7 @@ class Renderer:
             case ir.Constant():
                 return cpp.literal(operand.value, operand.dtype)
             case ir.Affine():
-                terms = [self._names[x] + f" * {n}" * (n != 1) for x, n in operand.terms]
+                terms = [_multiple(self._names[x], n) for x, n in operand.terms]
                 terms += [str(operand.offset)] * (operand.offset != 0)
                 return f"({' + '.join(terms)})"
             case ir.Compute() | ir.Load():
@@ -126,9 +126,6 @@ class Renderer:
             # Apart from the constant, neighbouring accesses then share one 64-bit address.
             name = f"({name} + {self._operand(index - index.offset)}{stride})"
             offset = str(index.offset)
-        elif buffer.space == Space.LOCAL and isinstance(index, ir.Affine):
-            least = ir.bounds_of(index)[0]
-            offset = f"jaxkern::local_index({self._operand(index - least)}) + {least}"
         return f"{name}[{offset}{stride}]"
 
     def _loaded(self, load: ir.Load) -> str:
@@ -145,6 +142,12 @@ class Renderer:
         if cpp.is_half(store.buffer.dtype):
             value = f"{cpp.stored_type(store.buffer.dtype)}({value})"
         return f"{element} = {value};"
+
+
+def _multiple(name: str, factor: int) -> str:
+    if factor < 0:  # jaxkern/guards.h says how the compiler goes wrong with a signed product.
+        return f"jaxkern::guards::product({name}, {factor})"
+    return name if factor == 1 else f"{name} * {factor}"
 
 
 def _declarations(body: ir.Block) -> dict[ir.Statement, list[Buffer]]:

@@ -1,14 +1,17 @@
 """What the compilers share: a program, its binary, and the cache in between."""
 
 import abc
+import collections
 import dataclasses
 import functools
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
-from jaxkern._jit import cache, headers
-from jaxkern._jit.source import Source, optional_includes
+from jaxkern._jit import cache, guards, headers, missing_headers
+from jaxkern._jit.guards import Guard
+from jaxkern._jit.source import Edit, Source, optional_includes
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 _ENTRY_ASSERTION = re.compile(r'static.assert.*?jaxkern: (.*?)"?$')
@@ -48,6 +51,7 @@ class Program:
     arrays: int
     numbers: int
     hint: str = ""  # For a compile error.
+    keeps_subnormals: bool = True  # As a GPU does. XLA on a CPU flushes them to 0.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Compiler(abc.ABC):
         """Changes when the same input may give another binary."""
 
     @abc.abstractmethod
-    def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
+    def run(self, folder: Path, source: Source) -> tuple[bytes, str, str]:
         """Compiles main.cu, and returns the image, the log and any PTX."""
 
     def portable_ptx(self, folder: Path, options: tuple[str, ...], ptx: str) -> str:
@@ -81,6 +85,10 @@ class Compiler(abc.ABC):
     @abc.abstractmethod
     def headers_for(self, header: str, code: str) -> list[str]:
         """What to include in place of a header that is not the user's, for this code."""
+
+    @property
+    def guarded_operators(self) -> Sequence[str]:
+        return ()
 
     def rewrite(self, source: Source) -> Source:
         return source
@@ -96,6 +104,8 @@ class Compiler(abc.ABC):
         binary = _cached(self, program)
         if binary.image:
             return binary
+        if explanation := missing_headers.explanation(program.source, binary.log):
+            raise CompileError(f"{program.function} does not compile:\n{explanation}")
         first_error = _ERROR.search(binary.log)
         if assertion := first_error and _ENTRY_ASSERTION.search(first_error[0]):
             raise TypeError(f"{program.function}: {assertion[1]}")
@@ -116,14 +126,32 @@ def _headers_digest() -> str:
 
 @functools.lru_cache(maxsize=512)
 def _cached(compiler: Compiler, program: Program) -> Binary:
+    source = program.source
+    wanted = [] if source.is_generated else guards.find(source, compiler.guarded_operators)
+    build = functools.partial(_build, compiler, program)
+    if (binary := build(wanted)).image or not wanted:
+        return binary
+    # The user's own mistakes are reported in the user's own text.
+    if not (binary := build([])).image:
+        return binary
+    return build(guards.accepted(wanted, lambda tried: bool(build(tried).image)))
+
+
+def _build(compiler: Compiler, program: Program, chosen: Sequence[Guard]) -> Binary:
     code = f"{program.source.code}\n{program.entry}"
-    files = compiler.rewrite(program.source).copies(lambda h: compiler.headers_for(h, code))
+    edits = collections.defaultdict[int, list[Edit]](list)
+    for guard in chosen:
+        edits[guard.file].append(guard.edit)
+    source = compiler.rewrite(program.source.edited(edits) if edits else program.source)
+    files = source.edited(missing_headers.checks(source)).copies(
+        lambda h: optional_includes(compiler.headers_for(h, code)) + missing_headers.note(h)
+    )
     implied = [h for header in headers.implied_by(code) for h in compiler.headers_for(header, code)]
     files["main.cu"] = "\n".join(
         [
             program.prologue,
             compiler.prelude(),
-            optional_includes(implied),
+            optional_includes(implied + ["jaxkern/guards.h"] * bool(chosen)),
             program.entry,
             compiler.epilogue(program),
         ]
@@ -134,9 +162,9 @@ def _cached(compiler: Compiler, program: Program) -> Binary:
     with tempfile.TemporaryDirectory() as folder:
         for name, text in files.items():
             Path(folder, name).write_text(text, "utf-8")
-        image, log, ptx = compiler.run(Path(folder), program.source.options)
+        image, log, ptx = compiler.run(Path(folder), source)
         log = log.replace(f"{folder}/", "")
-        portable_ptx = ptx and compiler.portable_ptx(Path(folder), program.source.options, ptx)
+        portable_ptx = ptx and compiler.portable_ptx(Path(folder), source.options, ptx)
     # A failure is cached too, if the code caused it and not the machine.
     if image or re.search(r"\d[):]+ error|too much shared", log):
         cache.write(key, {"log": log, "ptx": ptx, "portable_ptx": portable_ptx}, image)

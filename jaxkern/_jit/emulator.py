@@ -1,5 +1,6 @@
 """Compiles CUDA source with the host's compiler, for the scheduler in ffi/runtime to run."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -24,12 +25,26 @@ from jaxkern._jit.compiler import (
 from jaxkern._jit.source import Edit, Source
 
 _FLAGS = shlex.split(
-    "-x c++ -std=c++20 -O2 -shared -fPIC -s -fvisibility=hidden"
+    "-x c++ -std=c++20 -O2 -fPIC -fvisibility=hidden"
     " -fno-strict-aliasing -fwrapv -fno-math-errno"
     # What CUDA rejects, or runs harmlessly, must not become a crash here.
     " -Werror=return-type -Werror=frame-larger-than=524288 -Wno-narrowing"
 )
+_EXPORT = 'extern "C" __attribute__((visibility("default")))'
 _KERNEL_FLAGS = ("-fno-exceptions", "-fno-rtti", "-D__CUDA_ARCH__=800")
+# include/jaxkern/emulator/undefined.h has their handlers, so the sanitizer's library is not linked.
+_CHECKS = (
+    "-fsanitize=float-cast-overflow,integer-divide-by-zero,signed-integer-overflow,shift-exponent"
+)
+_FLUSHES_SUBNORMALS = re.compile(r"--?(use_fast_math|ftz=true)")
+# These change a result by rounding at most.
+_IGNORED_OPTION = re.compile(
+    r"-[Gw]|-O\d|--?(std|arch|gpu-architecture|maxrregcount|fmad|ftz|prec-div|prec-sqrt|dopt"
+    r"|Xptxas|ptxas-options|Ofc|Ofast-compile|split-compile|diag-\w+)=.*"
+    r"|--?(use_fast_math|lineinfo|generate-line-info|device-debug|restrict|disable-warnings"
+    r"|extra-device-vectorization|device-int128|default-device|device-as-default-execution-space"
+    r"|no-cache|minimal)"
+)
 _GPU_ONLY = {
     r"\b(asm|__asm__)\b": "inline PTX",
     r"\bcub\b|\b(Block|Warp)(Reduce|Scan|Load|Store|RadixSort)\s*<": "CUB",
@@ -56,7 +71,14 @@ class Emulator(Compiler):
 
     def version(self) -> object:
         status = os.stat(self.command[0])
-        return self.command, status.st_size, status.st_mtime, platform.platform(), self._flags
+        return (
+            self.command,
+            status.st_size,
+            status.st_mtime,
+            platform.platform(),
+            self._flags,
+            _CHECKS,
+        )
 
     @property
     def _flags(self) -> list[str]:
@@ -80,47 +102,58 @@ class Emulator(Compiler):
         return source.edited(edits)
 
     def epilogue(self, program: Program) -> str:
-        if self.is_hosted:
-            return ""
-        arrays = "".join(f"jaxkern::Untyped{{b->arrays[{i}]}}, " for i in range(program.arrays))
-        return f"""
-extern "C" __attribute__((visibility("default"))) void jaxkern_emulate_1(jaxkern::abi::Block* b) {{
-  const auto& numbers = *(const jaxkern::Numbers<{program.numbers}>*)b->numbers;
-  jaxkern::run_threads(b, [&] {{ {program.symbol}({arrays}numbers); }});
-}}"""
+        source, lines = program.source, []
+        if not source.is_generated:
+            lines.append("#include <jaxkern/emulator/undefined.h>")
+        if program.keeps_subnormals and not any(map(_FLUSHES_SUBNORMALS.fullmatch, source.options)):
+            lines.append(f"{_EXPORT} const bool jaxkern_keeps_subnormals = true;")
+        if not self.is_hosted:
+            arrays = "".join(f"jaxkern::Untyped{{b->arrays[{i}]}}, " for i in range(program.arrays))
+            lines += [
+                f"{_EXPORT} void jaxkern_emulate_1(jaxkern::abi::Block* b) {{",
+                f"  const auto& numbers = *(const jaxkern::Numbers<{program.numbers}>*)b->numbers;",
+                f"  jaxkern::run_threads(b, [&] {{ {program.symbol}({arrays}numbers); }});",
+                "}",
+            ]
+        return "\n".join(lines)
 
-    def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
-        macros = [option for option in options if option.startswith(("-D", "-U"))]
-        done = subprocess.run(
-            [
-                *self.command,
-                *self._flags,
-                *macros,
-                f"-I{INCLUDE_DIR}",
-                "main.cu",
-                "-o",
-                "kernel.so",
-            ],
-            cwd=folder,
-            env=os.environ | {"LC_ALL": "C"},
-            capture_output=True,
-        )
-        image = b"" if done.returncode else (folder / "kernel.so").read_bytes()
-        return image, done.stderr.decode(errors="replace"), ""
+    def run(self, folder: Path, source: Source) -> tuple[bytes, str, str]:
+        flags = [*self._flags, *filter(_is_macro, source.options), f"-I{INCLUDE_DIR}"]
+        flags += [] if source.is_generated else [_CHECKS]
+        for step in [*flags, "-c", "main.cu"], ["-shared", "-s", "main.o", "-o", "kernel.so"]:
+            done = subprocess.run(
+                [*self.command, *step],
+                cwd=folder,
+                env=os.environ | {"LC_ALL": "C"},
+                capture_output=True,
+            )
+            if done.returncode:
+                return b"", done.stderr.decode(errors="replace"), ""
+        return (folder / "kernel.so").read_bytes(), "", ""
 
     def compile(self, program: Program) -> Binary:
-        code = program.source.code
-        if relies_on_lockstep(code):
+        if relies_on_lockstep(program.source.code):
             raise _cannot_run("warps in lockstep (volatile shared memory and no __syncwarp)")
+        for option in program.source.options:
+            if not _is_macro(option) and not _IGNORED_OPTION.fullmatch(option):
+                raise _cannot_run(f"code with the option {option}")
         try:
             return super().compile(program)
         except CompileError as error:
-            if construct := _gpu_only(code):
+            if construct := self._unsupported_construct(program, str(error)):
                 raise _cannot_run(construct) from error
-            if not self.is_hosted and _compiles_for_a_gpu(program):
-                lines = (line for line in str(error).splitlines() if "error" in line)
-                raise _cannot_run(f"this: {next(lines, error)}") from error
             raise
+
+    def _unsupported_construct(self, program: Program, log: str) -> str | None:
+        """What the emulator lacks, or None if the error may be the user's own mistake."""
+        lines = log.splitlines()
+        first = next((i for i, line in enumerate(lines) if "error" in line.lower()), 0)
+        if not self.is_hosted:
+            with contextlib.suppress(Unsupported):  # Then there is only the log to go by.
+                _compile_for_any_gpu(program)
+                return _gpu_only(program.source.code) or f"this: {lines[first]}"
+        # The compiler quotes the source under its message. Only inline PTX reaches the assembler.
+        return _gpu_only("asm" if ": Error:" in lines[first] else " ".join(lines[first:][:2]))
 
 
 @functools.cache
@@ -146,11 +179,17 @@ def _gpu_only(code: str) -> str | None:
     return next((name for pattern, name in _GPU_ONLY.items() if re.search(pattern, code)), None)
 
 
-def _compiles_for_a_gpu(program: Program) -> bool:
+def _is_macro(option: str) -> bool:
+    return option.startswith(("-D", "-U"))
+
+
+def _compile_for_any_gpu(program: Program) -> None:
+    """Raises NVRTC's error, unless the program suits this machine's card or Hopper."""
+    compiler = nvrtc.local_compiler()
     try:
-        return bool(nvrtc.local_compiler().compile(program))
-    except (Unsupported, CompileError, TypeError):
-        return False
+        compiler.compile(program)
+    except CompileError:
+        dataclasses.replace(compiler, capability=90).compile(program)
 
 
 def _launch_edits(tree: syntax.Tree, offset: int) -> Iterator[Edit]:

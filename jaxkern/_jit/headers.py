@@ -22,6 +22,16 @@ _OF_HOST_LIBRARIES = (
     r"(cublas|cudnn|cufft|cusparse|cusolver|nccl|npp|nvrtc|nvml|nvtx|nvTools|cuda[A-Z]|cuda_\w+_interop).*"
     r"|curand\.h|cuda_profiler_api\.h|thrust/\w+_(vector|ptr)\.h|cub/device/.*"
 )
+_OF_CUDA = (
+    r"(cub|thrust|cuda|nvtx3|crt)/.*|cuda_(fp\d|pipeline|awbarrier|occupancy|\w+_interop)\w*\.h"
+    r"|(cublas|cudnn|cufft|curand|cusparse|cusolver)(_v2|_api|_kernel|Lt|Dn|Sp)?\.h"
+    r"|(mma|nccl|npp|nvrtc|nvml|nvToolsExt|builtin_types|math_functions|sm_\d+_\w+)\.h"
+)
+_OF_SYSTEM = (
+    r"(sys|GL|pybind11|jaxkern)/.*"
+    r"|(ctype|errno|fcntl|getopt|inttypes|malloc|memory|omp|pthread|Python|signal|stdarg|stdbool"
+    r"|strings|time|unistd|windows)\.h"
+)
 # These take seconds to compile, so they are left out unless the code has such a word.
 _WORDS_OF = {
     r"cub/.*": r"\bcub\b",
@@ -57,6 +67,12 @@ def is_of_torch(header: str) -> bool:
 def may_be_missing(header: str) -> bool:
     """Those of the standard library are not worth naming in an error."""
     return "." in header and not re.fullmatch(_OF_C, header)
+
+
+def may_be_the_users(header: str) -> bool:
+    """Whether it is of no library that is known here, and so may configure the user's code."""
+    known = [_OF_RUNTIME, _OF_TORCH, _OF_CUDA, _OF_SYSTEM, *_EMULATED]
+    return may_be_missing(header) and not any(re.fullmatch(pattern, header) for pattern in known)
 
 
 def for_nvrtc(header: str, code: str) -> list[str]:

@@ -6,12 +6,13 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxkern import _gpu
-from jaxkern._jit import headers, nvrtc
+from jaxkern._jit import guards, headers, nvrtc
 from jaxkern._jit.compiler import INCLUDE_DIR, Compiler, Unsupported
+from jaxkern._jit.source import Source
 
 _FLAGS = (
     "-std=c++20 -O3 -w -shared --expt-relaxed-constexpr --extended-lambda -DJAXKERN_HOSTED"
@@ -47,10 +48,15 @@ class Nvcc(Compiler):
     def headers_for(self, header: str, code: str) -> list[str]:
         return headers.for_nvcc(header, code)
 
+    @property
+    def guarded_operators(self) -> Sequence[str]:
+        return guards.PRODUCTS
+
     def prelude(self) -> str:
         return '#include "options.h"'
 
-    def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
+    def run(self, folder: Path, source: Source) -> tuple[bytes, str, str]:
+        options = source.options
         check_options(options)
         (folder / "options.h").write_text("".join(_directives(options)), "utf-8")
         flags = [option for option in options if _SAFE_OPTION.fullmatch(option)]

@@ -5,14 +5,16 @@ import functools
 import importlib
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from jaxkern import _gpu
-from jaxkern._jit import headers
+from jaxkern._jit import guards, headers
 from jaxkern._jit.compiler import INCLUDE_DIR, Compiler, Unsupported
+from jaxkern._jit.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +30,21 @@ class Nvrtc(Compiler):
     def headers_for(self, header: str, code: str) -> list[str]:
         return headers.for_nvrtc(header, code)
 
+    @property
+    def guarded_operators(self) -> Sequence[str]:
+        return guards.PRODUCTS + guards.COMPARISONS * self.is_virtual
+
     def portable_ptx(self, folder: Path, options: tuple[str, ...], ptx: str) -> str:
         if self.capability <= _gpu.OLDEST_CAPABILITY or names_architecture(options):
             return ptx
         # Code that only this card has instructions for does not compile, and keeps its own PTX.
         oldest = f"-arch=compute_{_gpu.OLDEST_CAPABILITY}"
-        return self.run(folder, (*options, oldest))[2] or ptx
+        return self._run(folder, (*options, oldest))[2] or ptx
 
-    def run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
+    def run(self, folder: Path, source: Source) -> tuple[bytes, str, str]:
+        return self._run(folder, source.options)
+
+    def _run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
         nvrtc = _bindings()
         flags = ["-std=c++20", "-default-device", "-w", "--ptxas-options=-v"]
         flags += [f"-I{path}" for path in (folder, INCLUDE_DIR, *header_dirs())]

@@ -4,6 +4,7 @@ Conditions are not evaluated, so every branch counts. Functions that rewrite tex
 """
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -127,22 +128,37 @@ def _substituted(macro: Macro, invocation: str) -> str:
     return re.sub(r"\s*##\s*", "", body)
 
 
-def without_directives(code: str) -> str:
-    """Also blanks `#if 0`, and the later branches after one that leaves a bracket open."""
-    edits = []
-    branches: list[tuple[int, bool]] = []  # Where each open one starts, and whether it is hidden.
+@dataclasses.dataclass(frozen=True)
+class Conditional:
+    """From an `#if` to its `#endif`. `directives` has those two, and the branches' in between."""
+
+    directives: tuple[re.Match[str], ...]
+
+
+def conditionals(code: str) -> Iterator[Conditional]:
+    opened: list[list[re.Match[str]]] = []
     for directive in DIRECTIVE.finditer(code):
-        kind, start = directive[1], directive.start()
-        edits.append((start, directive.end(), blank(directive[0])))
-        if kind.startswith("if"):
-            branches.append((start, directive[2].strip() == "0"))
-        elif branches and kind.startswith(("el", "endif")):
-            first, is_hidden = branches.pop()
+        if directive[1].startswith("if"):
+            opened.append([directive])
+        elif opened and directive[1].startswith(("el", "endif")):
+            opened[-1].append(directive)
+            if directive[1] == "endif":
+                yield Conditional(tuple(opened.pop()))
+
+
+def hidden_branches(code: str) -> Iterator[tuple[int, int]]:
+    """The ranges of `#if 0`, and of the later branches after one that leaves a bracket open."""
+    for conditional in conditionals(code):
+        is_hidden = conditional.directives[0][2].strip() == "0"
+        for first, following in itertools.pairwise(conditional.directives):
             if is_hidden:
-                edits.append((first - 1, start, blank(code[max(first - 1, 0) : start])))
-            if kind != "endif":
-                seen = "" if is_hidden else DIRECTIVE.sub("", code[first:start])
-                branches.append((start, not is_balanced(seen)))
-    return edited(code, [(max(start, 0), end, text) for start, end, text in edits]).replace(
-        "\\\n", " \n"
-    )
+                yield first.end(), following.start()
+            seen = "" if is_hidden else DIRECTIVE.sub("", code[first.end() : following.start()])
+            is_hidden = not is_balanced(seen)
+
+
+def without_directives(code: str) -> str:
+    """Also blanks the hidden branches."""
+    spans = [*(directive.span() for directive in DIRECTIVE.finditer(code)), *hidden_branches(code)]
+    blanks = [(start, end, blank(code[start:end])) for start, end in spans]
+    return edited(code, blanks).replace("\\\n", " \n")

@@ -25,9 +25,6 @@ class Provenance:
         self.read: set[str] = set()
         self.written: set[str] = set()
         self._parameters = set(module.parameters[:arrays])
-        self._global = self._parameters | {
-            name for name, variable in module.variables.items() if variable.space == "global"
-        }
         self._origins = collections.defaultdict[str, set[str]](set)
         self._contents = collections.defaultdict[str, set[str]](set)
         for name in [*self._parameters, *module.variables]:
@@ -40,15 +37,38 @@ class Provenance:
             known = count
             for instruction in module.instructions:
                 self._visit(instruction)
+        # An access through a pointer of unknown origin may be to anything in its space.
+        for instruction in filter(self._has_lost_track, module.instructions):
+            spaces = {"global", "shared", "local"}
+            spaces = spaces & {word.partition("::")[0] for word in instruction.modifiers} or spaces
+            found = {
+                name for name, variable in module.variables.items() if variable.space in spaces
+            }
+            found |= self._parameters if "global" in spaces else set()
+            self.read |= found
+            self.written |= found if _writes(instruction) else set()
 
     def of(self, *operands: ptx.Operand) -> set[str]:
         names = (name for operand in operands for name in ptx.names_in(operand))
         return set().union(*(self._origins.get(name, ()) for name in names))
 
     def _escape(self, objects: Iterable[str]) -> None:
-        for name in list(objects):
-            self.read |= {name} | self._contents[name]
-            self.written |= {name} | self._contents[name]
+        """Code that is not read here gets these pointers, and may keep any in any of them."""
+        reached, pending = set[str](), list(objects)
+        while pending:
+            if (name := pending.pop()) not in reached:
+                reached.add(name)
+                pending += self._contents[name]
+        self.read |= reached
+        self.written |= reached
+        for name in reached:
+            self._contents[name] |= reached
+
+    def _has_lost_track(self, instruction: Instruction) -> bool:
+        addresses = [operand for operand in instruction.operands if isinstance(operand, Address)]
+        return (
+            bool(addresses) and "param" not in instruction.modifiers and not self.of(addresses[0])
+        )
 
     def _visit(self, instruction: Instruction) -> None:
         op, operands = instruction.op, instruction.operands
@@ -59,9 +79,10 @@ class Provenance:
             flowing = self.of(*operands)
             if not any(name in operands for name in _HARMLESS_CALLS):
                 self._escape(flowing)
+                flowing = flowing.union(*(self._contents[name] for name in flowing))
         elif addresses and "param" not in instruction.modifiers:
             objects = self.of(addresses[0])
-            if op not in _ONLY_READ and "load" not in instruction.modifiers:
+            if _writes(instruction):
                 self.written |= objects
                 stored = self.of(*operands[operands.index(addresses[0]) + 1 :])
                 for name in objects:
@@ -72,10 +93,9 @@ class Provenance:
             flowing = set().union(*(self._contents[name] for name in objects))
         else:
             flowing = self.of(*operands[1:])
-            if (
-                op == "cvt"
-                and instruction.modifiers[-1][1:] == "64" != instruction.modifiers[-2][1:]
-            ):
-                flowing -= self._global  # Only addresses on the chip fit 32 bits.
         for name in ptx.names_in(operands[0]) if flowing else ():
             self._origins[name] |= flowing
+
+
+def _writes(access: Instruction) -> bool:
+    return access.op not in _ONLY_READ and "load" not in access.modifiers

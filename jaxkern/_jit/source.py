@@ -25,7 +25,8 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]', re.MUL
 _SYSTEM_CHECK = re.compile(
     r"#\s*(?:el)?if.*(?:linux|WIN32)(?:(?!#\s*endif)(?s:.)){,2000}?(#\s*error.*)"
 )
-_COPY = re.compile(r"\d+\.cuh")
+COPY = re.compile(r"\d+\.cuh")  # The name of a user's file, as it is compiled.
+_PRE_INCLUDE = "--pre-include="
 
 Edit = tuple[int, int, str]  # A range of a file's text, and what replaces it.
 
@@ -42,17 +43,34 @@ class File:
     def code(self) -> str:
         return preprocessor.without_comments(self.text)
 
+    def line_at(self, offset: int) -> int:
+        return self.line + self.text.count("\n", 0, offset)
+
 
 class Source:
+    """One that `is_generated` is jaxkern's own, and needs no guards and no checks."""
+
     def __init__(
-        self, main: File, folder: Path | None, include_dirs: Sequence[Path], options: Sequence[str]
+        self,
+        main: File,
+        folder: Path | None,
+        include_dirs: Sequence[Path],
+        options: Sequence[str],
+        is_generated: bool = False,
     ) -> None:
-        self.options, self.files = tuple(options), [main]
+        self.options = tuple(option for option in options if not option.startswith(_PRE_INCLUDE))
+        self.files, self.is_generated = [main], is_generated
         self._include_dirs = include_dirs
         self._indices: dict[Path, int] = {}
         self._used_macros: Sequence[Macro] | None = None
         self._check_size(main.path, len(main.text))
         self.files[0] = self._resolved(main, folder)
+        first = (
+            option.removeprefix(_PRE_INCLUDE) for option in options if option not in self.options
+        )
+        self._first_includes = "".join(
+            f'#include "{self._index_of(self._find(h))}.cuh"\n' for h in first
+        )
         self.digest = cache.digest(self.files, self.options)
 
     @classmethod
@@ -67,6 +85,12 @@ class Source:
     def _check_size(self, path: str, size: int) -> None:
         if size + sum(len(file.text) for file in self.files[1:]) > MAX_BYTES:
             raise _too_large(path)
+
+    def _find(self, header: str) -> Path:
+        for folder in Path(), *self._include_dirs:
+            if (folder / header).is_file():
+                return (folder / header).resolve()
+        raise ValueError(f"{_PRE_INCLUDE}{header} names no file, here or in include_dirs")
 
     def _resolved(self, file: File, folder: Path | None) -> File:
         def include(header: str, is_quoted: bool) -> str | None:
@@ -107,7 +131,7 @@ class Source:
         found: dict[str, None] = {}
         for file in self.files:
             replace_includes(file.text, lambda header, _: found.setdefault(header))
-        return [header for header in found if not _COPY.fullmatch(header)]
+        return [header for header in found if not COPY.fullmatch(header)]
 
     @functools.cached_property
     def code(self) -> str:
@@ -141,13 +165,17 @@ class Source:
         changed.digest = cache.digest(changed.files, self.options)
         return changed
 
-    def copies(self, headers_for: Callable[[str], Sequence[str]]) -> dict[str, str]:
-        """Files to compile, from "0.cuh" on, which report errors at the originals' lines."""
+    def copies(self, text_for: Callable[[str], str]) -> dict[str, str]:
+        """Files to compile, from "0.cuh" on, which report errors at the originals' lines.
+
+        `text_for(header)` takes the place of each header that is not one of them.
+        """
         names = {header: f"header{i}.h" for i, header in enumerate(self.headers)}
-        copies = {name: optional_includes(headers_for(header)) for header, name in names.items()}
+        copies = {name: text_for(header) for header, name in names.items()}
         for i, file in enumerate(self.files):
             text = replace_includes(file.text, lambda h, _: names.get(h) and f'"{names[h]}"')
             copies[f"{i}.cuh"] = f'#line {file.line} "{_escaped(file.path)}"\n{text}\n'
+        copies["0.cuh"] = self._first_includes + copies["0.cuh"]
         return copies
 
 

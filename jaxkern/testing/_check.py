@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._jit.compiler import CompileError
 from jaxkern._measure import jitted
-from jaxkern._primitive import settings
-from jaxkern._primitive.compat import platform_of
+from jaxkern._primitive import Problem, rules, selection, settings
+from jaxkern._primitive.compat import open_jaxpr, platform_of
 from jaxkern.testing._compare import assert_close, in_float64, tolerance_for
 from jaxkern.testing._transforms import TRANSFORMS, is_inexact
 
 _IN_BOTH_ORDERS = ("eager", "jit", "jvp", "grad")  # Between them they run every kernel.
+_USERS_TARGETS = ("kernel", "function", "elementwise")
 
 
 def check(
@@ -43,7 +45,9 @@ def check(
       deterministic: whether results must repeat. Atomic sums of floats on a GPU do not.
 
     Raises:
-      AssertionError: naming the transform, the result and the element that disagree.
+      AssertionError: naming the transform, the result and the element that disagree, or a kernel of
+        yours that cannot run here.
+      CompileError: if such a kernel does not compile.
 
     >>> x = jnp.linspace(-1, 2, 12).reshape(3, 4)
     >>> rms = lambda x: x / jnp.sqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6)
@@ -59,6 +63,7 @@ def check(
     if tolerance is None:
         tolerance = tolerance_for([*arrays, *jax.tree.leaves(jax.eval_shape(op, *arrays))])
 
+    _check_kernels_run(op, arrays)
     for name in names:
         transform = TRANSFORMS[name]
         if transform.order and not any(map(is_inexact, arrays)):
@@ -80,10 +85,24 @@ def check(
             raise AssertionError(f"{name}: an argument was overwritten")
 
 
+def _check_kernels_run(op: Callable[..., Any], arrays: list[jax.Array]) -> None:
+    """If a user's kernel fell back to its `reference=`, the check would say nothing of it."""
+    for call, avals in rules.calls_in(open_jaxpr(jax.make_jaxpr(op)(*arrays))):
+        if call.op.target_name in _USERS_TARGETS and call.choice == "auto" and call.op.definition:
+            selected = selection.select(Problem(call, avals, platform_of(arrays)))
+            if not selected.implementation:
+                raise AssertionError(
+                    f"{call.op.name} cannot be checked here: its reference would run in its "
+                    f"place, because {selected.reason}"
+                )
+
+
 def _run(name: str, order: str, run: Callable[..., Any], arrays: list[jax.Array]) -> Any:
     try:
         with settings.emulator_check(order):
             return jax.device_get(run(*arrays))
+    except CompileError:
+        raise
     except Exception as error:
         raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
 

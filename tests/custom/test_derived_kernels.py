@@ -59,6 +59,77 @@ def test_a_random_kernel(seed):
     assert next(products) == pytest.approx(next(products), rel=tolerance)
 
 
+@pytest.mark.quick(4)
+@pytest.mark.parametrize("seed", range(4))
+def test_equalities_ties_and_conversions_against_finite_differences(seed):
+    kernel, terms = random_kernels.exact_problem(seed)
+    a, b = random_kernels.EXACT_POINTS
+    step, ones = np.float32(1 / 16), np.ones_like(a)  # Wide enough for 16 bits.
+    for direction in (ones, 0 * ones), (0 * ones, ones):
+        after, before = (
+            kernel(a + side * direction[0], b + side * direction[1]) for side in (step, -step)
+        )
+        tangent = jax.jvp(kernel, (a, b), direction)[1]
+        rows = np.eye(len(terms), dtype=np.float32)[:, :, None] * ones
+        gradients = jax.vmap(jax.vjp(kernel, a, b)[1])(rows)
+        transposed = gradients[0] * direction[0] + gradients[1] * direction[1]
+        for term, *found, expected in zip(
+            terms, tangent, transposed, (after - before) / (2 * step), strict=True
+        ):
+            np.testing.assert_allclose(found, [expected] * 2, 0.04, 0.07, err_msg=term)
+
+
+@pytest.mark.parametrize("comparison", [">", ">="])
+def test_a_branch_at_a_tie_has_the_derivative_of_the_side_that_it_takes(comparison):
+    kernel = kernel_of(f"y[i] = x[i] {comparison} 2 ? x[i] : 2.f;", block=1)
+    assert jax.grad(lambda x: kernel(x)[0])(np.float32([2])) == (comparison == ">=")
+
+
+@pytest.mark.quick(3)
+@pytest.mark.parametrize(
+    ("index", "size"), [("i % 2", 2), ("i % 2", 2**22), ("0", 2**22), ("ids[i]", 2**22)]
+)
+def test_millions_of_terms_for_one_element(index, size):
+    source = f"""__global__ void k(const float* w, const int* ids, float* y, int m, int n) {{
+          const int i = blockIdx.x * 256 + threadIdx.x;
+          y[i] = 0.1f * w[{index}];
+        }}"""
+    kernel = jk.Module(source).kernel(
+        "k", "w(m), ids(n):int32 -> y(n)", grid=lambda d: d.n // 256, block=256
+    )
+    ids = np.arange(2**22, dtype=np.int32) % 2 * (index != "0")
+    gradient = jax.jit(jax.grad(lambda w: kernel(w, ids).sum()))(np.ones(size, np.float32))
+    np.testing.assert_allclose(gradient[:2], 0.1 * np.bincount(ids, minlength=2), 5e-4)
+
+
+def test_millions_of_terms_for_one_element_of_shared_memory():
+    body = """__shared__ float w[2];
+        if (i < 2) w[i] = x[i];
+        __syncthreads();
+        float sum = 0;
+        for (int k = 0; k < 1024 * n; ++k) sum += 0.1f * w[(i + k) % 2];
+        y[i] = sum;"""
+    gradient = jax.jit(jax.grad(lambda x: kernel_of(body)(x).sum()))(x)
+    np.testing.assert_allclose(gradient[:2], 0.1 * 2**21, 5e-4)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("transform", ["vmap_of_grad", "hessian", "grad_of_grad"])
+def test_a_small_array_has_copies_of_its_gradient(transform):
+    source = """__global__ void k(const float* w, float* y) {
+          y[blockIdx.x * 64 + threadIdx.x] = sinf(w[0] * blockIdx.x) * w[1] * w[1];
+        }"""
+    kernel = jk.Module(source).kernel("k", "w(2) -> y(8, 64)", grid=8, block=64)
+    assert "block_rank() % 4" in kernel.inspect(x[:2]).gradient_source
+    jk.testing.check(
+        lambda w: kernel(w)[:, 0],
+        x[:2],
+        reference=lambda w: jnp.sin(w[0] * np.arange(8)) * w[1] ** 2,
+        transforms=[transform],
+        deterministic=False,
+    )
+
+
 @pytest.mark.quick(0)
 def test_every_math_function_against_finite_differences():
     calls = [

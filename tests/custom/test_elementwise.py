@@ -200,6 +200,45 @@ def test_integers_stay_exact():
     assert mix(jnp.array([2**31 - 1, 8]), 2**30 + 3).tolist() == [(2**31 - 1) % (2**30 + 3) ^ 1, 9]
 
 
+TEMPLATE = "template <class T> __device__ T "
+# Each is x * x * y for floats, and something else for dual numbers.
+TELLING = {
+    "trait": f"""#include <type_traits>
+        {TEMPLATE}f(T x, T y) {{
+          if constexpr (std::is_floating_point_v<T>) return x * x * y; else return x;
+        }}""",
+    "size": f"{TEMPLATE}f(T x, T y) {{ return sizeof(T) == 4 ? x * x * y : x; }}",
+    "overload": f"""__device__ float g(float x) {{ return x * x; }}
+        {TEMPLATE}g(T x) {{ return x; }}
+        {TEMPLATE}f(T x, T y) {{ return g(x) * y; }}""",
+    "specialisation": f"""template <class T> constexpr bool kSquares = false;
+        template <> constexpr bool kSquares<float> = true;
+        {TEMPLATE}f(T x, T y) {{ return kSquares<T> ? x * x * y : x; }}""",
+    "cast": f"{TEMPLATE}f(T x, T y) {{ T z = x * y; *(float*)&z *= *(float*)&x; return z; }}",
+}
+
+
+@needs_nvrtc
+@pytest.mark.quick(len(TELLING))
+@pytest.mark.parametrize("kind", TELLING)
+@pytest.mark.parametrize("transform", ["jvp", "vmap_of_grad", "hessian"])
+def test_code_that_can_tell_a_dual_number_from_a_float(kind, transform):
+    f, x = jk.elementwise(TELLING[kind], "f"), np.float32([[1, 2, 3], [4, 5, -1]])
+    jk.testing.check(f, x, x[0], reference=lambda x, y: x * x * y, transforms=[transform])
+
+
+@needs_nvrtc
+def test_a_kernel_that_can_tell_a_dual_number_from_a_float():
+    source = TELLING["size"] + "template <class T> __global__ void k(T x, T* y) { *y = f(x, x); }"
+    kernel = jk.Module(source).kernel("k<T>", "x() -> y()", grid=1, block=1)
+    assert jax.jvp(kernel, (2.0,), (1.0,)) == (8, 12)
+
+
+def test_the_standard_minimum_and_maximum_share_a_tie():
+    elu = f"{TEMPLATE}f(T x) {{ return std::max(x, T(0)) + expm1(std::min(x, T(0))); }}"
+    assert jax.grad(jk.elementwise(elu, "f"))(0.0) == 1
+
+
 def test_a_function_that_is_no_template_needs_a_reference_for_derivatives():
     source = "__device__ float f(float x) { return x * x; }"
     assert jk.elementwise(source, "f")(3.0) == 9

@@ -167,7 +167,7 @@ def test_the_emulator_stops_and_can_go_on(body, message):
     [
         ("y[i] = x[i]; y[i + 1] = x[i];", "wrote past the end of y"),
         ("y[i - 1] = y[i] = x[i];", "wrote before the start of y"),
-        ("y[i] = ((float*)x)[i]++;", "wrote to its input x"),
+        ("float* p; memcpy(&p, &x, sizeof p); y[i] = p[i]++;", "wrote to its input x"),
         ("if (i) y[i] = x[i];", r"result is nan at \(0,\)"),
         ("y[i] = x[i] + 0 * x[i + 1];", r"result is nan at \(63,\)"),
         ("__shared__ float s; if (i == 0) s = 1; y[i] = s * x[i];", "a barrier may be missing"),

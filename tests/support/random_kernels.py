@@ -78,6 +78,10 @@ def _ragged_tiles(v, w):
     return total / 20
 
 
+def _descending(v, w):
+    return sum((k + 1) * jnp.sin(v * w[7 - k]) for k in range(WEIGHTS)) / 9
+
+
 # Steps that a thread takes alone, so they may also be under a branch or in a loop.
 PRIVATE = [
     (
@@ -134,6 +138,13 @@ PRIVATE = [
         """{ T s = 0; for (int j = 0; j < m; ++j) { T d = 1; for (int k = 0; k < j; ++k)
           d *= v + w[k] / 4; s += d * d; } v = s / 8; }""",
         lambda v, w: sum(jnp.prod(v[..., None] + w[:j] / 4, -1) ** 2 for j in range(WEIGHTS)) / 8,
+    ),
+    (
+        """{ T a[16];
+          for (int k = 0; k < m; ++k) a[-2 * k + 14] = sin(v * w[k]);
+          v = 0;
+          for (int k = 0; k < 8; ++k) v += (k + 1) * a[2 * k] / 9; }""",
+        _descending,
     ),
 ]
 COLLECTIVE = [
@@ -282,3 +293,53 @@ def problem(seed, dtype):
 
     args = rng.uniform(-0.9, 0.9, (BLOCKS, THREADS)), rng.uniform(-0.9, 0.9, WEIGHTS), 1.5
     return kernel, jax.jit(twin), [np.asarray(x, dtype) for x in args]
+
+
+# Expressions in `a` and `b`, whose derivatives the compiler's rewrites would change. Each is smooth
+# at the points of `exact_problem`, or has one kink there, so central differences give JAX's slope.
+EXACT = [
+    "a == 1.f ? 0.5f * (a + 1) : (a - 1) / logf(a)",
+    "1 != a ? (a * a * a - 1) / (a - 1) : a * a + a + 1",
+    "a >= 0.5f && a <= 0.5f ? a * b : b * a",
+    "SAME(b, 2) ? sinf(b) : -sinf(-b)",
+    "a == b ? a * a * b : b * a * a",
+    "fmaxf(a - 1, 0.f) + expm1f(fminf(a - 1, 0.f))",
+    "std::max(a, b) + 3 * std::min(a, b)",
+    "max(a, 1.f) * b",
+    "__saturatef(a - 0.5f) * b",
+    "fminf(fmaxf(2 * a - 1, 0.f), 1.f) + b",
+    "(a > 1 ? a : 1.f) + (a > 1 ? 1.f : a)",
+    "(a >= b ? a : b) * 2 + (a < b ? a : b) * 2",
+    "fabsf(a - 1) * (a - 1)",
+    "float(__hmax(__half(a), __half(b)))",
+    "float(hsin(__half(a))) + float(hexp(__half(-b)))",
+    "float(hcos(__nv_bfloat16(a))) * float(hlog(__half(b)))",
+    "__high2float(h2sin(__floats2half2_rn(a, b)))",
+    "float(__hfma_relu(__half(a), __half(2), __half(-2)))",
+    "float(__hadd_sat(__half(a), __half(-1)))",
+    "float(__float2half_rz(a * 1.3f)) + __double2float_ru(b / 3.0)",
+    "float(__float2half_rd(2049 + a / 4)) == 2048 ? a : 5 * a",
+    "__float2int_ru(a / 9 + 0.3f) * b + __float2uint_rd(-a) * a",
+    "__float2int_rz(1e20f * b) == INT_MAX ? a * b : 0",
+    "__int2float_ru(16777217 + n - 9) == 16777218 ? a : -a",
+]
+EXACT_POINTS = np.float32(np.meshgrid([0.5, 1, 2], [0.5, 1, 2])).reshape(2, -1)
+TERMS_PER_SEED = 6
+
+
+def exact_problem(seed):
+    """A kernel with a row for each of its terms. Each round of seeds uses every term."""
+    number, position = divmod(seed, len(EXACT) // TERMS_PER_SEED)
+    order = np.random.default_rng(number).permutation(EXACT)
+    terms = order[TERMS_PER_SEED * position :][:TERMS_PER_SEED].tolist()
+    rows = "\n".join(f"y[{j} * n + i] = {term};" for j, term in enumerate(terms))
+    source = f"""#include <cuda_bf16.h>
+        #include <cuda_fp16.h>
+        #define SAME(x, y) x == y
+        __global__ void k(const float* as, const float* bs, float* y, int n) {{
+          const int i = threadIdx.x;
+          const float a = as[i], b = bs[i];
+          {rows}
+        }}"""
+    signature = f"a(n), b(n) -> y({len(terms)}, n)"
+    return jk.Module(source).kernel("k", signature, grid=1, block=lambda d: d.n), terms

@@ -4,6 +4,7 @@ importer      PTX to the statements and loops of `ir`, with `instructions` and `
 convergence   for reverse mode, has all of a block's threads reach each barrier
 activity      which parts of which values carry a derivative
 slicing       what a sweep must run; `recomputation` plans what the reverse sweep needs
+accumulation  how the reverse sweep keeps long sums accurate
 tangent       writes forward mode as CUDA C++, and `gradient` reverse mode, with `sweep`
 derived       declares the result as an ordinary kernel, which `rules` calls
 """

@@ -101,11 +101,13 @@ class Activity:
         for term in self.terms(statement):
             if term.is_opaque and (operands[term.operand], term.operand_slot) in self._surely_float:
                 raise statement.refusal(_BIT_TRICK)
-        makes_a_float = statement.template == "{0}" and list(map(is_float, statement.types)) == [
-            False,
-            True,
-        ]
-        if makes_a_float and is_useful and self._holds_a_float(operands[0]):
+        makes_a_float = list(map(is_float, statement.types)) == [False, True]
+        if (
+            statement.kind == Kind.PURE
+            and makes_a_float
+            and is_useful
+            and self._holds_a_float(operands[0])
+        ):
             raise statement.refusal(_BIT_TRICK)
         if not access:
             return

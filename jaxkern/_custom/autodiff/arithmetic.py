@@ -9,7 +9,7 @@ from jaxkern._custom.autodiff.ir import Term, Value
 
 _TYPE = re.compile(r"[bsuf](8|16|32|64)|bf16|b?f16x2|pred")
 _LN2, _LN10, _ROOT_PI = math.log(2), math.log(10), math.sqrt(math.pi)
-_IS_FIRST = "!({{0}} {} {{1}}) && {{0}} == {{0}}"
+_SHARES = "share_of({r}, {0}, {1})", "share_of({r}, {1}, {0})"
 
 # The value, and the partial derivative by each operand. `T` is the type that they are computed in.
 _FLOAT = {
@@ -21,7 +21,9 @@ _FLOAT = {
     "div": ("{0} / {1}", "1 / {1}", "-{r} / {1}"),
     "rcp": ("1 / {0}", "-{r} * {r}"),
     "neg": ("-{0}", "-1"),
-    "abs": ("fabs({0})", "({0} > 0) - ({0} < 0)"),
+    "abs": ("fabs({0})", "{0} >= 0 ? 1 : -1"),
+    "min": ("fmin({0}, {1})", *_SHARES),
+    "max": ("fmax({0}, {1})", *_SHARES),
     "copysign": ("copysign({1}, {0})", "0", "signbit({0}) == signbit({1}) ? 1 : -1"),
     "sqrt": ("sqrt({0})", "T(0.5) / {r}"),
     "rsqrt": ("rsqrt({0})", "T(-0.5) * {r} * {r} * {r}"),
@@ -69,7 +71,7 @@ FUNCTIONS = {
     "round": ["0"],
     "pow": ["{1} == 0 ? 0 : {1} * pow({0}, {1} - 1)", "{0} == 0 ? 0 : {r} * log({0})"],
     "atan2": ["{1} / ({0} * {0} + {1} * {1})", "-{0} / ({0} * {0} + {1} * {1})"],
-    "hypot": ["{0} / {r}", "{1} / {r}"],
+    "hypot": ["{r} == 0 ? 0 : {0} / {r}", "{r} == 0 ? 0 : {1} / {r}"],
     "fmod": ["1", "round(({r} - {0}) / {1})"],
     "remainder": ["1", "round(({r} - {0}) / {1})"],
 }
@@ -101,6 +103,9 @@ _UNORDERED = "({0} != {0} || {1} != {1})"
 _TESTS = {"finite": "isfinite({0})", "infinite": "isinf({0})", "notanumber": "isnan({0})"}
 _LOGIC = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}"}
 _ROUNDINGS = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
+_DIRECTIONS = {"rz": "rz", "rm": "rd", "rp": "ru"}
+_KNOWN_MODIFIERS = ("rn", *_DIRECTIONS, "ftz", "approx", "full", "sat", "relu", "NaN")
+_IN_INTRINSICS = {"f16": "half", "bf16": "bfloat16", "f32": "float", "f64": "double"}
 
 Read = Callable[[int, str], Value]  # The source operand at a position, as a type.
 
@@ -165,24 +170,37 @@ def _float(
 def _of_floats(
     builder: Builder, op: str, modifiers: Sequence[str], own: str, operands: Sequence[Value]
 ) -> Value | None:
-    if op in ("min", "max") and len(operands) == 2:
-        # At a tie the second counts, so that a clamp to a constant has no derivative there.
-        is_first = _IS_FIRST.format(">=" if op == "min" else "<=")
-        if "NaN" in modifiers:
-            is_first = f"{{0}} {'<' if op == 'min' else '>'} {{1}} || {{0}} != {{0}}"
-        return builder.select(builder.integer(is_first, [own, own, "pred"], *operands), *operands)
-    if op not in _FLOAT or {"rm", "rp", "rz"} & set(modifiers):
+    if op not in _FLOAT or len(operands) != len(_FLOAT[op]) - 1 or not _are_known(modifiers):
         return None
-    formula = _FLOAT[op]
+    value, *partials = _FLOAT[op]
     if op == "div" and "approx" in modifiers:
-        formula = ("__fdividef({0}, {1})", "__fdividef(1, {1})", "__fdividef(-{r}, {1})")
-    return _clamped(builder, modifiers, own, _float(builder, own, formula, *operands))
+        value, *partials = "__fdividef({0}, {1})", "__fdividef(1, {1})", "__fdividef(-{r}, {1})"
+    if "NaN" in modifiers:
+        value = f"{_UNORDERED} ? {{0}} + {{1}} : {value}"
+    if _directed(modifiers):
+        return None
+    return _clamped(builder, modifiers, own, _float(builder, own, (value, *partials), *operands))
+
+
+def _are_known(modifiers: Sequence[str]) -> bool:
+    """Any other modifier, such as `satfinite` or `xorsign`, changes what is computed."""
+    return all(
+        _TYPE.fullmatch(word) or word in (*_KNOWN_MODIFIERS, *_ROUNDINGS) for word in modifiers
+    )
+
+
+def _directed(modifiers: Sequence[str]) -> str | None:
+    """The suffix of CUDA's intrinsics for a rounding that is not to the nearest."""
+    return next((suffix for word, suffix in _DIRECTIONS.items() if word in modifiers), None)
 
 
 def _clamped(builder: Builder, modifiers: Sequence[str], own: str, x: Value) -> Value:
     if "sat" in modifiers:
-        return _float(builder, own, ("{0} > 0 ? {0} < 1 ? {0} : 1 : 0", "{0} > 0 && {0} < 1"), x)
-    return _float(builder, own, ("{0} < 0 ? 0 : {0}", "{0} > 0"), x) if "relu" in modifiers else x
+        slope = "{0} == 0 || {0} == 1 ? 0.5 : {0} == {r}"
+        return _float(builder, own, ("{0} > 0 ? {0} < 1 ? {0} : 1 : 0", slope), x)
+    if "relu" in modifiers:
+        return _float(builder, own, ("{0} < 0 ? 0 : {0}", "{0} == 0 ? 0.5 : {0} > 0"), x)
+    return x
 
 
 def _compare(builder: Builder, modifiers: Sequence[str], types: Sequence[str], read: Read) -> Value:
@@ -208,6 +226,8 @@ def _convert(
     builder: Builder, modifiers: Sequence[str], types: Sequence[str], read: Read
 ) -> Value | None:
     to, source = types
+    if not _are_known(modifiers) or source.endswith("x2"):
+        return None
     if to.endswith("x2"):
         halves = [to.removesuffix("x2"), source]
         high = _convert(builder, modifiers, halves, read)
@@ -224,12 +244,18 @@ def _convert(
         return builder.resize(x, to, bits_of(to))
     if not is_float(to):
         return builder.compute(f"saturated<{to}>({rounding}({{0}}))", [source, to], x)
-    if not is_float(source):
-        return builder.compute("{0}", [source, to], x)
-    if rounding:
-        return builder.compute(f"{rounding}({{0}})", [source, to], x)
-    terms = [Term(bits_of(to) // 16 - 1, 0, bits_of(source) // 16 - 1)]
-    return _clamped(builder, modifiers, to, builder.compute("{0}", [source, to], x, terms=terms))
+    template = f"{rounding}({{0}})" if rounding else "{0}"
+    if suffix := _directed(modifiers):
+        # Rounding twice in one direction is the same as rounding once.
+        wide = "f64" if to == "f64" else "f32"
+        if not is_float(source) or source == "f64" != to:
+            name = _IN_INTRINSICS.get(source) or ("ull" if source[0] == "u" else "ll")
+            template = f"__{name}2{_IN_INTRINSICS[wide]}_{suffix}({template})"
+        if to != wide:
+            template = f"__float2{_IN_INTRINSICS[to]}_{suffix}({template})"
+    has_slope = is_float(source) and not rounding
+    terms = [Term(bits_of(to) // 16 - 1, 0, bits_of(source) // 16 - 1)] * has_slope
+    return _clamped(builder, modifiers, to, builder.compute(template, [source, to], x, terms=terms))
 
 
 def _of_integers(

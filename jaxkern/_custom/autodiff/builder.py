@@ -16,7 +16,7 @@ from jaxkern._custom.autodiff.ir import (
     Value,
 )
 
-ADD, SUBTRACT = "{0} + {1}", "{0} - {1}"
+ADD, SUBTRACT, SELECT = "{0} + {1}", "{0} - {1}", "{0} ? {1} : {2}"
 
 
 def bits_of(type_name: str) -> int:
@@ -100,7 +100,7 @@ class Builder:
         terms = [Term(s, 1, s, condition="{0}") for s in a.slots]
         terms += [Term(s, 2, s, condition="!{0}") for s in b.slots]
         types = ["pred", *[raw(a)] * 3]
-        result = self.integer("{0} ? {1} : {2}", types, condition, a, b, terms=terms)
+        result = self.integer(SELECT, types, condition, a, b, terms=terms)
         result.zeros = a.zeros & b.zeros
         return result
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import jax
@@ -20,6 +20,7 @@ from jaxkern._custom.autodiff import (
     sweep,
     tangent,
 )
+from jaxkern._custom.autodiff.accumulation import Accumulation
 from jaxkern._custom.autodiff.activity import Activity
 from jaxkern._custom.autodiff.ir import Item, Kind, NotDifferentiable
 from jaxkern._custom.autodiff.objects import MemoryObject
@@ -45,12 +46,14 @@ class Derived:
       declaration: None if every derivative is zero.
       operands: for each that it takes, the user's name, and whether it is that one's derivative.
       results: whose derivatives it gives. If there is one more, that says whether it failed.
+      copies: for each result that has a first axis of copies, still to be summed, their number.
     """
 
     declaration: Declaration | None
     text: str
     operands: Sequence[tuple[str, bool]]
     results: Sequence[str]
+    copies: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +83,7 @@ def _read(instance: Instance, platform: str, mode: Mode) -> _Kernel:
                 Launcher(instance, platform).viable([()] * len(instance.input_types()))
             )
         plan, buffers = unbatched_plan(instance, constants)
-        prologue = "\n".join([plan.program.prologue, *_opaque_math()])
+        prologue = "\n".join([plan.program.prologue, *_opaque_math(declaration.code)])
         text = (
             nvrtc.ptx_compiler().compile(dataclasses.replace(plan.program, prologue=prologue)).ptx
         )
@@ -106,7 +109,7 @@ def _read(instance: Instance, platform: str, mode: Mode) -> _Kernel:
     return _Kernel(body, constants, plan.numbers, arrays)
 
 
-def _opaque_math() -> Iterator[str]:
+def _opaque_math(code: str) -> Iterator[str]:
     functions = arithmetic.FUNCTIONS
     listed = (
         f"JAXKERN_OPAQUE({name}, {', '.join('ab'[: len(own)])})" for name, own in functions.items()
@@ -115,6 +118,10 @@ def _opaque_math() -> Iterator[str]:
     yield "#include <jaxkern/autodiff/opaque_math.h>"
     for name in functions:
         yield f"#define {name} jaxkern_{name}\n#define {name}f jaxkern_f32_{name}"
+    if re.search(
+        r"\bh2?(sin|cos|exp|log|tanh)\d*\b", code
+    ):  # Its headers take a second to compile.
+        yield "#include <jaxkern/autodiff/opaque_half.h>"
 
 
 @functools.lru_cache(maxsize=256)
@@ -130,14 +137,18 @@ def derive(
     activity = Activity(kernel.body, sources, sinks)
     if not activity.granules:
         return Derived(None, "// Every derivative is zero.", (), ())
+    copies: Mapping[MemoryObject, int] = {}
     if mode == "jvp":
         lines, kept = tangent.lines_of(kernel.body, activity)
     else:
         stack_bytes = instance.extent("stack_bytes", kernel.constants, 1)[0]
         if stack_bytes > _MAX_STACK_BYTES:
             raise ValueError(f"stack_bytes may be {_MAX_STACK_BYTES} at most, got {stack_bytes}")
-        lines, kept = gradient.lines_of(kernel.body, activity, stack_bytes)
-    return _Wrapper(instance, kernel, activity, mode, kept, inputs, outputs).declare(lines)
+        sizes = {x: instance.type_of(buffer.slot).size for x, (_, buffer) in kernel.arrays.items()}
+        sums = Accumulation.plan(kernel.body, instance.geometry(kernel.constants), sizes, sinks)
+        lines, kept = gradient.lines_of(kernel.body, activity, stack_bytes, sums.plain)
+        copies = sums.copies
+    return _Wrapper(instance, kernel, activity, mode, kept, inputs, outputs, copies).declare(lines)
 
 
 def source_of(instance: Instance, mode: Mode) -> str:
@@ -164,6 +175,7 @@ class _Wrapper:
         kept: Slice,
         inputs: frozenset[str],
         outputs: frozenset[str],
+        copies: Mapping[MemoryObject, int],
     ) -> None:
         self._instance, self._kernel, self._activity, self._mode = instance, kernel, activity, mode
         self._slots: dict[str, list[str]] = {"inputs": [], "outputs": [], "scratch": []}
@@ -172,6 +184,8 @@ class _Wrapper:
         self._results: list[str] = []
         self._zeroed: list[str] = []
         self._in_place: dict[str, str] = {}
+        self._copies: dict[str, int] = {}
+        self._openings: list[str] = []
         accesses = [s for s in ir.statements(kernel.body) if s.access]
         self._used = list(dict.fromkeys(s.target for s in accesses if s in kept))
         self._shadowed = [
@@ -189,9 +203,14 @@ class _Wrapper:
                 writing = ir.WRITES if mode == "jvp" else (Kind.LOAD, Kind.STORE)
                 is_written = any(s.kind in writing and activity.is_active(s) for s in own)
                 item = item.update(dtype=accum_dtype(item.dtype))
-                self._add(
-                    sweep.shadow_of(x), item, given, result, is_written or bool(result) or not given
-                )
+                shadow = sweep.shadow_of(x)
+                if result and x in copies:
+                    self._copies[result] = copies[x]
+                    self._openings.append(
+                        f"{shadow} += block_rank() % {copies[x]} * {item.size}ll;"
+                    )
+                    item = item.update(shape=(copies[x], *item.shape))
+                self._add(shadow, item, given, result, is_written or bool(result) or not given)
 
     def _add(
         self,
@@ -239,6 +258,7 @@ class _Wrapper:
                     [
                         "using namespace jaxkern::autodiff;",
                         f"using Real = {self._activity.real};",
+                        *self._openings,
                         *on_chip,
                         sweep.renumbered(body),
                     ],
@@ -247,7 +267,7 @@ class _Wrapper:
         )
         inputs, outputs, scratch = (", ".join(slots) for slots in self._slots.values())
         declaration = declare(
-            Source(File(f"<{function}>", 1, text), None, (), ()),
+            Source(File(f"<{function}>", 1, text), None, (), (), is_generated=True),
             function,
             f"{inputs} -> {outputs}",
             scratch=scratch,
@@ -260,7 +280,7 @@ class _Wrapper:
             shared_bytes=shared_bytes,
             stack_bytes=instance.extent("stack_bytes", self._kernel.constants, 1)[0],
         )
-        return Derived(declaration, text, self._operands, self._results)
+        return Derived(declaration, text, self._operands, self._results, self._copies)
 
     def _on_chip_memory(self) -> tuple[list[str], int]:
         """The declarations, and the bytes of shared memory, which is all dynamic."""

@@ -5,7 +5,7 @@ clears it. A shuffle is transposed, and barriers stay, in reverse order.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxkern._custom.autodiff import ir, slicing, sweep
 from jaxkern._custom.autodiff.activity import Activity
@@ -20,9 +20,11 @@ _MEETING_OF_ALL_LANES = "if (!meet_at(0, kAllLanes)) return fail_on_lanes(failed
 _Addition = tuple[Statement, int]  # A load, and the slot whose derivative goes to memory.
 
 
-def lines_of(body: Sequence[Item], activity: Activity, stack_bytes: int) -> tuple[list[str], Slice]:
-    """The code, and what it runs of the kernel itself."""
-    writer = _Writer(body, activity)
+def lines_of(
+    body: Sequence[Item], activity: Activity, stack_bytes: int, plain: Collection[Statement]
+) -> tuple[list[str], Slice]:
+    """The code, and what it runs of the kernel itself. The loads in `plain` add few terms."""
+    writer = _Writer(body, activity, plain)
     kept = writer.plan.forward.union(*writer.plan.recomputed.values())
     return list(writer.lines(stack_bytes)), kept
 
@@ -54,7 +56,10 @@ def _repeat(statements: list[Statement]) -> Iterator[str]:
 
 
 class _Writer:
-    def __init__(self, body: Sequence[Item], activity: Activity) -> None:
+    def __init__(
+        self, body: Sequence[Item], activity: Activity, plain: Collection[Statement]
+    ) -> None:
+        self._plain = plain
         self.plan, self._body, self._activity = Plan(body, activity), body, activity
         self._varies = slicing.varying_in(body, "warp")
         self._collectives = [
@@ -90,6 +95,8 @@ class _Writer:
             if self._collectives:
                 overflowed = f"__syncthreads_or({overflowed})"
             yield f"if ({overflowed}) return;"
+        yield "PlainSum add_plainly;"
+        yield "UnbiasedSum add_without_bias;"
         yield from self._derivative_variables(sweep.defined_in(self._body))
         yield from self._backward(self._body)
 
@@ -206,7 +213,8 @@ class _Writer:
             given = derivative(statement.result, slot)
             if statement.access.width == 1:
                 return opaque_check(given, statement)
-            return f"{place} += {given};" if is_local else f"add_atomically({place}, {given});"
+            add = self._sum_for([statement])
+            return f"{place} += {given};" if is_local else f"{add}({place}, {given});"
         if statement.kind == Kind.STORE:
             place = f"take({place})" if is_local else f"take_atomically({place})"
         is_active = (
@@ -215,6 +223,9 @@ class _Writer:
         return (
             f"{derivative(statement.operands[1], slot)} += {place};" if is_active else f"{place};"
         )
+
+    def _sum_for(self, loads: Sequence[Statement]) -> str:
+        return "add_plainly" if all(load in self._plain for load in loads) else "add_without_bias"
 
     def _is_shared_by_a_warp(self, load: Statement) -> bool:
         """Probably so. The addresses are compared while running."""
@@ -239,7 +250,8 @@ class _Writer:
                     derivative(load.result, slot) for load, slot in own if load.result
                 )
                 granule, array = self._activity.granules[target], sweep.shadow_of(target)
-                yield f"add_across_warp<{granule}, {index}, Real, {len(own)}>({array},"
+                add = self._sum_for([load for load, _ in own])
+                yield f"add_across_warp<{granule}, {index}, Real, {len(own)}>({add}, {array},"
                 yield f"    {{{offsets}}},"
                 yield f"    {{{terms}}},"
                 yield f"    is_same_in_warp(__LINE__{keys}));"

@@ -66,14 +66,17 @@ class DerivedRules:
                     _with_inputs(declaration, [arrays[key] for key in unread]),
                     keys + unread,
                 )
-                rules = self._second_order_rules(keys, derived.results, len(declaration.outputs))
+                rules = self._second_order_rules(keys, derived, len(declaration.outputs))
             operands = (
                 arrays[k].astype(s.dtype) for k, s in zip(keys, declaration.inputs, strict=True)
             )
             outputs = self.launch(declaration, list(operands), **rules)
             if len(outputs) > len(derived.results):
                 outputs = [jnp.where(outputs[-1], jnp.nan, x) for x in outputs[:-1]]
-            results = dict(zip(derived.results, outputs, strict=True))
+            results = {
+                name: x.sum(0) if name in derived.copies else x
+                for name, x in zip(derived.results, outputs, strict=True)
+            }
         declared = self.instance.declaration.inputs + self.instance.declaration.outputs
         types = {slot.name: self.instance.type_of(slot) for slot in declared if slot.name in wanted}
         return {
@@ -81,9 +84,10 @@ class DerivedRules:
         }
 
     def _second_order_rules(
-        self, keys: Sequence[tuple[str, bool]], wanted: Sequence[str], outputs: int
+        self, keys: Sequence[tuple[str, bool]], derived: Derived, outputs: int
     ) -> dict[str, Callable[..., Any]]:
-        """For a gradient kernel whose operands have these keys."""
+        """For a gradient kernel whose operands have these keys. Only its copies' sums count."""
+        wanted, copies = derived.results, derived.copies
 
         def split(operands: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
             pairs = list(zip(keys, operands, strict=True))
@@ -108,12 +112,15 @@ class DerivedRules:
             d_inputs, d_cotangents = split(changes)
             second = products(primals, _floats(d_inputs), wanted)[1]
             first = self.apply("vjp", split(primals)[0], d_cotangents, wanted)
-            return [first[name] + second[name] for name in wanted] + [None] * (
-                outputs - len(wanted)
-            )
+            totals = {name: first[name] + second[name] for name in wanted}
+            for name, count in copies.items():
+                widths = [(0, count - 1)] + [(0, 0)] * totals[name].ndim
+                totals[name] = jnp.pad(totals[name][None], widths)
+            return [*totals.values(), *[None] * (outputs - len(wanted))]
 
         def vjp(primals: Sequence[jax.Array], cotangent: Any) -> list[Any]:
             directions = dict(zip(wanted, cotangent if outputs > 1 else [cotangent], strict=False))
+            directions |= {name: directions[name][0] for name in copies}
             first, second = products(primals, directions, _floats(split(primals)[0]))
             return [(first if is_cotangent else second).get(name) for name, is_cotangent in keys]
 

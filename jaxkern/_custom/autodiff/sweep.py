@@ -60,8 +60,7 @@ def offset_of(statement: Statement, extra: int = 0) -> str:
     assert statement.access
     target, base = statement.target, name(statement.operands[0])
     start = f"s32({base})" if target.is_on_chip else f"s64({base})"
-    offset = f"{start} + {statement.access.offset + extra - target.address}"
-    return f"jaxkern::local_index({offset})" if target.space == "local" else offset
+    return f"{start} + {statement.access.offset + extra - target.address}"
 
 
 def element(statement: Statement, type_name: str = "") -> str:

@@ -33,19 +33,6 @@ struct Item {
   }
 };
 
-template <class T>
-struct Bare {
-  using Type = T;
-};
-template <class T>
-struct Bare<const T> : Bare<T> {};
-template <class T>
-struct Bare<volatile T> : Bare<T> {};
-template <class T>
-struct Bare<const volatile T> : Bare<T> {};
-template <class T>
-struct Bare<T&> : Bare<T> {};
-
 template <int kIndex, class Function>
 struct ParameterOf {
   using Type = void;

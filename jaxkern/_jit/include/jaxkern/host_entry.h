@@ -3,6 +3,7 @@
 
 #include <cassert>
 #include <cmath>
+#include <csetjmp>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -18,6 +19,14 @@ namespace jaxkern {
 static thread_local abi::HostCall* host_call;
 static thread_local void* current_stream;
 inline void* stream() { return current_stream; }
+
+// For a failure in code that the compiler takes not to throw. No destructor runs.
+static thread_local std::jmp_buf call_start;
+[[noreturn]] inline void abandon_call(abi::Site site, const char* message) {
+  std::snprintf(host_call->error, sizeof(host_call->error), "%s:%d: %s", site.file, site.line,
+                message);
+  std::longjmp(call_start, 1);
+}
 }  // namespace jaxkern
 
 // Error checks often end the program. Here that would be Python's.
@@ -93,7 +102,8 @@ E load(const E* operand) {
 inline void make_wait(void*, void*) {}
 #endif
 
-// XLA's stream does not wait for the default one by itself, nor that for it.
+// XLA's stream does not wait for the default one by itself, nor that for it. Each GPU has its own
+// copy of the library, and so of the mutex: a call that waits for one card holds up no other.
 template <class Function>
 void for_each_item(abi::HostCall* call, bool uses_default_stream, bool has_state, Function run) {
   static std::mutex mutex;
@@ -111,6 +121,7 @@ void for_each_item(abi::HostCall* call, bool uses_default_stream, bool has_state
     }
   };
   reporting([&] {
+    if (setjmp(call_start)) return;
     make_wait(nullptr, call->stream);
     for (long long item = call->first; item < call->last; ++item) {
       if constexpr (std::is_void_v<decltype(run(0))>) {

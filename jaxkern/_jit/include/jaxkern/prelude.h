@@ -32,6 +32,28 @@ using uint = unsigned;
 
 #include <jaxkern/math_functions.h>
 
+#ifdef JAXKERN_OPAQUE_FUNCTIONS
+#include <jaxkern/guards.h>
+#endif
+
+namespace jaxkern {
+
+// `chosen` is one of `a` and `b`. If they are equal, each gets half of its derivative, as in JAX.
+template <class T>
+constexpr T with_ties_shared(T chosen, [[maybe_unused]] T a, [[maybe_unused]] T b) {
+#ifdef JAXKERN_OPAQUE_FUNCTIONS
+  if constexpr (OneOf<T, float, double> || requires { typename T::Native; }) {
+    if (!__builtin_is_constant_evaluated() && a == guards::Hidden() == b) return fmax(+a, +b);
+  }
+#endif
+  if constexpr (kIsDual<T>) {
+    if (a == b) return fmax(a, b);
+  }
+  return chosen;
+}
+
+}  // namespace jaxkern
+
 namespace std {
 using ::abs, ::isfinite, ::isinf, ::isnan, ::signbit, ::fma, ::ldexp;
 using ::int8_t, ::uint8_t, ::int16_t, ::uint16_t, ::int32_t, ::uint32_t, ::int64_t, ::uint64_t;
@@ -43,8 +65,8 @@ JAXKERN_BINARY_FUNCTIONS(JAXKERN_EXPORT)
 #undef JAXKERN_EXPORT
 
 // clang-format off
-template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
-template <class T> constexpr T max(T a, T b) { return a < b ? b : a; }
+template <class T> constexpr T min(T a, T b) { return jaxkern::with_ties_shared(b < a ? b : a, a, b); }
+template <class T> constexpr T max(T a, T b) { return jaxkern::with_ties_shared(a < b ? b : a, a, b); }
 template <class T> constexpr T clamp(T x, T low, T high) { return std::min(std::max(x, low), high); }
 // clang-format on
 }  // namespace std

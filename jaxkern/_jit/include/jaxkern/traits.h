@@ -11,6 +11,19 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <class T>
+struct Bare {
+  using Type = T;
+};
+template <class T>
+struct Bare<const T> : Bare<T> {};
+template <class T>
+struct Bare<volatile T> : Bare<T> {};
+template <class T>
+struct Bare<const volatile T> : Bare<T> {};
+template <class T>
+struct Bare<T&> : Bare<T> {};
+
 template <class T, class... Listed>
 concept OneOf = (kSame<T, Listed> || ...);
 template <class T>

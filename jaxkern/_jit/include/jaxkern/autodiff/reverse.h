@@ -106,6 +106,42 @@ __forceinline__ D take_atomically(D& derivative) {
   return from_bits<D>(atomicExch((decltype(to_bits(D()))*)&derivative, 0));
 }
 
+// The two ways in which a load's derivative goes to memory. accumulation.py says which is for what.
+
+struct PlainSum {
+  template <class D, class Real>
+  __forceinline__ void operator()(D& total, Real term) const {
+    add_atomically(total, term);
+  }
+};
+
+// Rounds a small term's sum at random, in proportion to its distances from the two nearest floats.
+// The error then stays near 2^-12 of the total, however many terms there are.
+struct UnbiasedSum {
+  u32 state = block_rank() * threads() + thread();
+
+  template <class D, class Real>
+  __forceinline__ void operator()(D& total, Real given) {
+    if constexpr (sizeof(D) == 8) {
+      add_atomically(total, given);
+    } else if (const float term = given; term != 0) {
+      const float before = atomicAdd(&total, term);
+      if (fabsf(before) > 1024 * fabsf(term)) {
+        const float lost = add(term, -add(add(before, term), -before));
+        const float spacing = from_bits<float>(to_bits(before) & 0x7f800000) * 0x1p-23f;
+        if (uniform() * spacing < fabsf(lost)) atomicAdd(&total, copysignf(spacing, lost));
+      }
+    }
+  }
+
+  // The hash is that of PCG's 32-bit generator.
+  __forceinline__ float uniform() {
+    state = state * 747796405u + 2891336453u;
+    const u32 word = (state >> ((state >> 28) + 4) ^ state) * 277803737u;
+    return (word >> 22 ^ word) * 0x1p-32f;
+  }
+};
+
 // Whether the whole warp is at this line, with equal keys.
 template <class... Key>
 __forceinline__ bool is_same_in_warp([[maybe_unused]] int line, Key... keys) {
@@ -120,13 +156,12 @@ __forceinline__ bool is_same_in_warp([[maybe_unused]] int line, Key... keys) {
 
 // Adds each term at its offset. If all lanes have the same offsets, they first trade halves of
 // their terms, until each has the whole sum of one. That takes about one shuffle for each term.
-template <int kGranule, class Offset, class Real, int kCount, class D>
-__forceinline__ void add_across_warp(D* derivatives, const Offset (&offsets)[kCount],
+template <int kGranule, class Offset, class Real, int kCount, class Sum, class D>
+__forceinline__ void add_across_warp(Sum& sum, D* derivatives, const Offset (&offsets)[kCount],
                                      const Real (&terms)[kCount], bool is_same) {
   if (!is_same) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      add_atomically(shadow<kGranule>(derivatives, offsets[i]), terms[i]);
+    for (int i = 0; i < kCount; ++i) sum(shadow<kGranule>(derivatives, offsets[i]), terms[i]);
     return;
   }
   constexpr int kPadded = kCount > 16  ? 32
@@ -154,8 +189,7 @@ __forceinline__ void add_across_warp(D* derivatives, const Offset (&offsets)[kCo
       places[i] = is_upper ? places[i + half] : places[i];
     }
   }
-  if (lane() % (32 / kPadded) == 0)
-    add_atomically(shadow<kGranule>(derivatives, places[0]), sums[0]);
+  if (lane() % (32 / kPadded) == 0) sum(shadow<kGranule>(derivatives, places[0]), sums[0]);
 }
 
 }  // namespace jaxkern::autodiff

@@ -1,7 +1,6 @@
 // What a derived kernel computes with: PTX's operations on untyped bits, and derivatives in memory.
 #pragma once
 
-#include <jaxkern/local_index.h>
 #include <jaxkern/traits.h>
 
 namespace jaxkern::autodiff {
@@ -21,6 +20,9 @@ __forceinline__ u32 thread() {
   return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
 }
 __forceinline__ u32 threads() { return blockDim.x * blockDim.y * blockDim.z; }
+__forceinline__ u32 block_rank() {
+  return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+}
 __forceinline__ u32 lane() { return thread() % 32; }
 
 // Floats
@@ -178,6 +180,12 @@ __forceinline__ D& shadow(D* derivatives, Offset bytes) {
 template <class Real, class Factor>
 __forceinline__ void accumulate(Real& total, Real derivative, Factor factor) {
   if (derivative != 0) total += derivative * Real(factor);
+}
+
+// The derivative of a maximum or a minimum in its operand `a`. As in JAX, a tie gives each half.
+template <class T>
+__forceinline__ T share_of(T result, T a, T b) {
+  return a != result ? 0 : a == b ? 0.5 : 1;
 }
 
 template <class D, class Real>

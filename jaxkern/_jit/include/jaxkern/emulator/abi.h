@@ -4,8 +4,9 @@
 
 namespace jaxkern::abi {
 
-constexpr const char* kEntry = "jaxkern_emulate_1";   // void(Block*)
-constexpr const char* kHostEntry = "jaxkern_call_1";  // void(HostCall*)
+constexpr const char* kEntry = "jaxkern_emulate_1";                   // void(Block*)
+constexpr const char* kHostEntry = "jaxkern_call_1";                  // void(HostCall*)
+constexpr const char* kKeepsSubnormals = "jaxkern_keeps_subnormals";  // Present or absent.
 constexpr int kPoison = 0xff;  // Memory that nothing has written reads as NaN, or -1.
 
 struct Site {

@@ -38,6 +38,7 @@ namespace nvcuda::wmma {}
 
 #include <jaxkern/emulator/atomics.h>
 #include <jaxkern/emulator/block.h>
+#include <jaxkern/emulator/conversions.h>
 #include <jaxkern/emulator/intrinsics.h>
 #include <jaxkern/emulator/math.h>
 #include <jaxkern/emulator/warp.h>

@@ -70,9 +70,14 @@ using nv_bfloat16 = __nv_bfloat16;
 using nv_bfloat162 = __nv_bfloat162;
 
 // clang-format off
+#define JAXKERN_SHORT_MATH(T, name) \
+  inline T h##name(T x) { return name##f(x); } \
+  inline T##2 h2##name(T##2 p) { return {h##name(p.x), h##name(p.y)}; }
 #define JAXKERN_SHORT(T, name) \
   inline T __float2##name(float x) { return x; } \
-  inline T __float2##name##_rn(float x) { return x; } \
+  JAXKERN_EACH_ROUNDING(JAXKERN_TO_FLOAT, float2##name, float, T, unsigned short) \
+  JAXKERN_INTEGER_CONVERSIONS(name, T, unsigned short) \
+  inline T __double2##name(double x) { return x; } \
   inline float __##name##2float(T x) { return x; } \
   inline T __ushort_as_##name(unsigned short x) { return __builtin_bit_cast(T, x); } \
   inline unsigned short __##name##_as_ushort(T x) { return __builtin_bit_cast(unsigned short, x); } \
@@ -92,10 +97,27 @@ using nv_bfloat162 = __nv_bfloat162;
   inline T __hmax(T a, T b) { return fmaxf(a, b); } \
   inline T __hmin(T a, T b) { return fminf(a, b); } \
   inline T __hfma(T a, T b, T c) { return fmaf(a, b, c); } \
-  inline T hexp(T x) { return expf(x); } \
-  inline T hlog(T x) { return logf(x); } \
-  inline T hsqrt(T x) { return sqrtf(x); } \
-  inline T hrsqrt(T x) { return rsqrtf(x); } \
+  inline T __hfma_relu(T a, T b, T c) { const T y = __hfma(a, b, c); return y < 0 ? T(0) : y; } \
+  inline T __hadd_sat(T a, T b) { return __saturatef(a + b); } \
+  inline T __hsub_sat(T a, T b) { return __saturatef(a - b); } \
+  inline T __hmul_sat(T a, T b) { return __saturatef(a * b); } \
+  inline T __hfma_sat(T a, T b, T c) { return __saturatef(__hfma(a, b, c)); } \
+  inline bool __heq(T a, T b) { return a == b; } \
+  inline bool __hne(T a, T b) { return a < b || a > b; } \
+  inline bool __hlt(T a, T b) { return a < b; } \
+  inline bool __hle(T a, T b) { return a <= b; } \
+  inline bool __hgt(T a, T b) { return a > b; } \
+  inline bool __hge(T a, T b) { return a >= b; } \
+  inline bool __hisnan(T x) { return x != x; } \
+  JAXKERN_SHORT_MATH(T, sin) JAXKERN_SHORT_MATH(T, cos) JAXKERN_SHORT_MATH(T, tanh) \
+  JAXKERN_SHORT_MATH(T, exp) JAXKERN_SHORT_MATH(T, exp2) JAXKERN_SHORT_MATH(T, exp10) \
+  JAXKERN_SHORT_MATH(T, log) JAXKERN_SHORT_MATH(T, log2) JAXKERN_SHORT_MATH(T, log10) \
+  JAXKERN_SHORT_MATH(T, sqrt) JAXKERN_SHORT_MATH(T, rsqrt) JAXKERN_SHORT_MATH(T, rint) \
+  JAXKERN_SHORT_MATH(T, floor) JAXKERN_SHORT_MATH(T, ceil) JAXKERN_SHORT_MATH(T, trunc) \
+  inline T hrcp(T x) { return 1 / float(x); } \
+  inline T##2 h2rcp(T##2 p) { return {hrcp(p.x), hrcp(p.y)}; } \
+  inline T##2 __hmax2(T##2 a, T##2 b) { return {__hmax(a.x, b.x), __hmax(a.y, b.y)}; } \
+  inline T##2 __hmin2(T##2 a, T##2 b) { return {__hmin(a.x, b.x), __hmin(a.y, b.y)}; } \
   inline T##2 __hadd2(T##2 a, T##2 b) { return a + b; } \
   inline T##2 __hsub2(T##2 a, T##2 b) { return a - b; } \
   inline T##2 __hmul2(T##2 a, T##2 b) { return a * b; } \
@@ -104,3 +126,4 @@ using nv_bfloat162 = __nv_bfloat162;
 JAXKERN_SHORT(__half, half)
 JAXKERN_SHORT(__nv_bfloat16, bfloat16)
 #undef JAXKERN_SHORT
+#undef JAXKERN_SHORT_MATH

@@ -1,4 +1,4 @@
-// Bit casts, bit counts, conversions and cache hints.
+// Bit casts, bit counts and cache hints.
 #pragma once
 
 #define JAXKERN_BIT_CAST(name, To, From) \
@@ -37,15 +37,6 @@ inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selectors) {
   for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
 }
-
-// These saturate, and take NaN to 0.
-inline int __float2int_rz(float x) {
-  return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? ~0x7fffffff : int(x);
-}
-inline int __float2int_rn(float x) { return __float2int_rz(__builtin_rintf(x)); }
-inline int __float2int_rd(float x) { return __float2int_rz(__builtin_floorf(x)); }
-inline int __float2int_ru(float x) { return __float2int_rz(__builtin_ceilf(x)); }
-inline float __int2float_rn(int x) { return x; }
 
 #define JAXKERN_CACHE_HINT(load, store) \
   template <class T>                    \

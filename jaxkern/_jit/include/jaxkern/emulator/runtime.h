@@ -105,6 +105,9 @@ void run_grid(dim3 grid, dim3 shape, size_t shared_bytes, const Thread& thread) 
     }
     given->fail({"a kernel", 0}, failure);
   };
+  const struct Leaving {
+    ~Leaving() { block = nullptr; }  // So that a failure in host code is not taken for a kernel's.
+  } leaving;
   abi::Block next{.grid = {grid.x, grid.y, grid.z}, .shape = {shape.x, shape.y, shape.z}};
   next.threads = threads;
   next.is_reversed = host_call->is_reversed;

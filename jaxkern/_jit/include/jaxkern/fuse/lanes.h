@@ -2,7 +2,7 @@
 #pragma once
 
 #include <jaxkern/fuse/lax.h>
-#include <jaxkern/local_index.h>
+#include <jaxkern/guards.h>
 
 namespace fuse {
 

@@ -1,0 +1,103 @@
+"""How a gradient adds into an array's derivatives without losing digits.
+
+An element gets a term each time that the kernel reads it. A float32 total drifts after some
+thousands of terms, and stalls after 2^24. So a small array has several copies of its derivatives,
+which the blocks share out and JAX sums. A load that may still give one total many terms uses
+atomics that make up for their own rounding. Those are slower, since they wait for the old total.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+from jaxkern._custom.autodiff import ir
+from jaxkern._custom.autodiff.builder import SELECT
+from jaxkern._custom.autodiff.ir import Item, Kind, Loop, Statement, Value
+from jaxkern._custom.autodiff.objects import MemoryObject
+from jaxkern._custom.instance import Geometry
+
+_MAX_PLAIN_TERMS = 1024
+_LAUNCH_PER_COPY = 64  # All copies together are this much smaller than the launch.
+_MAPS_MANY_TO_ONE = re.compile(r"[/%&?]|shift_right|high_product|extract")
+
+# The indices and the loops that a value is a polynomial in, or None if it is no polynomial.
+_Variables = frozenset[str | Loop] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Accumulation:
+    """
+    Attributes:
+      copies: of the derivatives of each array that has several.
+      plain: the loads that give any one total few terms.
+    """
+
+    copies: Mapping[MemoryObject, int]
+    plain: Collection[Statement]
+
+    @classmethod
+    def plan(
+        cls,
+        body: Sequence[Item],
+        geometry: Geometry,
+        sizes: Mapping[MemoryObject, int],
+        outputs: Collection[MemoryObject],
+    ) -> Self:
+        """`sizes` has the elements of each operand."""
+        accesses = [s for s in ir.statements(body) if s.access]
+        written = {*outputs, *(s.target for s in accesses if s.kind != Kind.LOAD)}
+        blocks = math.prod(geometry.grid)
+        launch = max(blocks * math.prod(geometry.block), *sizes.values())
+        copies = {
+            x: count
+            for x, size in sizes.items()
+            if x not in written
+            and (count := min(launch // _LAUNCH_PER_COPY // max(size, 1), blocks)) > 1
+        }
+        variables = _Polynomials(body)
+
+        def has_few_terms(load: Statement) -> bool:
+            own = variables.of(load.operands[0])
+            if load.target not in sizes or own is None or not own >= {*ir.enclosing(load.loop)}:
+                return False
+            threads, blocks = (
+                math.prod(
+                    n for axis, n in zip("xyz", shape, strict=True) if f"{name}.{axis}" not in own
+                )
+                for name, shape in [("threadIdx", geometry.block), ("blockIdx", geometry.grid)]
+            )
+            return threads * math.ceil(blocks / copies.get(load.target, 1)) <= _MAX_PLAIN_TERMS
+
+        return cls(copies, {s for s in accesses if s.kind == Kind.LOAD and has_few_terms(s)})
+
+
+class _Polynomials:
+    def __init__(self, body: Sequence[Item]) -> None:
+        self._found: dict[Value, _Variables] = {}
+        for statement in ir.statements(body):
+            if statement.kind == Kind.PURE and statement.result:
+                self._found[statement.result] = self._of_statement(statement)
+
+    def of(self, x: Value) -> _Variables:
+        loop = x.source
+        if not isinstance(loop, Loop):
+            return (
+                self._found.get(x) if loop else frozenset(re.findall(r"\w+Idx\.\w", x.text or ""))
+            )
+        if x is loop.counter:
+            return frozenset([loop])
+        inner = self.of(loop.results[x]) if x in loop.results else None
+        return inner and inner - {loop}
+
+    def _of_statement(self, statement: Statement) -> _Variables:
+        is_select = statement.template == SELECT
+        parts = [self.of(x) for x in statement.operands[is_select:]]
+        known = [part for part in parts if part is not None]
+        if len(known) < len(parts):
+            return None
+        if is_select:
+            return frozenset.intersection(*known)
+        joined = frozenset[str | Loop]().union(*known)
+        return None if joined and _MAPS_MANY_TO_ONE.search(statement.template) else joined
