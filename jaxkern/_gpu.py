@@ -49,13 +49,25 @@ def unusable_reason(architectures: str, toolkit: Version) -> str | None:
     rebuild = "install jaxkern again on this machine"
     if driver[0] < toolkit[0]:
         return f"{versions}; upgrade the driver, or {rebuild}"
-    built = [(int(n), kind) for n, kind in re.findall(r"(\d+)\w*-?(\w*)", architectures)]
+    built = re.findall(r"(\d+)([af]?)-?(\w*)", architectures)
     for card in capabilities():
-        # Machine code runs on later cards of its generation, and PTX on all later cards.
-        if any(n // 10 == card // 10 and n <= card and kind != "virtual" for n, kind in built):
+        kinds = [
+            (int(number) // 10 == card // 10, kind)
+            for number, suffix, kind in built
+            if _is_for(card, int(number), suffix)
+        ]
+        # Machine code runs only within its generation.
+        if any(is_same_generation and kind != "virtual" for is_same_generation, kind in kinds):
             continue
-        if not any(n <= card and kind != "real" for n, kind in built):
+        if all(kind == "real" for _, kind in kinds):
             return f"it has no code for this sm_{card} card; {rebuild}"
         if driver < toolkit:
             return f"this sm_{card} card needs its PTX, but {versions}; {rebuild}"
     return None
+
+
+def _is_for(card: int, target: int, suffix: str) -> bool:
+    """A target such as 90a is for that card alone, and one such as 100f for its family."""
+    if suffix == "a":
+        return card == target
+    return card >= target and (suffix != "f" or card // 10 == target // 10)

@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "runtime/launch.h"
@@ -87,86 +88,130 @@ class StreamContext {
   int mode_ = kRelaxedCapture;
 };
 
-struct Loaded {
-  Handle module = nullptr, function = nullptr, last_launch = nullptr;  // The last is an event.
-  unsigned shared_bytes = 0;
-  uint64_t last_use = 0;
-  bool is_in_graph = false;  // Which may launch it long after its handler last ran.
-};
-using Table = std::map<std::pair<Handle, std::string>, Loaded>;
-
-// Unloads the module of this context that has been idle longest, if there are too many.
-void evict_if_full(Table& table, Handle context) {
-  auto oldest = table.end();
-  size_t count = 0;
-  for (auto entry = table.begin(); entry != table.end(); ++entry) {
-    if (entry->first.first != context || entry->second.is_in_graph) continue;
-    ++count;
-    if (oldest == table.end() || entry->second.last_use < oldest->second.last_use) oldest = entry;
-  }
-  if (count < kMaxLoaded || driver().query_event.unchecked(oldest->second.last_launch)) return;
-  driver().destroy_event.unchecked(oldest->second.last_launch);
-  driver().unload_module.unchecked(oldest->second.module);
-  table.erase(oldest);
-}
-
-// The machine code is for the card that it was compiled on. Any other compiles the PTX.
-Loaded load(const Launch& launch, std::string_view ptx) {
-  std::vector<uint64_t> aligned(launch.image.size() / 8 + 1);
-  std::memcpy(aligned.data(), launch.image.data(), launch.image.size());
-  Loaded loaded;
-  if (driver().load_module.unchecked(&loaded.module, aligned.data())) {
-    try {
-      driver().load_module(&loaded.module, std::string(ptx).c_str());
-    } catch (const std::runtime_error& error) {
-      throw std::runtime_error(
-          std::string(launch.symbol) +
-          " was compiled for another card, and this one cannot load its PTX (" + error.what() +
-          "); trace the program again on this machine, or upgrade the driver");
+// Loading, unloading and launching can each block for as long as a card is busy, and the card may
+// be waiting in a collective for another's launch. So no lock that two kernels share is held
+// meanwhile.
+class Kernel {
+ public:
+  // The machine code is for the card that it was compiled on. Any other compiles the PTX.
+  void prepare(const Launch& launch, std::string_view ptx) {
+    const std::lock_guard lock(mutex_);
+    if (!module_) load(launch, ptx);
+    if (!function_) {
+      driver().find_function(&function_, module_, std::string(launch.symbol).c_str());
+    }
+    if (!last_launch_) driver().create_event(&last_launch_, kUntimed);
+    if (launch.shared_bytes > shared_bytes_) {
+      driver().set_attribute(function_, kMaxDynamicSharedBytes, launch.shared_bytes);
+      shared_bytes_ = launch.shared_bytes;
     }
   }
-  driver().find_function(&loaded.function, loaded.module, std::string(launch.symbol).c_str());
-  driver().create_event(&loaded.last_launch, kUntimed);
-  return loaded;
-}
+
+  void enqueue(Launch& launch, CUstream_st* stream, bool is_capturing) const {
+    std::vector<void*> pointers = launch.pointers(), parameters;
+    for (void*& pointer : pointers) parameters.push_back(&pointer);
+    parameters.push_back(launch.numbers.data());
+    const auto [x, y, z] = launch.block;
+    driver().launch(function_, launch.grid[0], launch.grid[1], launch.grid[2], x, y, z,
+                    launch.shared_bytes, stream, parameters.data(), nullptr);
+    if (!is_capturing) driver().record_event(last_launch_, stream);
+  }
+
+  bool is_running() const { return last_launch_ && driver().query_event.unchecked(last_launch_); }
+
+  void unload() const {
+    if (last_launch_) driver().destroy_event.unchecked(last_launch_);
+    if (module_) driver().unload_module.unchecked(module_);
+  }
+
+ private:
+  void load(const Launch& launch, std::string_view ptx) {
+    std::vector<uint64_t> aligned(launch.image.size() / 8 + 1);
+    std::memcpy(aligned.data(), launch.image.data(), launch.image.size());
+    Handle module = nullptr;
+    if (driver().load_module.unchecked(&module, aligned.data())) {
+      try {
+        driver().load_module(&module, std::string(ptx).c_str());
+      } catch (const std::runtime_error& error) {
+        throw std::runtime_error(
+            std::string(launch.symbol) +
+            " was compiled for another card, and this one cannot load its PTX (" + error.what() +
+            "); trace the program again on this machine, or upgrade the driver");
+      }
+    }
+    module_ = module;
+  }
+
+  std::mutex mutex_;
+  Handle module_ = nullptr, function_ = nullptr, last_launch_ = nullptr;  // The last is an event.
+  unsigned shared_bytes_ = 0;
+};
+
+// The kernels of one GPU.
+class KernelTable {
+ public:
+  static KernelTable& of(Handle context) {
+    static std::mutex mutex;
+    static auto& tables = *new std::map<Handle, KernelTable>;
+    const std::lock_guard lock(mutex);
+    return tables[context];
+  }
+
+  // A kernel stays loaded while the result is held.
+  std::shared_ptr<Kernel> find(std::string_view digest, bool is_capturing) {
+    std::unique_lock lock(mutex_);
+    const auto [position, is_new] = entries_.try_emplace(std::string(digest));
+    Entry& entry = position->second;
+    entry.last_use = ++uses_;
+    entry.is_in_graph |= is_capturing;
+    const std::shared_ptr<Kernel> kernel = entry.kernel;
+    const std::shared_ptr<Kernel> evicted = is_new && !is_capturing ? evict_if_full() : nullptr;
+    lock.unlock();
+    if (evicted) evicted->unload();
+    return kernel;
+  }
+
+ private:
+  struct Entry {
+    std::shared_ptr<Kernel> kernel = std::make_shared<Kernel>();
+    uint64_t last_use = 0;
+    bool is_in_graph = false;  // Which may launch it long after its handler last ran.
+  };
+
+  // Removes the kernel that has been idle longest, if there are too many.
+  std::shared_ptr<Kernel> evict_if_full() {
+    auto oldest = entries_.end();
+    size_t count = 0;
+    for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+      if (entry->second.is_in_graph) continue;
+      if (!count++ || entry->second.last_use < oldest->second.last_use) oldest = entry;
+    }
+    if (count <= kMaxLoaded) return nullptr;
+    const std::shared_ptr<Kernel>& kernel = oldest->second.kernel;
+    if (kernel.use_count() > 1 || kernel->is_running()) return nullptr;
+    return entries_.extract(oldest).mapped().kernel;
+  }
+
+  std::mutex mutex_;
+  std::map<std::string, Entry> entries_;
+  uint64_t uses_ = 0;
+};
 
 void enqueue(const RawCall& call, CUstream_st* stream) {
-  static std::mutex mutex;
-  static Table& table = *new Table;
-  static uint64_t uses = 0;
-
   Launch launch(call);
-  std::vector<void*> pointers = launch.pointers(), parameters;
-  for (void*& pointer : pointers) parameters.push_back(&pointer);
-  parameters.push_back(launch.numbers.data());
   const StreamContext current(stream);
   int is_capturing = 0;
   driver().is_capturing(stream, &is_capturing);
-
-  const std::lock_guard lock(mutex);
-  const Table::key_type key = {current.context, std::string(launch.digest)};
-  if (!table.contains(key)) {
-    if (!is_capturing) evict_if_full(table, current.context);
-    table.emplace(key, load(launch, call.attribute<std::string_view>("ptx")));
-  }
-  Loaded& loaded = table.at(key);
-  loaded.last_use = ++uses;
-  loaded.is_in_graph |= is_capturing;
-  if (launch.shared_bytes > loaded.shared_bytes) {
-    driver().set_attribute(loaded.function, kMaxDynamicSharedBytes, launch.shared_bytes);
-    loaded.shared_bytes = launch.shared_bytes;
-  }
-  const auto [x, y, z] = launch.block;
-  driver().launch(loaded.function, launch.grid[0], launch.grid[1], launch.grid[2], x, y, z,
-                  launch.shared_bytes, stream, parameters.data(), nullptr);
-  if (!loaded.is_in_graph) driver().record_event(loaded.last_launch, stream);
+  const auto kernel = KernelTable::of(current.context).find(launch.digest, is_capturing);
+  kernel->prepare(launch, call.attribute<std::string_view>("ptx"));
+  kernel->enqueue(launch, stream, is_capturing);
 }
 
 void call_host_function(const RawCall& call, CUstream_st* stream) {
   const Launch launch(call);
   const std::vector<void*> pointers = launch.pointers();
   const StreamContext current(stream);
-  load_library(launch.digest, launch.image)
+  load_library(launch.digest, launch.image, current.context)
       .call({pointers.data(), launch.numbers.data(), 0, launch.items, stream, nullptr, false, {}});
 }
 

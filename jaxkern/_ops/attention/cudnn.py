@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import dot_product_attention  # Bound now, as users may replace it with jaxkern's.
 
+from jaxkern import _gpu
 from jaxkern._ops.attention import repair
 from jaxkern._ops.attention.blockwise import SCORE_AXES
 from jaxkern._ops.attention.problem import MAX_HEAD_SIZE, check_tensor_cores
@@ -56,6 +57,8 @@ def _check(problem: Problem) -> Rejection | None:
         return unsupported("cuDNN's window needs a key for every query")
     if problem.wants("d_factor"):
         return unsupported("cuDNN's rounding would swamp the gradient of the scale")
+    if problem.call.kind == "vjp" and width > 128 and set(_gpu.capabilities()) != {90}:
+        return unsupported("cuDNN's gradient takes heads over 128 only on Hopper")
     if keys == 1:
         return unsupported("there is only one key")
     if (max(queries, keys) + 1) * heads * width > _MAX_ELEMENTS or heads > _MAX_SEQUENCES:

@@ -226,6 +226,7 @@ __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& share
     if (has_rows) {
       for (int step = 0, last_stage = 0; step < tile.steps; ++step) {
         pipeline.wait();
+        if (p.sources) fence_async_proxy();  // cp.async writes through the generic proxy.
         const int stage = pipeline.stage();
         gemm_commit(
             [&] { gemm<kA, kB>(result, shared.a(stage) + consumer, shared.b(stage), step > 0); });
