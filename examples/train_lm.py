@@ -236,8 +236,11 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
         training, held_out = split(encode(corpus), config.length)
         checkpoints = None
         if args.checkpoints:
+            identifying = training
+            if args.model == "hybrid":  # The format's checksum takes only empty lines for blank.
+                identifying, _ = split(tokenizer.encode_documents(corpus, r"\n{3,}"), config.length)
             run = {size: getattr(config, size) for size in sizes} | {"model": args.model}
-            run |= {"batch": config.batch * mesh.size, "text": zlib.crc32(training.tobytes())}
+            run |= {"batch": config.batch * mesh.size, "text": zlib.crc32(identifying.tobytes())}
             checkpoints = Checkpoints(args.checkpoints, args.save_every, run)
     except ValueError as error:
         parser.error(str(error))

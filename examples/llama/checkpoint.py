@@ -77,9 +77,10 @@ def read_params(folder: Path, config: Config, dtype: Any) -> Params:
 
     table = config.vocabulary, config.width
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (config.width,)}
-    if "lm_head.weight" in tensors or not read_json(folder / "config.json").get(
-        "tie_word_embeddings"
-    ):
+    is_tied = read_json(folder / "config.json").get("tie_word_embeddings")
+    if is_tied and "lm_head.weight" in tensors and "model.embed_tokens.weight" not in tensors:
+        tensors["model.embed_tokens.weight"] = tensors.pop("lm_head.weight")
+    if "lm_head.weight" in tensors or not is_tied:
         shapes["lm_head.weight"] = table
     params: Params = {name: jnp.asarray(take(name, shape)) for name, shape in shapes.items()}
 

@@ -43,6 +43,44 @@ def _with_llama_2_spaces(described: dict[str, Any], settings: dict[str, Any]) ->
     return described | {"normalizer": None, "pre_tokenizer": spaces}
 
 
+def _with_added_tokens(described: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings may add tokens, or change their options, and `transformers` follows them."""
+    numbered = settings.get("added_tokens_decoder") or {}
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    special = [
+        *_named_tokens(settings).values(),
+        *(extra.values() if isinstance(extra, dict) else extra),
+    ]
+    added = {token["content"]: token for token in described.get("added_tokens", [])}
+    vocabulary = described["model"]["vocab"]
+    if isinstance(vocabulary, list):  # A unigram model lists its pieces with their scores.
+        vocabulary = {piece: i for i, (piece, _) in enumerate(vocabulary)}
+    ids = vocabulary | {content: token["id"] for content, token in added.items()}
+    defaults = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+
+    def add(token: dict[str, Any], is_special: bool) -> None:
+        content = token["content"]
+        ids.setdefault(content, len(ids))
+        options = defaults | {"special": is_special}
+        added[content] = {name: token.get(name, x) for name, x in options.items()}
+        added[content] |= {"id": ids[content], "content": content}
+
+    for number in sorted(numbered, key=int):
+        add(numbered[number], is_special=False)
+    for token in ({"content": x} if isinstance(x, str) else x for x in special):
+        if token["content"] not in added:
+            add(token, is_special=True)
+    return described | {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: token
+        for name, token in settings.items()
+        if name.endswith("_token") and token and isinstance(token, str | dict)
+    }
+
+
 def _is_message(message: Any) -> bool:
     if not isinstance(message, dict) or message.get("role") not in _ROLES:
         return False
@@ -59,17 +97,15 @@ class Tokenizer:
         settings |= read_json(folder / "tokenizer_config.json", optional=True)
         try:
             described = json.loads((folder / "tokenizer.json").read_bytes()) | uncut
-            built = tokenizers.Tokenizer.from_str(
-                json.dumps(_with_llama_2_spaces(described, settings))
-            )
+            described = _with_added_tokens(_with_llama_2_spaces(described, settings), settings)
+            built = tokenizers.Tokenizer.from_str(json.dumps(described))
         except Exception as error:  # The library raises nothing more specific.
             raise ValueError(f"cannot read {folder / 'tokenizer.json'}: {error}") from None
         # Version 1 of the library encodes only once it is compiled.
         self._tokenizer: Any = getattr(built, "compile", lambda: built)()
         self._special = {
             name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and token and isinstance(token, str | dict)
+            for name, token in _named_tokens(settings).items()
         }
         self._end = [None, *self._tokens(self._special.get("eos_token", ""))][-1]
         ends = read_json(folder / "generation_config.json", optional=True).get("eos_token_id")
@@ -137,17 +173,17 @@ class Tokenizer:
         whole = render(messages)
         tokens = self._tokens(whole)
 
-        def position_after(start: str) -> int:
-            if not whole.startswith(start):
-                raise ValueError(
-                    "the chat template rewrites earlier turns, which hides the replies"
-                )
-            return _common_length(self._tokens(start), tokens)
-
         is_reply = np.zeros(len(tokens), bool)
         for i in replies:
             before, through = render(messages[:i], True), render(messages[: i + 1])
-            is_reply[position_after(before) : position_after(through)] = True
+            # A prompt for sampling may open a thought, which the whole chat does not have.
+            keeps_history = whole.startswith(before) or whole.startswith(render(messages[:i]))
+            if not (keeps_history and whole.startswith(through)):
+                raise ValueError(
+                    "the chat template rewrites earlier turns, which hides the replies"
+                )
+            start, end = (_common_length(self._tokens(x), tokens) for x in (before, through))
+            is_reply[start:end] = True
         return Example(tokens, is_reply.tolist())
 
     def _tokens(self, string: str, add_special_tokens: bool = False) -> list[int]:

@@ -20,6 +20,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 DOCUMENT_START = 0  # The token of the NUL byte, which no text has.
+_BLANK_LINES = r"\n(?:[^\S\n]*\n){2,}"
 _PIECE = re.compile(r" ?[^\W\d_]+| ?\d{1,3}|\n *| ?(?:[^\w\s]|_){1,3}| +|\s")
 
 
@@ -77,9 +78,9 @@ class Tokenizer:
         pieces = (piece.encode() for piece in _PIECE.findall(text))
         return np.fromiter((i for piece in pieces for i in self._ids.get(piece, piece)), np.int32)
 
-    def encode_documents(self, text: str) -> np.ndarray:
+    def encode_documents(self, text: str, separator: str = _BLANK_LINES) -> np.ndarray:
         """Two blank lines end a document. Each starts with DOCUMENT_START."""
-        documents = re.split(r"\n{3,}", text.strip("\n"))
+        documents = filter(None, re.split(separator, text.strip("\n")))
         return np.concatenate([np.insert(self.encode(d), 0, DOCUMENT_START) for d in documents])
 
     def decode(self, tokens: list[int]) -> str:
