@@ -44,6 +44,7 @@ std::map<std::string, int64_t> constants() {
       {"centroid_tile", kCentroidTile},
       {"conv_max_taps", kMaxTaps},
       {"fixed_point_max_unroll", kMaxUnroll},
+      {"fixed_point_window_steps", kWindowSteps},
       {"fixed_point_progress_words", sizeof(Progress) / sizeof(int32_t)},
       {"fused_norm_max_row_bytes", kFusedNormMaxRowBytes},
       {"ignored_label", kIgnoredLabel},

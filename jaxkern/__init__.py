@@ -2,7 +2,7 @@
 
 from jaxkern import _pickling, testing
 from jaxkern._custom.elementwise import elementwise
-from jaxkern._custom.module import Inspection, Module, cdiv
+from jaxkern._custom.module import Inspection, Kernel, Module, cdiv
 from jaxkern._fuse.fuse import fuse
 from jaxkern._jit.compiler import CompileError
 from jaxkern._measure import Measurement, benchmark
@@ -39,6 +39,8 @@ __all__ = [
     "CompileError",
     "Graph",
     "Inspection",
+    "Kernel",
+    "LogProbs",
     "Measurement",
     "Module",
     "Solution",

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #ifdef __CUDACC__
@@ -179,6 +180,13 @@ JAXKERN_INLINE float fast_tanh(float x) {
 #endif
 }
 JAXKERN_INLINE double fast_tanh(double x) { return std::tanh(x); }
+
+// A logit of -inf rules its class out, so the cap leaves it alone.
+template <class A>
+JAXKERN_INLINE A capped_logit(A logit, A cap, A inverse_cap) {
+  const A capped = cap * fast_tanh(logit * inverse_cap);
+  return logit == -std::numeric_limits<A>::infinity() ? logit : capped;
+}
 
 template <class A>
 JAXKERN_INLINE A sigmoid(A x) {

@@ -147,6 +147,7 @@ class _Program:
             differentiates_batch=True,
             derived_sizes=lambda _: sizes,
             target_name="fuse",
+            function_name="fuse",
             digest=cache.digest(graph.describe(self.function), self.forced_layout),
         )
 

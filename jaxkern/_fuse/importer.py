@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters import xla
 
-from jaxkern._fuse import cpp, graph, lowering, rules  # noqa: F401
+from jaxkern._fuse import cpp, graph, lowering, rewrites, rules  # noqa: F401
 from jaxkern._fuse.expansions import EXPANSIONS, UnsupportedOperation, control
 from jaxkern._fuse.graph import Node, Region, Value
 from jaxkern._fuse.origin import Origin
@@ -166,7 +166,8 @@ class _Importer:
             node = Node(name, params, inputs, outputs)
             if reason := name in lowering.CHECKS and lowering.CHECKS[name](node):
                 raise UnsupportedOperation(reason)
-            return self._append(node)
+            simplified = rewrites.simplified(node, self._producers, self._add)
+            return [simplified] if simplified else self._append(node)
         if name in EXPANSIONS:
             expansion = functools.partial(EXPANSIONS[name], params)
             return self._expand(eqn, expansion, inputs, origin._replace(is_final=True))

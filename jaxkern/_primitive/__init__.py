@@ -21,6 +21,7 @@ from jaxkern._primitive.op import (
     Rule,
     Sizes,
     every_pass,
+    named,
     slower,
     unsupported,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "finite_if",
     "flattened",
     "handler",
+    "named",
     "slower",
     "unsupported",
     "with_standard_promotion",

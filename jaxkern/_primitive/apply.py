@@ -51,6 +51,11 @@ def _apply(
     fallback = selection.select_early(call, [jax.typeof(x) for x in operands])
     if fallback and not settings.explaining.value:
         fallback.raise_if_error(call)
-        return sharding.run_in_plain_jax(call, operands)
+        return op.named(sharding.run_in_plain_jax(call, operands))
     with jax.named_scope(f"jaxkern.{op.name}"):
-        return rules.bind(call, *operands)
+        outputs = rules.bind(call, *operands)
+    # The JVP rule names the residuals. An output that had two names would be saved twice.
+    return [
+        x if result.slot in op.signature.residuals else op.named(x)
+        for result, x in zip(results, outputs, strict=True)
+    ]

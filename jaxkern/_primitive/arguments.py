@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxkern._primitive import compat
 
@@ -159,6 +160,23 @@ def random_key(op: str, value: object) -> jax.Array:
 def one_of(op: str, name: str, value: object, *choices: str | None) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{op}: {name} must be one of {choices}, got {value!r}")
+
+
+def precision(op: str, value: lax.PrecisionLike) -> str | lax.DotAlgorithm:
+    """One spelling of a matmul's precision. Of a pair, one for each operand, it is the higher."""
+    if value is None:
+        return compat.matmul_precision()
+    if isinstance(value, lax.DotAlgorithm):
+        return value
+    if isinstance(value, lax.DotAlgorithmPreset):
+        return "default" if value == lax.DotAlgorithmPreset.DEFAULT else value.name
+    if isinstance(value, str) and value in lax.DotAlgorithmPreset.__members__:
+        return precision(op, lax.DotAlgorithmPreset[value])
+    pair = value if isinstance(value, tuple | list) and len(value) == 2 else [value]
+    try:
+        return max(map(lax.Precision, pair), key=lambda level: level.value).name.lower()
+    except (TypeError, ValueError):
+        raise ValueError(f"{op}: precision must be one that lax.dot takes, got {value!r}") from None
 
 
 def flag(op: str, name: str, value: object) -> bool:

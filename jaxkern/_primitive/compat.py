@@ -6,7 +6,7 @@ from the translator in `_fuse`, which reads jaxprs. Each function here has a tes
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax.core import ShapedArray, Tracer, eval_jaxpr
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, subjaxprs
+from jax.extend.core.primitives import name_p
 from jax.extend.random import threefry2x32_p
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.sharding import NamedSharding
@@ -24,6 +25,7 @@ from jax.sharding import NamedSharding
 __all__ = ["ClosedJaxpr", "Jaxpr", "JaxprEqn", "Primitive", "ShapedArray", "Zero", "eval_jaxpr"]
 
 Zero = ad.Zero
+_T = TypeVar("_T")
 
 
 class Shaped(Protocol):
@@ -137,6 +139,11 @@ def zeros_of(aval: ShapedArray) -> jax.Array:
     return ad.instantiate_zeros(Zero(aval))
 
 
+def instantiated(tangent: Any) -> jax.Array:
+    """An array, also for a symbolic zero."""
+    return ad.instantiate_zeros(tangent)
+
+
 def is_linear(operand: object) -> bool:
     """Whether a transpose rule is asked for this operand's cotangent."""
     return ad.is_undefined_primal(operand)
@@ -242,6 +249,19 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield from equations(inner)
 
 
+def is_same_program(a: Jaxpr, b: Jaxpr) -> bool:
+    """Whether two traces of one function agree, in their literals and in jaxkern's calls too."""
+
+    def unprinted(jaxpr: Jaxpr) -> Iterator[object]:
+        for eqn in equations(jaxpr):
+            yield eqn.params.get("call")
+            inner = (x.consts for x in eqn.params.values() if isinstance(x, ClosedJaxpr))
+            yield [id(const) for consts in inner for const in consts]
+            yield [np.asarray(x.val).tobytes() for x in eqn.invars if isinstance(x, Literal)]
+
+    return str(a) == str(b) and list(unprinted(a)) == list(unprinted(b))
+
+
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
@@ -290,6 +310,7 @@ def inlined_jaxpr(eqn: JaxprEqn) -> ClosedJaxpr | None:
 _VIEW_PRIMITIVES = {
     "broadcast_in_dim",
     "convert_element_type",
+    "name",
     "pvary",
     "reshape",
     "slice",
@@ -319,9 +340,13 @@ def ffi_call_of(eqn: JaxprEqn) -> tuple[str, Mapping[str, Any], Mapping[int, int
     return params["target_name"], dict(params["attributes"]), dict(params["input_output_aliases"])
 
 
-def tag(x: jax.Array, label: str) -> jax.Array:
-    """`x`, through an equation that `tag_of` recognises."""
-    return checkpoint_name(x, label)
+def tag(arrays: _T, label: str) -> _T:
+    """A pytree of arrays, under a name that checkpoint policies and `tag_of` recognise."""
+    return checkpoint_name(arrays, label)
+
+
+# JAX has no transpose for a name, which would keep a linear op's result from being transposed.
+ad.primitive_transposes.setdefault(name_p, lambda cotangent, x, *, name: [cotangent])
 
 
 def tag_of(eqn: JaxprEqn) -> str | None:

@@ -79,7 +79,7 @@ def note(name: str, operand: compat.Shaped, path: str, results: _T) -> _T:
     if not settings.explaining.value:
         return results
     label = f"{_NOTE_PREFIX}{_heading(name, 'value', operand)}: {path}"
-    return jax.tree.map(lambda x: compat.tag(x, label), results)
+    return compat.tag(results, label)
 
 
 def _heading(name: str, pass_name: str, operand: compat.Shaped) -> str:

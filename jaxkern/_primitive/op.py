@@ -4,15 +4,16 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._primitive.compat import Shaped
+from jaxkern._primitive.compat import Shaped, tag
 from jaxkern._primitive.signature import Signature, Slot
 
+_T = TypeVar("_T")
 Sizes = Mapping[str, int]
 Arrays = Mapping[str, jax.Array]
 Option = bool | int | float | str
@@ -110,6 +111,7 @@ class Op:
       differentiates_batch: whether its rules, and the gradient of its definition, take all items
         at once. Then an operand that `vmap` shares needs no gradient for each item.
       target_name: the name in its XLA targets, if that is not `name`.
+      function_name: the name of its results for checkpoint policies, if that is not `name`.
       digest: tells apart different ops of the same name.
     """
 
@@ -124,7 +126,16 @@ class Op:
     higher_order: Sequence[Rule] = ()
     differentiates_batch: bool = False
     target_name: str = ""
+    function_name: str = ""
     digest: str = ""
+
+    def named(self, arrays: _T) -> _T:
+        return named(self.function_name or self.name, arrays)
+
+
+def named(function: str, arrays: _T) -> _T:
+    """A public function's results or residuals, under the name that checkpoint policies save."""
+    return tag(arrays, f"jaxkern.{function}")
 
 
 @dataclasses.dataclass(frozen=True)

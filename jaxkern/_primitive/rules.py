@@ -73,7 +73,10 @@ def _value_jvp_rule(
         if slot not in signature.outputs
     )
     saving_call = dataclasses.replace(call, results=outputs + extra_residuals)
-    results = bind(saving_call, *inputs)
+    results = [
+        call.op.named(x) if result.slot in signature.residuals else x
+        for result, x in zip(saving_call.results, bind(saving_call, *inputs), strict=True)
+    ]
     by_slot = {result.slot: x for result, x in zip(saving_call.results, results, strict=True)}
     residuals = [by_slot[slot] for slot in signature.residuals]
 

@@ -21,6 +21,7 @@ __all__ = [
     "LayerNorm",
     "Mamba",
     "Mamba2",
+    "MambaCache",
     "MoE",
     "RMSNorm",
     "dot_product_attention",

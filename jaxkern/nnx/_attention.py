@@ -70,16 +70,6 @@ def dot_product_attention(
         dropout_rate=dropout_rate if drops else 0.0,
         dropout_key=dropout_rng,
         broadcast_dropout=broadcast_dropout,
-        precision=_precision_name(precision),
+        precision=precision,
         **options,
-    )
-
-
-def _precision_name(precision: lax.PrecisionLike) -> str | None:
-    if isinstance(precision, lax.Precision):
-        return precision.name.lower()
-    if precision is None or isinstance(precision, str):
-        return precision
-    raise TypeError(
-        f"dot_product_attention: precision must be a Precision or its name, got {precision!r}"
     )

@@ -22,7 +22,8 @@ class MoE(nnx.Module):
       top: how many each token uses.
       hidden_size: the width of an expert.
       activation: as for `jk.moe`.
-      normalize_gates: whether each token's gates are divided by their sum.
+      normalize_gates: whether each token's gates are divided by their sum. By default they are
+        unless `top` is 1, since one gate would always be 1 and the router could not learn.
       shared_size: the width of the shared expert, if there is one.
       gate_shared: whether a learned sigmoid weighs the shared expert, as in Qwen's models.
       dtype: of the computation. None is the input's. The router's is float32 or wider.
@@ -46,7 +47,7 @@ class MoE(nnx.Module):
         top: int,
         hidden_size: int,
         activation: str = "swiglu",
-        normalize_gates: bool = True,
+        normalize_gates: bool | None = None,
         shared_size: int | None = None,
         gate_shared: bool = False,
         dtype: DTypeLike | None = None,
@@ -65,7 +66,8 @@ class MoE(nnx.Module):
         elif gate_shared:
             raise ValueError("MoE: gate_shared needs a shared_size")
         self.features, self.top, self.dtype = features, top, dtype
-        self.activation, self.normalize_gates = activation, normalize_gates
+        self.activation = activation
+        self.normalize_gates = top > 1 if normalize_gates is None else normalize_gates
         halves, out_init = halves_of(activation), out_kernel_init or kernel_init
 
         def stacked(

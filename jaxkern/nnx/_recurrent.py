@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._primitive import arguments, with_standard_promotion
+from jaxkern._primitive import arguments, sharding, with_standard_promotion
 from jaxkern.nnx._common import project
 
 
@@ -51,10 +51,19 @@ class Context:
             x, kernel, bias, activation="silu", initial=initial, segment_ids=self.segment_ids
         )
         if self.lengths is not None and initial is not None:
-            steps = self.lengths[..., None, None] + jnp.arange(len(kernel) - 1)[:, None]
-            history = jnp.concatenate([initial.astype(x.dtype), x], -2)
-            last = jnp.take_along_axis(history, steps, -2)
+            last = _last_steps(initial.astype(x.dtype), x, self.lengths)
         return y, last
+
+
+def _last_steps(initial: jax.Array, x: jax.Array, lengths: jax.Array) -> jax.Array:
+    """As many steps as `initial` has, which end at each length. `x` continues `initial`."""
+
+    def gather(initial: jax.Array, x: jax.Array, lengths: jax.Array) -> jax.Array:
+        steps = lengths[..., None, None] + jnp.arange(initial.shape[-2])[:, None]
+        return jnp.take_along_axis(jnp.concatenate([initial, x], -2), steps, -2)
+
+    *batch, _, channels = jax.typeof(x).sharding.spec
+    return sharding.auto_sharded(gather, (*batch, None, channels))(initial, x, lengths)
 
 
 class RecurrentLayer(nnx.Module):

@@ -30,7 +30,7 @@ _OPS = {
     **{name: name for name in ("max", "min", "and", "or", "xor")},
 }
 _ACCUMULATORS = 4  # Independent chains of additions, which hide the latency of each.
-_MAX_FLOAT32_TERMS = 1024  # For one lane. Longer sums lose digits, so they are kept in float64.
+_MAX_FLOAT32_TERMS = 256  # In one chain. Longer ones lose digits, so they are kept in float64.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,9 +134,16 @@ def _butterfly(builder: Builder, op: str, total: Scalar, lanes: int) -> Scalar:
 
 
 def _sum_dtype(reduction: _Reduction, split: int) -> np.dtype:
-    dtype = _working_dtype(reduction.output.dtype)
-    is_long = reduction.op == "add" and reduction.count > split * _MAX_FLOAT32_TERMS
-    return np.dtype(np.float64) if is_long and dtype == np.float32 else dtype
+    return _chain_dtype(
+        reduction.op, reduction.output.dtype, reduction.count / (split * _ACCUMULATORS)
+    )
+
+
+def _chain_dtype(op: str, dtype: np.dtype, terms: float) -> np.dtype:
+    """For combining this many terms one after another."""
+    dtype = _working_dtype(dtype)
+    is_long = op in ("add", "mul", "logaddexp") and terms > _MAX_FLOAT32_TERMS
+    return np.promote_types(dtype, np.float64) if is_long and dtype.kind in "fc" else dtype
 
 
 def _accumulate(
@@ -294,7 +301,8 @@ def _convolution(lowering: Lowering, node: Node, *operands: Array) -> list[Array
 @rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", check=_check_op)
 def _cumulative(lowering: Lowering, node: Node, x: Array) -> list[Array]:
     builder, axis, op = lowering.builder, node.params["axis"], _op_of(node)
-    dtype, length = _working_dtype(x.dtype), x.shape[axis]
+    length = x.shape[axis]
+    dtype = _chain_dtype(op, x.dtype, length)
     buffer = lowering.allocate(x)
     others = x.shape[:axis] + x.shape[axis + 1 :]
     cost = 2 + (0 if x.is_replicated else x.cost)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._primitive import Arrays, Problem, Split, accum_dtype, compat, reference, sharding
+from jaxkern._primitive import Arrays, accum_dtype, compat, masking, reference, sharding
 
 # The scores of one block of one sequence. On a CPU they should stay in the cache.
 _MAX_BLOCK_SCORES = 2**24
@@ -43,7 +43,7 @@ class Options:
     right: float
     softcap: float  # 0 is none.
     dropout_rate: float
-    precision: str
+    precision: str | lax.DotAlgorithm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -202,18 +202,19 @@ def _attend_block(
         query = jnp.where(sees_a_key, query, 0)
         key, value = jnp.where(is_seen, key, 0), jnp.where(is_seen, value, 0)
     if has_documents:
-        # So is all that is not finite. The rows that see it get NaN, and so does their gradient.
-        is_spoiled = _sees_non_finite(query, key, value, is_visible)
-        spoiled_out = jnp.where(is_spoiled, jnp.nan, 0).astype(dtype) * query.sum(
-            -1, dtype, keepdims=True
+        # A matmul would spread what is not finite to other documents, so that goes around them.
+        (query, query_rest), (key, key_rest), (value, value_rest) = map(
+            masking.split, (query, key, value)
         )
-        query, key, value = (jnp.where(jnp.isfinite(x), x, 0) for x in (query, key, value))
 
     scores = options.scale * arrays.get("factor", 1) * einsum("tkgd,skd->kgts", query, key)
     if options.softcap:
         scores = options.softcap * jnp.tanh(scores / options.softcap)
     if "bias" in arrays:
         scores += arrays["bias"].astype(dtype)
+    if has_documents:
+        by_query = query_rest.sum(-1, dtype).transpose(1, 2, 0)[..., None]
+        scores += 0 * (by_query + _by_key(key_rest, dtype))  # 0, or else NaN, in every pass.
     probabilities, logsumexp = _softmax(
         jnp.where(is_visible, scores, -jnp.inf), arrays.get("sinks")
     )
@@ -227,11 +228,11 @@ def _attend_block(
 
     out = einsum("kgts,skd->tkgd", probabilities.astype(value.dtype), value)
     logsumexp = logsumexp.transpose(2, 0, 1)
+    if has_documents:
+        spoiled = jnp.where(is_visible, probabilities * _by_key(value_rest, dtype), 0).sum(-1)
+        out = masking.join(out, spoiled.transpose(2, 0, 1)[..., None])
     if plan.may_hide_positions:
         out = jnp.where(sees_a_key, out, 0)  # This keeps a NaN cotangent out.
-    if has_documents:
-        out = jnp.where(is_spoiled, spoiled_out, out)
-        logsumexp = jnp.where(is_spoiled[..., 0], jnp.nan, logsumexp)
     return out.astype(query.dtype), logsumexp
 
 
@@ -260,13 +261,9 @@ def _dropout(
     return jnp.where(is_kept, probabilities, 0) * (1 / (1 - rate) if rate < 1 else 0)
 
 
-def _sees_non_finite(
-    query: jax.Array, key: jax.Array, value: jax.Array, is_visible: jax.Array
-) -> jax.Array:
-    """`[t, k, g, 1]` bools."""
-    is_bad_key = ~(jnp.isfinite(key).all(-1) & jnp.isfinite(value).all(-1))
-    sees_one = jnp.any(is_visible & is_bad_key.T[:, None, None], 3).transpose(2, 0, 1)
-    return (sees_one | ~jnp.isfinite(query).all(-1))[..., None]
+def _by_key(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """The sum of each row of `x [s, k, d]`, with the four `SCORE_AXES`."""
+    return x.sum(-1, dtype).T[:, None, None]
 
 
 def _visible_pairs(
@@ -289,18 +286,4 @@ def _visible_pairs(
     return is_visible
 
 
-def _run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
-    """A tangent or a cotangent that is not finite must stay in its document too.
-
-    The definition sees to that for its inputs, so the input in the same place becomes NaN.
-    """
-    arrays = {slot.name: x for slot, x in zip(problem.call.operands, operands, strict=True)}
-    spoiled = {"d_query": "query", "d_key": "key", "d_value": "value", "d_out": "query"}
-    for derivative, name in spoiled.items():
-        if derivative in arrays and "query_ids" in arrays:
-            is_finite = jnp.isfinite(arrays[derivative]).all(-1, keepdims=True)
-            arrays[name] = jnp.where(is_finite, arrays[name], jnp.nan)
-    return reference.run_on_shard(problem, split, *arrays.values())
-
-
-IMPLEMENTATION = dataclasses.replace(reference.as_implementation("blockwise JAX"), run=_run)
+IMPLEMENTATION = reference.as_implementation("blockwise JAX")

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxkern._ops.attention import declaration
 from jaxkern._ops.attention.blockwise import Options
 from jaxkern._ops.attention.problem import MAX_LENGTH
-from jaxkern._primitive import accum_dtype, arguments, compat, with_standard_promotion
+from jaxkern._primitive import accum_dtype, arguments, with_standard_promotion
 
 _OP = declaration.NAME
 
@@ -98,7 +98,7 @@ def attention(
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
     broadcast_dropout: bool = False,
-    precision: str | None = None,
+    precision: lax.PrecisionLike = None,
     **optional_arrays: Any,
 ) -> Any:
     """`dot_product_attention`, with two more options for Flax's layers."""
@@ -148,7 +148,7 @@ def attention(
         if softcap is None
         else arguments.number(_OP, "softcap", softcap, allow_zero=False),
         dropout_rate=dropout_rate,
-        precision=precision or compat.matmul_precision(),
+        precision=arguments.precision("dot_product_attention", precision),
     )
     out, logsumexp = declaration.attend(inputs, options, return_residual, implementation)
     if rank > len(out_shape):

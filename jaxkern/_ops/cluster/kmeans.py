@@ -15,6 +15,7 @@ from jaxkern._ops.sparse.segments import means_and_counts
 from jaxkern._primitive import (
     accum_dtype,
     arguments,
+    named,
     sharding,
     with_standard_promotion,
 )
@@ -87,7 +88,7 @@ def kmeans(
     else:
         initial = arguments.floats(op, "init", init, also=["integers"])
         arguments.with_shape(op, "init", initial, (*(batch if initial.ndim > 2 else ()), k, width))
-    return _fit(key, points, initial, k, max_steps, tol)
+    return named(op, _fit(key, points, initial, k, max_steps, tol))
 
 
 class _State(NamedTuple):

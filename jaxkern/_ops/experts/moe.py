@@ -161,14 +161,17 @@ def _layer(
     def permuted(by_slot: jax.Array, permutation: jax.Array) -> jax.Array:
         return by_slot.at[permutation].get(mode="promise_in_bounds", unique_indices=True)
 
-    copies = finite_if((gates == 0)[..., None], x.astype(gates.dtype)[:, None]).astype(dtype)
-    rows = permuted(lax.collapse(copies, 0, 2), order)
+    # A choice with gate 0 adds nothing to any pass, even if its expert overflows or holds NaN.
+    weights = permuted(gates.ravel(), order)[:, None]
+    confined = functools.partial(finite_if, weights == 0)
+    copies = jnp.broadcast_to(x.astype(gates.dtype)[:, None], (tokens, top, x.shape[1]))
+    rows = confined(permuted(lax.collapse(copies.astype(dtype), 0, 2), order))
     hidden = grouped_matmul(rows, lax.collapse(w_in, 2).astype(dtype), bounds, precision)
     if width_axis.is_split and halves_of(activation) == 2:
         hidden = _pair_halves(hidden, width_axis)
     # With the gates applied here, their gradient does not need the second matmul's result.
-    weighted = activate(hidden, activation) * permuted(gates.ravel(), order)[:, None]
-    terms = grouped_matmul(weighted.astype(dtype), w_out.astype(dtype), bounds, precision)
+    weighted = confined(activate(confined(hidden), activation)) * confined(weights)
+    terms = confined(grouped_matmul(weighted.astype(dtype), w_out.astype(dtype), bounds, precision))
     by_slot = permuted(terms, jnp.argsort(order)).reshape(tokens, top, x.shape[1])
     return by_slot.sum(1, gates.dtype).astype(dtype)
 

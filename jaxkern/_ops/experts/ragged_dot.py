@@ -29,13 +29,14 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
-    compat,
     every_pass,
+    named,
     reference,
     settings,
     sharding,
     with_standard_promotion,
 )
+from jaxkern._primitive.explain import note
 
 _CORES = {"lhs": ("m", "k"), "rhs": ("g", "k", "n"), "out": ("m", "n")}
 
@@ -96,8 +97,7 @@ def ragged_dot(
     dtype = jax.dtypes.canonicalize_dtype(
         common if preferred_element_type is None else preferred_element_type
     )
-    precision = compat.matmul_precision() if precision is None else precision
-    out = _ragged_dot(lhs, rhs, sizes, offset, common, dtype, precision)
+    out = _ragged_dot(lhs, rhs, sizes, offset, common, dtype, arguments.precision(op, precision))
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
 
 
@@ -118,11 +118,12 @@ def _ragged_dot(
     jax.eval_shape(
         functools.partial(lax.dot, precision=precision, preferred_element_type=dtype), one, one
     )
-    if isinstance(precision, lax.Precision):
-        precision = precision.name.lower()
     is_wide = dtype == accum_dtype(common) != common
     if common not in arguments.FLOATS or not isinstance(precision, str):
-        return _definition("out", dtype, lhs=lhs, rhs=rhs, bounds=bounds, precision=precision)
+        out = _definition("out", dtype, lhs=lhs, rhs=rhs, bounds=bounds, precision=precision)
+        lacking = "a DotAlgorithm of your own" if common in arguments.FLOATS else common
+        path = f"plain JAX, because there is no kernel for {lacking}"
+        return note("ragged_dot", lhs, path, named("ragged_dot", out))
     if dtype.itemsize > accum_dtype(common).itemsize:
         lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
     inputs = {"lhs": lhs, "rhs": rhs, "bounds": bounds}

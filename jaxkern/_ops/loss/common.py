@@ -81,6 +81,17 @@ def is_invalid(labels: jax.Array, classes: int) -> jax.Array:
     return (labels == _INVALID) | (labels >= classes)
 
 
+def capped(logits: jax.Array, softcap: float) -> jax.Array:
+    """A logit of -inf rules its class out, so the cap leaves it alone."""
+    return jnp.where(
+        jnp.isneginf(logits), lax.stop_gradient(logits), softcap * jnp.tanh(logits / softcap)
+    )
+
+
+def cap_slope(logits: jax.Array, softcap: float) -> jax.Array:
+    return 1 - jnp.tanh(logits / softcap) ** 2
+
+
 def row_loss(
     logits: jax.Array,
     labels: jax.Array,
@@ -104,7 +115,7 @@ def row_loss(
         is_unread = is_ignored | ~(where | is_label)
     z = jnp.where(is_unread, 0, logits).astype(accum_dtype(logits.dtype))
     if softcap:
-        z = softcap * jnp.tanh(z / softcap)
+        z = capped(z, softcap)
     row_max = lax.stop_gradient(z.max(where=where, initial=-jnp.inf))
     z -= row_max
     log_sum = jnp.log(jnp.exp(z if where is None else jnp.where(where, z, -jnp.inf)).sum())

@@ -145,7 +145,7 @@ def _loss(
         return weighted_losses(*operands)
     if recompute:
         return weighted_losses(*operands).sum()
-    return weighted_sum(weighted_losses, *operands)
+    return weighted_sum("linear_cross_entropy", weighted_losses, *operands)
 
 
 def _definition(

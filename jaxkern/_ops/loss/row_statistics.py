@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._ops.loss import common
 from jaxkern._primitive import Problem, aligned, call_target, check_handler
 from jaxkern._primitive.sharded_axis import Reduction
 
@@ -25,11 +26,11 @@ class Scaling:
     softcap: float = 0.0  # 0 is none.
 
     def __call__(self, logits: jax.Array) -> jax.Array:
-        capped = self.softcap * jnp.tanh(logits / self.softcap) if self.softcap else logits
+        capped = common.capped(logits, self.softcap) if self.softcap else logits
         return capped * (1 / self.temperature)
 
     def slope(self, logits: jax.Array) -> jax.Array | float:
-        return (1 - jnp.tanh(logits / self.softcap) ** 2 if self.softcap else 1) / self.temperature
+        return (common.cap_slope(logits, self.softcap) if self.softcap else 1) / self.temperature
 
 
 def weighted(weight: jax.Array, x: jax.Array) -> jax.Array:

@@ -30,8 +30,7 @@ def loss_pass(
     z = jnp.where(is_ignored, 0, logits).astype(accum_dtype(logits.dtype))
     cap_derivative: jax.Array | float = 1.0
     if softcap:
-        z = softcap * jnp.tanh(z / softcap)
-        cap_derivative = 1 - (z / softcap) ** 2
+        z, cap_derivative = common.capped(z, softcap), common.cap_slope(z, softcap)
     row_max = vocabulary.all_reduce(z.max(-1, keepdims=True), "max")
     z -= row_max
     log_sum = jnp.log(vocabulary.all_reduce(jnp.exp(z).sum(-1, keepdims=True)))

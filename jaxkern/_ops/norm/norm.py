@@ -3,18 +3,15 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops.norm.common import check_fills_gpu
+from jaxkern._ops.norm.common import check_fills_gpu, normalized
 from jaxkern._primitive import (
     Op,
     Rejection,
     Signature,
     Sizes,
-    accum_dtype,
     apply,
     arguments,
     every_pass,
@@ -89,10 +86,7 @@ def _definition(
     eps: float,
     centered: bool,
 ) -> jax.Array:
-    y = x.astype(accum_dtype(x.dtype))
-    if centered:
-        y -= jnp.mean(y)
-    y *= lax.rsqrt(jnp.mean(y * y) + eps)
+    y = normalized(x, eps, centered=centered)
     if weight is not None:
         y *= weight.astype(y.dtype)
     if bias is not None:

@@ -49,7 +49,7 @@ def sample(
       logits: `[..., vocabulary]` floats. `-inf` and NaN are never drawn, and a row with nothing
         else gives 0.
       temperature: 0 or more. 0 takes the largest logit.
-      top_k: keeps exactly this many, 1 or more. So 0 in a JAX array is greedy, and not "off".
+      top_k: keeps exactly this many. 0 or less keeps all.
       top_p: keeps the fewest whose probability reaches this, from 0 to 1.
       min_p: keeps those at least this many times as likely as the first, from 0 to 1.
 
@@ -67,9 +67,9 @@ def sample(
     if vocabulary == 0:
         raise ValueError(f"{op}: logits must have 1 or more tokens, got shape {logits.shape}")
     if isinstance(top_k, int) and not isinstance(top_k, bool):
-        top_k = min(top_k, arguments.INT32_MAX)
+        top_k = min(top_k, arguments.INT32_MAX) if top_k > 0 else None
     elif arguments.is_wide_on_host(top_k):
-        top_k = np.minimum(top_k, top_k.dtype.type(arguments.INT32_MAX))
+        top_k = np.clip(top_k, 0, top_k.dtype.type(arguments.INT32_MAX))
 
     def checked(name: str, value: ArrayLike, minimum: float, maximum: float) -> jax.Array:
         if name == "top_k":
@@ -81,7 +81,7 @@ def sample(
 
     filters = {}
     if top_k is not None:
-        filters["top_k"] = checked("top_k", top_k, 1, math.inf)
+        filters["top_k"] = checked("top_k", top_k, -math.inf, math.inf)
     if top_p is not None:
         filters["top_p"] = checked("top_p", top_p, 0, 1)
     if min_p is not None:
@@ -102,7 +102,8 @@ def _sample(
     for name, x in filters.items():
         if name == "top_k":
             largest = min(jnp.iinfo(x.dtype).max, arguments.INT32_MAX)
-            per_row[name] = jnp.clip(x, 1, largest).astype(jnp.int32)
+            kept = jnp.clip(x, 0, largest).astype(jnp.int32)
+            per_row[name] = jnp.where(kept == 0, arguments.INT32_MAX, kept)
         else:
             per_row[name] = jnp.clip(x.astype(dtype), 0, 1)
     seed = lax.bitcast_convert_type(jax.random.bits(key, (*rows, 2), jnp.uint32), jnp.int32)

@@ -178,13 +178,13 @@ class _Transition(NamedTuple):
 def _parallel_scan(A: jax.Array, h: jax.Array, steps: _Steps) -> tuple[jax.Array, jax.Array]:
     def compose(first: _Transition, second: _Transition) -> _Transition:
         return _Transition(
-            first.decay * second.decay,
+            second.decay * _reset(first.decay, second.resets),
             second.decay * _reset(first.increment, second.resets) + second.increment,
             jax.tree.map(jnp.logical_or, first.resets, second.resets),
         )
 
     prefix = lax.associative_scan(compose, _Transition(*_discretize(A, steps), steps.starts))
-    states = _reset(prefix.decay * h, prefix.resets) + prefix.increment
+    states = prefix.decay * _reset(h, prefix.resets) + prefix.increment
     return states[-1], (states * steps.C[:, None].astype(h.dtype)).sum(-1).astype(steps.x.dtype)
 
 
@@ -195,9 +195,9 @@ def _time_shard(
     shards = TimeShards(time)
     _, increment = apply(_SELECTIVE_SCAN, inputs)
     A = _finite_rates(inputs["A"].astype(increment.dtype))
-    decay = jnp.exp(inputs["dt"].sum(0, A.dtype)[:, None] * A)
+    duration = inputs["dt"].sum(0, A.dtype)[:, None]
     if (ids := inputs.get("segment_ids")) is None:
-        incoming = shards.incoming_state(initial, decay, increment)
+        incoming = shards.incoming_state(initial, jnp.exp(duration * A), increment)
     else:
         has_start = packing.segment_starts(ids).any().astype(ids.dtype)
         first_ids, last_ids, has_starts = shards.all_gather(
@@ -205,7 +205,8 @@ def _time_shard(
         ).T
         begins_segment = first_ids != jnp.append(first_ids[0], last_ids[:-1])
         resets = begins_segment | (has_starts != 0)
-        decay = jnp.where(resets[shards.index], 0, decay)
+        has_reset = resets[shards.index]
+        decay = jnp.where(has_reset, 0, jnp.exp(jnp.where(has_reset, 0, duration) * A))
         incoming = shards.incoming_state(initial, decay, increment, resets)
         incoming = jnp.where(begins_segment[shards.index], 0, incoming)
     y, state = apply(_SELECTIVE_SCAN, {**inputs, "initial": incoming})

@@ -1,17 +1,21 @@
 """Iterates to a fixed point, and differentiates it implicitly."""
 
+import collections
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._jit import cache
-from jaxkern._ops.solve import while_graph
+from jaxkern._ops.solve import iteration, while_graph
+from jaxkern._ops.solve.iteration import Leaves
 from jaxkern._ops.solve.solution import Solution
 from jaxkern._ops.solve.while_graph import Step
 from jaxkern._primitive import (
@@ -20,6 +24,8 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
+    compat,
+    named,
     reference,
     rules,
     settings,
@@ -30,15 +36,20 @@ from jaxkern._primitive.closure import TracedFunction
 from jaxkern._primitive.explain import note
 from jaxkern._primitive.signature import signature_for
 
-Leaves = list[jax.Array]
 _DERIVATIVE_SLACK = 100  # How far above its tolerance a derivative's own iteration may end.
+_MAX_SOLVERS_PER_STEP = 16
+# By the id of a step, which need not be hashable.
+_SOLVERS: dict[int, collections.deque[tuple[TracedFunction, Callable[..., Solution]]]] = {}
 
 
 @with_standard_promotion
 def fixed_point(
     step: Callable[..., Any], initial: Any, *params: Any, tol: float = 1e-6, max_steps: int = 1000
 ) -> Solution:
-    """Repeats `x = step(x, *params)` until `max|Δx| <= tol * (1 + max|x|)` in every leaf.
+    """Repeats `x = step(x, *params)` until each leaf is within `tol * (1 + max|x|)` of its limit.
+
+    That distance is estimated from how fast the steps shrink. An iterate that only rounding moves
+    has converged too, if its last step is within the tolerance.
 
     If `step` only calls jaxkern kernels on `x`, the whole loop is one CUDA graph, which never
     returns to the host. Otherwise it is a `lax.while_loop`; `explain` says which. Under `vmap` each
@@ -52,8 +63,7 @@ def fixed_point(
       step: gives a pytree with the shapes and dtypes of `x`.
       initial: a pytree of floats or complex numbers.
       params: pytrees of arrays.
-      tol: 0 or more. It bounds the last step and not the error, which is larger if the iteration
-        contracts slowly.
+      tol: 0 or more.
       max_steps: reaching it, or a value that is not finite, gives `converged=False`.
 
     >>> root = lambda a: jk.fixed_point(lambda x, a: (x + a / x) / 2, 1.0, a).value
@@ -69,6 +79,10 @@ def fixed_point(
     if not initial_leaves:
         raise ValueError(f"{op}: initial has no arrays")
     leaves = [arguments.floats(op, "initial", x, also=["complex"]) for x in initial_leaves]
+    # As constants of the step, each new number would be a new program.
+    params = jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, float | np.floating) else x, params
+    )
 
     def flat_step(leaves: Leaves) -> Leaves:
         results, result_tree = jax.tree.flatten(step(jax.tree.unflatten(tree, leaves), *params))
@@ -86,67 +100,46 @@ def fixed_point(
     if jax.sharding.get_abstract_mesh().manual_axes:  # The state varies wherever the step does.
         leaves = sharding.vary_together([*leaves, *map(jnp.asarray, consts)])[: len(leaves)]
         traced, consts = TracedFunction.of(flat_step, leaves)
-    consts = [jnp.asarray(x) for x in consts]
-    solution = _solve(traced, tol, max_steps, *lax.stop_gradient((consts, leaves)))
-    value = _implicit(traced, tol, max_steps, consts, solution.value, solution.converged)
-    return dataclasses.replace(solution, value=jax.tree.unflatten(tree, value))
+    solver = _solver_for(step, traced)
+    solution = solver(tol, max_steps, [jnp.asarray(x) for x in consts], leaves)
+    return dataclasses.replace(solution, value=jax.tree.unflatten(tree, solution.value))
+
+
+def _solver_for(step: Callable[..., Any], traced: TracedFunction) -> Callable[..., Solution]:
+    """A jitted function, which is kept while `step` lives and traces to the same program."""
+    owner = getattr(step, "__func__", step)  # Each access to a method makes a new object.
+    if id(owner) not in _SOLVERS:
+        try:
+            weakref.finalize(owner, _SOLVERS.pop, id(owner), None)
+        except TypeError:
+            return functools.partial(_fixed_point, traced)
+    solvers = _SOLVERS.setdefault(id(owner), collections.deque(maxlen=_MAX_SOLVERS_PER_STEP))
+    for known, solver in list(solvers):
+        if compat.is_same_program(known.jaxpr, traced.jaxpr):
+            return solver
+    solver = jax.jit(functools.partial(_fixed_point, traced), static_argnums=(0, 1), inline=True)
+    solvers.append((traced, solver))
+    return solver
+
+
+def _fixed_point(
+    step: TracedFunction, tol: float, max_steps: int, consts: Leaves, leaves: Leaves
+) -> Solution:
+    solution = named(
+        "fixed_point", _solve(step, tol, max_steps, *lax.stop_gradient((consts, leaves)))
+    )
+    value = _implicit(step, tol, max_steps, consts, solution.value, solution.converged)
+    return dataclasses.replace(solution, value=value)
 
 
 def _describe_types(leaves: Leaves) -> list[str]:
     return [f"{jnp.result_type(x)}{list(jnp.shape(x))}" for x in leaves]
 
 
-def _max_norms(leaves: Leaves) -> jax.Array:
-    """One for each leaf. XLA's maximum may drop a NaN, so NaN counts as infinite."""
-    magnitudes = (jnp.nan_to_num(jnp.abs(x), nan=jnp.inf, posinf=jnp.inf) for x in leaves)
-    return jnp.stack([x.max(initial=0) for x in magnitudes])
-
-
-class _State(NamedTuple):
-    value: Leaves
-    changes: jax.Array  # max|Δx| of the last step, for each leaf.
-    steps: jax.Array
-    converged: jax.Array
-    scales: jax.Array  # What each leaf's change is compared with.
-
-
-def _iterate(
-    step: Callable[[Leaves], Leaves],
-    leaves: Leaves,
-    tol: float,
-    max_steps: int,
-    is_relative: bool = False,
-) -> _State:
-    """Repeats `step` until each leaf's change is at most `tol` times its scale.
-
-    The scale is `1 + max|x|` or, if `is_relative`, the largest `max|x|` so far. The latest alone
-    would never let a leaf converge to 0.
-    """
-
-    def widened(leaves: Leaves) -> Leaves:
-        return [x.astype(accum_dtype(x.dtype)) for x in leaves]
-
-    def should_continue(state: _State) -> jax.Array:
-        return ~state.converged & (state.steps < max_steps) & jnp.isfinite(state.changes).all()
-
-    def advance(state: _State) -> _State:
-        value = step(state.value)
-        changes = _max_norms(list(map(jnp.subtract, widened(value), widened(state.value))))
-        norms = _max_norms(widened(value))
-        scales = jnp.maximum(state.scales, norms) if is_relative else 1 + norms
-        converged = jnp.all(jnp.isfinite(changes) & (changes <= tol * scales))
-        return _State(value, changes, state.steps + 1, converged, scales)
-
-    zeros = jnp.zeros_like(_max_norms(widened(leaves)))
-    changes = zeros if max_steps else zeros + jnp.inf
-    first = _State(leaves, changes, zeros[0].astype(jnp.int32), zeros[0] > 0, zeros)
-    return lax.while_loop(should_continue, advance, first)
-
-
 def _by_while_loop(
     step: Step, tol: float, max_steps: int, consts: Leaves, leaves: Leaves
 ) -> Solution:
-    last = _iterate(functools.partial(step, consts), leaves, tol, max_steps)
+    last = iteration.iterate(functools.partial(step, consts), leaves, tol, max_steps)
     return Solution(last.value, last.changes.max(), last.steps, last.converged)
 
 
@@ -242,13 +235,15 @@ def _implicit_jvp(
     tol = max(tol, *(4 * float(jnp.finfo(x.dtype).eps) for x in value))
 
     def solve_by_iteration(linear: Callable[[Leaves], Leaves], b: Leaves) -> Leaves:
-        last = _iterate(
+        last = iteration.iterate(
             lambda x: list(map(jnp.add, linear(x), b)), b, tol, max_steps, is_relative=True
         )
         # A leaf that is only the rounding noise of the others has not failed.
         change, scale = last.changes.max(), last.scales.max()
+        # The first change is about `b`, and the error has shrunk by as much as the changes have.
+        scale = jnp.minimum(scale, 10 * iteration.max_norms(b).max())
         is_close = jnp.isfinite(change) & (change <= min(_DERIVATIVE_SLACK * tol, 0.1) * scale)
-        has_failed = converged & ~is_close
+        has_failed = converged & ~(last.converged | is_close)
         return [jnp.where(has_failed, jnp.nan, x) for x in last.value]
 
     def transposed_jacobian(x: Leaves) -> Leaves:

@@ -17,6 +17,7 @@ from jaxkern._ops.solve.solution import Solution
 from jaxkern._primitive import (
     arguments,
     compat,
+    named,
     settings,
     sharding,
     with_standard_promotion,
@@ -153,6 +154,7 @@ def _solve_one(a: jax.Array, b: jax.Array, *, is_mixed_precision: bool) -> Solut
         factors = _Factors(row_scales, column_scales, None, full, zero == 0)
         solutions, steps = solutions * side_scales / column_scales, zero
 
+    solutions, steps, factors = named("solve", (solutions, steps, factors))
     x = solutions[:, :-_PROBES]
     inverse_norm_squared = jnp.sum((solutions[:, -_PROBES:] * column_scales) ** 2) / _PROBES
     condition_number = jnp.sqrt(inverse_norm_squared * jnp.sum(scaled**2) / n)

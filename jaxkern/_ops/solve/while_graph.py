@@ -184,10 +184,12 @@ class WhileGraph:
             if isinstance(x, _Buffer) and x in recording.state
         }
         next_state = [copies.get(i, x) for i, x in enumerate(recording.next_state)]
+        anchors = [_Buffer(x.type) for x in recording.state]
         buffers = [
             *recording.state,
             *(buffer for recorded in recording.calls for buffer in recorded.results),
             *copies.values(),
+            *anchors,
         ]
         used = [*initial, *(x for recorded in recording.calls for x in recorded.operands)]
         outside = {id(x): x for x in (*used, *next_state) if not isinstance(x, _Buffer)}
@@ -221,7 +223,7 @@ class WhileGraph:
             "unroll": unroll,
             "tol": self.tol,
             "max_steps": self.max_steps,
-            "leaves": numbered(initial, recording.state, next_state),
+            "leaves": numbered(initial, recording.state, next_state, anchors),
             **{f"{i}.{name}": x for i, step in enumerate(steps) for name, x in step.items()},
         }
         results = call_target(call.target, inputs, types, attributes)

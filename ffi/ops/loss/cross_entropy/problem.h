@@ -40,7 +40,7 @@ struct CrossEntropy {
 
   template <bool kCapped>
   JAXKERN_INLINE A capped(A logit) const {
-    return kCapped ? cap * fast_tanh(logit * inverse_cap) : logit;
+    return kCapped ? capped_logit(logit, cap, inverse_cap) : logit;
   }
 
   // Subtracted from z before averaging it, so that an offset common to the row cancels first.

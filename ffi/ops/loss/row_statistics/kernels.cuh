@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kStatisticsThreads) row_statistics_kernel(cons
 #pragma unroll
         for (int i = 0; i < N; ++i) {
           if (!kHasOther && p.bias) z[i] += bias[column + i];
-          if (!kHasOther && p.softcap != 0) z[i] = p.softcap * fast_tanh(z[i] / p.softcap);
+          if (!kHasOther && p.softcap != 0) z[i] = capped_logit(z[i], p.softcap, 1 / p.softcap);
           z[i] = __fmul_rn(z[i], p.inverse_temperature);
           other_z[i] = __fmul_rn(other_z[i], p.inverse_temperature);
           // A row's ragged start comes last.

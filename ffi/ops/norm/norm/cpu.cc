@@ -8,16 +8,23 @@ namespace {
 template <bool kCentered, class T, class A, class Tangent = std::nullptr_t>
 RowNorm<A, kCentered> row_statistics(const Norm<T>& p, const A* x, Tangent v = nullptr) {
   const auto mean = [&](auto term) { return sum_over(p.width, term) * p.inverse_width; };
+  const auto mean_in = [&](Frame<A> frame) { return mean([=](int i) { return frame(x[i]); }); };
+  const auto moments = [&](auto c) {
+    Moments<A> means{};
+    means.square = mean([=](int i) { return c(x[i]) * c(x[i]); });
+    if constexpr (kCentered) means.offset = mean([=](int i) { return c(x[i]); });
+    if constexpr (!std::is_null_pointer_v<Tangent>) {
+      means.product = mean([=](int i) { return c(x[i]) * v(i); });
+      if constexpr (kCentered) means.tangent = mean(v);
+    }
+    return means;
+  };
   const A center = kCentered ? mean([=](int i) { return x[i]; }) : 0;
-  const auto c = [=](int i) { return kCentered ? x[i] - center : x[i]; };
-  Moments<A> means{};
-  means.square = mean([=](int i) { return c(i) * c(i); });
-  if constexpr (kCentered) means.offset = mean(c);
-  if constexpr (!std::is_null_pointer_v<Tangent>) {
-    means.product = mean([=](int i) { return c(i) * v(i); });
-    if constexpr (kCentered) means.tangent = mean(v);
-  }
-  return {center, means, p.eps};
+  const Moments<A> means = moments([=](A value) { return kCentered ? value - center : value; });
+  if (means.are_in_range(p.eps)) return {{center}, means, p.eps};
+  const auto [low, high] = std::minmax_element(x, x + p.width);
+  const Frame<A> frame = fitted_frame<kCentered>(*low, *high, p.eps, mean_in);
+  return {frame, moments(frame), p.eps};
 }
 
 template <class T, bool kCentered>

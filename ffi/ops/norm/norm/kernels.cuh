@@ -38,15 +38,12 @@ __device__ Accum<T> find_center(const Norm<T>& p, const RowFragment<T, Layout>& 
   }
 }
 
-// Reduces a row and, if given, the vector that `tangent(slot, column)` yields.
-template <bool kCentered, class T, class Row, class Layout, class Tangent = std::nullptr_t>
-__device__ auto row_statistics(const Norm<T>& p, const Row& x, Layout layout,
-                               Tangent tangent = nullptr) {
+// Reduces a row, as `in_frame` maps it, and any vector that `tangent(slot, column)` yields.
+template <bool kCentered, class T, class Row, class Layout, class Tangent, class InFrame>
+__device__ Moments<Accum<T>> row_moments(const Norm<T>& p, const Row& x, Layout layout,
+                                         Tangent tangent, InFrame in_frame) {
   using A = Accum<T>;
   constexpr bool kHasTangent = !std::is_null_pointer_v<Tangent>;
-  A center = 0;
-  if constexpr (kCentered) center = find_center(p, x, layout);
-
   // Only the moments in use are reduced.
   constexpr int kCount = (1 + kCentered) * (1 + kHasTangent);
   constexpr int kSquare = 0, kProduct = kHasTangent, kOffset = kCount / 2, kMean = kCount - 1;
@@ -55,7 +52,7 @@ __device__ auto row_statistics(const Norm<T>& p, const Row& x, Layout layout,
     auto c = x(slot, column);
 #pragma unroll
     for (int i = 0; i < Layout::kPack; ++i) {
-      if (kCentered && layout.has(column, i)) c[i] -= center;
+      if (!kCentered || layout.has(column, i)) c[i] = in_frame(c[i]);
       if constexpr (kCentered) sums[kOffset] += c[i];
       sums[kSquare] += c[i] * c[i];
     }
@@ -70,8 +67,51 @@ __device__ auto row_statistics(const Norm<T>& p, const Row& x, Layout layout,
   });
   sums = row_reduce_sum(sums);
   for (A& sum : sums.at) sum *= p.inverse_width;
-  return RowNorm<A, kCentered>(center, {sums[kOffset], sums[kSquare], sums[kMean], sums[kProduct]},
-                               p.eps);
+  return {sums[kOffset], sums[kSquare], sums[kMean], kHasTangent ? sums[kProduct] : 0};
+}
+
+// For the rare row whose sums leave the range of floats.
+template <bool kCentered, class T, class Row, class Layout>
+__device__ Frame<Accum<T>> fit_frame(const Norm<T>& p, const Row& x, Layout layout) {
+  using A = Accum<T>;
+  const auto for_each_value = [&](auto use) {
+    layout.for_each([&](int slot, int column) {
+      const auto values = x(slot, column);
+#pragma unroll
+      for (int i = 0; i < Layout::kPack; ++i) {
+        if (layout.has(column, i)) use(values[i]);
+      }
+    });
+  };
+  A low = std::numeric_limits<A>::max(), high = -low;
+  for_each_value([&](A value) { low = fmin(low, value), high = fmax(high, value); });
+  low = -row_reduce_max(-low), high = row_reduce_max(high);
+  return fitted_frame<kCentered>(low, high, p.eps, [&](Frame<A> frame) {
+    A sum = 0;
+    for_each_value([&](A value) { sum += frame(value); });
+    return row_reduce_sum(sum) * p.inverse_width;
+  });
+}
+
+template <bool kCentered, class T, class Row, class Layout, class Tangent = std::nullptr_t>
+__device__ auto row_statistics(const Norm<T>& p, const Row& x, Layout layout,
+                               Tangent tangent = nullptr) {
+  using A = Accum<T>;
+  Frame<A> frame;
+  if constexpr (kCentered) frame.center = find_center(p, x, layout);
+  Moments<A> means = row_moments<kCentered>(
+      p, x, layout, tangent, [&](A value) { return kCentered ? value - frame.center : value; });
+  // The square of any float16 fits a float.
+  if constexpr (!std::is_same_v<T, Float16>) {
+    const bool needs_frame = !means.are_in_range(p.eps);
+    // The rows of a warp reduce together, but each keeps the result that it would have alone.
+    if (__any_sync(kFullMask, needs_frame)) [[unlikely]] {
+      const Frame<A> fitted = fit_frame<kCentered>(p, x, layout);
+      const Moments<A> refitted = row_moments<kCentered>(p, x, layout, tangent, fitted);
+      if (needs_frame) frame = fitted, means = refitted;
+    }
+  }
+  return RowNorm<A, kCentered>(frame, means, p.eps);
 }
 
 // Calls `body.operator()<Stored>()` with the parameters' type. One branch a row costs nothing, and

@@ -32,36 +32,79 @@ struct Norm {
   PartialSums<Accum<T>> weight_sums, bias_sums;  // for the gradient
 };
 
-// Means over a row of c = x - center, c^2, v and c * v.
+// A row's moments are taken of c = (x - center) * factor. `center` is near the mean. Subtracting it
+// first, and the remaining offset afterwards, keeps a row accurate that has a small spread far from
+// 0. `factor` is 1, unless the squares of x would overflow or underflow.
+template <class A>
+struct Frame {
+  A center = 0, factor = 1;
+
+  JAXKERN_INLINE A operator()(A x) const { return (x - center) * factor; }
+};
+
+// Means over a row of c, c^2, v and c * v.
 template <class A>
 struct Moments {
   A offset, square, tangent, product;
+
+  // Whether the sums stayed in range. Those of a row with a NaN did not.
+  JAXKERN_INLINE bool are_in_range(A eps) const {
+    using Limits = std::numeric_limits<A>;
+    return square + eps >= Limits::min() / Limits::epsilon() &&
+           square + std::fabs(product) <= Limits::max();
+  }
 };
+
+// A frame in which a row's values are at most about 1. They lie from `low` to `high`, and
+// `mean(frame)` is their mean in another frame. Every thread of a row calls `mean`.
+template <bool kCentered, class A, class Mean>
+JAXKERN_INLINE Frame<A> fitted_frame(A low, A high, A eps, Mean mean) {
+  using Limits = std::numeric_limits<A>;
+  using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
+  const bool has_center = kCentered && high - low <= Limits::max();
+  const A reach = has_center ? high - low : std::fmax(high, -low);
+  const A size =
+      std::fmin(std::fmax(std::fmax(reach, std::sqrt(eps)), Limits::min()), 1 / Limits::min());
+  // A power of two, so that scaling rounds nothing.
+  const A unit = bit_cast<A>(bit_cast<Bits>(size) & bit_cast<Bits>(Limits::infinity()));
+  Frame<A> frame = {has_center ? low : 0, 1 / unit};
+  if constexpr (kCentered) {
+    const A offset = mean(frame) * unit;
+    frame.center += has_center ? offset : 0;
+  }
+  return frame;
+}
 
 template <class A, bool kCentered>
 class RowNorm {
  public:
-  // `center` is near the mean. Subtracting it first, and the remaining offset afterwards, keeps a
-  // row accurate that has a small spread far from 0.
-  JAXKERN_INLINE RowNorm(A center, Moments<A> means, A eps) : center_(center) {
+  JAXKERN_INLINE RowNorm(Frame<A> frame, Moments<A> means, A eps) : frame_(frame) {
     const A offset = kCentered ? means.offset : 0;
     const A variance = means.square - offset * offset;
-    scale_ = inverse_sqrt((variance < 0 ? 0 : variance) + eps);
+    scale_ = inverse_sqrt((variance < 0 ? 0 : variance) + eps * frame.factor * frame.factor);
     shift_ = -offset * scale_;
     tangent_mean_ = kCentered ? means.tangent : 0;
     projection_ = (means.product - offset * tangent_mean_) * scale_;
+#ifdef __CUDA_ARCH__
+    // This saves a multiplication for each element. The product may be subnormal, so a CPU, where
+    // XLA flushes those to 0, cannot do the same.
+    scale_ *= frame_.factor;
+    frame_.factor = 1;
+#endif
   }
 
   JAXKERN_INLINE A normalized(A x) const {
-    return kCentered ? (x - center_) * scale_ + shift_ : x * scale_;
+    return kCentered ? frame_(x) * scale_ + shift_ : x * frame_.factor * scale_;
   }
 
   JAXKERN_INLINE A project(A v, A normalized) const {
-    return scale_ * ((kCentered ? v - tangent_mean_ : v) - normalized * projection_);
+    return scale_ * ((kCentered ? v - tangent_mean_ : v) - normalized * projection_) *
+           frame_.factor;
   }
 
  private:
-  A center_, scale_, shift_, tangent_mean_, projection_;
+  Frame<A> frame_;
+  A scale_, shift_, tangent_mean_, projection_;
 };
 
 }  // namespace jaxkern

@@ -58,31 +58,32 @@ void copy(const Buffer& from, const Buffer& to, cudaStream_t stream) {
   }
 }
 
-void commit(const Buffer& state, const Buffer& next, int64_t items, Progress* progress,
-            StoppingRule rule, int leaf, int step, cudaStream_t stream) {
+void commit(const Buffer& state, const Buffer& next, const Buffer& anchor, int64_t items,
+            Progress* progress, StoppingRule rule, int leaf, int step, cudaStream_t stream) {
   dispatch_float(state.dtype, [&]<class T>() {
     const int64_t size = state.bytes / sizeof(T) / items;
     const unsigned threads = std::clamp<int64_t>(
         ceil_div(size, kCommitElements * kWarpSize) * kWarpSize, kWarpSize, kCommitThreads);
     const int64_t blocks = std::max<int64_t>(ceil_div(size, threads * kCommitElements), 1);
     launch(fixed_point_commit_kernel<T>, {items * blocks, threads}, stream,
-           static_cast<T*>(state.data), static_cast<const T*>(next.data), size, blocks, progress,
-           rule, leaf, step);
+           static_cast<T*>(state.data), static_cast<const T*>(next.data),
+           static_cast<T*>(anchor.data), size, blocks, progress, rule, leaf, step);
   });
 }
 
 // The first results are the residuals, steps, convergence and scratch, each for every item.
-// "leaves" lists three arrays for each leaf of the state: its initial, current and next value.
+// "leaves" lists four arrays for each leaf of the state: its initial, current and next value, and
+// that at the start of the window.
 void iterate(const RawCall& call, cudaStream_t stream) {
   const Plan plan(call);
   const auto leaves = call.attribute<RawCall::Integers>("leaves");
   const int64_t max_steps = call.attribute<int64_t>("max_steps");
   const int64_t unroll = call.attribute<int64_t>("unroll");
-  if (call.results.size() < 4 || leaves.empty() || leaves.size() % 3 || max_steps < 1 ||
+  if (call.results.size() < 4 || leaves.empty() || leaves.size() % 4 || max_steps < 1 ||
       max_steps > INT32_MAX || unroll < 1 || unroll > kMaxUnroll) {
     throw Plan::malformed();
   }
-  const StoppingRule rule = {call.attribute<double>("tol"), int(max_steps), int(leaves.size() / 3)};
+  const StoppingRule rule = {call.attribute<double>("tol"), int(max_steps), int(leaves.size() / 4)};
   const Buffer &residuals = call.results[0], &scratch = call.results[3];
   const int64_t items = call.results[1].bytes / sizeof(int32_t);
   if (items == 0 || call.results[2].bytes != call.results[1].bytes ||
@@ -91,12 +92,14 @@ void iterate(const RawCall& call, cudaStream_t stream) {
   }
   Progress* const progress = static_cast<Progress*>(scratch.data);
   check_cuda(cudaMemsetAsync(progress, 0, scratch.bytes, stream));
-  for (size_t i = 0; i < leaves.size(); i += 3) {
+  for (size_t i = 0; i < leaves.size(); i += 4) {
     const size_t bytes = plan.result(leaves[i + 1]).bytes;
-    if (plan.array(leaves[i]).bytes != bytes || plan.array(leaves[i + 2]).bytes != bytes) {
+    if (plan.array(leaves[i]).bytes != bytes || plan.array(leaves[i + 2]).bytes != bytes ||
+        plan.result(leaves[i + 3]).bytes != bytes) {
       throw Plan::malformed();
     }
     copy(plan.array(leaves[i]), plan.result(leaves[i + 1]), stream);
+    copy(plan.array(leaves[i]), plan.result(leaves[i + 3]), stream);
   }
 
   launch_while(stream, [&](cudaStream_t body, cudaGraphConditionalHandle condition) {
@@ -105,9 +108,9 @@ void iterate(const RawCall& call, cudaStream_t stream) {
         for (const auto& [from, to] : step.copies) copy(from, to, body);
         if (step.handler) (*step.handler)(step.call, body);
       }
-      for (size_t i = 0; i < leaves.size(); i += 3) {
-        commit(plan.result(leaves[i + 1]), plan.array(leaves[i + 2]), items, progress, rule, i / 3,
-               step_index, body);
+      for (size_t i = 0; i < leaves.size(); i += 4) {
+        commit(plan.result(leaves[i + 1]), plan.array(leaves[i + 2]), plan.result(leaves[i + 3]),
+               items, progress, rule, i / 4, step_index, body);
       }
     }
     dispatch<float, double>(residuals.dtype, [&]<class A>() {

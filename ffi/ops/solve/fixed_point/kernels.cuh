@@ -1,7 +1,7 @@
 // The convergence test of problem.h, inside a CUDA graph's WHILE node.
 //
 // The node's body is several unrolled steps. After each, the commit kernel copies the new state
-// over the old, and reduces the two norms with a block reduction and atomicMax. Once an item has
+// over the old, and reduces its norms with a block reduction and atomicMax. Once an item has
 // stopped, later steps leave its state alone. The condition kernel ends the body.
 #pragma once
 
@@ -32,27 +32,52 @@ struct StoppingRule {
     bool is_met = true;
 #pragma unroll 1
     for (int leaf = 0; leaf < leaves; ++leaf) {
-      const StepNorms norms = item[leaf].norms[step];
-      const double change = __longlong_as_double(norms.change);
-      const double size = __longlong_as_double(norms.size);
-      is_met &= isfinite(change) && isfinite(size) && change <= tolerance * (1 + size);
-      largest = max(largest, norms.change);
+      is_met = is_met && has_converged(item[leaf], step, item->steps + step + 1);
+      largest = max(largest, item[leaf].norms[step].change);
     }
     const double change = __longlong_as_double(largest);
     return {change, is_met, is_met || !isfinite(change) || is_last};
   }
+
+  // After `steps` steps in all.
+  __device__ bool has_converged(const Progress& leaf, int step, int steps) const {
+    const StepNorms& norms = leaf.norms[step];
+    const double change = __longlong_as_double(norms.change),
+                 size = __longlong_as_double(norms.size);
+    const double allowed = tolerance * (1 + size);
+    if (!(isfinite(change) && isfinite(size) && change <= allowed)) return false;
+    const double last_change =
+        __longlong_as_double(step ? leaf.norms[step - 1].change : leaf.last_change);
+    if (2 * change <= last_change && kWindowSteps * change <= allowed) return true;
+    if (steps % kWindowSteps) return false;
+    const double drift = __longlong_as_double(norms.drift);
+    const double last_drift = __longlong_as_double(
+        step < kWindowSteps ? leaf.last_drift : leaf.norms[step - kWindowSteps].drift);
+    const double fall = last_drift - drift - kWindowSteps * leaf.epsilon * size;
+    return (fall > 0 && drift * (last_drift / fall) <= allowed) ||
+           (2 * drift <= kWindowSteps * change && drift <= 2 * last_drift);
+  }
 };
 
-// Replaces one leaf of the state with `next`, and records the norms of that step.
+template <class T>
+constexpr double kEpsilon = std::numeric_limits<T>::epsilon();
+template <>
+constexpr double kEpsilon<Float16> = 0x1p-10;
+template <>
+constexpr double kEpsilon<BFloat16> = 0x1p-7;
+
+// Replaces one leaf of the state with `next`, and records the norms of that step. `anchor` is the
+// leaf at the start of the window.
 template <class T>
 __global__ void __launch_bounds__(kCommitThreads)
-    fixed_point_commit_kernel(T* state, const T* next, int64_t size, unsigned blocks,
+    fixed_point_commit_kernel(T* state, const T* next, T* anchor, int64_t size, unsigned blocks,
                               Progress* progress, StoppingRule rule, int leaf, int step) {
   using A = Accum<T>;
   const int64_t item = blockIdx.x / blocks;
   const int64_t first = int64_t{blockIdx.x % blocks} * blockDim.x * kCommitElements + threadIdx.x;
   state += item * size;
   next += item * size;
+  anchor += item * size;
   T before[kCommitElements] = {}, after[kCommitElements] = {};
 #pragma unroll
   for (int i = 0; i < kCommitElements; ++i) {
@@ -64,24 +89,39 @@ __global__ void __launch_bounds__(kCommitThreads)
   }
   Progress* const own = progress + item * rule.leaves;
   const bool is_done = own->is_done;  // Loaded first, so that it overlaps the loads of the norms.
+  const bool ends_window = (own->steps + step + 1) % kWindowSteps == 0;
   const bool has_stopped = step && rule.outcome(own, step - 1).stops;
   if (is_done || has_stopped) return;
 
   const auto max_with_nan = [](A a, A b) { return a != a || a > b ? a : b; };
-  Values<A, 2> maxima = {};
+  Values<A, 3> maxima = {};
 #pragma unroll
   for (int i = 0; i < kCommitElements; ++i) {
     if (first + i * blockDim.x < size) state[first + i * blockDim.x] = after[i];
     maxima[0] = max_with_nan(maxima[0], fabs(widen(after[i]) - widen(before[i])));
     maxima[1] = max_with_nan(maxima[1], fabs(widen(after[i])));
   }
-  maxima = row_reduce(maxima, A{0}, max_with_nan);
-  if (threadIdx.x < 2) {
-    const unsigned long long bits =
-        __double_as_longlong(threadIdx.x ? maxima[1] : maxima[0]) & ~0ull >> 1;
-    StepNorms& norms = own[leaf].norms[step];
-    atomicMax(threadIdx.x ? &norms.size : &norms.change, bits);
+  if (ends_window) {
+#pragma unroll
+    for (int i = 0; i < kCommitElements; ++i) {
+      if (first + i * blockDim.x < size) before[i] = anchor[first + i * blockDim.x];
+    }
+#pragma unroll
+    for (int i = 0; i < kCommitElements; ++i) {
+      if (first + i * blockDim.x < size) anchor[first + i * blockDim.x] = after[i];
+      maxima[2] = max_with_nan(maxima[2], fabs(widen(after[i]) - widen(before[i])));
+    }
   }
+  maxima = row_reduce(maxima, A{0}, max_with_nan);
+  if (threadIdx.x < 2 + ends_window) {
+    const A norm = threadIdx.x == 0 ? maxima[0] : threadIdx.x == 1 ? maxima[1] : maxima[2];
+    StepNorms& norms = own[leaf].norms[step];
+    atomicMax(threadIdx.x == 0   ? &norms.change
+              : threadIdx.x == 1 ? &norms.size
+                                 : &norms.drift,
+              __double_as_longlong(norm) & ~0ull >> 1);
+  }
+  if (first == 0) own[leaf].epsilon = kEpsilon<T>;
 }
 
 template <class A>
@@ -108,7 +148,13 @@ __global__ void __launch_bounds__(1024)
     const unsigned ends = __ballot_sync(kFullMask, outcome.stops || step == unroll - 1);
     __syncwarp();  // Every lane has read what the lines below overwrite.
     if (!is_running) continue;
-    for (int leaf = 0; leaf < rule.leaves; ++leaf) own[leaf].norms[step] = {};
+    const bool ends_last_window =
+        steps % kWindowSteps == 0 && step < unroll && step + kWindowSteps >= unroll;
+    for (Progress* leaf = own; leaf < own + rule.leaves; ++leaf) {
+      if (step == unroll - 1) leaf->last_change = leaf->norms[step].change;
+      if (ends_last_window) leaf->last_drift = leaf->norms[step].drift;
+      leaf->norms[step] = {};
+    }
     if (step != __ffs(ends >> first_lane) - 1) continue;
     results.residual[item] = outcome.change;
     results.steps[item] = own->steps = steps;

@@ -1,6 +1,5 @@
-// The progress of a fixed-point iteration. An item has converged once, in every leaf of its state,
-//
-//   max|x_new - x| <= tolerance * (1 + max|x_new|).
+// The progress of a fixed-point iteration. jaxkern/_ops/solve/iteration.py gives the rule by which
+// it stops: each leaf's error is estimated from how fast its changes fall.
 #pragma once
 
 #include <cstdint>
@@ -10,14 +9,20 @@ namespace jaxkern {
 // Steps in one iteration of the WHILE node, which costs more than a launch does.
 constexpr int kMaxUnroll = 16;
 
-// max|x_new - x| and max|x_new| as the bits of doubles, which atomicMax orders with NaN on top.
+// The steps over which a slow contraction is measured.
+constexpr int kWindowSteps = 8;
+
+// max|x_new - x|, max|x_new| and, at the end of a window, max|x_new - x at its start|. They are the
+// bits of doubles, which atomicMax orders with NaN on top.
 struct StepNorms {
-  unsigned long long change, size;
+  unsigned long long change, size, drift;
 };
 
 // One for each leaf of each item. Only the first leaf's counts the steps.
 struct Progress {
   StepNorms norms[kMaxUnroll];
+  unsigned long long last_change, last_drift;  // From before this iteration of the WHILE node.
+  double epsilon;                              // Of the leaf's dtype.
   int32_t steps, is_done;
 };
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from jaxkern import _native
 from jaxkern._ops.scan.linear_attention import recurrent
+from jaxkern._ops.scan.linear_attention.overflow import or_in_float32
 from jaxkern._ops.scan.linear_attention.problem import CHUNK_STEPS, Operands, Scans, check_kernels
 from jaxkern._primitive import (
     Arrays,
@@ -242,6 +243,10 @@ def _gradient(flat: FlatCall) -> Arrays:
 
 
 _NAME = "the chunked kernels"
-VALUE = Implementation(flattened(_value), _check, _NAME)
-TANGENT = Implementation(flattened(_tangent), _check_tangent, _NAME)
-GRADIENT = Implementation(flattened(_gradient), _check, _NAME)
+VALUE = Implementation(flattened(or_in_float32(_value, recurrent.value_pass)), _check, _NAME)
+TANGENT = Implementation(
+    flattened(or_in_float32(_tangent, recurrent.tangent_pass)), _check_tangent, _NAME
+)
+GRADIENT = Implementation(
+    flattened(or_in_float32(_gradient, recurrent.gradient_pass)), _check, _NAME
+)

@@ -7,9 +7,13 @@ With `<a_i, b_j>` for the dot product of two rows, decayed from step `j` to step
 
 Each decay is the exponential of a sum over its own steps, and never of a difference of cumulative
 sums, which a large log decay would make inaccurate.
+
+A matmul multiplies by 0 what a row must not see, and so would spread a NaN over its chunk and past
+a reset. Each factor is therefore masked by `where`, and `masking` does the matmuls that mix rows.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,18 +21,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._primitive import (
-    accum_dtype,
-    reference,
-    sharding,
-)
+from jaxkern._primitive import accum_dtype, masking, reference, sharding, with_standard_promotion
 
 # Shorter chunks make the inverse and the halvings cheaper, but the gradient saves a state for each.
 _CHUNK_STEPS = 32
 _CHANNEL_CHUNK_STEPS = 16
 _MIN_LOG_DECAY = -1e4  # It decays to 0 as -inf does, but gives no NaN from inf * 0.
 
-_exact_einsum = functools.partial(jnp.einsum, precision="highest")
+_exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class _Steps(NamedTuple):
@@ -61,13 +61,6 @@ def chunked(
         outer = key.sum(0)[:, None, :, None] * value.sum(0)[:, :, None]
         initial = jnp.zeros_like(outer, accum_dtype(value.dtype))
 
-    # A matmul would spread a NaN over its whole chunk, so NaNs are taken out and put back after.
-    is_out_lost, is_state_lost = _reached_by_non_finite(steps, initial)
-    steps = steps._replace(
-        log_decay=jnp.where(steps.log_decay < _MIN_LOG_DECAY, _MIN_LOG_DECAY, steps.log_decay)
-    )
-    steps, state = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), (steps, initial))
-
     length = value.shape[0]
     size = _CHUNK_STEPS if log_decay.shape[-1] == 1 else _CHANNEL_CHUNK_STEPS
     if isinstance(length, int):
@@ -79,80 +72,73 @@ def chunked(
         return x.reshape(chunks, size, *x.shape[1:])
 
     advance = jax.checkpoint(functools.partial(_advance, scale), prevent_cse=False)
-    state, out = lax.scan(advance, state, jax.tree.map(in_chunks, steps))
-    out = lax.collapse(out, 0, 2)[:length]
-    return _with_nan(is_out_lost[..., None], out), _with_nan(is_state_lost[..., None, None], state)
+    state, out = lax.scan(advance, initial, jax.tree.map(in_chunks, steps))
+    return lax.collapse(out, 0, 2)[:length], state
 
 
-def _reached_by_non_finite(steps: _Steps, initial: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each head's outputs and last state, whether such an input came since the last reset."""
-
-    def has_any(x: jax.Array) -> jax.Array:
-        return ~jnp.isfinite(x).all(-1)
-
-    spoils = has_any(steps.key)[..., None] | has_any(steps.value)
-    spoils |= ~(steps.log_decay < jnp.inf).all(-1)
-    if steps.beta is not None:
-        spoils |= has_any(steps.beta)
-    resets = (steps.log_decay <= reset_marker(steps.log_decay.dtype)).all(-1)
-    # The latest event decides. It is odd if it spoils the state.
-    time = 2 + 2 * lax.iota(jnp.int32, spoils.shape[0])[:, None, None]
-    events = jnp.where(spoils | resets, time + spoils, 0)
-    first = jnp.zeros_like(events.sum(0)) + has_any(initial).any(-1)
-    is_spoiled = lax.cummax(jnp.concatenate([first[None], events])) % 2 == 1
-    return is_spoiled[1:] | has_any(steps.query)[..., None], is_spoiled[-1]
-
-
-def _with_nan(where: jax.Array, x: jax.Array) -> jax.Array:
-    return x + jnp.where(where, jnp.nan, 0).astype(x.dtype)
-
-
+@with_standard_promotion
 def _advance(scale: float, state: jax.Array, chunk: _Steps) -> tuple[jax.Array, jax.Array]:
     dtype = chunk.value.dtype
-    einsum = _exact_einsum if dtype == state.dtype else jnp.einsum
+    matmul = _exact_matmul if dtype == state.dtype else jnp.matmul
     # Time moves next to the last axis, and the keys get an axis for their heads.
     query, key, value, log_decay, beta = jax.tree.map(
         lambda x: jnp.moveaxis(x.astype(state.dtype), 0, -2), chunk
     )
+    query, key = query[:, None], key[:, None]
     size = value.shape[-2]
-    up_to = np.tri(size, dtype=state.dtype)
-    from_start = jnp.exp(_exact_einsum("is,kgsd->kgid", up_to, log_decay))
-    to_end = jnp.exp(_exact_einsum("is,kgsd->kgid", 1 - up_to, log_decay))
+    up_to = np.tri(size, dtype=bool)
 
-    # One decay a head moves out of the matmuls, which then serve a whole group of heads.
-    has_head_decay = log_decay.shape[-1] == 1
+    resets = (log_decay <= reset_marker(log_decay.dtype)).all(-1, keepdims=True)
+    log_decay = jnp.where(log_decay < _MIN_LOG_DECAY, _MIN_LOG_DECAY, log_decay)
+    document = (resets.mT & up_to).sum(-1, jnp.int32, keepdims=True)
+    is_same = document == document.mT
+    sees, is_first, is_last = is_same & up_to, document == 0, document == document[..., -1:, :]
+
+    def decay(spans: np.ndarray, logs: jax.Array, is_used: jax.Array | bool) -> jax.Array:
+        """Over the steps that each row of `spans` marks."""
+        mask = spans & is_same.reshape(*is_same.shape[:2], *[1] * (spans.ndim - 2), size, size)
+        sums = masking.masked_matmul(mask, jnp.asarray(spans, logs.dtype), logs, _sum_steps)
+        return jnp.exp(jnp.where(is_used, sums, 0))
+
+    from_start, to_end = decay(up_to, log_decay, is_first), decay(~up_to, log_decay, is_last)
 
     def read(rows: jax.Array) -> jax.Array:
-        if has_head_decay:
-            return from_start * einsum("kid,kgdv->kgiv", rows, state)
-        return einsum("kgid,kgdv->kgiv", rows[:, None] * from_start, state)
+        return jnp.where(is_first, matmul(jnp.where(is_first, rows * from_start, 0), state), 0)
 
     def with_keys(rows: jax.Array) -> jax.Array:
-        """`<rows_i, k_j>` for j <= i."""
-        if has_head_decay:
-            between = _exact_einsum(
-                "is,kgsj->kgij", up_to, log_decay * np.tril(up_to, -1)[None, None]
-            )
-            return einsum("kid,kjd->kij", rows, key)[:, None] * (jnp.exp(between) * up_to)
-        spans, pairs = (x.astype(state.dtype) for x in _halvings(size))
-        factors = jnp.exp(_exact_einsum("lis,kgsd->kglid", spans, log_decay))
-        left, right = (x[:, None, None] * factors for x in (rows, key))
-        return (einsum("kglid,kgljd->kglij", left, right) * pairs).sum(-3)
+        """`<rows_i, k_j>` where step `i` sees step `j`, and otherwise 0."""
+        if log_decay.shape[-1] == 1:  # The decay moves out of a matmul that serves several heads.
+            between = decay(up_to, jnp.where(np.tril(up_to, -1), log_decay, 0), sees)
+            products = jnp.where(sees, masking.row_products(rows, key, matmul), 0) * between
+        else:
+            spans, pairs = _halvings(size)
+            factors = decay(spans, log_decay[:, :, None], True)
+            left, right = (x[:, :, None] * factors for x in (rows, key))
+            products = jnp.where(pairs, masking.row_products(left, right, matmul), 0).sum(-3)
+        return jnp.where(sees, products, 0)
 
     update = value
     if beta is not None:
-        inverse = _unit_lower_inverse(with_keys(key) * beta.mT * np.tril(up_to, -1)[None, None])
-        update = beta * einsum("kgij,kgjv->kgiv", inverse, value - read(key))
-    out = scale * (read(query) + einsum("kgij,kgjv->kgiv", with_keys(query), update))
-    if has_head_decay:
-        added = einsum("kid,kgiv->kgdv", key, to_end * update)
-    else:
-        added = einsum("kgid,kgiv->kgdv", key[:, None] * to_end, update)
-    return from_start[..., -1, :, None] * state + added, jnp.moveaxis(out, -2, 0).astype(dtype)
+        lower, rest = masking.split(jnp.where(sees & ~up_to.T, with_keys(key) * beta.mT, 0))
+        inverse = masking.join(_unit_lower_inverse(lower, is_same), rest.sum(-1, keepdims=True))
+        update = beta * masking.masked_matmul(
+            sees, jnp.where(sees, inverse, 0), value - read(key), matmul
+        )
+    out = scale * (read(query) + masking.masked_matmul(sees, with_keys(query), update, matmul))
+    added = matmul(jnp.where(is_last, key * to_end, 0).mT, jnp.where(is_last, update, 0))
+    kept = from_start[..., -1, :, None] * jnp.where(is_first[..., -1:, :], state, 0)
+    return kept + added, jnp.moveaxis(out, -2, 0).astype(dtype)
+
+
+def _sum_steps(spans: jax.Array, logs: jax.Array) -> jax.Array:
+    """`spans @ logs`, as one matmul for all heads."""
+    if spans.ndim == 2:
+        return jnp.einsum("is,kgsd->kgid", spans, logs, precision="highest")
+    return jnp.einsum("lis,kgsd->kglid", spans, logs[:, :, 0], precision="highest")
 
 
 @jax.custom_jvp
-def _unit_lower_inverse(lower: jax.Array) -> jax.Array:
+def _unit_lower_inverse(lower: jax.Array, is_same: jax.Array) -> jax.Array:
     """The inverse of `I + lower`, from those of its diagonal blocks, doubled in size each time.
 
     `triangular_solve` on a batch can deadlock a CPU's thread pool.
@@ -160,14 +146,20 @@ def _unit_lower_inverse(lower: jax.Array) -> jax.Array:
     diagonal, *cuts = _halvings(lower.shape[-1])[1].astype(lower.dtype)[:, None, None]
     inverse = diagonal - lower * (cuts[0] if cuts else 0)
     for cut in cuts[1:]:
-        inverse -= _exact_einsum("kgis,kgsr,kgrj->kgij", inverse, lower * cut, inverse)
+        inverse -= _sandwich(inverse, lower * cut, is_same)
     return inverse
 
 
 @_unit_lower_inverse.defjvp
-def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     inverse = _unit_lower_inverse(*primals)
-    return inverse, -_exact_einsum("kgis,kgsr,kgrj->kgij", inverse, *tangents, inverse)
+    return inverse, -_sandwich(inverse, tangents[0], primals[1])
+
+
+def _sandwich(outer: jax.Array, inner: jax.Array, is_same: jax.Array) -> jax.Array:
+    """`outer @ inner @ outer` within each document, so that one's overflow spoils no other."""
+    half = jnp.where(is_same, _exact_matmul(outer, inner), 0)
+    return jnp.where(is_same, _exact_matmul(half, outer), 0)
 
 
 def _halvings(size: int) -> tuple[np.ndarray, np.ndarray]:

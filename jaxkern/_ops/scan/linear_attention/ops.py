@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxkern._ops.norm.common import normalized
 from jaxkern._ops.scan import packing
 from jaxkern._ops.scan.linear_attention import chunked, definition, recurrent
 from jaxkern._ops.scan.sequence_parallel import TimeShards
@@ -153,7 +154,7 @@ def _run(op: str, arrays: Arrays, scale: float, normalize_qk: bool) -> tuple[jax
     dtype = value.dtype if query.dtype == key.dtype == value.dtype else accum_dtype(value.dtype)
     wide = accum_dtype(dtype)
     if normalize_qk:
-        query, key = (_unit_length(x.astype(wide)) for x in (query, key))
+        query, key = (normalized(x, 1e-6, jnp.sum).astype(wide) for x in (query, key))
 
     log_decay = arrays.get("log_decay", jnp.zeros_like(value.sum(-1))).astype(wide)
     has_channel_decay = log_decay.ndim == value.ndim
@@ -181,10 +182,6 @@ def _run(op: str, arrays: Arrays, scale: float, normalize_qk: bool) -> tuple[jax
     )
 
 
-def _unit_length(x: jax.Array) -> jax.Array:
-    return x * lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6)
-
-
 def _time_shard(
     time: ShardedAxis, initial: jax.Array | None = None, *, scale: float, **inputs: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -194,6 +191,7 @@ def _time_shard(
     shards = TimeShards(time)
     _, increment = apply(op, inputs, scale=scale)
     by_channel = log_decay if log_decay.ndim == 4 else log_decay[..., None]
+    has_reset = (by_channel <= definition.reset_marker(by_channel.dtype)).all(-1).any(0)
     multiply: Callable[[jax.Array, jax.Array], jax.Array]
     if "beta" in inputs:
         # With no values, the identity becomes the matrix that multiplies the state.
@@ -203,8 +201,10 @@ def _time_shard(
         _, transition = apply(op, {**inputs, "value": no_values, "initial": identity}, scale=scale)
         multiply = functools.partial(jnp.matmul, precision="highest")
     else:
-        transition, multiply = jnp.exp(by_channel.sum(0))[..., None], jnp.multiply
-    has_reset = (by_channel <= definition.reset_marker(by_channel.dtype)).all(-1).any(0)
+        total = jnp.where(
+            has_reset[..., None], definition.reset_marker(by_channel.dtype), by_channel.sum(0)
+        )
+        transition, multiply = jnp.exp(total)[..., None], jnp.multiply
     resets = shards.all_gather(has_reset.astype(jnp.int32))[..., None, None] != 0
     incoming = shards.incoming_state(initial, transition, increment, resets, multiply)
     out, state = apply(op, {**inputs, "initial": incoming}, scale=scale)

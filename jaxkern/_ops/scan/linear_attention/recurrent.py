@@ -5,6 +5,7 @@ They also repair the chunked kernels' results, in place, for the key heads in `n
 
 import jax
 
+from jaxkern._ops.scan.linear_attention.overflow import or_in_float32
 from jaxkern._ops.scan.linear_attention.problem import Operands, Scans, Type, check_kernels
 from jaxkern._primitive import Arrays, FlatCall, Implementation, flattened
 
@@ -73,13 +74,23 @@ def tangent(
     )
 
 
-def _gradient(flat: FlatCall) -> Arrays:
+def value_pass(flat: FlatCall) -> Arrays:
+    return value(Operands.of(flat))
+
+
+def tangent_pass(flat: FlatCall) -> Arrays:
+    return tangent(Operands.of(flat))
+
+
+def gradient_pass(flat: FlatCall) -> Arrays:
     x = Operands.of(flat)
     scanned = scans(x)
     return scanned.gradients(x, last_step(x, scanned))
 
 
 _NAME = "the recurrent kernel"
-VALUE = Implementation(flattened(lambda flat: value(Operands.of(flat))), check_kernels, _NAME)
-TANGENT = Implementation(flattened(lambda flat: tangent(Operands.of(flat))), check_kernels, _NAME)
-GRADIENT = Implementation(flattened(_gradient), check_kernels, f"{_NAME}s")
+VALUE = Implementation(flattened(value_pass), check_kernels, _NAME)
+TANGENT = Implementation(flattened(tangent_pass), check_kernels, _NAME)
+GRADIENT = Implementation(
+    flattened(or_in_float32(gradient_pass, gradient_pass)), check_kernels, f"{_NAME}s"
+)
