@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 
 _DELIMITERS = {"tab": "\t", ";": ";", "|": "|", ",": ",", "space": " "}
 _NO_DATA = re.compile(r"#( .*)?|[\s,;|]*")  # A comment, as `numpy.savetxt` writes it, or no cells.
+_NAME = re.compile(r"[^\W\d]|#\d")
 _FLAGS = "If the table is misread, pass --delimiter, --decimal or --header"
 
 
@@ -100,7 +101,7 @@ def _read_text(path: Path, saved_as: TableFormat) -> tuple[np.ndarray, list[str]
     kept = {}
     for i, (name, cells) in enumerate(columns.items()):
         is_index = i == 0 and names and name not in names
-        is_text = all(x is None or re.match(r"[^\W\d]|#\d", str(x)) for x in cells)
+        is_text = all(x is None or (isinstance(x, str) and _NAME.match(x)) for x in cells)
         if is_text and rows and re.fullmatch("(?i)(grand )?total|sum|mean|average", str(cells[-1])):
             raise ValueError(f"{path}, line {numbers[-1]}: this sums up the others; remove it")
         if not (is_index or is_text):
@@ -112,7 +113,7 @@ def _read_text(path: Path, saved_as: TableFormat) -> tuple[np.ndarray, list[str]
 
     # Years, column numbers and a row with a bad cell may all be names or data.
     counts_up = table.shape[1] > 1 + (table[0, 0] < 1000) and (np.diff(table[0]) == 1).all()
-    has_number_as_name = any(re.fullmatch(r"[-+.\d]+|(?i:nan)", name) for name in names)
+    has_number_as_name = any(re.fullmatch(r"(?i)\W*\d[\W\de]*|-?(nan|inf)", name) for name in names)
     if not saved_as.header and (
         has_number_as_name or (counts_up and not names and not table[0, 0] % 1)
     ):
@@ -134,7 +135,8 @@ def _parse(path: Path, lines: list[str], saved_as: TableFormat) -> dict[str, lis
     import duckdb  # The scripts that read only pictures run without it.
 
     delimiter = _DELIMITERS.get(saved_as.delimiter or "")
-    if not delimiter and not any(re.search(r"[,;|\t]", line) for line in lines):
+    others = r"[;|\t]" if saved_as.decimal == "," else r"[,;|\t]"
+    if not delimiter and not any(re.search(others, line) for line in lines):
         delimiter = " "
     if delimiter == " ":
         lines = [" ".join(line.split()) for line in lines]
@@ -163,4 +165,4 @@ def _number(cell: float | str | None, place: str) -> float:
     with contextlib.suppress(ValueError):
         if math.isfinite(number := float(cell)):
             return number
-    raise ValueError(f"{place}: {cell!r} is not a finite number. {_FLAGS}")
+    raise ValueError(f"{place}: {str(cell)!r} is not a finite number. {_FLAGS}")

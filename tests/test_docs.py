@@ -13,7 +13,7 @@ import jaxkern.nnx
 
 LAYERS = jaxkern.nnx.GatedDeltaNet, jaxkern.nnx.Mamba, jaxkern.nnx.Mamba2
 # Result types are shown by the functions that return them.
-NO_EXAMPLE = ("testing", "Clustering", "Inspection", "Measurement")
+NO_EXAMPLE = ("testing", "Clustering", "Inspection", "Kernel", "LogProbs", "Measurement")
 PUBLIC = [getattr(jk, name) for name in jk.__all__ if name not in NO_EXAMPLE]
 
 

@@ -46,6 +46,23 @@ def test_norms_return_the_dtype_asked_for_or_the_inputs():
     assert_close(widening(half), oracles.layer_norm(np, widened(half), eps=1e-6), 1e-5)
 
 
+@pytest.mark.parametrize("name", ["RMSNorm", "LayerNorm"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_metadata": {"note": 1}, "use_fast_variance": False, "param_dtype": jnp.float16},
+        {"reduction_axes": (1, 2)},
+        {"reduction_axes": 1},
+    ],
+    ids=lambda options: str(list(options)),
+)
+@pytest.mark.parametrize("mask", [None, np.arange(8) < 5], ids=["all", "masked"])
+def test_norms_take_flaxs_arguments(name, options, mask):
+    ours, theirs = (getattr(m, name)(8, rngs=nnx.Rngs(0), **options) for m in (jaxkern.nnx, nnx))
+    assert ours.scale.get_metadata() == theirs.scale.get_metadata()
+    assert_close(ours(x, mask=mask), theirs(x, mask=mask), 1e-5)
+
+
 def test_flax_is_optional():
     script = (
         "import sys; sys.modules['flax'] = None; import jaxkern; print('ok'); import jaxkern.nnx"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.special
 from flax import nnx
+from jax.sharding import AxisType
 from support import oracles
 
 from jaxkern.nnx import GatedDeltaNet, Mamba, Mamba2
@@ -96,6 +97,20 @@ def test_prompts_of_unequal_length_and_then_single_steps(kind):
         return ys[:, :, 0], layer(x)[np.arange(2), following]
 
     assert_close(*decode(build(kind)), 3e-5)
+
+
+@pytest.mark.on_cpu
+@each_layer
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_every_call_works_on_a_mesh(kind, axis_type):
+    def calls(layer, x, lengths, ids):
+        y, cache = layer.decode(x, layer.init_cache((2,)), lengths=lengths)
+        return y[:, :3], layer.decode(x[:, :1], cache), layer(x, segment_ids=ids)
+
+    args = x[:, :6], np.int32([3, 6]), np.int32([[0, 0, 1, 1, 1, 1], [0] * 6])
+    expected = nnx.jit(calls)(build(kind), *args)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (axis_type,), devices=jax.devices("cpu"))):
+        assert_close(nnx.jit(calls)(build(kind), *jax.device_put(args, jax.P("a"))), expected, 3e-5)
 
 
 @each_layer

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,6 +37,9 @@ from jaxkern._primitive.closure import TracedFunction
 from jaxkern._primitive.op import Call
 from jaxkern._primitive.signature import Slot, signature_for
 
+# `jit` knows a function by its identity, so fusing one again must give it the same wrapper.
+_FUSING = weakref.WeakKeyDictionary[Callable[..., Any], Callable[..., Any]]()
+
 
 def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Turns a plain JAX function of small arrays into one kernel.
@@ -57,16 +62,26 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(fn):
         raise TypeError(f"fuse: fn must be a function, got {type(fn).__name__}")
-    name = getattr(getattr(fn, "func", fn), "__name__", "function")
+    if not inspect.isfunction(fn):
+        return functools.wraps(fn)(jax.jit(_fusing(lambda: fn), inline=True))
+    if fn not in _FUSING:
+        _FUSING[fn] = _fusing(weakref.ref(fn))
+    return functools.wraps(fn)(jax.jit(_FUSING[fn], inline=True))  # This keeps `fn` alive.
 
-    @functools.wraps(fn)
+
+def _fusing(get_function: Callable[[], Any]) -> Callable[..., Any]:
+    named = getattr(get_function(), "func", get_function())
+    name = getattr(named, "__name__", "function")
+
     def fused(*args: Any, **kwargs: Any) -> Any:
+        fn = get_function()
         if settings.choice.value == "reference" and not settings.explaining.value:
             return fn(*args, **kwargs)
         traced = _Traced.of(name, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
         return traced(args, kwargs)
 
-    return jax.jit(fused, inline=True)
+    fused.__name__ = name
+    return fused
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

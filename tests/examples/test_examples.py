@@ -136,11 +136,11 @@ def test_onnx_runtime_gives_the_same_logits(tmp_path):
     "content",
     [
         "1.5,-2\n3e2,.25\n",
-        "Measurements 2024\n\nx;y\r\n1,5;\u22122\r\n\r\n300;0,25;\r\n",
+        "x;y\r\n1.5;\u22122\r\n\r\n300;0.25\r\n;\r\n",
+        "island,x,y\nJava,1.5,-2\nSumatra,300,0.25\n",
         '"id, long"\tx\ty\n"a, b"\t+1.5\t-2\nc\t300.\t0.25',
         "# a comment\n  1.5   -2\n 300  0.25 \n",
         ",x,y\n0,1.5,-2\n1,300,0.25\n",
-        ",0,1\n0,1.5,-2\n1,300,0.25\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(content, tmp_path):
@@ -152,17 +152,22 @@ def test_a_table_reads_the_same_however_it_was_saved(content, tmp_path):
     ("content", "message"),
     [
         ("x,y\n", "has no numbers"),
-        ("1.5,2\n3\n4,5", "line 2, column 2: it is empty"),
+        ("1.5,2\n3,\n4,5", "line 2, column 2: it is empty"),
+        (",2.25\n3.5,4.75\n1200.5,6.5", "line 1, column 1: it is empty"),
+        ("1.5,2\n3\n4,5", "pass --"),
+        ("1.5,2\n3\n4", "pass --"),
+        ('"x" "y"\n"1" 0.1 0.2\n"2" 0.3 0.4', "line 1: it has fewer cells"),
+        ("height\n1,5\n2,25", "pass --delimiter, --decimal"),
         ("1,2\n3,n/a", "line 2, column 2: 'n/a' is not a finite number"),
         ("x,y\n#DIV/0!,2\n3,4", "line 2, column 1: '#DIV/0!' is not a finite"),
         ("x\nnan\n3", "line 2, column 1: 'nan' is not a finite"),
-        ("1;1,234\n2;5,000", "'1,234' may mark decimals or thousands; pass --decimal"),
+        ("1;1,234\n2;5,000", "'1,234' is not a finite number.*--decimal"),
         ("country,2019,2020\nPeru,1.5,2", "may be names or data; pass --header"),
         ("1,5\n2,25\n3,0", "or one with decimal commas; pass --delimiter , or --decimal ,"),
         ("", "is empty"),
         ("1.5,5%\n2,6%", "'5%' is not a finite"),
         ("a,1.5\nb,2\nTotal,3", "line 3: this sums up the others"),
-        ("1,1e999", "line 1, column 2: '1e999' is not a finite"),
+        ("1,1e999", "line 1, column 2: 'inf' is not a finite"),
     ],
 )
 def test_an_unclear_table_is_refused(content, message, tmp_path):
@@ -174,8 +179,11 @@ def test_an_unclear_table_is_refused(content, message, tmp_path):
 @pytest.mark.parametrize(
     ("content", "saved_as", "expected", "report"),
     [
-        ("country,2019,2020\nPeru,1,2", {"header": "yes"}, [[1, 2]], "header 2019, 2020"),
-        ("id,x\n#1,2.5\n#2,3", {}, [[2.5], [3]], "2 rows, 1 columns; header x; left out column 1"),
+        ("country,2019,2020\nPeru,1,2", {"header": "yes"}, [[1, 2]], "header country, 2019"),
+        (",0,1\n0,1.5,-2\n1,3,4", {"header": "yes"}, [[1.5, -2], [3, 4]], "left out column 1"),
+        ("x;y\n1,5;2\n3;0,25", {"decimal": ","}, [[1.5, 2], [3, 0.25]], "header x, y"),
+        ("height\n1,5\n2,25", {"decimal": ","}, [[1.5], [2.25]], "header height"),
+        ("id,x\n#1,2.5\n#2,3", {}, [[2.5], [3]], "header id, x; left out column 1"),
         ("#1,2.5\n#2,3", {}, [[2.5], [3]], "2 rows, 1 columns; no header"),
         ("1,5\n2,25", {"decimal": ","}, [[1.5], [2.25]], "2 rows, 1 columns"),
         ("1,5\n2,25", {"delimiter": ","}, [[1, 5], [2, 25]], "2 rows, 2 columns"),
@@ -187,9 +195,3 @@ def test_flags_settle_a_table_and_it_is_reported(
     (path := tmp_path / "table.csv").write_text(content)
     assert files.read_table(path, files.TableFormat(**saved_as)).tolist() == expected
     assert report in capsys.readouterr().out
-
-
-def test_a_heading_over_decimal_commas_is_not_split(tmp_path):
-    (path := tmp_path / "table.csv").write_text("height\n1,5\n2,25")
-    with pytest.raises(ValueError, match="pass --delimiter , or --decimal ,"):
-        files.read_table(path)

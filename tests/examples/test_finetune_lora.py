@@ -218,6 +218,41 @@ def test_completions_and_tool_calls(folder):
     assert sum(tokenizer.encode({"messages": messages}).loss_mask) == 4
 
 
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"added_tokens_decoder": {"9": {"content": "<turn>", "special": True}}},
+        {"additional_special_tokens": ["<turn>"]},
+        {"extra_special_tokens": {"turn_token": "<turn>"}},
+        {"pad_token": {"content": "<turn>"}},
+    ],
+    ids=lambda added: next(iter(added)),
+)
+def test_the_settings_may_add_a_token(folder, added):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"} | added))
+    assert data.Tokenizer(folder).encode({"text": "ping<turn>pong"}).tokens == [4, 9, 5, 0]
+
+
+def test_a_prompt_for_sampling_may_open_a_thought(folder):
+    template = TEMPLATE.replace("<assistant> {% endif", "<assistant> tick {% endif")
+    settings = {"eos_token": "<end>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    question, answer = chat("ping", "pong")["messages"]
+    for record in {"prompt": [question], "completion": [answer]}, chat("ping", "pong"):
+        example = data.Tokenizer(folder).encode(record)
+        assert np.compress(example.loss_mask, example.tokens).tolist() == [5, 0]
+
+
+def test_a_tied_table_may_be_stored_as_the_head(folder):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    del tensors["model.embed_tokens.weight"]
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"tie_word_embeddings": True}))
+    params = checkpoint.read_params(folder, checkpoint.read_config(folder), jnp.bfloat16)
+    np.testing.assert_array_equal(params["model.embed_tokens.weight"], tensors["lm_head.weight"])
+    assert "lm_head.weight" not in params
+
+
 def test_a_llama_2_tokenizer_adds_no_space_after_a_special_token(folder):
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}

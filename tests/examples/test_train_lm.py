@@ -110,6 +110,13 @@ def test_the_tokenizer_loses_nothing():
     assert tokenizer.decode(tokenizer.encode(unseen).tolist()) == unseen
 
 
+@pytest.mark.parametrize("gap", ["\n\n\n", "\n \n\t\n", "\n\xa0\n\n \n"], ids=repr)
+def test_two_blank_lines_end_a_document(gap):
+    tokenizer = text.Tokenizer("One", 256)
+    tokens = tokenizer.encode_documents(f"One\n \nstill one{gap}Two\n")
+    assert bytes(tokens.tolist()) == b"\0One\n \nstill one\0Two"
+
+
 @pytest.mark.parametrize("part", ["facts", "state"])
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(part, tmp_path, capsys):
     saved = Checkpoints(tmp_path, 1, {"model": "m"})

@@ -161,3 +161,28 @@ def test_a_short_counted_while_loop_has_a_copy_for_each_step(layout):
     function, _ = importer.graph_of(jax.make_jaxpr(stages)(x[0]))
     body = Kernel.of("stages", function, Layout.of(1)).code.body
     assert not any(isinstance(statement, ir.Loop) for statement in ir.walk(body))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (x > 0) * jnp.log(x),
+        lambda x: jnp.sqrt(x) * (x >= 0).astype(x.dtype),
+        lambda x: jnp.log(jnp.exp(100 * x)),
+        lambda x: jnp.exp(100 * x) / jnp.exp(99 * x),
+    ],
+    ids=["mask", "cast mask", "log of exp", "quotient of exps"],
+)
+def test_what_xla_keeps_finite_stays_finite(f):
+    x = np.float32([-1, 0, 2])
+    expected = jax.jit(f)(x)
+    assert np.isfinite(expected).all()
+    assert_close(run_fused(jk.fuse(f), x), expected, 1e-4)
+
+
+@pytest.mark.parametrize("layout", ["chosen", "thread", "warp"])
+def test_long_sums_do_not_drift(layout):
+    n = 2**18
+    with laid_out(layout):
+        sums = run_fused(jk.fuse(lambda x: (jnp.cumsum(x)[-1], x.sum())), np.full(n, 0.1, "f4"))
+    np.testing.assert_allclose(sums, 0.1 * n, 1e-5)

@@ -1,7 +1,9 @@
 """`jk.fuse` against plain JAX."""
 
+import gc
 import itertools
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -394,3 +396,16 @@ def test_offsets_past_2_to_the_32():
     x = jnp.zeros(2**24 + 5, jnp.int16).at[-1].set(7)
     found = jax.jit(jax.vmap(jk.fuse(last_of_series)))(x)
     assert (found[0], found[-2], found[-1]) == (299, 299, 306)
+
+
+def test_a_function_lives_as_long_as_its_fused_form():
+    def double(x):
+        return 2 * x
+
+    fused, alive = jk.fuse(double), weakref.ref(double)
+    del double
+    gc.collect()
+    assert fused(2.0) == 4
+    del fused
+    gc.collect()
+    assert alive() is None

@@ -63,7 +63,6 @@ MISTAKES = [
     (lambda: jk.sample(jax.random.split(key(), 3), x), ValueError, "use vmap for several"),
     (lambda: jk.sample(key(), x[:, :0]), ValueError, "1 or more tokens"),
     (lambda: jk.sample(key(), x, temperature=-1), ValueError, r"in \[0, inf\], got -1"),
-    (lambda: jk.sample(key(), x, top_k=0), ValueError, r"top_k must be in \[1, inf\], got 0"),
     (lambda: jk.sample(key(), x, top_k=0.5), TypeError, "top_k must be integers"),
     (lambda: jk.sample(key(), x, top_p=np.array([1, 90, 1])), ValueError, "top_p.*got 90"),
     (lambda: jk.sample(key(), x, min_p=x[0]), ValueError, r"min_p must broadcast to shape \(3,\)"),

@@ -9,6 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support.helpers import ON_GPU
 
+import jaxkern as jk
 from jaxkern._primitive import compat
 
 x = np.arange(8, dtype=np.float32)
@@ -134,6 +135,24 @@ def test_nested_equations_dead_code_and_tags():
     assert "sin" in live and "cos" not in live
     assert list(filter(None, map(compat.tag_of, compat.equations(jaxpr)))) == ["here"]
     assert [compat.inputs_used_by(jaxpr, i) for i in (0, 1)] == [[True, False], [False, True]]
+
+
+def test_a_tag_can_be_transposed():
+    assert jax.linear_transpose(lambda x: compat.tag(2 * x, "here"), 1.0)(3.0) == (6,)
+
+
+def test_a_symbolic_zero_becomes_an_array():
+    assert compat.instantiated(compat.Zero(jax.typeof(x))).tolist() == [0] * 8
+    assert compat.instantiated(x) is x
+
+
+def test_programs_differ_by_their_literals_and_options():
+    def program(factor, eps):
+        return jaxpr_of(lambda x: jk.rms_norm(x * factor, eps=eps), x)
+
+    assert compat.is_same_program(program(2, 0.5), program(2, 0.5))
+    assert not compat.is_same_program(program(2, 0.5), program(2 + 2**-22, 0.5))
+    assert not compat.is_same_program(program(2, 0.5), program(2, 0.25))
 
 
 def test_a_jaxpr_is_interpreted_with_constants_and_nested_calls():

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax.ad_checkpoint import checkpoint_name
 from support.helpers import compiled_text, kernel_calls, run_python
-from support.table import ATTENTION, LINEAR_CROSS_ENTROPY, RMS_NORM, SELECTIVE_SCAN
+from support.table import ATTENTION, LINEAR_CROSS_ENTROPY, RMS_NORM, SELECTIVE_SCAN, each_main_op
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close
@@ -115,6 +115,66 @@ def test_a_donated_operand_and_checkpoint_policies(entry):
     found = jax.jit(lambda first: [g(first) for g in gradients], donate_argnums=0)(first)
     assert first.is_deleted()
     assert_close(found, [expected] * 2, 1e-5)
+
+
+@pytest.mark.quick(6)
+@each_main_op
+def test_a_policy_saves_an_op_by_its_name(entry):
+    first, *rest = entry.arguments()
+
+    def loss(first):
+        return sum(jnp.sin(y).sum() for y in jax.tree.leaves(entry.op(first, *rest)))
+
+    def values(f):
+        return str(jax.make_jaxpr(jax.value_and_grad(f))(first)).count("jaxkern_fwd")
+
+    policy = jax.checkpoint_policies.save_only_these_names(f"jaxkern.{entry.name}")
+    assert (
+        values(jax.checkpoint(loss, policy=policy)) == values(loss) < values(jax.checkpoint(loss))
+    )
+
+
+def halfway(x, b):
+    return x / 2 + b
+
+
+def assert_compiles_once(call):
+    events = []
+
+    def listener(event, *args, **kwargs):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        jax.clear_caches()
+        call()
+        assert any("backend_compile" in event for event in events)
+        events.clear()
+        call()
+        assert not any("backend_compile" in event for event in events)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.mark.quick(6)
+@each_main_op
+def test_a_repeated_eager_call_compiles_nothing(entry):
+    args = entry.arguments()
+    assert_compiles_once(lambda: entry.op(*args))
+
+
+EAGER_CALLS = {
+    "fixed_point": lambda: jk.fixed_point(halfway, x, x),
+    "solve": lambda: jax.enable_x64()(jk.solve)(np.eye(4) + 1, np.ones(4)),
+    "kmeans": lambda: jk.kmeans(jax.random.key(0), x, 2),
+    "sample": lambda: jk.sample(jax.random.key(0), x, top_k=2, top_p=0.5),
+    "fuse": lambda: jk.fuse(halfway)(x, x),
+}
+
+
+@pytest.mark.parametrize("name", EAGER_CALLS)
+def test_nor_does_that_of_a_function_outside_the_table(name):
+    assert_compiles_once(EAGER_CALLS[name])
 
 
 def test_a_saved_output_is_not_computed_again():

@@ -40,7 +40,15 @@ def machine(monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"cards": [86, 90]}, {"cards": [120]}, {"toolkit": (13, 2)}, {"toolkit": (12, 6)}],
+    [
+        {},
+        {"built": "90a"},
+        {"cards": [103], "built": "100f"},
+        {"cards": [86, 90]},
+        {"cards": [120]},
+        {"toolkit": (13, 2)},
+        {"toolkit": (12, 6)},
+    ],
     ids=str,
 )
 def test_the_kernels_run(machine, settings):
@@ -52,6 +60,8 @@ def test_the_kernels_run(machine, settings):
     ("settings", "message"),
     [
         ({"cards": [75]}, "need sm_80 or later, and this card is sm_75"),
+        ({"cards": [100], "built": "90a"}, "no code for this sm_100 card"),
+        ({"cards": [120], "built": "100f"}, "no code for this sm_120 card"),
         ({"cards": [75], "built": ""}, "need sm_80 or later"),
         ({"driver": (12, 8)}, "CUDA 13.0, and the driver has 12.8; upgrade the driver, or install"),
         ({"cards": [80, 90], "built": "90"}, "no code for this sm_80 card; install"),

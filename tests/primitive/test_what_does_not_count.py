@@ -70,6 +70,13 @@ CASES = {
         [normal(2, 9)],
         [np.s_[:, 5:]],
     ),
+    "cross_entropy capped": lambda: (
+        lambda x: jk.cross_entropy(
+            jnp.where(np.arange(9) < 5, x, -np.inf), np.int32([1, 0]), softcap=3.0
+        ),
+        [normal(2, 9)],
+        [np.s_[:, 5:]],
+    ),
     "softmax where": lambda: (
         lambda x: jk.softmax(x, where=np.tri(4, 4, -1, bool)),
         [normal(4, 4)],

@@ -25,7 +25,6 @@ import jaxkern as jk
 import jaxkern.nnx
 
 EXAMPLES = Path(train_lm.__file__).parent
-MODELS = ("mamba", "transformer")
 SAVED_STEP = 4
 LLAMA = model.Config(12, 8, 12, 2, 2, 1, 4, 1e-6, (1.0, 0.1))
 
@@ -37,8 +36,7 @@ def signatures():
         for module in (jk, jk.testing, jaxkern.nnx)
         for name in module.__all__
     }
-    kernel = jk.Module("__global__ void f(float* y) {}").kernel("f", "-> y()", grid=1, block=1)
-    public["Kernel"] = type(kernel)
+    public["Kernel"] = public.pop("jaxkern.Kernel")
     for prefix, cls in [item for item in public.items() if inspect.isclass(item[1])]:
         bases = [base for base in cls.__mro__ if base.__module__.startswith("jaxkern")]
         defined = [name for base in bases for name in vars(base)]
@@ -81,7 +79,7 @@ def flags():
         text = path.read_text()
         if "__main__" not in text:
             continue
-        if re.search(r"^import (torch|jax2onnx|onnx)|^from (jax2onnx|liger)", text, re.M):
+        if re.search(r"^import (torch|jax2onnx|onnx)|^from jax2onnx", text, re.M):
             found[path.name] = sorted(set(re.findall(r'"(--[a-z][\w-]*)"', text)))
         elif "argparse" in text:
             found[path.name] = in_help(importlib.import_module(path.stem).main)
@@ -143,7 +141,7 @@ def main(folder):
     (folder / "results.pickle").write_bytes(pickle.dumps(results()))
     checkpoint.save_adapter(adapter(), folder / "adapter", "base")
     losses = {}
-    for name in MODELS:
+    for name in train_lm.ON_CPU:
         with tempfile.TemporaryDirectory() as scratch:
             (run,) = train_lm.main(training_arguments(name, Path(scratch)))
             losses[name] = run.held_out_losses

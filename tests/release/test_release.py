@@ -19,6 +19,9 @@ from support.helpers import ON_GPU, run_python
 import jaxkern as jk
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/record.json"))
+# The breaks that CHANGELOG.md has upgrade steps for.
+NEW_DEFAULTS = {("jaxkern.nnx.MoE", "normalize_gates")}
+REMOVED_SCRIPTS = {"bench_torch_peers.py"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -39,7 +42,8 @@ def test_every_public_name_accepts_the_calls_that_it_did(recorded):
         now = {parameter["name"]: parameter for parameter in current[name]}
         for position, old in enumerate(before):
             new = now.pop(old["name"])
-            assert old["default"] in (None, new["default"]), (name, old)
+            if (name, old["name"]) not in NEW_DEFAULTS:
+                assert old["default"] in (None, new["default"]), (name, old)
             if old["kind"] in POSITIONAL:
                 assert current[name][position] is new and new["kind"] in POSITIONAL, (name, old)
             assert new["kind"] in (old["kind"], "POSITIONAL_OR_KEYWORD"), (name, old)
@@ -49,7 +53,7 @@ def test_every_public_name_accepts_the_calls_that_it_did(recorded):
 def test_scripts_keep_their_paths_and_flags(recorded):
     current = record.flags()
     for script, flags in recorded["flags"].items():
-        assert set(flags) <= set(current[script]), script
+        assert script in REMOVED_SCRIPTS or set(flags) <= set(current[script]), script
 
 
 @pytest.mark.parametrize("choice", ["kernel", "reference"])
@@ -85,8 +89,12 @@ def test_an_adapter_loads(folder):
     jax.tree.map(np.testing.assert_array_equal, adapter, expected)
 
 
-@pytest.mark.quick(1)
-@pytest.mark.parametrize("model", record.MODELS)
+@pytest.mark.quick(2)
+@pytest.mark.parametrize(
+    ("folder", "model"),
+    [(path.parent, path.stem) for folder in RELEASES for path in sorted(folder.glob("*.zip"))],
+    ids=lambda x: getattr(x, "name", x),
+)
 def test_a_training_run_resumes(folder, recorded, model, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(train_lm, "ON_GPU", train_lm.ON_CPU)  # The recorded run's learning rate.
     zipfile.ZipFile(folder / f"{model}.zip").extractall(tmp_path / "saved")

@@ -12,13 +12,14 @@ def rms_norm(xp, x, weight=1.0, *, eps=1e-6):
     return x / xp.sqrt(xp.mean(x**2, axis=-1, keepdims=True) + eps) * weight
 
 
-def add_rms_norm(xp, x, residual, weight=1.0):
-    return rms_norm(xp, x + residual, weight), x + residual
+def add_rms_norm(xp, x, residual, weight=1.0, *, eps=1e-6):
+    return rms_norm(xp, x + residual, weight, eps=eps), x + residual
 
 
-def gated_rms_norm(xp, x, gate, weight=1.0, *, gate_first=False):
+def gated_rms_norm(xp, x, gate, weight=1.0, *, eps=1e-6, gate_first=False):
     silu = gate * (1 + xp.tanh(gate / 2)) / 2
-    return rms_norm(xp, x * silu, weight) if gate_first else rms_norm(xp, x, weight) * silu
+    normed = rms_norm(xp, x * silu if gate_first else x, weight, eps=eps)
+    return normed if gate_first else normed * silu
 
 
 def layer_norm(xp, x, weight=1.0, bias=0.0, *, eps=1e-5):

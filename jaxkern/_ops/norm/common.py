@@ -40,7 +40,8 @@ def normalized(
         else:
             size = jnp.abs(row).max(-1, keepdims=True, initial=0)
         factor = _inverse_power_of_two(jnp.maximum(size, eps**0.5))
-        y *= factor
+        # This rounds nothing, but keeps XLA from squaring a constant `x` before it is scaled.
+        y = lax.reduce_precision(y * factor, jnp.finfo(y.dtype).nexp, jnp.finfo(y.dtype).nmant)
     if centered:
         y -= jnp.mean(y, -1, keepdims=True)
     return y * lax.rsqrt(reduce(y * y, -1, keepdims=True) + (eps**0.5 * factor) ** 2)

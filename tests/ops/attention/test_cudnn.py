@@ -11,6 +11,7 @@ from support import oracles
 from support.helpers import ON_GPU, compiled_text, exactly
 
 import jaxkern as jk
+from jaxkern import _gpu
 from jaxkern._ops.attention import cudnn, repair
 from jaxkern.testing._compare import assert_close, tolerance_for
 from jaxkern.testing._transforms import pullback
@@ -54,6 +55,7 @@ def cudnn_or_its_stand_in(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(cudnn, "dot_product_attention", stand_in)
         monkeypatch.setattr(cudnn, "check_tensor_cores", lambda *args: None)
+        monkeypatch.setattr(_gpu, "capabilities", lambda: [90])
         monkeypatch.setattr(
             repair, "call_target", lambda target, operands, *args, aliases: operands
         )
@@ -110,9 +112,19 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_masks_biases_wide_heads_and_one_query(case):
     sizes, options = CASES[case]
-    if ON_GPU and 256 in sizes[2:] and float(jax.devices()[0].compute_capability) < 9:
-        pytest.skip("cuDNN has these heads from Hopper on")
+    if ON_GPU and 256 in sizes[2:] and _gpu.capabilities() != [90]:
+        pytest.skip("cuDNN has the gradient of these heads only on Hopper")
     assert_right_by_cudnn(operands(*sizes), **options)
+
+
+@pytest.mark.parametrize("card", [90, 100, 120])
+def test_only_hopper_has_the_gradient_of_wide_heads(card, monkeypatch):
+    monkeypatch.setattr(cudnn, "check_tensor_cores", lambda *args: None)
+    monkeypatch.setattr(_gpu, "capabilities", lambda: [card])
+    jax.clear_caches()
+    with jk.implementation("auto"):
+        report = jk.explain(pullback(jk.dot_product_attention), *operands(128, 128, 256))
+    assert (": cuDNN" in report.splitlines()[-1]) == (card == 90), report
 
 
 def test_a_traced_scale():

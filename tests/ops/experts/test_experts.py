@@ -149,6 +149,21 @@ def test_other_dtypes_are_those_of_lax(dtypes, preferred):
     assert_close(found, expected, tolerance_for([expected]))
 
 
+@each_path
+@pytest.mark.parametrize(
+    "precision",
+    ["default", (jax.lax.Precision.DEFAULT,) * 2, jax.lax.DotAlgorithmPreset.DEFAULT],
+    ids=str,
+)
+def test_each_spelling_of_a_precision_takes_the_same_path(path, precision):
+    def program(precision):
+        lhs, rhs = jnp.ones((16, 8), jnp.bfloat16), jnp.ones((2, 8, 8), jnp.bfloat16)
+        f = jax.jit(lambda lhs: jk.ragged_dot(lhs, rhs, np.int32([8, 8]), precision))
+        return f.lower(lhs).as_text(), jk.explain(f, lhs)
+
+    assert program(precision) == program(None)
+
+
 def test_float32_follows_the_matmul_precision():
     args = matmul_operands(9, 3, 4, [2, 7], "float32")
     with jax.default_matmul_precision("highest"):
@@ -250,6 +265,19 @@ def test_garbage_in_what_does_not_count_changes_nothing(path):
         (expected[0], expected_gradients, expected_d_gates),
         2 * tolerance_for(args),
     )
+
+
+@each_path
+def test_an_expert_with_a_gate_of_0_may_overflow(path):
+    x, w_in, w_out, gates, ids = args = layer_operands(6, 8, 8, 4, 2)
+    ids[:, 0], ids[:, 1], gates[:, 1] = np.arange(6) % 3, 3, 0
+
+    def passes(layer):
+        return three_passes(lambda x, w_in, w_out: layer(x, w_in, w_out, gates, ids))
+
+    expected = exactly(passes(layers()[1]), x, w_in, w_out)
+    w_in[3] = np.inf
+    assert_close(jax.jit(passes(layers()[0]))(x, w_in, w_out), expected, 2 * tolerance_for(args))
 
 
 @each_path

@@ -45,6 +45,12 @@ def test_the_layer_and_its_loss_follow_their_formulas(options):
     assert_close(run(layer, X), (y, loss), 1e-5)
 
 
+@pytest.mark.parametrize(("options", "learns"), [({}, True), ({"normalize_gates": True}, False)])
+def test_a_router_with_one_choice_learns(options, learns):
+    gradient = nnx.grad(lambda layer: jnp.sum(run(layer, X)[0] ** 2))(layer_of(top=1, **options))
+    assert (abs(gradient.router.kernel[...]).max() > 1e-3) == learns
+
+
 def test_padding_changes_no_result_and_no_gradient():
     def results(x, mask):
         def loss(layer):
@@ -59,6 +65,16 @@ def test_padding_changes_no_result_and_no_gradient():
 
 
 @pytest.mark.on_cpu
+@pytest.mark.on_cpu
+def test_a_masked_batch_on_an_explicit_mesh():
+    mask = np.arange(6) < np.int32([[6], [2]])
+    expected = run(layer_of(shared_size=3), X, mask=mask)
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), devices=jax.devices("cpu"))):
+        x, mask = jax.device_put((X, mask), P("a"))
+        call = nnx.jit(lambda layer, x, mask: layer(x, mask=mask, return_aux_loss=True))
+        assert_close(call(layer_of(shared_size=3), x, mask), expected, 1e-5)
+
+
 def test_metadata_shards_the_experts():
     expected = run(layer_of(), X)
     with jax.set_mesh(jax.make_mesh((4,), ("e",), devices=jax.devices("cpu"))):

@@ -212,3 +212,14 @@ def test_sharded_tokens_and_vocabulary(kind, tokens, vocabulary, choice):
         assert kernel_calls(hlo) == {"linear_cross_entropy_vjp": 1}
         (line,) = (line for line in hlo.splitlines() if re.search(r"6,20\].* all-reduce\(", line))
         assert "while/body" not in line
+
+
+@pytest.mark.parametrize("choice", ["kernel", "reference"])
+def test_a_cap_keeps_a_class_of_logit_minus_infinity_out(choice):
+    def loss(bias):
+        args = jnp.ones((2, 1)), jnp.zeros((1, 3)), np.int32([0, 0])
+        return jk.linear_cross_entropy(*args, bias=bias, softcap=2.0, reduction="mean")
+
+    with jk.implementation(choice):
+        found = jax.value_and_grad(loss)(np.float32([0, 0, -np.inf]))
+    assert_close(found, (np.log(2), np.array([-0.5, 0.5, 0])), 1e-6)

@@ -102,6 +102,18 @@ def test_the_divergence_over_several_chunks(path, reverse):
 
 
 @each_path
+def test_a_cap_keeps_a_class_of_logit_minus_infinity_out(path):
+    hidden, weight, bias, labels = layer()
+    labels, bias[60:] = labels % 60, -np.inf
+
+    def passes(classes, hidden):
+        op = partial(LINEAR_LOG_PROBS.op, softcap=2.0)
+        return three_passes(lambda x: op(x, weight[:, :classes], bias[:classes], labels))(hidden)
+
+    assert_close(*(jax.jit(partial(passes, n))(hidden) for n in (171, 60)), 3e-5)
+
+
+@each_path
 def test_argmax_is_the_first_of_the_likeliest(path):
     hidden, weight, _, labels = layer()
     hidden, weight = hidden.round(), (3 * weight).round()

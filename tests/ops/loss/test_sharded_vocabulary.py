@@ -68,3 +68,11 @@ def test_only_the_small_arrays_are_exchanged(name, shapes, specs, limit, kind):
     assert largest_exchange(compiled.as_text()) <= limit
     assert not kernel_calls(compiled.as_text())
     assert "jaxkern_" not in explained and "plain JAX on each shard" in explained
+
+
+def test_a_cap_keeps_a_shard_of_minus_infinity_out():
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    logits = np.where(np.arange(VOCABULARY) < 300, np.zeros((2, 1)), -np.inf).astype(np.float32)
+    placed = jax.device_put(logits, NamedSharding(mesh, P(None, "a")))
+    losses = jax.jit(partial(jk.cross_entropy, softcap=2.0))(placed, np.int32([0, 299]))
+    assert_close(losses, np.log([300, 300]), 1e-6)

@@ -94,7 +94,8 @@ def test_each_row_has_its_own_traced_options(choice):
         ([3e38, -3e38, nan, 3e38], 1, 4, 0.9, 0, {0, 3}),
         ([nan, -inf, nan, -inf], 1, 2, 0.9, 0.1, {0}),
         ([1, 3, 3, 2], -1, 4, 1, 0, {1}),
-        ([1, 3, 3, 2], 1, -5, 7, -1, {1}),
+        ([3, 3, 3, 3], 1, -5, 7, -1, {0, 1, 2, 3}),
+        ([3, 3, 3, 3], 1, 0, 1, 0, {0, 1, 2, 3}),
         ([1, 3, 3, 2], 1, 4, 1, 2, {1, 2}),
     ]
     logits, *options, allowed = zip(*rows, strict=True)
@@ -103,6 +104,12 @@ def test_each_row_has_its_own_traced_options(choice):
         given = dict(zip(names, map(jnp.array, options), strict=True))
         tokens = draws(np.float32(logits), 100, **given)
     assert [set(column.tolist()) for column in tokens.T] == list(allowed)
+
+
+@pytest.mark.parametrize("k", [0, -1, np.int64(-(2**40))])
+def test_a_top_k_below_1_is_no_filter(k):
+    logits = np.zeros(5, np.float32)
+    np.testing.assert_array_equal(draws(logits, 50, top_k=k), draws(logits, 50))
 
 
 def test_rows_are_independent_and_a_vmap_over_keys_is_one_launch():

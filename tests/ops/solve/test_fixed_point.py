@@ -48,27 +48,25 @@ blend = module.kernel("blend", "x(38), b(38) -> y(38)", grid=1, block=19)
 damped = jk.elementwise("template <class T> __device__ T f(T x, T a) { return a * cos(x); }", "f")
 
 
-def by_python(step, x, *params, tol=1e-6, max_steps=1000):
+def by_python(step, x, *params, steps):
     step = jax.jit(step)
-    for steps in range(1, max_steps + 1):  # noqa: B007
+    for _ in range(steps):
         before, x = jax.device_get((x, step(x, *params)))
-        old, new = (
-            np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)]).astype(float)
-            for tree in (before, x)
-        )
-        if converged := np.abs(new - old).max() <= tol * (1 + np.abs(new).max()):
-            break
-    return jk.Solution(x, np.abs(new - old).max(), steps, converged)
+    pairs = zip(jax.tree.leaves(before), jax.tree.leaves(x), strict=True)
+    return x, max(np.abs(np.float64(old) - np.float64(new)).max() for old, new in pairs)
 
 
-def assert_same_iteration(found, expected):
-    assert (found.steps, found.converged) == (expected.steps, expected.converged)
-    assert_close(
-        (found.value, found.residual),
-        (expected.value, expected.residual),
-        1e-2 * (found.residual > 0),
-    )
-    assert_close(found.value, expected.value, 1e-6)
+def assert_same_iteration(found, step, x, *params, tol, max_steps=1000):
+    """It stops where the plain loop does, and has the value of that many steps."""
+
+    def in_a_plain_loop(*args):
+        return lax.optimization_barrier(step(*args))
+
+    plain = jk.fixed_point(in_a_plain_loop, x, *params, tol=tol, max_steps=max_steps)
+    assert (found.steps, found.converged) == (plain.steps, plain.converged)
+    value, residual = by_python(step, x, *params, steps=int(found.steps))
+    assert_close(found.residual, residual, 1e-2 * (found.residual > 0))
+    assert_close(found.value, value, 1e-6)
 
 
 STEPS = {
@@ -101,7 +99,7 @@ def test_kernels_iterate_as_a_python_loop_does(name, limits):
         solve, b
     )
     for _ in range(2):
-        assert_same_iteration(compiled(b), by_python(step, start(b), b, **limits))
+        assert_same_iteration(compiled(b), step, start(b), b, **limits)
 
 
 @pytest.mark.parametrize(("dtype", "n"), [("bfloat16", 3), ("float32", 70_001), ("float64", 2049)])
@@ -115,9 +113,36 @@ def test_each_item_stops_on_its_own(dtype, n):
         found = jax.device_get(jax.jit(jax.vmap(solve))(strengths))
         for i in range(4):
             own = jax.tree.map(lambda leaf, i=i: leaf[i], found)
-            assert_same_iteration(own, by_python(damped, x, strengths[i], **solve.keywords))
+            assert_same_iteration(own, damped, x, strengths[i], **solve.keywords)
     assert found.converged.tolist() == [True, True, True, False, False]
     assert (found.steps[3:].tolist(), found.residual[4]) == ([50, 1], np.inf)
+
+
+@pytest.mark.parametrize("by_kernels", [False, True])
+def test_converged_means_near_the_solution(by_kernels):
+    affine = jk.elementwise(
+        "__device__ float f(float x, float a, float b) { return a*x + b; }", "f"
+    )
+    step = affine if by_kernels else lambda x, a, b: a * x + b
+    rates = np.float32([0, 0.5, -0.9, 0.9, 0.99, 0.999, 0.9999])
+
+    def solve(rate, solution):
+        return jk.fixed_point(step, 0.0, rate, solution * (1 - rate), tol=1e-4, max_steps=5000)
+
+    for solution in 0.005, 1, 300:
+        found = jax.jit(jax.vmap(solve, (0, None)))(rates, solution)
+        is_near = np.abs(found.value - solution) <= 2e-4 * (1 + solution)
+        assert found.converged[:5].all() and (is_near | ~found.converged).all()
+
+
+def test_a_repeated_eager_call_sees_a_changed_constant():
+    offset = [1.0]
+
+    def step(x):
+        return x / 2 + offset[0]
+
+    for offset[0] in 1.0, 3.0:
+        assert_close(jk.fixed_point(step, 0.0).value, 2 * offset[0], 1e-5)
 
 
 def test_any_other_step_is_a_while_loop():
