@@ -80,8 +80,17 @@ def _needs_guard(tree: syntax.Tree, node: Node) -> bool:
     operands = [node.child_by_field_name(side) for side in ("left", "right")]
     if node.type not in ("binary_expression", "assignment_expression") or None in operands:
         return False
+    if _is_declaration(node) or (node.parent and _is_declaration(node.parent)):
+        return False
     is_product = tree.text(node.children[1]) in PRODUCTS
     return not any(
         _HARMLESS_FACTOR.fullmatch(tree.text(x)) if is_product else x.type == "null"
         for x in filter(None, operands)
     )
+
+
+def _is_declaration(node: Node) -> bool:
+    """The parser takes `tile<32> warp` for two comparisons."""
+    left = node.child_by_field_name("left")
+    operators = [x and x.child_by_field_name("operator") for x in (left, node)]
+    return [x and x.type for x in operators] == ["<", ">"]

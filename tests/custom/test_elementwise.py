@@ -239,6 +239,12 @@ def test_the_standard_minimum_and_maximum_share_a_tie():
     assert jax.grad(jk.elementwise(elu, "f"))(0.0) == 1
 
 
+@needs_nvrtc
+def test_the_standard_minimum_and_maximum_compile_for_a_gpu():
+    source = "__global__ void k(float* y) { *y = std::clamp(*y, 0.f, 1.f); }"
+    assert jk.Module(source).kernel("k", "-> y()", grid=1, block=1).inspect().ptx
+
+
 def test_a_function_that_is_no_template_needs_a_reference_for_derivatives():
     source = "__device__ float f(float x) { return x * x; }"
     assert jk.elementwise(source, "f")(3.0) == 9

@@ -164,20 +164,17 @@ def test_a_short_counted_while_loop_has_a_copy_for_each_step(layout):
 
 
 @pytest.mark.parametrize(
-    "f",
+    ("f", "expected"),
     [
-        lambda x: (x > 0) * jnp.log(x),
-        lambda x: jnp.sqrt(x) * (x >= 0).astype(x.dtype),
-        lambda x: jnp.log(jnp.exp(100 * x)),
-        lambda x: jnp.exp(100 * x) / jnp.exp(99 * x),
+        (lambda x: (x > 0) * jnp.log(x), [0, 0, np.log(2)]),
+        (lambda x: jnp.sqrt(x) * (x >= 0).astype(x.dtype), [0, 0, 2**0.5]),
+        (lambda x: jnp.log(jnp.exp(100 * x)), [-100, 0, 200]),
+        (lambda x: jnp.exp(100 * x) / jnp.exp(99 * x), np.exp([-1, 0, 2])),
     ],
     ids=["mask", "cast mask", "log of exp", "quotient of exps"],
 )
-def test_what_xla_keeps_finite_stays_finite(f):
-    x = np.float32([-1, 0, 2])
-    expected = jax.jit(f)(x)
-    assert np.isfinite(expected).all()
-    assert_close(run_fused(jk.fuse(f), x), expected, 1e-4)
+def test_what_xla_may_keep_finite_stays_finite(f, expected):
+    assert_close(run_fused(jk.fuse(f), np.float32([-1, 0, 2])), np.float64(expected), 1e-4)
 
 
 @pytest.mark.parametrize("layout", ["chosen", "thread", "warp"])

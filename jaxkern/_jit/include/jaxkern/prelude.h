@@ -31,6 +31,7 @@ using ptrdiff_t = long;
 using uint = unsigned;
 
 #include <jaxkern/math_functions.h>
+#include <jaxkern/traits.h>
 
 #ifdef JAXKERN_OPAQUE_FUNCTIONS
 #include <jaxkern/guards.h>

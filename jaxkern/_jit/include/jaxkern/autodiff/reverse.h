@@ -124,12 +124,14 @@ struct UnbiasedSum {
   __forceinline__ void operator()(D& total, Real given) {
     if constexpr (sizeof(D) == 8) {
       add_atomically(total, given);
-    } else if (const float term = given; term != 0) {
-      const float before = atomicAdd(&total, term);
-      if (fabsf(before) > 1024 * fabsf(term)) {
+    } else {
+      // A correction may be rounded too, if other threads have raised the total meanwhile.
+      for (float term = given; term != 0;) {
+        const float before = atomicAdd(&total, term);
+        if (!(fabsf(before) > 1024 * fabsf(term))) break;
         const float lost = add(term, -add(add(before, term), -before));
         const float spacing = from_bits<float>(to_bits(before) & 0x7f800000) * 0x1p-23f;
-        if (uniform() * spacing < fabsf(lost)) atomicAdd(&total, copysignf(spacing, lost));
+        term = uniform() * spacing < fabsf(lost) ? copysignf(spacing, lost) : 0;
       }
     }
   }
