@@ -3,7 +3,8 @@
 An element gets a term each time that the kernel reads it. A float32 total drifts after some
 thousands of terms, and stalls after 2^24. So a small array has several copies of its derivatives,
 which the blocks share out and JAX sums. A load that may still give one total many terms uses
-atomics that make up for their own rounding. Those are slower, since they wait for the old total.
+atomics that make up for their own rounding. Those wait for the old total, so an array that the
+kernel only reads gets them for a sample of its terms. include/jaxkern/autodiff/sums.h has each kind.
 """
 
 import dataclasses
@@ -18,6 +19,7 @@ from jaxkern._custom.autodiff.ir import Item, Kind, Loop, Statement, Value
 from jaxkern._custom.autodiff.objects import MemoryObject
 from jaxkern._custom.instance import Geometry
 
+DECLARATIONS = ("PlainSum add_plainly;", "CorrectedSum add_corrected;", "SampledSum add_sampled;")
 _MAX_PLAIN_TERMS = 1024
 _LAUNCH_PER_COPY = 64  # All copies together are this much smaller than the launch.
 _MAPS_MANY_TO_ONE = re.compile(r"[/%&?]|shift_right|high_product|extract")
@@ -32,10 +34,18 @@ class Accumulation:
     Attributes:
       copies: of the derivatives of each array that has several.
       plain: the loads that give any one total few terms.
+      read_only: the arrays whose derivatives may be added to late.
     """
 
     copies: Mapping[MemoryObject, int]
     plain: Collection[Statement]
+    read_only: Collection[MemoryObject]
+
+    def sum_for(self, loads: Sequence[Statement]) -> str:
+        """The name of what adds these loads' terms, which all go to one array."""
+        if all(load in self.plain for load in loads):
+            return "add_plainly"
+        return "add_sampled" if loads[0].target in self.read_only else "add_corrected"
 
     @classmethod
     def plan(
@@ -70,7 +80,8 @@ class Accumulation:
             )
             return threads * math.ceil(blocks / copies.get(load.target, 1)) <= _MAX_PLAIN_TERMS
 
-        return cls(copies, {s for s in accesses if s.kind == Kind.LOAD and has_few_terms(s)})
+        plain = {s for s in accesses if s.kind == Kind.LOAD and has_few_terms(s)}
+        return cls(copies, plain, sizes.keys() - written)
 
 
 class _Polynomials:

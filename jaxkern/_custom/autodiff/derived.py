@@ -146,7 +146,7 @@ def derive(
             raise ValueError(f"stack_bytes may be {_MAX_STACK_BYTES} at most, got {stack_bytes}")
         sizes = {x: instance.type_of(buffer.slot).size for x, (_, buffer) in kernel.arrays.items()}
         sums = Accumulation.plan(kernel.body, instance.geometry(kernel.constants), sizes, sinks)
-        lines, kept = gradient.lines_of(kernel.body, activity, stack_bytes, sums.plain)
+        lines, kept = gradient.lines_of(kernel.body, activity, stack_bytes, sums)
         copies = sums.copies
     return _Wrapper(instance, kernel, activity, mode, kept, inputs, outputs, copies).declare(lines)
 

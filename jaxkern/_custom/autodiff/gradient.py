@@ -5,9 +5,10 @@ clears it. A shuffle is transposed, and barriers stay, in reverse order.
 """
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from jaxkern._custom.autodiff import ir, slicing, sweep
+from jaxkern._custom.autodiff.accumulation import DECLARATIONS, Accumulation
 from jaxkern._custom.autodiff.activity import Activity
 from jaxkern._custom.autodiff.ir import TRUE, Item, Kind, Loop, Statement, Value
 from jaxkern._custom.autodiff.recomputation import Plan
@@ -21,10 +22,10 @@ _Addition = tuple[Statement, int]  # A load, and the slot whose derivative goes 
 
 
 def lines_of(
-    body: Sequence[Item], activity: Activity, stack_bytes: int, plain: Collection[Statement]
+    body: Sequence[Item], activity: Activity, stack_bytes: int, sums: Accumulation
 ) -> tuple[list[str], Slice]:
-    """The code, and what it runs of the kernel itself. The loads in `plain` add few terms."""
-    writer = _Writer(body, activity, plain)
+    """The code, and what it runs of the kernel itself."""
+    writer = _Writer(body, activity, sums)
     kept = writer.plan.forward.union(*writer.plan.recomputed.values())
     return list(writer.lines(stack_bytes)), kept
 
@@ -56,10 +57,8 @@ def _repeat(statements: list[Statement]) -> Iterator[str]:
 
 
 class _Writer:
-    def __init__(
-        self, body: Sequence[Item], activity: Activity, plain: Collection[Statement]
-    ) -> None:
-        self._plain = plain
+    def __init__(self, body: Sequence[Item], activity: Activity, sums: Accumulation) -> None:
+        self._sums = sums
         self.plan, self._body, self._activity = Plan(body, activity), body, activity
         self._varies = slicing.varying_in(body, "warp")
         self._collectives = [
@@ -95,8 +94,7 @@ class _Writer:
             if self._collectives:
                 overflowed = f"__syncthreads_or({overflowed})"
             yield f"if ({overflowed}) return;"
-        yield "PlainSum add_plainly;"
-        yield "UnbiasedSum add_without_bias;"
+        yield from DECLARATIONS
         yield from self._derivative_variables(sweep.defined_in(self._body))
         yield from self._backward(self._body)
 
@@ -213,7 +211,7 @@ class _Writer:
             given = derivative(statement.result, slot)
             if statement.access.width == 1:
                 return opaque_check(given, statement)
-            add = self._sum_for([statement])
+            add = self._sums.sum_for([statement])
             return f"{place} += {given};" if is_local else f"{add}({place}, {given});"
         if statement.kind == Kind.STORE:
             place = f"take({place})" if is_local else f"take_atomically({place})"
@@ -223,9 +221,6 @@ class _Writer:
         return (
             f"{derivative(statement.operands[1], slot)} += {place};" if is_active else f"{place};"
         )
-
-    def _sum_for(self, loads: Sequence[Statement]) -> str:
-        return "add_plainly" if all(load in self._plain for load in loads) else "add_without_bias"
 
     def _is_shared_by_a_warp(self, load: Statement) -> bool:
         """Probably so. The addresses are compared while running."""
@@ -250,7 +245,7 @@ class _Writer:
                     derivative(load.result, slot) for load, slot in own if load.result
                 )
                 granule, array = self._activity.granules[target], sweep.shadow_of(target)
-                add = self._sum_for([load for load, _ in own])
+                add = self._sums.sum_for([load for load, _ in own])
                 yield f"add_across_warp<{granule}, {index}, Real, {len(own)}>({add}, {array},"
                 yield f"    {{{offsets}}},"
                 yield f"    {{{terms}}},"

@@ -1,5 +1,6 @@
 // Records the step's handlers into the body of a WHILE node, and launches that graph once.
 #include <memory>
+#include <numeric>
 
 #include "cuda/launch.cuh"
 #include "ops/solve/fixed_point/kernels.cuh"
@@ -59,15 +60,19 @@ void copy(const Buffer& from, const Buffer& to, cudaStream_t stream) {
 }
 
 void commit(const Buffer& state, const Buffer& next, const Buffer& anchor, int64_t items,
-            Progress* progress, StoppingRule rule, int leaf, int step, cudaStream_t stream) {
+            Progress* progress, StoppingRule rule, int leaf, int step, int unroll,
+            cudaStream_t stream) {
+  const bool may_end_window = (step + 1) % std::gcd(unroll, kWindowSteps) == 0;
   dispatch_float(state.dtype, [&]<class T>() {
     const int64_t size = state.bytes / sizeof(T) / items;
     const unsigned threads = std::clamp<int64_t>(
         ceil_div(size, kCommitElements * kWarpSize) * kWarpSize, kWarpSize, kCommitThreads);
     const int64_t blocks = std::max<int64_t>(ceil_div(size, threads * kCommitElements), 1);
-    launch(fixed_point_commit_kernel<T>, {items * blocks, threads}, stream,
-           static_cast<T*>(state.data), static_cast<const T*>(next.data),
-           static_cast<T*>(anchor.data), size, blocks, progress, rule, leaf, step);
+    launch(
+        may_end_window ? fixed_point_commit_kernel<T, true> : fixed_point_commit_kernel<T, false>,
+        {items * blocks, threads}, stream, static_cast<T*>(state.data),
+        static_cast<const T*>(next.data), static_cast<T*>(anchor.data), size, blocks, progress,
+        rule, leaf, step);
   });
 }
 
@@ -110,7 +115,7 @@ void iterate(const RawCall& call, cudaStream_t stream) {
       }
       for (size_t i = 0; i < leaves.size(); i += 4) {
         commit(plan.result(leaves[i + 1]), plan.array(leaves[i + 2]), plan.result(leaves[i + 3]),
-               items, progress, rule, i / 4, step_index, body);
+               items, progress, rule, i / 4, step_index, unroll, body);
       }
     }
     dispatch<float, double>(residuals.dtype, [&]<class A>() {

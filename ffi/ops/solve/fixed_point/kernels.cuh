@@ -32,7 +32,7 @@ struct StoppingRule {
     bool is_met = true;
 #pragma unroll 1
     for (int leaf = 0; leaf < leaves; ++leaf) {
-      is_met = is_met && has_converged(item[leaf], step, item->steps + step + 1);
+      is_met &= has_converged(item[leaf], step, item->steps + step + 1);
       largest = max(largest, item[leaf].norms[step].change);
     }
     const double change = __longlong_as_double(largest);
@@ -45,12 +45,18 @@ struct StoppingRule {
     const double change = __longlong_as_double(norms.change),
                  size = __longlong_as_double(norms.size);
     const double allowed = tolerance * (1 + size);
-    if (!(isfinite(change) && isfinite(size) && change <= allowed)) return false;
+    return isfinite(change) && isfinite(size) && change <= allowed &&
+           is_near_limit(leaf, step, steps, change, size, allowed);
+  }
+
+  // Only the last steps get here, and the others need not fetch this code.
+  __device__ __noinline__ static bool is_near_limit(const Progress& leaf, int step, int steps,
+                                                    double change, double size, double allowed) {
     const double last_change =
         __longlong_as_double(step ? leaf.norms[step - 1].change : leaf.last_change);
     if (2 * change <= last_change && kWindowSteps * change <= allowed) return true;
     if (steps % kWindowSteps) return false;
-    const double drift = __longlong_as_double(norms.drift);
+    const double drift = __longlong_as_double(leaf.norms[step].drift);
     const double last_drift = __longlong_as_double(
         step < kWindowSteps ? leaf.last_drift : leaf.norms[step - kWindowSteps].drift);
     const double fall = last_drift - drift - kWindowSteps * leaf.epsilon * size;
@@ -66,9 +72,15 @@ constexpr double kEpsilon<Float16> = 0x1p-10;
 template <>
 constexpr double kEpsilon<BFloat16> = 0x1p-7;
 
+__device__ inline unsigned long long warp_max(unsigned long long x) {
+  const unsigned long long high = __reduce_max_sync(kFullMask, unsigned(x >> 32));
+  return high << 32 | __reduce_max_sync(kFullMask, x >> 32 == high ? unsigned(x) : 0);
+}
+
 // Replaces one leaf of the state with `next`, and records the norms of that step. `anchor` is the
-// leaf at the start of the window.
-template <class T>
+// leaf at the start of the window. A step takes microseconds, so one that cannot end a window gets
+// a kernel that knows it.
+template <class T, bool kMayEndWindow>
 __global__ void __launch_bounds__(kCommitThreads)
     fixed_point_commit_kernel(T* state, const T* next, T* anchor, int64_t size, unsigned blocks,
                               Progress* progress, StoppingRule rule, int leaf, int step) {
@@ -78,50 +90,51 @@ __global__ void __launch_bounds__(kCommitThreads)
   state += item * size;
   next += item * size;
   anchor += item * size;
-  T before[kCommitElements] = {}, after[kCommitElements] = {};
+  T before[kCommitElements] = {}, after[kCommitElements] = {}, start[kCommitElements] = {};
 #pragma unroll
   for (int i = 0; i < kCommitElements; ++i) {
     const int64_t at = first + i * blockDim.x;
     if (at < size) {
       before[i] = state[at];
       after[i] = next[at];
+      if (kMayEndWindow) start[i] = anchor[at];
     }
   }
   Progress* const own = progress + item * rule.leaves;
   const bool is_done = own->is_done;  // Loaded first, so that it overlaps the loads of the norms.
-  const bool ends_window = (own->steps + step + 1) % kWindowSteps == 0;
+  const bool ends_window = kMayEndWindow && (own->steps + step + 1) % kWindowSteps == 0;
   const bool has_stopped = step && rule.outcome(own, step - 1).stops;
   if (is_done || has_stopped) return;
 
   const auto max_with_nan = [](A a, A b) { return a != a || a > b ? a : b; };
-  Values<A, 3> maxima = {};
+  Values<A, 2 + kMayEndWindow> maxima = {};
 #pragma unroll
   for (int i = 0; i < kCommitElements; ++i) {
-    if (first + i * blockDim.x < size) state[first + i * blockDim.x] = after[i];
-    maxima[0] = max_with_nan(maxima[0], fabs(widen(after[i]) - widen(before[i])));
-    maxima[1] = max_with_nan(maxima[1], fabs(widen(after[i])));
-  }
-  if (ends_window) {
-#pragma unroll
-    for (int i = 0; i < kCommitElements; ++i) {
-      if (first + i * blockDim.x < size) before[i] = anchor[first + i * blockDim.x];
+    if (const int64_t at = first + i * blockDim.x; at < size) {
+      state[at] = after[i];
+      if (ends_window) anchor[at] = after[i];
     }
-#pragma unroll
-    for (int i = 0; i < kCommitElements; ++i) {
-      if (first + i * blockDim.x < size) anchor[first + i * blockDim.x] = after[i];
-      maxima[2] = max_with_nan(maxima[2], fabs(widen(after[i]) - widen(before[i])));
-    }
+    const A x = widen(after[i]);
+    maxima[0] = max_with_nan(maxima[0], fabs(x - widen(before[i])));
+    maxima[1] = max_with_nan(maxima[1], fabs(x));
+    if constexpr (kMayEndWindow) maxima[2] = max_with_nan(maxima[2], fabs(x - widen(start[i])));
   }
-  maxima = row_reduce(maxima, A{0}, max_with_nan);
-  if (threadIdx.x < 2 + ends_window) {
-    const A norm = threadIdx.x == 0 ? maxima[0] : threadIdx.x == 1 ? maxima[1] : maxima[2];
+  // Warp `k` gets norm `k` from each warp, and keeps the largest.
+  __shared__ unsigned long long warp_maxima[3][kWarpSize];
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warps = blockDim.x / kWarpSize;
+#pragma unroll
+  for (int k = 0; k < 2 + kMayEndWindow; ++k) {
+    const unsigned long long norm = warp_max(__double_as_longlong(maxima[k]) & ~0ull >> 1);
+    if (lane == 0) warp_maxima[k][warp] = norm;
+  }
+  __syncthreads();
+  for (int k = warp; k < 2 + ends_window; k += warps) {
+    const unsigned long long norm = warp_max(lane < warps ? warp_maxima[k][lane] : 0);
     StepNorms& norms = own[leaf].norms[step];
-    atomicMax(threadIdx.x == 0   ? &norms.change
-              : threadIdx.x == 1 ? &norms.size
-                                 : &norms.drift,
-              __double_as_longlong(norm) & ~0ull >> 1);
+    if (lane == 0) atomicMax(k == 0 ? &norms.change : k == 1 ? &norms.size : &norms.drift, norm);
   }
-  if (first == 0) own[leaf].epsilon = kEpsilon<T>;
+  if (ends_window && first == 0) own[leaf].epsilon = kEpsilon<T>;
 }
 
 template <class A>

@@ -14,7 +14,7 @@ constexpr int kWindowSteps = 8;
 
 // max|x_new - x|, max|x_new| and, at the end of a window, max|x_new - x at its start|. They are the
 // bits of doubles, which atomicMax orders with NaN on top.
-struct StepNorms {
+struct alignas(16) StepNorms {
   unsigned long long change, size, drift;
 };
 

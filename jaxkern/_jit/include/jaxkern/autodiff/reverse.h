@@ -1,6 +1,7 @@
 // What a derived gradient needs besides: a stack, and the reverse of barriers, shuffles and loads.
 #pragma once
 
+#include <jaxkern/autodiff/sums.h>
 #include <jaxkern/autodiff/values.h>
 
 namespace jaxkern::autodiff {
@@ -105,44 +106,6 @@ template <class D>
 __forceinline__ D take_atomically(D& derivative) {
   return from_bits<D>(atomicExch((decltype(to_bits(D()))*)&derivative, 0));
 }
-
-// The two ways in which a load's derivative goes to memory. accumulation.py says which is for what.
-
-struct PlainSum {
-  template <class D, class Real>
-  __forceinline__ void operator()(D& total, Real term) const {
-    add_atomically(total, term);
-  }
-};
-
-// Rounds a small term's sum at random, in proportion to its distances from the two nearest floats.
-// The error then stays near 2^-12 of the total, however many terms there are.
-struct UnbiasedSum {
-  u32 state = block_rank() * threads() + thread();
-
-  template <class D, class Real>
-  __forceinline__ void operator()(D& total, Real given) {
-    if constexpr (sizeof(D) == 8) {
-      add_atomically(total, given);
-    } else {
-      // A correction may be rounded too, if other threads have raised the total meanwhile.
-      for (float term = given; term != 0;) {
-        const float before = atomicAdd(&total, term);
-        if (!(fabsf(before) > 1024 * fabsf(term))) break;
-        const float lost = add(term, -add(add(before, term), -before));
-        const float spacing = from_bits<float>(to_bits(before) & 0x7f800000) * 0x1p-23f;
-        term = uniform() * spacing < fabsf(lost) ? copysignf(spacing, lost) : 0;
-      }
-    }
-  }
-
-  // The hash is that of PCG's 32-bit generator.
-  __forceinline__ float uniform() {
-    state = state * 747796405u + 2891336453u;
-    const u32 word = (state >> ((state >> 28) + 4) ^ state) * 277803737u;
-    return (word >> 22 ^ word) * 0x1p-32f;
-  }
-};
 
 // Whether the whole warp is at this line, with equal keys.
 template <class... Key>
