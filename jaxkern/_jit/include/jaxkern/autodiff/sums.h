@@ -25,24 +25,12 @@ class CorrectedSum : public PlainSum {
 
   __forceinline__ void operator()(float& total, float term) { add_weighted(&total, term, 1); }
 
-  // The term's loss stands for that of `weight` terms.
+  // The term's loss stands for that of `weight` terms. The correction may be rounded too, if other
+  // threads have raised the total meanwhile. A loop here would leave a warp's lanes apart.
   __forceinline__ void add_weighted(float* total, float term, float weight) {
-#ifdef __CUDACC_RTC__
-    const u32 lanes = __activemask();
-#endif
-    // A correction may be rounded too, if other threads have raised the total meanwhile.
-#pragma unroll 1
-    for (; term != 0; weight = 1) {
-      const float before = atomicAdd(total, term);
-      if (!(fabsf(before) > 1024 * fabsf(term) && fabsf(before) < 0x1p127f)) break;
-      const float lost = add(term, -add(add(before, term), -before));
-      const float spacing = from_bits<float>(to_bits(before) & 0x7f800000) * 0x1p-23f;
-      if (spacing < 0x1p-126f) break;
-      term = spacing * floorf(__fdividef(weight * lost, spacing) + (random() >> 8) * 0x1p-24f);
+    if (const float first = add_and_measure(total, term, weight); first != 0) {
+      add_atomically(*total, add_and_measure(total, first, 1));
     }
-#ifdef __CUDACC_RTC__
-    __syncwarp(lanes);  // Lanes that stayed apart could no longer sum their terms by shuffles.
-#endif
   }
 
   // PCG's 32-bit generator.
@@ -53,6 +41,16 @@ class CorrectedSum : public PlainSum {
   }
 
  private:
+  // Returns the correction.
+  __forceinline__ float add_and_measure(float* total, float term, float weight) {
+    if (term == 0) return 0;
+    const float before = atomicAdd(total, term), size = fabsf(before);
+    if (!(size > 1024 * fabsf(term) && size > 0x1p-100f && size < 0x1p127f)) return 0;
+    const float lost = add(term, -add(add(before, term), -before));
+    const float spacing = from_bits<float>(to_bits(before) & 0x7f800000) * 0x1p-23f;
+    return spacing * floorf(__fdividef(weight * lost, spacing) + (random() >> 8) * 0x1p-24f);
+  }
+
   u32 state_ = block_rank() * threads() + thread();
 };
 
