@@ -4,7 +4,7 @@ An element gets a term each time that the kernel reads it. A float32 total drift
 thousands of terms, and stalls after 2^24. So a small array has several copies of its derivatives,
 which the blocks share out and JAX sums. A load that may still give one total many terms uses
 atomics that make up for their own rounding. Those wait for the old total, so an array that the
-kernel only reads gets them for a sample of its terms. include/jaxkern/autodiff/sums.h has each kind.
+kernel only reads gets them for a sample of its terms. The header autodiff/sums.h has each kind.
 """
 
 import dataclasses
@@ -54,8 +54,9 @@ class Accumulation:
         geometry: Geometry,
         sizes: Mapping[MemoryObject, int],
         outputs: Collection[MemoryObject],
+        refilled: Mapping[MemoryObject, Loop],
     ) -> Self:
-        """`sizes` has the elements of each operand."""
+        """`sizes` has the elements of each operand, and `refilled` each tile's loop."""
         accesses = [s for s in ir.statements(body) if s.access]
         written = {*outputs, *(s.target for s in accesses if s.kind != Kind.LOAD)}
         blocks = math.prod(geometry.grid)
@@ -70,8 +71,12 @@ class Accumulation:
 
         def has_few_terms(load: Statement) -> bool:
             own = variables.of(load.operands[0])
-            if load.target not in sizes or own is None or not own >= {*ir.enclosing(load.loop)}:
+            # A tile's totals start again whenever it is filled.
+            loops = {*ir.enclosing(load.loop)} - {*ir.enclosing(refilled.get(load.target))}
+            if own is None or not own >= loops:
                 return False
+            if load.target not in sizes:  # A block has at most 1,024 threads.
+                return load.target.space == "shared"
             threads, blocks = (
                 math.prod(
                     n for axis, n in zip("xyz", shape, strict=True) if f"{name}.{axis}" not in own

@@ -24,6 +24,7 @@ from jaxkern._custom.autodiff.accumulation import Accumulation
 from jaxkern._custom.autodiff.activity import Activity
 from jaxkern._custom.autodiff.ir import Item, Kind, NotDifferentiable
 from jaxkern._custom.autodiff.objects import MemoryObject
+from jaxkern._custom.autodiff.recomputation import Plan
 from jaxkern._custom.autodiff.slicing import Slice
 from jaxkern._custom.declaration import Constants, Declaration, declare
 from jaxkern._custom.instance import Instance
@@ -145,8 +146,9 @@ def derive(
         if stack_bytes > _MAX_STACK_BYTES:
             raise ValueError(f"stack_bytes may be {_MAX_STACK_BYTES} at most, got {stack_bytes}")
         sizes = {x: instance.type_of(buffer.slot).size for x, (_, buffer) in kernel.arrays.items()}
-        sums = Accumulation.plan(kernel.body, instance.geometry(kernel.constants), sizes, sinks)
-        lines, kept = gradient.lines_of(kernel.body, activity, stack_bytes, sums)
+        plan, geometry = Plan(kernel.body, activity), instance.geometry(kernel.constants)
+        sums = Accumulation.plan(kernel.body, geometry, sizes, sinks, plan.refilled)
+        lines, kept = gradient.lines_of(kernel.body, activity, stack_bytes, plan, sums)
         copies = sums.copies
     return _Wrapper(instance, kernel, activity, mode, kept, inputs, outputs, copies).declare(lines)
 

@@ -22,10 +22,10 @@ _Addition = tuple[Statement, int]  # A load, and the slot whose derivative goes 
 
 
 def lines_of(
-    body: Sequence[Item], activity: Activity, stack_bytes: int, sums: Accumulation
+    body: Sequence[Item], activity: Activity, stack_bytes: int, plan: Plan, sums: Accumulation
 ) -> tuple[list[str], Slice]:
     """The code, and what it runs of the kernel itself."""
-    writer = _Writer(body, activity, sums)
+    writer = _Writer(body, activity, plan, sums)
     kept = writer.plan.forward.union(*writer.plan.recomputed.values())
     return list(writer.lines(stack_bytes)), kept
 
@@ -57,9 +57,11 @@ def _repeat(statements: list[Statement]) -> Iterator[str]:
 
 
 class _Writer:
-    def __init__(self, body: Sequence[Item], activity: Activity, sums: Accumulation) -> None:
+    def __init__(
+        self, body: Sequence[Item], activity: Activity, plan: Plan, sums: Accumulation
+    ) -> None:
         self._sums = sums
-        self.plan, self._body, self._activity = Plan(body, activity), body, activity
+        self.plan, self._body, self._activity = plan, body, activity
         self._varies = slicing.varying_in(body, "warp")
         self._collectives = [
             s

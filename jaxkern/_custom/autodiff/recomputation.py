@@ -26,6 +26,7 @@ class Plan:
       saved: for a loop, what each iteration pushes.
       recomputed: for a loop, what is run again before an iteration is reversed.
       overwritten: for a store that is undone, the value that was there.
+      refilled: for a tile, the loop that fills it anew in each iteration.
       waits: the loops in which a block must meet before it recomputes.
     """
 
@@ -39,7 +40,7 @@ class Plan:
         self._position = {statement: i for i, statement in enumerate(self._statements)}
         self._writers = slicing.writers_of(body)
         self._varying = slicing.varying_in(body, "block")
-        self._refilled = {x: loop for x in list(self._writers) if (loop := self._refilling_loop(x))}
+        self.refilled = {x: loop for x in list(self._writers) if (loop := self._refilling_loop(x))}
         self._wanted: list[Value | Item] = []
         self._required: set[Value] = set()
         self._pending: list[Value] = []
@@ -103,7 +104,7 @@ class Plan:
         if statement.kind != Kind.LOAD:
             return statement.kind == Kind.PURE
         target, writers = statement.target, self._writers[statement.target]
-        if not writers or self._refilled.get(target) is loop:
+        if not writers or self.refilled.get(target) is loop:
             return True
         if not target.is_on_chip or any(writer.kind != Kind.STORE for writer in writers):
             return False
@@ -133,7 +134,7 @@ class Plan:
 
     def _restore(self, load: Statement, loop: Loop) -> None:
         stores = self._writers[load.target]
-        if refilling := self._refilled.get(load.target):
+        if refilling := self.refilled.get(load.target):
             barriers = (b for b in self._barriers(refilling) if not b.result)
             self._recompute({*stores, *barriers}, refilling)
             return

@@ -50,8 +50,8 @@ struct StoppingRule {
   }
 
   // Only the last steps get here, and the others need not fetch this code.
-  __device__ __noinline__ static bool is_near_limit(const Progress& leaf, int step, int steps,
-                                                    double change, double size, double allowed) {
+  __device__ static bool is_near_limit(const Progress& leaf, int step, int steps, double change,
+                                       double size, double allowed) {
     const double last_change =
         __longlong_as_double(step ? leaf.norms[step - 1].change : leaf.last_change);
     if (2 * change <= last_change && kWindowSteps * change <= allowed) return true;
