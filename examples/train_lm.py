@@ -35,6 +35,7 @@ REPORTS = 5
 HELD_OUT_BATCHES = 4
 SAMPLE_TOKENS = 60
 TEMPERATURE = 0.7
+WARM_UP = 0.3  # The fraction of the steps over which the learning rate rises.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,21 +49,20 @@ class Config:
     vocabulary: int
     learning_rate: float
     dtype: Any
-    warm_up: float = 0.1  # The fraction of the steps over which the learning rate rises.
 
 
+# With higher rates or a shorter warm-up the loss spikes, and rounding decides where a run ends.
 ON_CPU = {
-    "hybrid": Config(HybridLM, 150, 4, 128, 128, 4, 8192, 3e-3, jnp.float32),
-    "mamba": Config(MambaLM, 150, 4, 128, 128, 4, 8192, 5e-3, jnp.float32),
+    "hybrid": Config(HybridLM, 150, 4, 128, 128, 4, 8192, 2e-3, jnp.float32),
+    "mamba": Config(MambaLM, 150, 4, 128, 128, 4, 8192, 3e-3, jnp.float32),
     "mamba2": Config(Mamba2LM, 150, 4, 128, 128, 4, 8192, 5e-3, jnp.float32),
-    "transformer": Config(Transformer, 350, 8, 64, 128, 2, 8192, 3e-3, jnp.float32),
+    "transformer": Config(Transformer, 350, 8, 64, 128, 2, 8192, 2e-3, jnp.float32),
 }
-# With higher rates or a shorter warm-up the loss spikes, and rounding then decides where a run ends.
 ON_GPU = {
-    "hybrid": Config(HybridLM, 200, 8, 2048, 1024, 4, 32768, 4e-4, jnp.bfloat16, 0.3),
-    "mamba": Config(MambaLM, 100, 8, 2048, 768, 24, 50304, 3e-4, jnp.bfloat16, 0.3),
-    "mamba2": Config(Mamba2LM, 100, 8, 2048, 768, 24, 50304, 4e-4, jnp.bfloat16, 0.3),
-    "transformer": Config(Transformer, 300, 16, 1024, 768, 12, 32768, 4e-4, jnp.bfloat16, 0.3),
+    "hybrid": Config(HybridLM, 200, 8, 2048, 1024, 4, 32768, 4e-4, jnp.bfloat16),
+    "mamba": Config(MambaLM, 100, 8, 2048, 768, 24, 50304, 3e-4, jnp.bfloat16),
+    "mamba2": Config(Mamba2LM, 100, 8, 2048, 768, 24, 50304, 4e-4, jnp.bfloat16),
+    "transformer": Config(Transformer, 300, 16, 1024, 768, 12, 32768, 4e-4, jnp.bfloat16),
 }
 
 
@@ -105,7 +105,7 @@ def train(
     held_out_batches = [batch_at(i, held_out, size, mesh) for i in range(HELD_OUT_BATCHES)]
     sizes = config.vocabulary, config.width, config.layers, config.length
     graph, params = nnx.split(config.model(*sizes, config.dtype, nnx.Rngs(0)))
-    warm_up = int(config.warm_up * config.steps)
+    warm_up = int(WARM_UP * config.steps)
     schedule = optax.warmup_cosine_decay_schedule(
         0.0, config.learning_rate, warm_up, config.steps + 1, config.learning_rate / 10
     )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jaxkern._primitive.signature import accum_dtype
 
 # From one item's inputs and tangents to the results of a derivative pass.
 Derivative = Callable[[Arrays, Arrays], Arrays]
+_Tree = TypeVar("_Tree")
 
 
 def evaluate(
@@ -29,15 +30,27 @@ def run_on_shard(problem: Problem, split: Split, *operands: jax.Array) -> list[j
     return per_item(problem.call, *operands)
 
 
-def as_implementation(name: str) -> Implementation:
-    """For a definition that is the op's own way to run on a CPU or a GPU, and not a fallback."""
+def as_implementation(name: str, if_finite: Callable[..., Any] | None = None) -> Implementation:
+    """For a definition that is the op's own way to run on a CPU or a GPU, and not a fallback.
+
+    `if_finite` is a faster form of it, which is tried first and is right if its results are finite.
+    """
+
+    def run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+        results = per_item(problem.call, *operands, definition=if_finite)
+        return finite_or(results, lambda: per_item(problem.call, *operands))
 
     def check(problem: Problem) -> Rejection | None:
         if problem.platform not in ("cpu", "cuda"):
             return unsupported("there is no kernel for this platform")
         return None
 
-    return Implementation(run_on_shard, check, name)
+    return Implementation(run if if_finite else run_on_shard, check, name)
+
+
+def finite_or(results: _Tree, compute_again: Callable[[], _Tree]) -> _Tree:
+    is_finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(results)]).all()
+    return lax.cond(is_finite, lambda: results, compute_again)
 
 
 def run_as_rule(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
@@ -46,18 +59,24 @@ def run_as_rule(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
 
 
 def per_item(
-    call: Call, *operands: jax.Array, derivative: Derivative | None = None
+    call: Call,
+    *operands: jax.Array,
+    derivative: Derivative | None = None,
+    definition: Callable[..., Any] | None = None,
 ) -> list[jax.Array]:
-    """The results for each item. Sums over batch axes may be left undone."""
+    """The results for each item. Sums over batch axes may be left undone.
+
+    A `definition` takes the place of the op's own.
+    """
     if call.op.differentiates_batch and (derivative or call.kind == "vjp"):
         on_batch = derivative or functools.partial(_batch_gradient, call)
-        return _one_item(call, on_batch, *operands)
+        return _one_item(call, on_batch, definition, *operands)
     # Parameters are widened before they are broadcast, so their gradients are rounded once.
     widened = [
         x.astype(accum_dtype(x.dtype)) if slot.is_parameter else x
         for slot, x in zip(call.operands, operands, strict=True)
     ]
-    one_item = functools.partial(_one_item, call, derivative)
+    one_item = functools.partial(_one_item, call, derivative, definition)
     return map_over_batch(one_item, call.batch_shapes(operands), *widened)
 
 
@@ -140,11 +159,16 @@ def _batch_gradient(call: Call, inputs: Arrays, cotangents: Arrays) -> Arrays:
     return jax.vjp(outputs_at, point)[1](over_batch(list(cotangents.values())))[0]
 
 
-def _one_item(call: Call, derivative: Derivative | None, *operands: jax.Array) -> list[jax.Array]:
+def _one_item(
+    call: Call,
+    derivative: Derivative | None,
+    definition: Callable[..., Any] | None,
+    *operands: jax.Array,
+) -> list[jax.Array]:
     by_name = {slot.name: x for slot, x in zip(call.operands, operands, strict=True)}
     inputs = {slot.name: by_name[slot.name] for slot in call.inputs}
     if call.kind == "fwd":
-        outputs = _outputs(call, inputs)
+        outputs = _outputs(call, inputs, definition)
         sizes = call.sizes(operands)
         # Derivatives of the definition read no residuals, so zeros stand in for them.
         return [
@@ -156,7 +180,9 @@ def _one_item(call: Call, derivative: Derivative | None, *operands: jax.Array) -
     tangents = {slot.primal_name: by_name[slot.name] for slot in call.tangents}
     if derivative:
         inputs |= {slot.name: by_name[slot.name] for slot in call.residuals}
-    derivative = derivative or functools.partial(differentiate_definition, call)
+    derivative = derivative or functools.partial(
+        differentiate_definition, call, definition=definition
+    )
     with settings.choice(call.choice):  # A rule may call ops long after its own op was called.
         results = derivative(inputs, tangents)
     return [results[result.slot.primal_name] for result in call.results]

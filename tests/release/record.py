@@ -13,6 +13,7 @@ import re
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -123,6 +124,14 @@ def adapter():
     return model.Adapter(factors, 1.5)
 
 
+def fix_the_recipe(name, set_attribute):
+    """The defaults may change, but a recorded run must go on as it began."""
+    rate = 5e-3 if name.startswith("mamba") else 3e-3
+    configs = train_lm.ON_CPU | {name: replace(train_lm.ON_CPU[name], learning_rate=rate)}
+    for setting, value in ("ON_CPU", configs), ("ON_GPU", configs), ("WARM_UP", 0.1):
+        set_attribute(train_lm, setting, value)
+
+
 def training_arguments(name, folder):
     (folder / "text.txt").write_text("The quick brown fox, 12345!\n" * 100)
     sizes = "--steps=8 --length=16 --width=64 --layers=1 --vocabulary=264 --no-comparison"
@@ -142,6 +151,7 @@ def main(folder):
     checkpoint.save_adapter(adapter(), folder / "adapter", "base")
     losses = {}
     for name in train_lm.ON_CPU:
+        fix_the_recipe(name, setattr)
         with tempfile.TemporaryDirectory() as scratch:
             (run,) = train_lm.main(training_arguments(name, Path(scratch)))
             losses[name] = run.held_out_losses

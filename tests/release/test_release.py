@@ -96,9 +96,21 @@ def test_an_adapter_loads(folder):
     ids=lambda x: getattr(x, "name", x),
 )
 def test_a_training_run_resumes(folder, recorded, model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(train_lm, "ON_GPU", train_lm.ON_CPU)  # The recorded run's learning rate.
+    record.fix_the_recipe(model, monkeypatch.setattr)
     zipfile.ZipFile(folder / f"{model}.zip").extractall(tmp_path / "saved")
     (run,) = train_lm.main(record.training_arguments(model, tmp_path))
     assert f"resumed after step {record.SAVED_STEP}" in capsys.readouterr().out
     expected = recorded["losses"][model]
     np.testing.assert_allclose(run.held_out_losses, expected, 0.02 if ON_GPU else 1e-4)
+
+
+def test_a_checkpoint_still_knows_a_text_whose_blank_lines_have_spaces(tmp_path, monkeypatch):
+    def stop(folder, every, run):
+        raise SystemExit(run["text"])
+
+    arguments = record.training_arguments("hybrid", tmp_path)
+    (tmp_path / "text.txt").write_text("One.\n \n \nTwo.\n\n\n" * 100)
+    monkeypatch.setattr(train_lm, "Checkpoints", stop)
+    with pytest.raises(SystemExit) as stopped:
+        train_lm.main(arguments)
+    assert stopped.value.code == 1993761987  # As 0.2.0 saved it.

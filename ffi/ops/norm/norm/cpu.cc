@@ -5,8 +5,9 @@
 namespace jaxkern {
 namespace {
 
-template <bool kCentered, class T, class A, class Tangent = std::nullptr_t>
-RowNorm<A, kCentered> row_statistics(const Norm<T>& p, const A* x, Tangent v = nullptr) {
+// Calls `body` with the row's RowNorm. `v(i)` is a vector to project, or `v` is null.
+template <bool kCentered, class T, class A, class Tangent, class Body>
+void with_row_norm(const Norm<T>& p, const A* x, Tangent v, Body body) {
   const auto mean = [&](auto term) { return sum_over(p.width, term) * p.inverse_width; };
   const auto mean_in = [&](Frame<A> frame) { return mean([=](int i) { return frame(x[i]); }); };
   const auto moments = [&](auto c) {
@@ -21,10 +22,10 @@ RowNorm<A, kCentered> row_statistics(const Norm<T>& p, const A* x, Tangent v = n
   };
   const A center = kCentered ? mean([=](int i) { return x[i]; }) : 0;
   const Moments<A> means = moments([=](A value) { return kCentered ? value - center : value; });
-  if (means.are_in_range(p.eps)) return {{center}, means, p.eps};
+  if (means.are_in_range(p.eps)) return body(RowNorm<A, kCentered>({center}, means, p.eps));
   const auto [low, high] = std::minmax_element(x, x + p.width);
   const Frame<A> frame = fitted_frame<kCentered>(*low, *high, p.eps, mean_in);
-  return {frame, moments(frame), p.eps};
+  body(RowNorm<A, kCentered, true>(frame, moments(frame), p.eps));
 }
 
 template <class T, bool kCentered>
@@ -36,13 +37,14 @@ void value_rows(const Norm<T>& p, int64_t begin, int64_t end) {
     const Position at = p.batch.locate(row);
     const A *x = xs.read(p.x[at]), *weight = weights.read(p.weight, at.group);
     const A* bias = kCentered ? biases.read(p.bias, at.group) : nullptr;
-    const auto norm = row_statistics<kCentered>(p, x);
     T* y = p.out[at];
+    with_row_norm<kCentered>(p, x, nullptr, [=](const auto norm) {
 #pragma omp simd
-    for (int i = 0; i < n; ++i) {
-      const A scaled = norm.normalized(x[i]) * weight[i];
-      y[i] = narrow<T>(kCentered ? scaled + bias[i] : scaled);
-    }
+      for (int i = 0; i < n; ++i) {
+        const A scaled = norm.normalized(x[i]) * weight[i];
+        y[i] = narrow<T>(kCentered ? scaled + bias[i] : scaled);
+      }
+    });
   }
 }
 
@@ -57,14 +59,16 @@ void tangent_rows(const Norm<T>& p, int64_t begin, int64_t end) {
     const A* weight = weights.read(p.weight, at.group);
     const A* d_weight = d_weights.read(p.d_weight, at.group);
     const A* d_bias = d_biases.read(p.d_bias, at.group);
-    const auto norm = row_statistics<kCentered>(p, x, [=](int i) { return d_x[i]; });
     T* d_y = p.out[at];
+    const auto tangent = [=](int i) { return d_x[i]; };
+    with_row_norm<kCentered>(p, x, tangent, [=](const auto norm) {
 #pragma omp simd
-    for (int i = 0; i < n; ++i) {
-      const A normalized = norm.normalized(x[i]);
-      d_y[i] = narrow<T>(norm.project(d_x[i], normalized) * weight[i] + normalized * d_weight[i] +
-                         d_bias[i]);
-    }
+      for (int i = 0; i < n; ++i) {
+        const A normalized = norm.normalized(x[i]);
+        d_y[i] = narrow<T>(norm.project(d_x[i], normalized) * weight[i] + normalized * d_weight[i] +
+                           d_bias[i]);
+      }
+    });
   }
 }
 
@@ -86,17 +90,18 @@ void gradient_part(const Norm<T>& p, int64_t parts, int64_t index) {
     const Position at = {group, row};
     const A *x = xs.read(p.x[at]), *d_y = d_ys.read(p.tangent[at]);
     const auto weighted = [=](int i) { return d_y[i] * weight[i]; };
-    const auto norm = row_statistics<kCentered>(p, x, weighted);
-    if (T* d_x = p.out[at]) {
+    with_row_norm<kCentered>(p, x, weighted, [=](const auto norm) {
+      if (T* d_x = p.out[at]) {
 #pragma omp simd
-      for (int i = 0; i < n; ++i) {
-        d_x[i] = narrow<T>(norm.project(weighted(i), norm.normalized(x[i])));
+        for (int i = 0; i < n; ++i) {
+          d_x[i] = narrow<T>(norm.project(weighted(i), norm.normalized(x[i])));
+        }
       }
-    }
-    if (d_weight) {
+      if (d_weight) {
 #pragma omp simd
-      for (int i = 0; i < n; ++i) d_weight[i] += d_y[i] * norm.normalized(x[i]);
-    }
+        for (int i = 0; i < n; ++i) d_weight[i] += d_y[i] * norm.normalized(x[i]);
+      }
+    });
     if (d_bias) {
 #pragma omp simd
       for (int i = 0; i < n; ++i) d_bias[i] += d_y[i];

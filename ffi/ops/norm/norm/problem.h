@@ -75,7 +75,9 @@ JAXKERN_INLINE Frame<A> fitted_frame(A low, A high, A eps, Mean mean) {
   return frame;
 }
 
-template <class A, bool kCentered>
+// The frame's factor becomes part of the scale, unless `kKeepsFactor`. The product may be
+// subnormal, which is a number on a GPU, but 0 on XLA's CPU threads.
+template <class A, bool kCentered, bool kKeepsFactor = false>
 class RowNorm {
  public:
   JAXKERN_INLINE RowNorm(Frame<A> frame, Moments<A> means, A eps) : frame_(frame) {
@@ -85,24 +87,20 @@ class RowNorm {
     shift_ = -offset * scale_;
     tangent_mean_ = kCentered ? means.tangent : 0;
     projection_ = (means.product - offset * tangent_mean_) * scale_;
-#ifdef __CUDA_ARCH__
-    // This saves a multiplication for each element. The product may be subnormal, so a CPU, where
-    // XLA flushes those to 0, cannot do the same.
-    scale_ *= frame_.factor;
-    frame_.factor = 1;
-#endif
+    if (!kKeepsFactor) scale_ *= frame_.factor;
   }
 
   JAXKERN_INLINE A normalized(A x) const {
-    return kCentered ? frame_(x) * scale_ + shift_ : x * frame_.factor * scale_;
+    return kCentered ? with_factor(x - frame_.center) * scale_ + shift_ : with_factor(x) * scale_;
   }
 
   JAXKERN_INLINE A project(A v, A normalized) const {
-    return scale_ * ((kCentered ? v - tangent_mean_ : v) - normalized * projection_) *
-           frame_.factor;
+    return with_factor(scale_ * ((kCentered ? v - tangent_mean_ : v) - normalized * projection_));
   }
 
  private:
+  JAXKERN_INLINE A with_factor(A x) const { return kKeepsFactor ? x * frame_.factor : x; }
+
   Frame<A> frame_;
   A scale_, shift_, tangent_mean_, projection_;
 };

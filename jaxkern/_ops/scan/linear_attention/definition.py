@@ -10,6 +10,7 @@ sums, which a large log decay would make inaccurate.
 
 A matmul multiplies by 0 what a row must not see, and so would spread a NaN over its chunk and past
 a reset. Each factor is therefore masked by `where`, and `masking` does the matmuls that mix rows.
+That takes up to 1.7 times as long, so the implementation first tries without.
 """
 
 import functools
@@ -29,6 +30,7 @@ _CHANNEL_CHUNK_STEPS = 16
 _MIN_LOG_DECAY = -1e4  # It decays to 0 as -inf does, but gives no NaN from inf * 0.
 
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
+_Mask = jax.Array | np.ndarray | None  # None keeps everything.
 
 
 class _Steps(NamedTuple):
@@ -53,6 +55,7 @@ def chunked(
     initial: jax.Array | None = None,
     *,
     scale: float,
+    confines_nan: bool = True,
 ) -> tuple[jax.Array, jax.Array]:
     log_decay = log_decay if log_decay.ndim == 4 else log_decay[..., None]
     steps = _Steps(query, key, value, log_decay, None if beta is None else beta[..., None])
@@ -71,15 +74,19 @@ def chunked(
         x = jnp.pad(x, [(0, chunks * size - length)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(chunks, size, *x.shape[1:])
 
-    advance = jax.checkpoint(functools.partial(_advance, scale), prevent_cse=False)
+    advance = jax.checkpoint(functools.partial(_advance, scale, confines_nan), prevent_cse=False)
     state, out = lax.scan(advance, initial, jax.tree.map(in_chunks, steps))
     return lax.collapse(out, 0, 2)[:length], state
 
 
 @with_standard_promotion
-def _advance(scale: float, state: jax.Array, chunk: _Steps) -> tuple[jax.Array, jax.Array]:
+def _advance(
+    scale: float, confines_nan: bool, state: jax.Array, chunk: _Steps
+) -> tuple[jax.Array, jax.Array]:
     dtype = chunk.value.dtype
-    matmul = _exact_matmul if dtype == state.dtype else jnp.matmul
+    precision = "highest" if dtype == state.dtype else None
+    matmul = functools.partial(jnp.matmul, precision=precision)
+    einsum = functools.partial(jnp.einsum, precision=precision)
     # Time moves next to the last axis, and the keys get an axis for their heads.
     query, key, value, log_decay, beta = jax.tree.map(
         lambda x: jnp.moveaxis(x.astype(state.dtype), 0, -2), chunk
@@ -90,44 +97,71 @@ def _advance(scale: float, state: jax.Array, chunk: _Steps) -> tuple[jax.Array, 
 
     resets = (log_decay <= reset_marker(log_decay.dtype)).all(-1, keepdims=True)
     log_decay = jnp.where(log_decay < _MIN_LOG_DECAY, _MIN_LOG_DECAY, log_decay)
-    document = (resets.mT & up_to).sum(-1, jnp.int32, keepdims=True)
-    is_same = document == document.mT
-    sees, is_first, is_last = is_same & up_to, document == 0, document == document[..., -1:, :]
+    sees: jax.Array | np.ndarray = up_to
+    is_same = is_first = is_last = None
+    if confines_nan:  # Otherwise a reset is only a decay of 0.
+        document = (resets.mT & up_to).sum(-1, jnp.int32, keepdims=True)
+        is_same = document == document.mT
+        sees, is_first, is_last = is_same & up_to, document == 0, document == document[..., -1:, :]
+    has_head_decay = log_decay.shape[-1] == 1
+    # With no mask for each head, such a decay moves out of the matmuls with the state too.
+    shares_keys = has_head_decay and not confines_nan
 
-    def decay(spans: np.ndarray, logs: jax.Array, is_used: jax.Array | bool) -> jax.Array:
+    def mix(matrix: jax.Array, rows: jax.Array) -> jax.Array:
+        if confines_nan:
+            return masking.masked_matmul(jnp.asarray(sees), matrix, rows, matmul)
+        return matmul(matrix, rows)
+
+    def row_products(a: jax.Array, b: jax.Array) -> jax.Array:
+        return masking.row_products(a, b, matmul) if confines_nan else matmul(a, b.mT)
+
+    def decay(spans: np.ndarray, logs: jax.Array, is_used: _Mask) -> jax.Array:
         """Over the steps that each row of `spans` marks."""
+        matrix = jnp.asarray(spans, logs.dtype)
+        if is_same is None:
+            return jnp.exp(_sum_steps(matrix, logs))
         mask = spans & is_same.reshape(*is_same.shape[:2], *[1] * (spans.ndim - 2), size, size)
-        sums = masking.masked_matmul(mask, jnp.asarray(spans, logs.dtype), logs, _sum_steps)
-        return jnp.exp(jnp.where(is_used, sums, 0))
+        return jnp.exp(_only(is_used, masking.masked_matmul(mask, matrix, logs, _sum_steps)))
 
     from_start, to_end = decay(up_to, log_decay, is_first), decay(~up_to, log_decay, is_last)
 
     def read(rows: jax.Array) -> jax.Array:
-        return jnp.where(is_first, matmul(jnp.where(is_first, rows * from_start, 0), state), 0)
+        if shares_keys:
+            return from_start * einsum("kid,kgdv->kgiv", rows[:, 0], state)
+        return _only(is_first, matmul(_only(is_first, rows * from_start), state))
 
     def with_keys(rows: jax.Array) -> jax.Array:
         """`<rows_i, k_j>` where step `i` sees step `j`, and otherwise 0."""
-        if log_decay.shape[-1] == 1:  # The decay moves out of a matmul that serves several heads.
-            between = decay(up_to, jnp.where(np.tril(up_to, -1), log_decay, 0), sees)
-            products = jnp.where(sees, masking.row_products(rows, key, matmul), 0) * between
-        else:
-            spans, pairs = _halvings(size)
-            factors = decay(spans, log_decay[:, :, None], True)
-            left, right = (x[:, :, None] * factors for x in (rows, key))
-            products = jnp.where(pairs, masking.row_products(left, right, matmul), 0).sum(-3)
-        return jnp.where(sees, products, 0)
+        if has_head_decay:  # It moves out of a matmul that serves several heads.
+            between = decay(up_to, _only(np.tril(up_to, -1), log_decay), sees)
+            products = _only(sees, row_products(rows, key)) * between
+            return _only(sees, products) if confines_nan else products
+        spans, pairs = _halvings(size)
+        factors = decay(spans, log_decay[:, :, None], None)
+        left, right = (x[:, :, None] * factors for x in (rows, key))
+        return _only(sees, _only(pairs, row_products(left, right)).sum(-3))
 
     update = value
     if beta is not None:
-        lower, rest = masking.split(jnp.where(sees & ~up_to.T, with_keys(key) * beta.mT, 0))
-        inverse = masking.join(_unit_lower_inverse(lower, is_same), rest.sum(-1, keepdims=True))
-        update = beta * masking.masked_matmul(
-            sees, jnp.where(sees, inverse, 0), value - read(key), matmul
-        )
-    out = scale * (read(query) + masking.masked_matmul(sees, with_keys(query), update, matmul))
-    added = matmul(jnp.where(is_last, key * to_end, 0).mT, jnp.where(is_last, update, 0))
-    kept = from_start[..., -1, :, None] * jnp.where(is_first[..., -1:, :], state, 0)
-    return kept + added, jnp.moveaxis(out, -2, 0).astype(dtype)
+        lower = _only(sees & ~up_to.T, with_keys(key) * beta.mT)
+        if confines_nan:
+            lower, rest = masking.split(lower)
+        inverse = _unit_lower_inverse(lower, is_same)
+        if confines_nan:
+            inverse = _only(sees, masking.join(inverse, rest.sum(-1, keepdims=True)))
+        update = beta * mix(inverse, value - read(key))
+    out = scale * (read(query) + mix(with_keys(query), update))
+    if shares_keys:
+        added = einsum("kid,kgiv->kgdv", key[:, 0], to_end * update)
+    else:
+        added = matmul(_only(is_last, key * to_end).mT, _only(is_last, update))
+    kept = state if is_first is None else _only(is_first[..., -1:, :], state)
+    state = from_start[..., -1, :, None] * kept + added
+    return state, jnp.moveaxis(out, -2, 0).astype(dtype)
+
+
+def _only(mask: _Mask, x: jax.Array) -> jax.Array:
+    return x if mask is None else jnp.where(mask, x, 0)
 
 
 def _sum_steps(spans: jax.Array, logs: jax.Array) -> jax.Array:
@@ -138,7 +172,7 @@ def _sum_steps(spans: jax.Array, logs: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _unit_lower_inverse(lower: jax.Array, is_same: jax.Array) -> jax.Array:
+def _unit_lower_inverse(lower: jax.Array, is_same: _Mask) -> jax.Array:
     """The inverse of `I + lower`, from those of its diagonal blocks, doubled in size each time.
 
     `triangular_solve` on a batch can deadlock a CPU's thread pool.
@@ -156,10 +190,10 @@ def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.
     return inverse, -_sandwich(inverse, tangents[0], primals[1])
 
 
-def _sandwich(outer: jax.Array, inner: jax.Array, is_same: jax.Array) -> jax.Array:
+def _sandwich(outer: jax.Array, inner: jax.Array, is_same: _Mask) -> jax.Array:
     """`outer @ inner @ outer` within each document, so that one's overflow spoils no other."""
-    half = jnp.where(is_same, _exact_matmul(outer, inner), 0)
-    return jnp.where(is_same, _exact_matmul(half, outer), 0)
+    half = _only(is_same, _exact_matmul(outer, inner))
+    return _only(is_same, _exact_matmul(half, outer))
 
 
 def _halvings(size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -186,4 +220,6 @@ def _halvings(size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack(spans), np.stack(pairs)
 
 
-IMPLEMENTATION = reference.as_implementation("chunked JAX")
+IMPLEMENTATION = reference.as_implementation(
+    "chunked JAX", functools.partial(chunked, confines_nan=False)
+)

@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxkern._primitive import Arrays, FlatCall
+from jaxkern._primitive import Arrays, FlatCall, reference
 
 Run = Callable[[FlatCall], Arrays]
 
@@ -28,8 +27,6 @@ def or_in_float32(run: Run, run_in_float32: Run) -> Run:
             operands = {name: x.astype(jnp.float32) for name, x in flat.operands.items()}
             return wanted(run_in_float32(dataclasses.replace(flat, operands=operands)))
 
-        results = wanted(run(flat))
-        is_finite = jnp.stack([jnp.isfinite(x).all() for x in results.values()]).all()
-        return lax.cond(is_finite, lambda: results, again)
+        return reference.finite_or(wanted(run(flat)), again)
 
     return guarded
