@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 _DELIMITERS = {"tab": "\t", ";": ";", "|": "|", ",": ",", "space": " "}
 _NO_DATA = re.compile(r"#( .*)?|[\s,;|]*")  # A comment, as `numpy.savetxt` writes it, or no cells.
-_NAME = re.compile(r"[^\W\d]|#\d")
+_NAME = re.compile(r"\W*[^\W\d]|#\d")
 _FLAGS = "If the table is misread, pass --delimiter, --decimal or --header"
 
 

@@ -138,6 +138,7 @@ def test_onnx_runtime_gives_the_same_logits(tmp_path):
         "1.5,-2\n3e2,.25\n",
         "x;y\r\n1.5;\u22122\r\n\r\n300;0.25\r\n;\r\n",
         "island,x,y\nJava,1.5,-2\nSumatra,300,0.25\n",
+        " island , x , y \n Java , 1.5 , -2 \n Bali , 300 , 0.25 \n",
         '"id, long"\tx\ty\n"a, b"\t+1.5\t-2\nc\t300.\t0.25',
         "# a comment\n  1.5   -2\n 300  0.25 \n",
         ",x,y\n0,1.5,-2\n1,300,0.25\n",
