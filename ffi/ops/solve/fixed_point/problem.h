@@ -22,7 +22,7 @@ struct alignas(16) StepNorms {
 struct Progress {
   StepNorms norms[kMaxUnroll];
   unsigned long long last_change, last_drift;  // From before this iteration of the WHILE node.
-  double epsilon;                              // Of the leaf's dtype.
+  double epsilon;                              // The leaf's machine epsilon.
   int32_t steps, is_done;
 };
 
