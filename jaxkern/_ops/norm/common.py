@@ -39,19 +39,10 @@ def normalized(
             y, size = y - shift, jnp.maximum(high - shift, shift - low)
         else:
             size = jnp.abs(row).max(-1, keepdims=True, initial=0)
-        factor = _inverse_power_of_two(jnp.maximum(size, eps**0.5))
+        limits = jnp.finfo(y.dtype)
+        factor = 1 / jnp.clip(size, max(eps**0.5, float(limits.tiny)), float(limits.max) / 64)
         # This rounds nothing, but keeps XLA from squaring a constant `x` before it is scaled.
-        y = lax.reduce_precision(y * factor, jnp.finfo(y.dtype).nexp, jnp.finfo(y.dtype).nmant)
+        y = lax.reduce_precision(y * factor, limits.nexp, limits.nmant)
     if centered:
         y -= jnp.mean(y, -1, keepdims=True)
     return y * lax.rsqrt(reduce(y * y, -1, keepdims=True) + (eps**0.5 * factor) ** 2)
-
-
-def _inverse_power_of_two(size: jax.Array) -> jax.Array:
-    """About `1 / size`, and a normal number. Multiplying by it rounds nothing."""
-    limits = jnp.finfo(size.dtype)
-    bits = lax.bitcast_convert_type(
-        jnp.clip(size, limits.tiny, 1 / limits.tiny), jnp.dtype(f"int{limits.bits}")
-    )
-    exponent = 2 * (limits.maxexp - 1) - bits // 2**limits.nmant
-    return lax.bitcast_convert_type(exponent * 2**limits.nmant, size.dtype)
