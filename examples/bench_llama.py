@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from llama import model
+from models.llama import model
 from progress import progress
 
 import jaxkern as jk

@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime
 from flax import nnx
 from jax2onnx import to_onnx
-from lm.transformer import Transformer
+from models.transformer import Transformer
 
 import jaxkern as jk
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lm import text
 from PIL import Image, ImageOps
+from training import text
 
 _DELIMITERS = {"tab": "\t", ";": ";", "|": "|", ",": ",", "space": " "}
 _NO_DATA = re.compile(r"#( .*)?|[\s,;|]*")  # A comment, as `numpy.savetxt` writes it, or no cells.

@@ -18,9 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from llama import checkpoint, data, model
-from llama.model import Adapter, Config, Params
+from models.llama import checkpoint, model
+from models.llama.model import Adapter, Config, Params
 from progress import progress, report
+from training import data
 
 import jaxkern as jk
 

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from lm.transformer import Block
 from matplotlib.figure import Figure
+from models.transformer import Block
 from progress import progress, report
 from timing import ON_GPU, print_times
 

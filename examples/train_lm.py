@@ -22,12 +22,12 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from lm import cluster, text
-from lm.checkpoints import Checkpoints
-from lm.hybrid import HybridLM, masked_attention
-from lm.mamba import Mamba2LM, MambaLM
-from lm.transformer import Transformer
+from models.hybrid import HybridLM, masked_attention
+from models.mamba import Mamba2LM, MambaLM
+from models.transformer import Transformer
 from progress import progress, report
+from training import cluster, text
+from training.checkpoints import Checkpoints
 
 import jaxkern as jk
 

@@ -25,11 +25,12 @@ def files_with(pattern, under=""):
 @pytest.mark.parametrize(
     ("package", "allowed"),
     [
+        ("_jaxpr", {"_jaxpr"}),
         ("_jit", {"_jit"}),
-        ("_primitive", {"_primitive"}),
-        ("_custom", {"_custom", "_jit", "_primitive", "_measure"}),
-        ("_fuse", {"_fuse", "_jit", "_primitive"}),
-        ("_ops", {"_ops", "_jit", "_primitive"}),
+        ("_primitive", {"_primitive", "_jaxpr"}),
+        ("_custom", {"_custom", "_jaxpr", "_jit", "_primitive", "_measure"}),
+        ("_fuse", {"_fuse", "_jaxpr", "_jit", "_primitive"}),
+        ("_ops", {"_ops", "_jaxpr", "_jit", "_primitive"}),
     ],
 )
 def test_imports_point_one_way(package, allowed):
@@ -38,9 +39,10 @@ def test_imports_point_one_way(package, allowed):
     assert package in imported and imported <= allowed | {"_native", "_gpu"}
 
 
-def test_unstable_parts_of_jax_are_used_in_one_file():
+def test_unstable_parts_of_jax_are_used_in_few_places():
     users = files_with(r"\bjax\.(core|extend|interpreters|experimental|_src)\b")
-    assert {name for name in users if not name.startswith("_fuse/")} == {"_primitive/compat.py"}
+    others = {name for name in users if not name.startswith(("_fuse/", "_jaxpr/"))}
+    assert others == {"_primitive/compat.py"}
     assert not files_with(r"\bjax\._src\b")
 
 

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import jax
 
-from jaxkern._jit import launch, outline
-from jaxkern._jit.source import Source
+from jaxkern._jit import launch
+from jaxkern._jit.cpp import outline
+from jaxkern._jit.cpp.source import Source
 from jaxkern._primitive import arguments
 
 Kind = Literal["kernel", "device", "host"]

@@ -11,9 +11,10 @@ import numpy as np
 from jaxkern._custom import checks, expressions
 from jaxkern._custom.expressions import Expression
 from jaxkern._custom.symbols import redirected
-from jaxkern._jit import launch, nvcc, outline
-from jaxkern._jit.preprocessor import IDENTIFIER
-from jaxkern._jit.source import Source
+from jaxkern._jit import launch, nvcc
+from jaxkern._jit.cpp import outline
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER
+from jaxkern._jit.cpp.source import Source
 from jaxkern._primitive.signature import Slot
 
 Constant = bool | int | float

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxkern._custom.instance import Instance
 from jaxkern._custom.launcher import Launcher
 from jaxkern._jit.compiler import CompileError, Unsupported
-from jaxkern._jit.preprocessor import IDENTIFIER
-from jaxkern._jit.source import Source
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER
+from jaxkern._jit.cpp.source import Source
 from jaxkern._primitive import accum_dtype
 
 # Code that compiles for dual numbers, but may take one for a float.

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._custom import checks, duals, elementwise_entry, elementwise_kernel
-from jaxkern._jit import launch, outline
+from jaxkern._jit import launch
 from jaxkern._jit.compiler import CompileError, Unsupported
-from jaxkern._jit.source import Source
+from jaxkern._jit.cpp import outline
+from jaxkern._jit.cpp.source import Source
 from jaxkern._primitive import (
     Arrays,
     Implementation,

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._jit import launch, outline, preprocessor, syntax
+from jaxkern._jit import launch
 from jaxkern._jit.compiler import Program
-from jaxkern._jit.source import Source
+from jaxkern._jit.cpp import outline, preprocessor, syntax
+from jaxkern._jit.cpp.source import Source
 from jaxkern._primitive import accum_dtype
 from jaxkern._primitive.compat import Shaped
 from jaxkern._primitive.op import Call

@@ -15,8 +15,8 @@ from jaxkern._custom import elementwise_entry
 from jaxkern._custom.declaration import DEFAULT_STACK_BYTES, declare
 from jaxkern._custom.elementwise_entry import Results
 from jaxkern._custom.module import Kernel
+from jaxkern._jit.cpp.source import Source
 from jaxkern._jit.launch import cpp_type
-from jaxkern._jit.source import Source
 
 _THREADS = 256
 

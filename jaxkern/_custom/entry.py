@@ -9,8 +9,8 @@ from jaxkern._custom.arguments import Arguments, Buffer, element_type, uses_torc
 from jaxkern._custom.declaration import Constant, Constants
 from jaxkern._custom.instance import Instance
 from jaxkern._jit.compiler import Program
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER
 from jaxkern._jit.launch import MAX_BLOCKS, Launch
-from jaxkern._jit.preprocessor import IDENTIFIER
 
 _MAX_GRID_Y_OR_Z = 65535
 _GRID_REGISTER = re.compile(r'"[^"\n]*%n?ctaid')

@@ -18,8 +18,8 @@ from jaxkern._custom.instance import instantiate
 from jaxkern._custom.kernel import BoundKernel
 from jaxkern._custom.launcher import Launcher, ptxas_figure
 from jaxkern._jit.compiler import Unsupported
+from jaxkern._jit.cpp.source import Source
 from jaxkern._jit.launch import compiler_for
-from jaxkern._jit.source import Source
 from jaxkern._primitive import settings
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])

@@ -7,9 +7,9 @@ include/jaxkern/symbols.h binds to the item's own data. A use that this misses d
 import collections
 from collections.abc import Iterator, Mapping
 
-from jaxkern._jit import outline, preprocessor, syntax
-from jaxkern._jit.preprocessor import IDENTIFIER
-from jaxkern._jit.source import Edit, Source
+from jaxkern._jit.cpp import outline, preprocessor, syntax
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER
+from jaxkern._jit.cpp.source import Edit, Source
 
 
 def device_variables(source: Source) -> Iterator[tuple[outline.Declaration, outline.Variable]]:

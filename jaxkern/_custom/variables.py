@@ -8,14 +8,15 @@ import math
 import re
 from collections.abc import Callable, Iterator
 
-from jaxkern._custom import symbols
+from jaxkern._custom import ptx, symbols
 from jaxkern._custom.arguments import Arguments, element_type
 from jaxkern._custom.declaration import Declaration
 from jaxkern._custom.instance import Instance
-from jaxkern._jit import nvrtc, outline, ptx
+from jaxkern._custom.provenance import Provenance
+from jaxkern._jit import nvrtc
 from jaxkern._jit.compiler import CompileError, Program, Unsupported
-from jaxkern._jit.provenance import Provenance
-from jaxkern._jit.source import Source
+from jaxkern._jit.cpp import outline
+from jaxkern._jit.cpp.source import Source
 
 _MAY_BE_CONST = re.compile(
     r"\b(?:const\b[\w\s:<>]*[*&]|auto\b[\s*&]*)[\s*]*(?:const\s+|__restrict\w*\s+)*(\w+)"

@@ -6,22 +6,22 @@ from typing import Any
 
 import jax
 
-from jaxkern._primitive import compat
+from jaxkern import _jaxpr
 
 
-def with_checkpointed_scans(closed: compat.ClosedJaxpr) -> Callable[..., Any]:
+def with_checkpointed_scans(closed: _jaxpr.ClosedJaxpr) -> Callable[..., Any]:
     """The jaxpr as a function. Recomputing a step costs a kernel less than loading its values."""
-    jaxpr = compat.open_jaxpr(closed)
+    jaxpr = _jaxpr.open_jaxpr(closed)
     jaxpr = jaxpr.replace(eqns=list(map(_rewritten, jaxpr.eqns)))
-    return lambda *args: compat.eval_jaxpr(jaxpr, closed.consts, *args)
+    return lambda *args: _jaxpr.eval_jaxpr(jaxpr, closed.consts, *args)
 
 
-def contains(closed: compat.ClosedJaxpr, primitive: str) -> bool:
-    equations = compat.equations(compat.open_jaxpr(closed))
+def contains(closed: _jaxpr.ClosedJaxpr, primitive: str) -> bool:
+    equations = _jaxpr.equations(_jaxpr.open_jaxpr(closed))
     return any(eqn.primitive.name == primitive for eqn in equations)
 
 
-def _rewritten(eqn: compat.JaxprEqn) -> compat.JaxprEqn:
+def _rewritten(eqn: _jaxpr.JaxprEqn) -> _jaxpr.JaxprEqn:
     name, params = eqn.primitive.name, dict(eqn.params)
     if name == "scan":
         checkpoint = functools.partial(jax.checkpoint, prevent_cse=False)
@@ -33,5 +33,5 @@ def _rewritten(eqn: compat.JaxprEqn) -> compat.JaxprEqn:
     return eqn.replace(params=params)
 
 
-def _retraced(closed: compat.ClosedJaxpr, wrap: Callable[..., Any] = lambda f: f) -> Any:
+def _retraced(closed: _jaxpr.ClosedJaxpr, wrap: Callable[..., Any] = lambda f: f) -> Any:
     return jax.make_jaxpr(wrap(with_checkpointed_scans(closed)))(*closed.in_avals)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from jaxkern import _jaxpr
 from jaxkern._fuse import checkpointing, cost
 from jaxkern._fuse.graph import Region
-from jaxkern._primitive import compat
 
 _VECTORISED_ITEMS = 8  # From here on, XLA fills a CPU's vectors with items.
 _MATMUL_TERMS = 2**11  # From here on, a matmul library beats a scalar loop.
@@ -14,7 +14,7 @@ _LAPACK_PRIMITIVES = ("lu", "cholesky", "triangular_solve", "geqrf", "qr", "eigh
 
 
 def why_xla_is_faster(
-    jaxpr: compat.ClosedJaxpr, function: Region, items: int, is_gradient: bool
+    jaxpr: _jaxpr.ClosedJaxpr, function: Region, items: int, is_gradient: bool
 ) -> str | None:
     """A kernel beats a batched `while_loop`, a scan's gradient, and many small calls of LAPACK."""
     if cost.largest_matmul(function) >= _MATMUL_TERMS:
@@ -27,8 +27,8 @@ def why_xla_is_faster(
     return None
 
 
-def _largest_lapack_matrix(jaxpr: compat.ClosedJaxpr) -> int:
-    equations = compat.equations(compat.open_jaxpr(jaxpr))
+def _largest_lapack_matrix(jaxpr: _jaxpr.ClosedJaxpr) -> int:
+    equations = _jaxpr.equations(_jaxpr.open_jaxpr(jaxpr))
     matrices: list[Any] = [
         eqn.invars[0].aval for eqn in equations if eqn.primitive.name in _LAPACK_PRIMITIVES
     ]

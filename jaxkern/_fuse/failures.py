@@ -12,18 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern import _jaxpr
 from jaxkern._primitive import compat
 
 
-def record_types(callbacks: Sequence[compat.JaxprEqn]) -> list[jax.ShapeDtypeStruct]:
+def record_types(callbacks: Sequence[_jaxpr.JaxprEqn]) -> list[jax.ShapeDtypeStruct]:
     """Of the callback's number, counted from 1, and then of the operands of each."""
-    avals = [aval for eqn in callbacks for aval in compat.equation_types(eqn)[0]]
+    avals = [aval for eqn in callbacks for aval in _jaxpr.equation_types(eqn)[0]]
     types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     return [jax.ShapeDtypeStruct((), jnp.int32), *types] if callbacks else []
 
 
 def raise_first(
-    callbacks: Sequence[compat.JaxprEqn], records: Sequence[jax.Array], results: Sequence[jax.Array]
+    callbacks: Sequence[_jaxpr.JaxprEqn], records: Sequence[jax.Array], results: Sequence[jax.Array]
 ) -> list[jax.Array]:
     """`results`, which become ready only if no item failed."""
     records = list(map(lax.stop_gradient, records))
@@ -38,13 +39,13 @@ def raise_first(
     return [_after(has_failed, x) for x in results]
 
 
-def _replay(eqn: compat.JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
+def _replay(eqn: _jaxpr.JaxprEqn, operands: Sequence[jax.Array]) -> jax.Array:
     def refuse(*_: Any) -> None:
         raise ValueError(
             "fuse: a callback returned. In a fused function it can only raise an error"
         )
 
-    returned = compat.bind_equation(eqn, operands)
+    returned = _jaxpr.bind_equation(eqn, operands)
     return jax.pure_callback(refuse, jax.ShapeDtypeStruct((), bool), *returned)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern import _jaxpr
 from jaxkern._fuse import checkpointing, cost, cpu_cost, failures, graph, importer, layout
 from jaxkern._fuse.graph import Shape
 from jaxkern._fuse.kernel import Kernel
@@ -136,7 +137,7 @@ class _Program:
     name: str
     jaxpr: Any
     function: graph.Region
-    callbacks: Sequence[compat.JaxprEqn]
+    callbacks: Sequence[_jaxpr.JaxprEqn]
     forced_layout: Layout | None = dataclasses.field(default_factory=lambda: layout.forced.value)
     emulator_check: str = dataclasses.field(default_factory=lambda: settings.emulator_check.value)
 

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from jax.interpreters import xla
 
 from jaxkern._fuse import cpp, graph, lowering, rewrites, rules  # noqa: F401
 from jaxkern._fuse.expansions import EXPANSIONS, UnsupportedOperation, control
 from jaxkern._fuse.graph import Node, Region, Value
 from jaxkern._fuse.origin import Origin
+from jaxkern._jaxpr import Literal
 from jaxkern._primitive import settings
 
 _CALLS = (

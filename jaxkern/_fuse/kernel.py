@@ -29,7 +29,7 @@ from jaxkern._fuse.layout import WARP, Layout
 from jaxkern._fuse.render import Renderer
 from jaxkern._jit import launch
 from jaxkern._jit.compiler import Program
-from jaxkern._jit.source import File, Source
+from jaxkern._jit.cpp.source import File, Source
 from jaxkern._primitive import accum_dtype
 
 # XLA divides floats this way too: to within two ulps, and with no branch.

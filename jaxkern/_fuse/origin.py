@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import source_info_util
 
-from jaxkern._primitive.compat import JaxprEqn
+from jaxkern._jaxpr import JaxprEqn
 
 _JAX_FOLDER = os.path.dirname(jax.__file__)
 _LIBRARY_FOLDERS = (

@@ -9,9 +9,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxkern._jit import cache, guards, headers, missing_headers
-from jaxkern._jit.guards import Guard
-from jaxkern._jit.source import Edit, Source, optional_includes
+from jaxkern._jit import cache, headers, missing_headers
+from jaxkern._jit.cpp import guards
+from jaxkern._jit.cpp.guards import Guard
+from jaxkern._jit.cpp.source import Edit, Source, optional_includes
 
 INCLUDE_DIR = Path(__file__).parent / "include"
 _ENTRY_ASSERTION = re.compile(r'static.assert.*?jaxkern: (.*?)"?$')

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxkern import _native
-from jaxkern._jit import headers, nvrtc, preprocessor, syntax
+from jaxkern._jit import headers, nvrtc
 from jaxkern._jit.compiler import (
     INCLUDE_DIR,
     Binary,
@@ -22,7 +22,8 @@ from jaxkern._jit.compiler import (
     Program,
     Unsupported,
 )
-from jaxkern._jit.source import Edit, Source
+from jaxkern._jit.cpp import preprocessor, syntax
+from jaxkern._jit.cpp.source import Edit, Source
 
 _FLAGS = shlex.split(
     "-x c++ -std=c++20 -O2 -fPIC -fvisibility=hidden"

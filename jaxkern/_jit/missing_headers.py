@@ -8,9 +8,10 @@ preprocessor decides whether a header is missing by then, and whether the macro 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from jaxkern._jit import headers, preprocessor
-from jaxkern._jit.preprocessor import DIRECTIVE, IDENTIFIER, Conditional
-from jaxkern._jit.source import COPY, Edit, Source
+from jaxkern._jit import headers
+from jaxkern._jit.cpp import preprocessor
+from jaxkern._jit.cpp.preprocessor import DIRECTIVE, IDENTIFIER, Conditional
+from jaxkern._jit.cpp.source import COPY, Edit, Source
 
 _IS_MISSING = "JAXKERN_MISSING_HEADER"
 _MARK = "jaxkern_needs_macro"

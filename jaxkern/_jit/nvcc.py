@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jaxkern import _gpu
-from jaxkern._jit import guards, headers, nvrtc
+from jaxkern._jit import headers, nvrtc
 from jaxkern._jit.compiler import INCLUDE_DIR, Compiler, Unsupported
-from jaxkern._jit.source import Source
+from jaxkern._jit.cpp import guards
+from jaxkern._jit.cpp.source import Source
 
 _FLAGS = (
     "-std=c++20 -O3 -w -shared --expt-relaxed-constexpr --extended-lambda -DJAXKERN_HOSTED"

@@ -12,9 +12,10 @@ from typing import Any
 import jax
 
 from jaxkern import _gpu
-from jaxkern._jit import guards, headers
+from jaxkern._jit import headers
 from jaxkern._jit.compiler import INCLUDE_DIR, Compiler, Unsupported
-from jaxkern._jit.source import Source
+from jaxkern._jit.cpp import guards
+from jaxkern._jit.cpp.source import Source
 
 
 @dataclasses.dataclass(frozen=True)

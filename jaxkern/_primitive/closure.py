@@ -6,28 +6,28 @@ from typing import Any, Self
 
 import jax
 
-from jaxkern._primitive import compat
+from jaxkern import _jaxpr
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TracedFunction:
     """A function of `(consts, *args)`. `jax.closure_convert` would leave some consts inside."""
 
-    jaxpr: compat.Jaxpr
+    jaxpr: _jaxpr.Jaxpr
     out_tree: jax.tree_util.PyTreeDef
 
     @classmethod
     def of(cls, fn: Callable[..., Any], *args: Any) -> tuple[Self, list[jax.Array]]:
         """The traced function, and the values that it closes over."""
         closed, out_shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-        return cls(compat.open_jaxpr(closed), jax.tree.structure(out_shapes)), list(closed.consts)
+        return cls(_jaxpr.open_jaxpr(closed), jax.tree.structure(out_shapes)), list(closed.consts)
 
     def __call__(self, consts: Sequence[jax.Array], *args: Any) -> Any:
-        results = compat.eval_jaxpr(self.jaxpr, consts, *jax.tree.leaves(args))
+        results = _jaxpr.eval_jaxpr(self.jaxpr, consts, *jax.tree.leaves(args))
         return jax.tree.unflatten(self.out_tree, results)
 
     def for_lowering(self) -> Self:
         """The function for arguments that vary over no manual axis, as is so during lowering."""
         if not jax.sharding.get_abstract_mesh().manual_axes:
             return self
-        return dataclasses.replace(self, jaxpr=compat.without_varying_types(self.jaxpr))
+        return dataclasses.replace(self, jaxpr=_jaxpr.without_varying_types(self.jaxpr))

@@ -1,11 +1,11 @@
-"""Everything that relies on unstable parts of JAX. A new release should break only this file.
+"""What primitives need of JAX's unstable modules. Each function here has a test of its own.
 
-No other module imports `jax.core`, `jax.extend`, `jax.interpreters` or `jax.experimental`, apart
-from the translator in `_fuse`, which reads jaxprs. Each function here has a test of its own.
+Only this file, `_jaxpr` and the translator in `_fuse` import `jax.core`, `jax.extend`,
+`jax.interpreters` or `jax.experimental`.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeGuard, TypeVar
 
 import jax
@@ -13,16 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.core import ShapedArray, Tracer, eval_jaxpr
+from jax.core import ShapedArray, Tracer
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, subjaxprs
+from jax.extend.core import Primitive
 from jax.extend.core.primitives import name_p
 from jax.extend.random import threefry2x32_p
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding
 
-__all__ = ["ClosedJaxpr", "Jaxpr", "JaxprEqn", "Primitive", "ShapedArray", "Zero", "eval_jaxpr"]
+from jaxkern import _jaxpr
+
+__all__ = ["Primitive", "ShapedArray", "Zero"]
 
 Zero = ad.Zero
 _T = TypeVar("_T")
@@ -111,7 +113,7 @@ def define_primitive(
     def lowering_rule(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
         function = lower(platform, ctx.avals_in, ctx.avals_out, **params)
         if not keeps_varying_axes:
-            ctx = ctx.replace(avals_in=[without_varying_axes(aval) for aval in ctx.avals_in])
+            ctx = ctx.replace(avals_in=[_jaxpr.without_varying_axes(aval) for aval in ctx.avals_in])
         return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
 
     batching.fancy_primitive_batchers[primitive] = batching_rule
@@ -176,13 +178,6 @@ def varying_axes(x: jax.Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
-def without_varying_axes(aval: Any) -> Any:
-    axis_type = getattr(aval, "manual_axis_type", None)
-    if axis_type and axis_type.varying:
-        return aval.update(manual_axis_type=type(axis_type)())
-    return aval
-
-
 def call_partitioned(
     function: Callable[..., list[jax.Array]],
     operands: Sequence[jax.Array],
@@ -234,110 +229,7 @@ def devices_hint() -> object:
     return _Unprinted((jaxpr, None))
 
 
-# Jaxprs
-
-
-def open_jaxpr(closed: ClosedJaxpr) -> Jaxpr:
-    """The jaxpr without its constants. jax 0.12 marks this attribute as legacy."""
-    return closed.jaxpr
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Every equation, followed by those of nested jaxprs."""
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from equations(inner)
-
-
-def is_same_program(a: Jaxpr, b: Jaxpr) -> bool:
-    """Whether two traces of one function agree, in their literals and in jaxkern's calls too."""
-
-    def unprinted(jaxpr: Jaxpr) -> Iterator[object]:
-        for eqn in equations(jaxpr):
-            yield eqn.params.get("call")
-            inner = (x.consts for x in eqn.params.values() if isinstance(x, ClosedJaxpr))
-            yield [id(const) for consts in inner for const in consts]
-            yield [np.asarray(x.val).tobytes() for x in eqn.invars if isinstance(x, Literal)]
-
-    return str(a) == str(b) and list(unprinted(a)) == list(unprinted(b))
-
-
-def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
-
-
-def inputs_used_by(jaxpr: Jaxpr, output: int) -> list[bool]:
-    """For each input, whether the output at this position depends on it."""
-    return partial_eval.dce_jaxpr(jaxpr, [i == output for i in range(len(jaxpr.outvars))])[1]
-
-
-def interpret(
-    closed: ClosedJaxpr,
-    operands: Sequence[Any],
-    evaluate: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
-) -> list[Any]:
-    """Runs a jaxpr on values of any kind, with `evaluate(equation, operands)` for each step."""
-    jaxpr = open_jaxpr(closed)
-    variables = [*jaxpr.constvars, *jaxpr.invars]
-    values = dict(zip(variables, [*closed.consts, *operands], strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        values.update(zip(eqn.outvars, evaluate(eqn, read(eqn.invars)), strict=True))
-    return read(jaxpr.outvars)
-
-
-def bind_equation(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[jax.Array]:
-    """Evaluates one equation on new operands."""
-    bound = eqn.primitive.get_bind_params(eqn.params)
-    functions, params = bound if isinstance(bound, tuple) else ((), bound)
-    results = eqn.primitive.bind(*functions, *operands, **params)
-    return results if eqn.primitive.multiple_results else [results]
-
-
-def equation_types(eqn: JaxprEqn) -> tuple[list[Any], list[Any]]:
-    """The abstract values of the operands and of the results."""
-    return [var.aval for var in eqn.invars], [var.aval for var in eqn.outvars]
-
-
-def inlined_jaxpr(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """The body of a `jax.jit` equation, or None for any other."""
-    return eqn.params["jaxpr"] if eqn.primitive.name == "jit" else None
-
-
-_VIEW_PRIMITIVES = {
-    "broadcast_in_dim",
-    "convert_element_type",
-    "name",
-    "pvary",
-    "reshape",
-    "slice",
-    "squeeze",
-    "stop_gradient",
-    "transpose",
-}
-
-
-def is_view(eqn: JaxprEqn) -> bool:
-    """Whether each result has the same bytes, in the same order, as the operand at its position."""
-    name = eqn.primitive.name
-    if name not in _VIEW_PRIMITIVES:
-        return name == "optimization_barrier"
-    (before, *_), (after,) = equation_types(eqn)
-    order = eqn.params["dimensions"] if name == "reshape" else eqn.params.get("permutation")
-    long_axes = [axis for axis in order or () if before.shape[axis] != 1]
-    keeps_order = long_axes == sorted(long_axes)
-    return keeps_order and before.size == after.size and before.dtype == after.dtype
-
-
-def ffi_call_of(eqn: JaxprEqn) -> tuple[str, Mapping[str, Any], Mapping[int, int]] | None:
-    """The target, attributes and operand-to-result aliases of an `ffi_call`, or None."""
-    if eqn.primitive.name != "ffi_call":
-        return None
-    params = eqn.params
-    return params["target_name"], dict(params["attributes"]), dict(params["input_output_aliases"])
+# Names for checkpoint policies
 
 
 def tag(arrays: _T, label: str) -> _T:
@@ -347,51 +239,3 @@ def tag(arrays: _T, label: str) -> _T:
 
 # JAX has no transpose for a name, which would keep a linear op's result from being transposed.
 ad.primitive_transposes.setdefault(name_p, lambda cotangent, x, *, name: [cotangent])
-
-
-def tag_of(eqn: JaxprEqn) -> str | None:
-    return eqn.params["name"] if eqn.primitive.name == "name" else None
-
-
-def without_varying_types(param: Any) -> Any:
-    """A jaxpr that was traced inside `shard_map`, retyped for operands that do not vary.
-
-    Other parameters of equations are returned as they are.
-    """
-    if type(param) is tuple:
-        return tuple(map(without_varying_types, param))
-    if not isinstance(param, Jaxpr):
-        if isinstance(param, ClosedJaxpr):
-            return param.replace(jaxpr=without_varying_types(param.jaxpr))
-        return param
-    retyped = functools.cache(lambda var: Var(without_varying_axes(var.aval)))
-
-    def retype(atoms: Sequence[Any]) -> list[Any]:
-        return [atom if isinstance(atom, Literal) else retyped(atom) for atom in atoms]
-
-    def rewrite(eqn: JaxprEqn) -> JaxprEqn:
-        eqn = eqn.replace(invars=retype(eqn.invars), outvars=retype(eqn.outvars))
-        if eqn.primitive.name == "pvary":
-            return eqn.replace(primitive=lax.copy_p, params={})
-        return eqn.replace(params={k: without_varying_types(v) for k, v in eqn.params.items()})
-
-    return param.replace(
-        constvars=retype(param.constvars),
-        invars=retype(param.invars),
-        outvars=retype(param.outvars),
-        eqns=[rewrite(eqn) for eqn in param.eqns],
-    )
-
-
-def computed_residuals(pullback_of: Callable[..., Any], *args: Any) -> dict[int, ShapedArray]:
-    """The residuals in `pullback_of(*args)` that depend on both of the first two arguments.
-
-    Keys are positions among the leaves of the pullback, which is a pytree. Replacing those leaves
-    hands a library's gradient the results of an earlier forward pass.
-    """
-    jaxpr = open_jaxpr(jax.make_jaxpr(pullback_of)(*args))
-    return {
-        position: var.aval  # type: ignore[misc]
-        for position, var in enumerate(jaxpr.outvars)
-        if all(inputs_used_by(jaxpr, position)[:2])
-    }

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxkern import _jaxpr
 from jaxkern._primitive import compat, reference, rules, selection, settings
 from jaxkern._primitive.op import PASS_NAMES, Problem, Rule
 
@@ -60,9 +61,9 @@ def _if_called(compiled: str, kernel: re.Match[str]) -> str:
 
 def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iterator[str]:
     """A line for each call that `fn(*args)` needs. Like lowering, it raises if one has no rule."""
-    jaxpr = compat.open_jaxpr(jax.make_jaxpr(fn)(*args))
+    jaxpr = _jaxpr.open_jaxpr(jax.make_jaxpr(fn)(*args))
     yield from _notes_in(jaxpr)
-    for call, avals in rules.calls_in(compat.without_dead_code(jaxpr)):
+    for call, avals in rules.calls_in(_jaxpr.without_dead_code(jaxpr)):
         problem = Problem(call, avals, platform)
         selected = selection.select(problem)
         heading = _heading(call.op.name, PASS_NAMES[call.kind], avals[0])
@@ -98,7 +99,7 @@ def _outcome(problem: Problem, selected: selection.Selection) -> str:
     return f"{name}, because {selected.reason}" if selected.reason else name
 
 
-def _notes_in(jaxpr: compat.Jaxpr) -> list[str]:
+def _notes_in(jaxpr: _jaxpr.Jaxpr) -> list[str]:
     # Each leaf of a result has the same tag.
-    labels = dict.fromkeys(compat.tag_of(eqn) or "" for eqn in compat.equations(jaxpr))
+    labels = dict.fromkeys(_jaxpr.tag_of(eqn) or "" for eqn in _jaxpr.equations(jaxpr))
     return [label.removeprefix(_NOTE_PREFIX) for label in labels if label.startswith(_NOTE_PREFIX)]

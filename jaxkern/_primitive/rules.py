@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern import _jaxpr
 from jaxkern._primitive import compat, selection, settings, sharding
 from jaxkern._primitive.compat import ShapedArray, Zero
 from jaxkern._primitive.op import PASS_NAMES, Call, Implementation, Problem, Result
@@ -29,16 +30,16 @@ def bind(call: Call, *operands: jax.Array) -> list[jax.Array]:
     return _PRIMITIVES[call.kind].bind(*operands, call=call, hint=compat.devices_hint())
 
 
-def call_of(eqn: compat.JaxprEqn) -> Call | None:
+def call_of(eqn: _jaxpr.JaxprEqn) -> Call | None:
     """The call that an equation makes, or None if it is not one of these primitives."""
     return eqn.params["call"] if eqn.primitive in _PRIMITIVES.values() else None
 
 
-def calls_in(jaxpr: compat.Jaxpr) -> Iterator[tuple[Call, list[ShapedArray]]]:
+def calls_in(jaxpr: _jaxpr.Jaxpr) -> Iterator[tuple[Call, list[ShapedArray]]]:
     """Each call, with the types of its operands."""
-    for eqn in compat.equations(jaxpr):
+    for eqn in _jaxpr.equations(jaxpr):
         if call := call_of(eqn):
-            yield call, compat.equation_types(eqn)[0]
+            yield call, _jaxpr.equation_types(eqn)[0]
 
 
 def _abstract_eval(*avals: ShapedArray, call: Call, hint: object) -> list[ShapedArray]:

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern import _jaxpr
+from jaxkern._jaxpr import ClosedJaxpr
 from jaxkern._primitive import compat, settings, sharding
-from jaxkern._primitive.compat import ClosedJaxpr
 from jaxkern._primitive.op import named
 
 
@@ -30,7 +31,7 @@ def weighted_sum(
 
 
 def _evaluate(*operands: jax.Array, jaxpr: ClosedJaxpr) -> list[jax.Array]:
-    return compat.eval_jaxpr(compat.open_jaxpr(jaxpr), jaxpr.consts, *operands)
+    return _jaxpr.eval_jaxpr(_jaxpr.open_jaxpr(jaxpr), jaxpr.consts, *operands)
 
 
 @settings.with_standard_promotion

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._jaxpr import open_jaxpr
 from jaxkern._jit.compiler import CompileError
 from jaxkern._measure import jitted
 from jaxkern._primitive import Problem, rules, selection, settings
-from jaxkern._primitive.compat import open_jaxpr, platform_of
+from jaxkern._primitive.compat import platform_of
 from jaxkern.testing._compare import assert_close, in_float64, tolerance_for
 from jaxkern.testing._transforms import TRANSFORMS, is_inexact
 

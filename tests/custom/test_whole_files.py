@@ -12,8 +12,8 @@ import pytest
 from support.helpers import needs_nvrtc
 
 import jaxkern as jk
-from jaxkern._jit import source
-from jaxkern._jit.source import Source
+from jaxkern._jit.cpp import source
+from jaxkern._jit.cpp.source import Source
 from jaxkern.testing._compare import assert_close
 
 extension = jk.Module.from_file(Path(__file__).parent / "kernels/extension.cu")

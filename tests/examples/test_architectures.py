@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from llama import checkpoint, data, model
+from models.llama import checkpoint, model
+from training import data
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from llama import chat_template, checkpoint, data, model
+from models.llama import checkpoint, model
 from support import oracles
+from training import chat_template, data
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close

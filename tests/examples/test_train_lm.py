@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import train_lm
 from flax import nnx
-from lm import text
-from lm.checkpoints import Checkpoints
-from lm.hybrid import HybridLM
-from lm.mamba import Mamba2LM, MambaLM
-from lm.transformer import Transformer
+from models.hybrid import HybridLM
+from models.mamba import Mamba2LM, MambaLM
+from models.transformer import Transformer
+from training import text
+from training.checkpoints import Checkpoints
 
 from jaxkern.testing._compare import assert_close
 

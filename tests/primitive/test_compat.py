@@ -10,13 +10,14 @@ from jax.sharding import PartitionSpec as P
 from support.helpers import ON_GPU
 
 import jaxkern as jk
+from jaxkern import _jaxpr
 from jaxkern._primitive import compat
 
 x = np.arange(8, dtype=np.float32)
 
 
 def jaxpr_of(f, *args):
-    return compat.open_jaxpr(jax.make_jaxpr(f)(*args))
+    return _jaxpr.open_jaxpr(jax.make_jaxpr(f)(*args))
 
 
 @pytest.fixture
@@ -93,12 +94,12 @@ def test_a_primitive_gets_every_rule():
 def test_varying_axes_are_read_and_removed(mesh):
     def body(shard):
         assert compat.varying_axes(shard) == {"a"}
-        assert not compat.without_varying_axes(jax.typeof(shard)).manual_axis_type.varying
+        assert not _jaxpr.without_varying_axes(jax.typeof(shard)).manual_axis_type.varying
         traced = jaxpr_of(lambda y: lax.map(lambda z: z + jnp.ones(()), y), shard)
         assert "{a}" in str(traced) or "{V:a}" in str(traced)
-        retyped = compat.without_varying_types(traced)
+        retyped = _jaxpr.without_varying_types(traced)
         assert "pvary" not in str(retyped) and "a}" not in str(retyped)
-        return shard + compat.eval_jaxpr(retyped, [], jnp.zeros(2))[0]
+        return shard + _jaxpr.eval_jaxpr(retyped, [], jnp.zeros(2))[0]
 
     mapped = jax.shard_map(body, mesh=mesh, in_specs=P("a"), out_specs=P("a"))
     np.testing.assert_array_equal(jax.jit(mapped)(x), x + 1)
@@ -131,10 +132,10 @@ def test_nested_equations_dead_code_and_tags():
         return lax.map(lambda z: compat.tag(jnp.sin(z), "here"), x), y + 1
 
     jaxpr = jaxpr_of(f, x, x)
-    live = {eqn.primitive.name for eqn in compat.equations(compat.without_dead_code(jaxpr))}
+    live = {eqn.primitive.name for eqn in _jaxpr.equations(_jaxpr.without_dead_code(jaxpr))}
     assert "sin" in live and "cos" not in live
-    assert list(filter(None, map(compat.tag_of, compat.equations(jaxpr)))) == ["here"]
-    assert [compat.inputs_used_by(jaxpr, i) for i in (0, 1)] == [[True, False], [False, True]]
+    assert list(filter(None, map(_jaxpr.tag_of, _jaxpr.equations(jaxpr)))) == ["here"]
+    assert [_jaxpr.inputs_used_by(jaxpr, i) for i in (0, 1)] == [[True, False], [False, True]]
 
 
 def test_a_tag_can_be_transposed():
@@ -150,22 +151,22 @@ def test_programs_differ_by_their_literals_and_options():
     def program(factor, eps):
         return jaxpr_of(lambda x: jk.rms_norm(x * factor, eps=eps), x)
 
-    assert compat.is_same_program(program(2, 0.5), program(2, 0.5))
-    assert not compat.is_same_program(program(2, 0.5), program(2 + 2**-22, 0.5))
-    assert not compat.is_same_program(program(2, 0.5), program(2, 0.25))
+    assert _jaxpr.is_same_program(program(2, 0.5), program(2, 0.5))
+    assert not _jaxpr.is_same_program(program(2, 0.5), program(2 + 2**-22, 0.5))
+    assert not _jaxpr.is_same_program(program(2, 0.5), program(2, 0.25))
 
 
 def test_a_jaxpr_is_interpreted_with_constants_and_nested_calls():
     inlined = []
 
     def evaluate(eqn, operands):
-        if body := compat.inlined_jaxpr(eqn):
-            inlined.append([aval.shape for aval in compat.equation_types(eqn)[0]])
-            return compat.interpret(body, operands, evaluate)
-        return compat.bind_equation(eqn, operands)
+        if body := _jaxpr.inlined_jaxpr(eqn):
+            inlined.append([aval.shape for aval in _jaxpr.equation_types(eqn)[0]])
+            return _jaxpr.interpret(body, operands, evaluate)
+        return _jaxpr.bind_equation(eqn, operands)
 
     closed = jax.make_jaxpr(lambda y: jax.nn.relu(jax.jit(lambda z: z * x - 4)(y)))(x)
-    np.testing.assert_array_equal(compat.interpret(closed, [x], evaluate)[0], (x * x - 4).clip(0))
+    np.testing.assert_array_equal(_jaxpr.interpret(closed, [x], evaluate)[0], (x * x - 4).clip(0))
     assert inlined
 
 
@@ -186,14 +187,14 @@ def test_a_jaxpr_is_interpreted_with_constants_and_nested_calls():
 )
 def test_views(f, is_view):
     (eqn,) = jaxpr_of(f, x.reshape(2, 1, 4)).eqns
-    assert compat.is_view(eqn) == is_view
+    assert _jaxpr.is_view(eqn) == is_view
 
 
 def test_an_ffi_call_is_taken_apart():
     call = jax.ffi.ffi_call("t", jax.ShapeDtypeStruct((8,), "f"), input_output_aliases={1: 0})
     negation, eqn = jaxpr_of(lambda x: call(x, -x, name="n"), x).eqns
-    assert compat.ffi_call_of(eqn) == ("t", {"name": "n"}, {1: 0})
-    assert compat.ffi_call_of(negation) is None
+    assert _jaxpr.ffi_call_of(eqn) == ("t", {"name": "n"}, {1: 0})
+    assert _jaxpr.ffi_call_of(negation) is None
 
 
 def test_a_pullbacks_computed_residuals_can_be_replaced():
@@ -205,7 +206,7 @@ def test_a_pullbacks_computed_residuals_can_be_replaced():
 
     @jax.jit
     def gradients(a, b):
-        (position,) = compat.computed_residuals(lambda a, b: jax.vjp(f, a, b)[1], a, b)
+        (position,) = _jaxpr.computed_residuals(lambda a, b: jax.vjp(f, a, b)[1], a, b)
         leaves, tree = jax.tree.flatten(jax.vjp(f, a, b)[1])
         leaves[position] = jnp.full(8, 7.0)
         return jax.tree.unflatten(tree, leaves)(jnp.ones(8))

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import train_lm
-from llama import checkpoint, model
+from models.llama import checkpoint, model
 
 import jaxkern as jk
 import jaxkern.nnx

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 import train_lm
-from llama import checkpoint
+from models.llama import checkpoint
 from release import record
 from support.helpers import ON_GPU, run_python
 

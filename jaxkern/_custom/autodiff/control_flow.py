@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
+from jaxkern._custom import ptx
 from jaxkern._custom.autodiff.ir import NotDifferentiable
-from jaxkern._jit import ptx
-from jaxkern._jit.ptx import Instruction
+from jaxkern._custom.ptx import Instruction
 
 _ENDS = ("ret", "exit", "trap")
 _WITHOUT_RESULTS = ("bra", "brx", "bar", "barrier", "nanosleep", "call")

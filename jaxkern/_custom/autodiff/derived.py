@@ -9,6 +9,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 
+from jaxkern._custom import ptx
 from jaxkern._custom.arguments import Buffer
 from jaxkern._custom.autodiff import (
     arithmetic,
@@ -29,10 +30,10 @@ from jaxkern._custom.autodiff.slicing import Slice
 from jaxkern._custom.declaration import Constants, Declaration, declare
 from jaxkern._custom.instance import Instance
 from jaxkern._custom.launcher import Launcher, unbatched_plan
-from jaxkern._jit import emulator, launch, nvrtc, ptx
+from jaxkern._custom.provenance import Provenance
+from jaxkern._jit import emulator, launch, nvrtc
 from jaxkern._jit.compiler import CompileError, Unsupported
-from jaxkern._jit.provenance import Provenance
-from jaxkern._jit.source import File, Source
+from jaxkern._jit.cpp.source import File, Source
 from jaxkern._primitive import accum_dtype
 
 Mode = Literal["jvp", "vjp"]

@@ -11,14 +11,14 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from jaxkern._custom import ptx
 from jaxkern._custom.autodiff import control_flow, ir
 from jaxkern._custom.autodiff.builder import ADD, SUBTRACT, raw
 from jaxkern._custom.autodiff.control_flow import Block
 from jaxkern._custom.autodiff.instructions import Registers, Translator
 from jaxkern._custom.autodiff.ir import TRUE, Item, Kind, Loop, Statement, Value
 from jaxkern._custom.autodiff.objects import MemoryObject
-from jaxkern._jit import ptx
-from jaxkern._jit.provenance import Provenance
+from jaxkern._custom.provenance import Provenance
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,14 +6,14 @@ import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 
+from jaxkern._custom import ptx
 from jaxkern._custom.autodiff import arithmetic, ir
 from jaxkern._custom.autodiff.builder import ADD, SUBTRACT, Builder, bits_of, opaque_terms
 from jaxkern._custom.autodiff.control_flow import results_of
 from jaxkern._custom.autodiff.ir import Access, Kind, NotDifferentiable, Term, Value
 from jaxkern._custom.autodiff.objects import WINDOWS, MemoryObject
-from jaxkern._jit import ptx
-from jaxkern._jit.provenance import Provenance
-from jaxkern._jit.ptx import Address, Instruction
+from jaxkern._custom.provenance import Provenance
+from jaxkern._custom.ptx import Address, Instruction
 
 Registers = dict[str, Value]
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxkern._jit import ptx
+from jaxkern._custom import ptx
 
 _SPACING = 2**44  # No array is larger.
 WINDOWS = {"shared": _SPACING, "local": 2 * _SPACING}  # Their generic addresses start here.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import jax
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
 
 from jaxkern._fuse.expansions.registry import Params
+from jaxkern._jaxpr import jaxpr_as_fun
 
 
 def batched_while(params: Params, *operands: jax.Array) -> Sequence[jax.Array]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import dot_product_attention  # Bound now, as users may replace it with jaxkern's.
 
-from jaxkern import _gpu
+from jaxkern import _gpu, _jaxpr
 from jaxkern._ops.attention import repair
 from jaxkern._ops.attention.blockwise import SCORE_AXES
 from jaxkern._ops.attention.problem import MAX_HEAD_SIZE, check_tensor_cores
@@ -23,7 +23,6 @@ from jaxkern._primitive import (
     Problem,
     Rejection,
     Split,
-    compat,
     slower,
     unsupported,
 )
@@ -308,7 +307,7 @@ def _residual_positions(pullback_of: Callable[..., Any], *args: Any) -> dict[str
 
     `return_residual` would round the logsumexp to 16 bits.
     """
-    residuals = compat.computed_residuals(pullback_of, *args)
+    residuals = _jaxpr.computed_residuals(pullback_of, *args)
     positions = sorted(residuals, key=lambda position: residuals[position].dtype.itemsize)
     sequences, queries, heads, _ = args[0].shape
     if [residuals[i].shape for i in positions] != [args[0].shape, (sequences, heads, queries)]:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxkern import _jaxpr
 from jaxkern._jit import cache
 from jaxkern._ops.solve import iteration, while_graph
 from jaxkern._ops.solve.iteration import Leaves
@@ -24,7 +25,6 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
-    compat,
     named,
     reference,
     rules,
@@ -115,7 +115,7 @@ def _solver_for(step: Callable[..., Any], traced: TracedFunction) -> Callable[..
             return functools.partial(_fixed_point, traced)
     solvers = _SOLVERS.setdefault(id(owner), collections.deque(maxlen=_MAX_SOLVERS_PER_STEP))
     for known, solver in list(solvers):
-        if compat.is_same_program(known.jaxpr, traced.jaxpr):
+        if _jaxpr.is_same_program(known.jaxpr, traced.jaxpr):
             return solver
     solver = jax.jit(functools.partial(_fixed_point, traced), static_argnums=(0, 1), inline=True)
     solvers.append((traced, solver))

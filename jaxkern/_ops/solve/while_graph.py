@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _gpu, _native
+from jaxkern import _gpu, _jaxpr, _native
+from jaxkern._jaxpr import ClosedJaxpr, JaxprEqn
 from jaxkern._primitive import (
     Implementation,
     Problem,
@@ -28,7 +29,7 @@ from jaxkern._primitive import (
     selection,
     unsupported,
 )
-from jaxkern._primitive.compat import ClosedJaxpr, JaxprEqn, Shaped
+from jaxkern._primitive.compat import Shaped
 from jaxkern._primitive.handler import Attribute
 from jaxkern._primitive.op import Call
 
@@ -75,15 +76,15 @@ class _Recording:
         self.next_state: list[_Value] = self._follow(jaxpr, [*consts, *self.state])
 
     def _follow(self, jaxpr: ClosedJaxpr, operands: Sequence[_Value]) -> list[_Value]:
-        return compat.interpret(jaxpr, operands, self._evaluate)
+        return _jaxpr.interpret(jaxpr, operands, self._evaluate)
 
     def _evaluate(self, eqn: JaxprEqn, operands: list[_Value]) -> Sequence[_Value]:
         if not any(isinstance(x, _Buffer) for x in operands):
-            return compat.bind_equation(eqn, operands)
-        if body := compat.inlined_jaxpr(eqn):
+            return _jaxpr.bind_equation(eqn, operands)
+        if body := _jaxpr.inlined_jaxpr(eqn):
             return self._follow(body, operands)
-        operand_types, result_types = compat.equation_types(eqn)
-        if compat.is_view(eqn):
+        operand_types, result_types = _jaxpr.equation_types(eqn)
+        if _jaxpr.is_view(eqn):
             return operands[: len(result_types)]
         call = rules.call_of(eqn)
         if call and call.target == _native.HOST_FUNCTION_TARGET:
@@ -91,7 +92,7 @@ class _Recording:
         if call and call.kind == "fwd":
             if self._platform:
                 return self._follow(_lower(call, operand_types, self._platform), operands)
-        elif not (self._platform and compat.ffi_call_of(eqn)):
+        elif not (self._platform and _jaxpr.ffi_call_of(eqn)):
             raise _NotRecordable(f"the step needs XLA for {eqn.primitive.name}")
         results = [_Buffer(_type_of(aval)) for aval in result_types]
         self.calls.append(_RecordedCall(eqn, operands, results))
@@ -247,7 +248,7 @@ class WhileGraph:
 
 def _call_attributes(recorded: _RecordedCall, numbers: dict[int, int]) -> dict[str, Any]:
     """The attributes that plan.h reads for one custom call."""
-    ffi_call = compat.ffi_call_of(recorded.eqn)
+    ffi_call = _jaxpr.ffi_call_of(recorded.eqn)
     assert ffi_call
     target, attributes, aliases = ffi_call
     operands = list(recorded.operands)
@@ -255,7 +256,7 @@ def _call_attributes(recorded: _RecordedCall, numbers: dict[int, int]) -> dict[s
     for operand, result in aliases.items():
         copies += [numbers[id(operands[operand])], numbers[id(recorded.results[result])]]
         operands[operand] = recorded.results[result]
-    operand_types, result_types = compat.equation_types(recorded.eqn)
+    operand_types, result_types = _jaxpr.equation_types(recorded.eqn)
     arrays = []
     for x, aval in zip([*operands, *recorded.results], operand_types + result_types, strict=True):
         arrays += [numbers[id(x)], aval.ndim, *aval.shape]

@@ -7,8 +7,8 @@ import collections
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from jaxkern._jit.outline import Declaration
-from jaxkern._jit.preprocessor import IDENTIFIER, Macro
+from jaxkern._jit.cpp.outline import Declaration
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER, Macro
 
 _HOST_ONLY = re.compile(
     r"<<<|\bthrow\b|\bTensor\b|\bcuda(Malloc|Free|Mem|Get|Device|Stream|Event|Error|Set)\w*"

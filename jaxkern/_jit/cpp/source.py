@@ -14,10 +14,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from jaxkern._jit import cache, preprocessor
-from jaxkern._jit.outline import Declaration, Outline
-from jaxkern._jit.preprocessor import IDENTIFIER, Macro
-from jaxkern._jit.reachability import Reach
+from jaxkern._jit import cache
+from jaxkern._jit.cpp import preprocessor
+from jaxkern._jit.cpp.outline import Declaration, Outline
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER, Macro
+from jaxkern._jit.cpp.reachability import Reach
 
 MAX_BYTES = 16 << 20  # Of a source with its headers. Parsing that much takes about a minute.
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]', re.MULTILINE)

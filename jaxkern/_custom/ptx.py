@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxkern._jit.compiler import INCLUDE_DIR
-from jaxkern._jit.preprocessor import end_of_brackets, split_at_commas
+from jaxkern._jit.cpp.preprocessor import end_of_brackets, split_at_commas
 
 _FUNCTION = re.compile(
     r"^[ \t]*(?:\.\w+ )*\.(entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^;{]*\{", re.M

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tree_sitter import Node
 
-from jaxkern._jit import preprocessor, syntax
-from jaxkern._jit.preprocessor import IDENTIFIER, Macro
+from jaxkern._jit.cpp import preprocessor, syntax
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER, Macro
 
 _CLASSES = ("struct_specifier", "class_specifier", "union_specifier", "enum_specifier")
 _FOR_DEVICE = re.compile(r"\b(__(device|global|constant|shared|managed)__|C10_(HOST_)?DEVICE)\b")

@@ -8,8 +8,8 @@ import tree_sitter
 import tree_sitter_cuda
 from tree_sitter import Node
 
-from jaxkern._jit import preprocessor
-from jaxkern._jit.preprocessor import IDENTIFIER, Macro
+from jaxkern._jit.cpp import preprocessor
+from jaxkern._jit.cpp.preprocessor import IDENTIFIER, Macro
 
 _ATTRIBUTES_WITH_ARGUMENTS = (
     "__align__ __attribute__ __cluster_dims__ __declspec __launch_bounds__ __maxnreg__ _Pragma"

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from llama.architecture import Config
-from llama.config_file import check_positive, read_json
-from llama.config_file import read_config as read_config
-from llama.model import Adapter, Params
+from models.llama.architecture import Config
+from models.llama.config_file import check_positive, read_json
+from models.llama.config_file import read_config as read_config
+from models.llama.model import Adapter, Params
 
 _FACTOR = re.compile(r"base_model\.model\.model\.layers\.(\d+)\.([\w.]+)\.lora_([AB])\.weight")
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

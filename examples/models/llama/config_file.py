@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lm import text
+from training import text
 
-from llama.architecture import Config, DeltaNet, Experts, Layer
+from models.llama.architecture import Config, DeltaNet, Experts, Layer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 
 import jaxkern as jk
-from llama import layers
-from llama.architecture import LAYER_NORMS as LAYER_NORMS
-from llama.architecture import Config as Config
+from models.llama import layers
+from models.llama.architecture import LAYER_NORMS as LAYER_NORMS
+from models.llama.architecture import Config as Config
 
 Params = dict[str, Any]
 

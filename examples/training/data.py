@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from lm import text
+from models.llama.config_file import read_json
 
-from llama import chat_template
-from llama.chat_template import Messages
-from llama.config_file import read_json
+from training import chat_template, text
+from training.chat_template import Messages
 
 _ROLES = ("system", "user", "assistant", "tool")
 

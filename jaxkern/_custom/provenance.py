@@ -6,8 +6,8 @@ An object is one of the entry's parameters, or a variable.
 import collections
 from collections.abc import Iterable
 
-from jaxkern._jit import ptx
-from jaxkern._jit.ptx import Address, Instruction
+from jaxkern._custom import ptx
+from jaxkern._custom.ptx import Address, Instruction
 
 _ONLY_READ = ("ld", "ldu", "ldmatrix", "prefetch", "prefetchu", "tex", "tld4")
 _HARMLESS_CALLS = ("vprintf", "__assertfail")

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from jaxkern._jit import preprocessor, syntax
-from jaxkern._jit.outline import Outline
-from jaxkern._jit.source import Edit, Source
+from jaxkern._jit.cpp import preprocessor, syntax
+from jaxkern._jit.cpp.outline import Outline
+from jaxkern._jit.cpp.source import Edit, Source
 
 PRODUCTS = ("*", "*=")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")

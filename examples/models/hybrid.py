@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from training.text import DOCUMENT_START
 
 import jaxkern as jk
 from jaxkern.nnx import GatedDeltaNet, MoE, RMSNorm
-from lm.text import DOCUMENT_START
-from lm.transformer import WindowedLM
+from models.transformer import WindowedLM
 
 _PERIOD = 4
 _BALANCE_WEIGHT = 0.01

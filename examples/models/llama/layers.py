@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 import jaxkern as jk
-from llama.architecture import Config, DeltaNet, Experts, Layer
+from models.llama.architecture import Config, DeltaNet, Experts, Layer
 
 Caches = list[jax.Array]  # The arrays of `model.new_cache`, or none.
 

@@ -1,1 +1,0 @@
-"""A Llama model, its checkpoints and its training data, for finetune_lora.py."""

@@ -1,1 +1,0 @@
-"""The models and the text that `train_lm.py` uses."""

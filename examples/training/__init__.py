@@ -1,0 +1,1 @@
+"""What the training scripts share: text, chat data, checkpoints and several processes."""

@@ -1,0 +1,43 @@
+"""Walks, evaluates and rewrites jaxprs. JAX does not promise that their interface is stable."""
+
+from jax.core import eval_jaxpr
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+
+from jaxkern._jaxpr.evaluating import bind_equation, interpret
+from jaxkern._jaxpr.reading import (
+    computed_residuals,
+    equation_types,
+    equations,
+    ffi_call_of,
+    inlined_jaxpr,
+    inputs_used_by,
+    is_same_program,
+    is_view,
+    open_jaxpr,
+    tag_of,
+)
+from jaxkern._jaxpr.rewriting import without_dead_code, without_varying_axes, without_varying_types
+
+__all__ = [
+    "ClosedJaxpr",
+    "Jaxpr",
+    "JaxprEqn",
+    "Literal",
+    "bind_equation",
+    "computed_residuals",
+    "equation_types",
+    "equations",
+    "eval_jaxpr",
+    "ffi_call_of",
+    "inlined_jaxpr",
+    "inputs_used_by",
+    "interpret",
+    "is_same_program",
+    "is_view",
+    "jaxpr_as_fun",
+    "open_jaxpr",
+    "tag_of",
+    "without_dead_code",
+    "without_varying_axes",
+    "without_varying_types",
+]

@@ -1,0 +1,1 @@
+"""Parses users' C++, finds what a function needs of it, and edits it."""
