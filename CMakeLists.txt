@@ -33,7 +33,7 @@ target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_ffi SYSTEM PRIVATE "${jaxlib_dir}/include")
 # The two math flags let loops with selects and square roots vectorise; no result changes.
 target_compile_options(_ffi PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
 
 option(JAXKERN_SANITIZE "Check the CPU handlers with AddressSanitizer and UBSan" OFF)
 if(JAXKERN_SANITIZE)
@@ -71,11 +71,7 @@ if(nvcc)
   if(NOT architectures)
     set(architectures 80-real 90) # Newer cards compile the PTX of the last.
   endif()
-  # Code for sm_90a has wgmma. Its PTX is for no later card, so those get that of sm_90.
-  set(targets ${architectures})
-  list(TRANSFORM targets REPLACE "^90-real$" "90a-real")
-  list(TRANSFORM targets REPLACE "^90$" "90a-real;90-virtual")
-  set(CMAKE_CUDA_ARCHITECTURES ${targets})
+  set(CMAKE_CUDA_ARCHITECTURES ${architectures})
   set(CMAKE_CUDA_COMPILER "${nvcc}")
   if(nvcc MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
     # The wheels have lib/ where nvcc expects lib64/, and no unversioned libcudart.
@@ -91,7 +87,7 @@ if(nvcc)
   target_sources(_ffi PRIVATE ${cuda_sources})
   target_compile_options(_ffi PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   # A static runtime opens the driver only when first used, so the module imports without one.
-  set_target_properties(_ffi PROPERTIES CUDA_ARCHITECTURES "${targets}"
+  set_target_properties(_ffi PROPERTIES CUDA_ARCHITECTURES "${architectures}"
                                         CUDA_RUNTIME_LIBRARY Static)
   message(STATUS "jaxkern: building CUDA kernels for ${architectures} with ${nvcc}, "
                  "which takes minutes")
@@ -101,10 +97,23 @@ else()
   message(STATUS "jaxkern: building the CPU handlers only")
 endif()
 
+# The tensor-core kernels are compiled at run time, from the headers that their handlers were built
+# with. Their digest lets a handler refuse the kernels of another build.
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS ffi/*.h ffi/*.cuh)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+set(headers_digest "")
+foreach(header IN LISTS headers)
+  file(SHA256 "${header}" digest)
+  string(SHA256 headers_digest "${headers_digest}${digest}")
+endforeach()
+install(DIRECTORY ffi/common ffi/cuda ffi/ops DESTINATION jaxkern/headers
+        FILES_MATCHING PATTERN *.h PATTERN *.cuh)
+
 string(REPLACE ";" " " architectures "${architectures}")
 file(CONFIGURE OUTPUT generated/build_info.h CONTENT [[
 #define JAXKERN_JAXLIB "@jaxlib_version@"
 #define JAXKERN_ARCHITECTURES "@architectures@"
+#define JAXKERN_HEADERS_DIGEST "@headers_digest@"
 #define JAXKERN_CUDA_VERSION @cuda_version@
 #define JAXKERN_NO_CUDA_REASON R"reason(@no_cuda_reason@)reason"
 ]] @ONLY)

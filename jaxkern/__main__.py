@@ -15,9 +15,17 @@ from jaxkern._bench import report, runner
 from jaxkern._bench.figures import Figures
 from jaxkern._jit import launch
 from jaxkern._jit.compiler import Unsupported
+from jaxkern._ops import templates
 from jaxkern._primitive import compat, settings
 
-_BORROWED_KERNELS = {"gated_delta_rule": "linear_attention", "kmeans": "nearest_centroid"}
+# For the ops whose kernels are compiled at run time, one of their targets.
+_TEMPLATE_TARGETS = {
+    "dot_product_attention": "jaxkern_flash_attention_fwd",
+    "gated_delta_rule": "jaxkern_chunked_attention_scan",
+    "linear_attention": "jaxkern_chunked_attention_scan",
+    "moe": "jaxkern_grouped_gemm_out",
+    "ragged_dot": "jaxkern_grouped_gemm_out",
+}
 
 
 def _built_in_ops() -> list[str]:
@@ -39,9 +47,9 @@ def _why_no_kernels(op: str, where: str) -> str | None:
         except Unsupported as reason:
             return str(reason)
         return None
-    target = f"jaxkern_{_BORROWED_KERNELS.get(op, op)}"
-    reasons = [_native.missing_reason(f"{target}_{kind}", where) for kind in ("fwd", "jvp")]
-    return reasons[0] if all(reasons) else None
+    if op in _TEMPLATE_TARGETS:
+        return templates.missing_reason(_TEMPLATE_TARGETS[op], where)
+    return _native.missing_reason(f"jaxkern_{op.replace('kmeans', 'nearest_centroid')}_fwd", where)
 
 
 def _info() -> None:

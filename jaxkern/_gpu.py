@@ -40,6 +40,12 @@ def capabilities() -> list[int]:
     return sorted({int(device.compute_capability.replace(".", "")) for device in devices})
 
 
+def too_old_reason() -> str | None:
+    if (oldest := min(capabilities(), default=OLDEST_CAPABILITY)) < OLDEST_CAPABILITY:
+        return f"its kernels need sm_{OLDEST_CAPABILITY} or later, and this card is sm_{oldest}"
+    return None
+
+
 def unusable_reason(architectures: str, toolkit: Version) -> str | None:
     """Why the GPUs cannot run a build for CMake's `architectures`, and what to do about it."""
     driver = driver_version()

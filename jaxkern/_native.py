@@ -2,10 +2,10 @@
 
 import functools
 import importlib
-import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import jax
 import jaxlib.version
@@ -25,6 +25,9 @@ BUILT_AGAINST: str = _ffi.jaxlib_version
 CUDA_ARCHITECTURES: str = _ffi.cuda_architectures
 CUDA_VERSION = _gpu.split_version(_ffi.cuda_version)
 NO_CUDA_REASON: str = _ffi.no_cuda_reason  # What the build found, which pip did not show.
+# The headers that kernel templates are compiled from. They are installed with their handlers.
+HEADERS = Path(_ffi.__file__ or "").with_name("headers")
+HEADERS_DIGEST: str = _ffi.headers_digest
 # Tile sizes and limits that both languages need. ffi/module.cc lists them.
 CONSTANTS: Mapping[str, int] = _ffi.constants
 
@@ -71,24 +74,22 @@ def _register_handlers() -> dict[tuple[str, str], WorkspaceSize]:
 
 # For each platform and built-in target, the function that says how much scratch a call needs.
 TARGETS = _register_handlers()
-OPS = sorted({target.removeprefix("jaxkern_").rpartition("_")[0] for _, target in TARGETS})
 
 
 def missing_reason(target: str, platform: str) -> str | None:
-    """Why this build cannot run `target` on `platform`, or None if it can."""
+    """Why this build cannot run `target` on `platform`, or None if it can.
+
+    This is for the targets whose kernels are compiled ahead of time.
+    """
     is_built = (platform, target) in TARGETS
-    if platform == "cuda" and (reason := _cuda_problem(is_built)):
-        _warn_once(reason)
+    if platform == "cuda" and (reason := _gpu.too_old_reason() or _build_problem(is_built)):
+        warn_once(f"jaxkern runs plain JAX on this GPU, because {reason}")
         return reason
     return None if is_built else "there is no kernel for this platform"
 
 
-def _cuda_problem(is_built: bool) -> str | None:
-    """Why no CUDA kernel can run, and what to do about it."""
-    if (oldest := min(_gpu.capabilities(), default=math.inf)) < _gpu.OLDEST_CAPABILITY:
-        return (
-            f"its kernels need sm_{_gpu.OLDEST_CAPABILITY} or later, and this card is sm_{oldest}"
-        )
+def _build_problem(is_built: bool) -> str | None:
+    """Why none of the build's CUDA kernels can run, and what to do about it."""
     if CUDA_ARCHITECTURES:
         return _gpu.unusable_reason(CUDA_ARCHITECTURES, CUDA_VERSION)
     if is_built:
@@ -101,5 +102,5 @@ def _cuda_problem(is_built: bool) -> str | None:
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"jaxkern runs plain JAX on this GPU, because {reason}", RuntimeWarning, 1)
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, 1)

@@ -25,7 +25,6 @@ import jax
 import pytest
 
 import jaxkern as jk
-from jaxkern._primitive import settings
 
 pytest.register_assert_rewrite("support.helpers", "support.cases", "support.emulation")
 
@@ -54,10 +53,10 @@ def emulated_handlers(request, monkeypatch):
     """An op that has only CUDA kernels runs them on the CPU too, in the table's tests."""
     entry = getattr(request.node, "callspec", None) and request.node.callspec.params.get("entry")
     on_cpu = request.node.get_closest_marker("on_cpu") or jax.default_backend() == "cpu"
-    if entry and entry.emulated_family and on_cpu:
+    if entry and entry.emulated_handlers and on_cpu:
         from support import emulation
 
-        emulation.emulate(monkeypatch, entry.emulated_family)
+        emulation.emulate(monkeypatch, entry.emulated_handlers)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -67,18 +66,12 @@ def release_executables():
 
 
 @pytest.fixture
-def thread_order(request):
-    with settings.emulator_check(request.param):
-        yield
-
-
-@pytest.fixture
 def lowered_targets(monkeypatch):
     """The jaxkern targets that the test lowers, so that it need not lower a program twice."""
     targets, ffi_call = set(), jax.ffi.ffi_call
 
     def recording(target, *args, **kwargs):
-        targets.add(target.removeprefix("jaxkern_"))
+        targets.add(target.removeprefix("jaxkern_").removesuffix(".emulated"))
         return ffi_call(target, *args, **kwargs)
 
     monkeypatch.setattr(jax.ffi, "ffi_call", recording)

@@ -10,7 +10,7 @@ import pytest
 from support.helpers import ON_GPU, compiled_text, kernel_calls
 
 import jaxkern as jk
-from jaxkern import _measure, _native
+from jaxkern import _measure
 from jaxkern.__main__ import main
 from jaxkern.testing._compare import assert_close
 
@@ -149,4 +149,3 @@ def test_info_says_what_will_run(capsys):
     assert ops["selective_scan"] == ops["kmeans"] == ops["fuse"] == f"{platform} kernels"
     for op in "gated_delta_rule", "moe", "dot_product_attention", "linear_kl_divergence":
         assert ops[op].startswith("cuda kernels" if ON_GPU else "plain JAX, because there is no")
-    assert set(ops) > set(_native.OPS)

@@ -7,8 +7,10 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxkern import _gpu, _native
+from jaxkern import _gpu
 
+TESTS = Path(__file__).parent.parent / "tests"
+EXERCISE = sys.executable, "-m", "support.exercise"
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 ENVIRONMENT = {
     # One allocation for each buffer, or an overrun would land inside XLA's pool unseen.
@@ -34,8 +36,8 @@ def sanitize(tool: str, op: str) -> bool:
         command += ["--target-processes", "application-only"]
         command += ["--report-api-errors", "no", "--log-file", log.name]
         run = subprocess.run(
-            [*command, sys.executable, "-m", "support.exercise", op],
-            cwd=Path(__file__).parent.parent / "tests",
+            [*command, *EXERCISE, op],
+            cwd=TESTS,
             env=os.environ | ENVIRONMENT,
             capture_output=True,
             text=True,
@@ -52,13 +54,13 @@ def can_check(tool: str, op: str) -> bool:
     if (tool, op) == ("racecheck", "fixed_point"):
         return False  # The tool crashes on a graph with a WHILE node.
     # It does not see what TMA stores, which one of these kernels passes to the next on Hopper.
-    reads_tma_stores = op == "linear_attention" and 90 in _gpu.capabilities()
+    reads_tma_stores = op in ("linear_attention", "gated_delta_rule") and 90 in _gpu.capabilities()
     return not (tool == "initcheck" and reads_tma_stores)
 
 
 def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process only asks for the cards.
-    ops = sys.argv[1:] or [*_native.OPS, "fuse", "kernel"]
+    ops = sys.argv[1:] or subprocess.check_output(EXERCISE, cwd=TESTS, text=True).split()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         runs = [
             pool.submit(sanitize, tool, op) for op in ops for tool in TOOLS if can_check(tool, op)

@@ -1,11 +1,7 @@
 // Element types and the arithmetic on them, for host and device alike.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <limits>
-#include <type_traits>
+#include "common/standard.h"
 
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
@@ -48,7 +44,7 @@ struct alignas(2 * sizeof(A)) Complex {
 
 // The type in which sums and carried state are accumulated.
 template <class T>
-using Accum = std::conditional_t<sizeof(T) == 2, float, T>;
+using Accum = std::conditional_t<sizeof(T) <= 2, float, T>;
 
 template <class To, class From>
 JAXKERN_INLINE To bit_cast(const From& from) {
@@ -65,6 +61,11 @@ JAXKERN_INLINE A weighted(A weight, A x) {
 }
 
 JAXKERN_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T>
+JAXKERN_INLINE constexpr T clamped(T x, T low, T high) {
+  return x < low ? low : x > high ? high : x;
+}
 
 // The host versions below have no branches, so that loops over them vectorise.
 

@@ -39,14 +39,6 @@ inline int multiprocessor_count() { return device_attribute(cudaDevAttrMultiProc
 
 inline int max_shared_bytes() { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 
-// A kernel's launch bound, which may depend on which of its builds the driver chose.
-template <class Kernel>
-int max_block_threads(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.maxThreadsPerBlock;
-}
-
 // The architecture that the driver's choice among a kernel's builds was compiled for, such as 90.
 template <class Kernel>
 int ptx_version(Kernel kernel) {

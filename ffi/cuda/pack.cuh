@@ -2,14 +2,11 @@
 #pragma once
 
 #include "common/batch.h"
+#include "cuda/sizes.h"
 
 namespace jaxkern {
 
-constexpr int kWarpSize = 32;
 constexpr unsigned kFullMask = 0xffffffff;
-constexpr int kPackBytes = 16;
-template <class T>
-constexpr int kPackSize = kPackBytes / sizeof(T);
 
 template <class A, int N>
 struct Values {
@@ -117,9 +114,13 @@ struct RawElement {
 
   __device__ static RawElement load(const T* from) {
     if constexpr (sizeof(T) == 2) {
+#ifdef __CUDA_ARCH__
       RawElement loaded;
       asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(loaded.word) : "l"(from));
       return loaded;
+#else
+      return of(*from);
+#endif
     } else {
       return {jaxkern::load<1>(from).words[0]};
     }
@@ -143,11 +144,6 @@ __device__ void store(T* to, const Values<Accum<T>, N>& values) {
   for (int i = 0; i < sizeof(Parts) / sizeof(Part); ++i) {
     reinterpret_cast<Part*>(to)[i] = parts[i];
   }
-}
-
-template <class... Pointers>
-bool are_pack_aligned(const Pointers*... pointers) {
-  return (reinterpret_cast<uintptr_t>(pointers) | ...) % kPackBytes == 0;
 }
 
 }  // namespace jaxkern

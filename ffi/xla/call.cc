@@ -35,6 +35,10 @@ Call::Call(RawCall raw) : raw_(std::move(raw)) {
   }
 }
 
+bool Call::has_option(std::string_view name) const {
+  return std::ranges::any_of(raw_.attributes, [&](const auto& pair) { return pair.first == name; });
+}
+
 DType Call::dtype(std::string_view name) const {
   return find(has(name) ? raw_.operands : raw_.results, name, kRequired)->dtype;
 }

@@ -97,6 +97,7 @@ class Call {
   Value option(std::string_view name) const {
     return raw_.attribute<Value>(name);
   }
+  bool has_option(std::string_view name) const;
   bool has(std::string_view operand) const { return find(raw_.operands, operand, kOptional); }
   // These two look at the operands, and then at the results.
   DType dtype(std::string_view name) const;

@@ -83,6 +83,6 @@ _first_failure_p: compat.Primitive = compat.define_primitive(
         _first_failure_p.bind(*records),
         list(map(compat.zero_tangent, records)),
     ),
-    lower=lambda platform, in_avals, out_avals: lambda *records: list(records),
+    lower=lambda target, in_avals, out_avals: lambda *records: list(records),
     keeps_varying_axes=True,
 )

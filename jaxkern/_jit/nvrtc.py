@@ -40,12 +40,12 @@ class Nvrtc(Compiler):
             return ptx
         # Code that only this card has instructions for does not compile, and keeps its own PTX.
         oldest = f"-arch=compute_{_gpu.OLDEST_CAPABILITY}"
-        return self._run(folder, (*options, oldest))[2] or ptx
+        return self.run_with(folder, (*options, oldest))[2] or ptx
 
     def run(self, folder: Path, source: Source) -> tuple[bytes, str, str]:
-        return self._run(folder, source.options)
+        return self.run_with(folder, source.options)
 
-    def _run(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
+    def run_with(self, folder: Path, options: tuple[str, ...]) -> tuple[bytes, str, str]:
         nvrtc = _bindings()
         flags = ["-std=c++20", "-default-device", "-w", "--ptxas-options=-v"]
         flags += [f"-I{path}" for path in (folder, INCLUDE_DIR, *header_dirs())]
@@ -117,6 +117,8 @@ def check_usable(capability: int) -> None:
             f"the driver for CUDA {_gpu.dotted(driver)} cannot load code from {name}; "
             f"{_install(driver[0])}"
         )
+    if not any(Path(folder, "cuda_bf16.h").exists() for folder in header_dirs()):
+        raise Unsupported(f"CUDA's headers are missing; {_install(_version()[0])}")
     supported = _bindings().nvrtcGetSupportedArchs()[1]
     if capability not in supported:
         remedy = _install(12) if capability < min(supported) else "upgrade nvidia-cuda-nvrtc"
@@ -139,6 +141,7 @@ def _bindings() -> Any:
 @functools.cache
 def _version() -> tuple[int, ...]:
     try:
+        importlib.import_module("cuda.pathfinder")
         return tuple(_bindings().nvrtcVersion()[1:])
     except (ImportError, RuntimeError) as error:
         major, _ = _gpu.driver_version() or (13, 0)

@@ -162,6 +162,11 @@ def one_of(op: str, name: str, value: object, *choices: str | None) -> None:
         raise ValueError(f"{op}: {name} must be one of {choices}, got {value!r}")
 
 
+def allows_tf32(precision: str) -> bool:
+    """Whether XLA may round float32 operands to TF32's 11 bits at this precision, on a GPU."""
+    return precision in ("default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
+
+
 def precision(op: str, value: lax.PrecisionLike) -> str | lax.DotAlgorithm:
     """One spelling of a matmul's precision. Of a pair, one for each operand, it is the higher."""
     if value is None:

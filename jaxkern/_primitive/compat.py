@@ -6,7 +6,7 @@ Only this file, `_jaxpr` and the translator in `_fuse` import `jax.core`, `jax.e
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeGuard, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +78,13 @@ def threefry(*words: jax.Array) -> Sequence[jax.Array]:
 # Primitives
 
 
+class Target(NamedTuple):
+    """What a program is lowered for. The platform is "cpu", "cuda" or "other"."""
+
+    platform: str
+    is_export: bool
+
+
 def define_primitive(
     name: str,
     *,
@@ -92,9 +99,9 @@ def define_primitive(
     """A primitive with a list of results.
 
     `batch(operands, dims, **params)` is called only if an operand is mapped.
-    `lower(platform, in_avals, out_avals, **params)` returns a JAX function of the operands; the
-    platform is "cpu", "cuda" or "other". Unless `keeps_varying_axes`, that function's operands
-    vary over no manual axis: only derivatives need to know, and custom calls do not track it.
+    `lower(target, in_avals, out_avals, **params)` returns a JAX function of the operands. Unless
+    `keeps_varying_axes`, that function's operands vary over no manual axis: only derivatives need
+    to know, and custom calls do not track it.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
@@ -111,7 +118,8 @@ def define_primitive(
         return batch(operands, dims, **params)
 
     def lowering_rule(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
-        function = lower(platform, ctx.avals_in, ctx.avals_out, **params)
+        target = Target(platform, ctx.module_context.lowering_parameters.for_export)
+        function = lower(target, ctx.avals_in, ctx.avals_out, **params)
         if not keeps_varying_axes:
             ctx = ctx.replace(avals_in=[_jaxpr.without_varying_axes(aval) for aval in ctx.avals_in])
         return mlir.lower_fun(function, multiple_results=True)(ctx, *values)

@@ -4,13 +4,14 @@ import collections
 import contextlib
 import functools
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from jaxkern import _jaxpr
-from jaxkern._primitive import compat, reference, rules, selection, settings
+from jaxkern._primitive import compat, reference, rehearsal, rules, selection, settings
 from jaxkern._primitive.op import PASS_NAMES, Problem, Rule
 
 _NOTE_PREFIX = "jaxkern: "
@@ -43,7 +44,10 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
             compiled = jax.jit(call_with).lower(arrays).compile().as_text() or ""
             lines = [_KERNEL.sub(functools.partial(_if_called, compiled), line) for line in lines]
     counts = collections.Counter(lines)
-    text = "\n".join(line if n == 1 else f"{line} ({n} calls)" for line, n in counts.items())
+    text = "\n".join(
+        line if n == 1 else re.sub("$", f" ({n} calls)", line, count=1, flags=re.MULTILINE)
+        for line, n in counts.items()
+    )
     return text or "no jaxkern calls"
 
 
@@ -67,12 +71,13 @@ def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iter
         problem = Problem(call, avals, platform)
         selected = selection.select(problem)
         heading = _heading(call.op.name, PASS_NAMES[call.kind], avals[0])
-        yield f"{heading}: {_outcome(problem, selected)}"
+        kernels = [f"\n  {kernel}" for kernel in rehearsal.kernels_of(problem)]
+        yield f"{heading}: {_outcome(problem, selected)}{''.join(kernels)}"
         if isinstance(rule := selected.implementation, Rule):
             derivative = functools.partial(rule.run, problem)
             by_rule = functools.partial(reference.evaluate, call, derivative=derivative)
             types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-            yield from (f"  {line}" for line in describe(by_rule, types, platform))
+            yield from (textwrap.indent(line, "  ") for line in describe(by_rule, types, platform))
 
 
 def note(name: str, operand: compat.Shaped, path: str, results: _T) -> _T:

@@ -110,6 +110,7 @@ class Op:
       higher_order: rules that higher orders differentiate in place of the definition.
       differentiates_batch: whether its rules, and the gradient of its definition, take all items
         at once. Then an operand that `vmap` shares needs no gradient for each item.
+      has_templates: whether its kernels are compiled while a call is lowered.
       target_name: the name in its XLA targets, if that is not `name`.
       function_name: the name of its results for checkpoint policies, if that is not `name`.
       digest: tells apart different ops of the same name.
@@ -125,6 +126,7 @@ class Op:
     linear_inputs: Callable[[Mapping[str, Any]], Sequence[set[str]]] = lambda options: ()
     higher_order: Sequence[Rule] = ()
     differentiates_batch: bool = False
+    has_templates: bool = False
     target_name: str = ""
     function_name: str = ""
     digest: str = ""
@@ -214,11 +216,16 @@ class Call:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Problem:
-    """A call at its final shapes, on its platform. Shapes are those before sharding."""
+    """A call at its final shapes, on its platform. Shapes are those before sharding.
+
+    Attributes:
+      is_export: whether `jax.export` is lowering it, so that it may run on another machine.
+    """
 
     call: Call
     avals: Sequence[Shaped]
     platform: str
+    is_export: bool = False
 
     @property
     def dtype(self) -> np.dtype:

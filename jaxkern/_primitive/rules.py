@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern import _jaxpr
-from jaxkern._primitive import compat, selection, settings, sharding
+from jaxkern._primitive import compat, rehearsal, selection, settings, sharding
 from jaxkern._primitive.compat import ShapedArray, Zero
 from jaxkern._primitive.op import PASS_NAMES, Call, Implementation, Problem, Result
 
@@ -43,6 +43,7 @@ def calls_in(jaxpr: _jaxpr.Jaxpr) -> Iterator[tuple[Call, list[ShapedArray]]]:
 
 
 def _abstract_eval(*avals: ShapedArray, call: Call, hint: object) -> list[ShapedArray]:
+    rehearsal.note(call, avals)
     shapes = call.result_shapes(avals)
     shardings = sharding.result_shardings(call, avals)
     return [
@@ -162,6 +163,7 @@ def _transpose_rule(
         return _transpose_in_inputs(cotangents, operands, call)
     num_fixed = len(call.inputs) + len(call.residuals)
     avals = [compat.aval_of(x) for x in operands]
+    rehearsal.forget(call, avals)
     batch = call.batch_shape(avals)
     linear = [i for i in range(num_fixed, len(operands)) if compat.is_linear(operands[i])]
 
@@ -230,14 +232,15 @@ def _broadcast_to_batch(
 
 
 def _lowering_rule(
-    platform: str,
+    target: compat.Target,
     in_avals: Sequence[ShapedArray],
     out_avals: Sequence[ShapedArray],
     *,
     call: Call,
     hint: object,
 ) -> Callable[..., list[jax.Array]]:
-    problem = Problem(call, in_avals, platform)
+    rehearsal.forget(call, in_avals)
+    problem = Problem(call, in_avals, target.platform, target.is_export)
     if 0 in problem.batch_shape:  # Each result is empty, or a sum of nothing.
         return lambda *operands: [jnp.zeros(aval.shape, aval.dtype) for aval in out_avals]
     selected = selection.select(problem)

@@ -12,6 +12,7 @@
 
 #define dlopen(name, flags) dlopen(nullptr, flags)  // This program is the driver.
 #include "runtime/cuda.cc"
+#include "runtime/kernel_table.cc"
 
 struct CUstream_st {
   std::atomic<int> launches, modules;
@@ -47,7 +48,7 @@ int cuModuleLoadData(void** module) { ++current->modules; return may_block("load
 int cuModuleUnload() { --current->modules; return may_block("unload"); }
 int cuModuleGetFunction(void** function, void* module) { *function = module; return 0; }
 int cuEventCreate(void** event) { return make_handle(event); }
-int cuLaunchKernel(void* function) { ++current->launches; return may_block("launch") + (function != current); }
+int cuLaunchKernelEx(void*, void* function) { ++current->launches; return may_block("launch") + (function != current); }
 int cuCtxPopCurrent_v2() { return 0; }
 int cuThreadExchangeStreamCaptureMode() { return 0; }
 int cuFuncSetAttribute() { return 0; }
@@ -56,6 +57,10 @@ int cuEventRecord() { return 0; }
 int cuEventQuery() { return 0; }
 int cuEventDestroy_v2() { return 0; }
 int cuGetErrorString() { return 0; }
+int cuCtxGetDevice() { return 0; }
+int cuDeviceGetAttribute() { return 0; }
+int cuOccupancyMaxActiveClusters() { return 0; }
+int cuTensorMapEncodeTiled() { return 0; }
 }
 // clang-format on
 

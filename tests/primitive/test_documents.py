@@ -90,7 +90,7 @@ def test_first_order(name, choice, dtype):
 @pytest.mark.on_cpu
 def test_emulated_kernels(name, monkeypatch):
     jax.clear_caches()
-    emulation.emulate(monkeypatch, "scan")
+    emulation.emulate(monkeypatch, "linear_attention")
     assert_documents_are_apart(name, passes, jnp.bfloat16)
 
 

@@ -208,7 +208,7 @@ def test_ops_shapes_and_threads_do_not_disturb_each_other():
     entries = [
         entry
         for entry in MAIN_OPS
-        if entry.targets("fwd") and (ON_GPU or not entry.emulated_family)
+        if entry.targets("fwd") and (ON_GPU or not entry.emulated_handlers)
     ]
     problems = [(e, e.arguments((items,), e.large)) for e in entries for items in (3, 70)]
     programs = [jax.jit(three_passes(e.op)).lower(*args).compile() for e, args in problems]

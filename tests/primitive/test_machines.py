@@ -31,7 +31,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(_native, "CUDA_VERSION", toolkit)
         for op in "rms_norm", "layer_norm", "fixed_point":
             monkeypatch.setitem(_native.TARGETS, ("cuda", f"jaxkern_{op}_fwd"), lambda sizes: 0)
-        _native._warn_once.cache_clear()
+        _native.warn_once.cache_clear()
         jax.clear_caches()
 
     yield set_up

@@ -12,7 +12,7 @@ from support.helpers import exactly, three_passes
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close, tolerance_for
 
-FAMILY = "scan"
+HANDLERS = "linear_attention"
 path = emulation.path
 rng = np.random.default_rng
 each_choice = pytest.mark.parametrize("choice", ["auto", "reference"])

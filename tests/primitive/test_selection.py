@@ -96,7 +96,7 @@ def test_the_fallback_that_lowering_chooses_is_right(entry, without_handlers):
 
 def test_a_build_without_cuda_warns_once_on_a_gpu(monkeypatch, without_handlers):
     monkeypatch.setattr(_native, "CUDA_ARCHITECTURES", "")
-    _native._warn_once.cache_clear()
+    _native.warn_once.cache_clear()
     with (
         jk.implementation("auto"),
         pytest.warns(RuntimeWarning, match="has no CUDA kernels") as caught,

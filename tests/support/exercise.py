@@ -1,4 +1,7 @@
-"""Launches one op's kernels on its ragged sizes, and little else, for a sanitizer."""
+"""Launches one op's kernels on its ragged sizes, and little else, for a sanitizer.
+
+With no argument, it lists the names that it takes.
+"""
 
 import sys
 from functools import partial
@@ -121,7 +124,7 @@ def other_paths(name):
             (repaired, attention(65, 391, 40)[1] + [normal(4, 65, 391)]),
         ]
     if name == "linear_attention":  # Whole tiles, a reset to repair, and a sequence that is split.
-        entries = [entry for entry in OPS if entry.target_name == name]
+        entries = [entry for entry in OPS if entry.target_name == "recurrent_attention"]
         problems = [
             (partial(passes, entry.op), entry.arguments((1,), core, "float16"))
             for entry in entries
@@ -164,11 +167,7 @@ def main(name):
                 partial(passes, entry.op),
                 entry.arguments((3,), core, ("bfloat16", "float32")[(i + j) % 2]),
             )
-            for i, entry in enumerate(
-                entry
-                for entry in OPS
-                if entry.target("fwd") == f"{name}_fwd" and entry.targets("fwd")
-            )
+            for i, entry in enumerate(x for x in OPS if x.name == name and x.targets("fwd"))
             for j, core in enumerate(entry.ragged)
         ]
     )
@@ -182,4 +181,7 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if sys.argv[1:]:
+        main(sys.argv[1])
+    else:
+        print(*dict.fromkeys(x.name for x in OPS), "sample", "fixed_point", "fuse", "kernel")

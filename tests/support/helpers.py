@@ -32,9 +32,10 @@ def all_kernel_calls(hlo):
 
 
 def kernel_calls(hlo):
-    """Those of the targets that are named after a pass."""
+    """Those of the targets that do the main work of a pass."""
     calls = all_kernel_calls(hlo)
-    return collections.Counter({name: n for name, n in calls.items() if name.endswith(PASSES)})
+    endings = *PASSES, "gemm_out", "gemm_lhs", "gemm_rhs"
+    return collections.Counter({name: n for name, n in calls.items() if name.endswith(endings)})
 
 
 def collectives(hlo):

@@ -34,7 +34,7 @@ class Entry:
       rounds_matmul_operands: whether its float32 results come from 16-bit matmuls.
       other_targets: for a pass, the targets of other ops that it calls.
       by_itemsize: the fields that are different for a dtype of that many bytes.
-      emulated_family: the family whose CUDA handlers a CPU runs for it, in the emulator.
+      emulated_handlers: the set of CUDA handlers that a CPU runs for it, in the emulator.
       target_name: the name in its targets, if that is not `name`.
       is_main: whether it gets all tests, or only those that options can affect.
     """
@@ -58,7 +58,7 @@ class Entry:
     rounds_matmul_operands: bool = False
     by_itemsize: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     other_targets: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    emulated_family: str = ""
+    emulated_handlers: str = ""
     target_name: str = ""
     variant: str = ""
     is_main: bool = True
@@ -90,7 +90,7 @@ class Entry:
     def items_for(self, elements):
         """The batch of `large` items that has about this many elements."""
         # The emulator is slow. But an item of a loss is one number, too few to measure an error.
-        if self.emulated_family not in ("", "loss") and jax.default_backend() == "cpu":
+        if self.emulated_handlers not in ("", "row_statistics") and jax.default_backend() == "cpu":
             return (1,)
         return (elements // int(np.prod(np.ravel(self.large)[:2])),)
 
@@ -157,7 +157,7 @@ def _fused_norm(name):
         calls={"jvp": 0},
         other_targets={"jvp": "rms_norm_jvp" + " rms_norm_fwd" * (name == "gated_rms_norm")},
         by_itemsize={8: {"calls": dict.fromkeys(unfused, 0), "other_targets": unfused}},
-        emulated_family="norm",
+        emulated_handlers="fused_norm",
     )
 
 
@@ -219,7 +219,7 @@ LINEAR_LOG_PROBS = dataclasses.replace(
     even=(12, 44),
     calls={"jvp": 0, "vjp": 0},
     by_itemsize={8: {"calls": {"fwd": 0, "jvp": 0, "vjp": 0}}},
-    emulated_family="loss",
+    emulated_handlers="row_statistics",
 )
 
 
@@ -401,10 +401,9 @@ def _linear_attention(is_delta, has_channel_decay):
         return [q, k, value, log_decay, *beta, initial, _segment_ids(rng, batch, t)]
 
     name = "gated_delta_rule" if is_delta else "linear_attention"
-    return {
-        **_sequence_op(name, draw, ["initial", "segment_ids"]),
-        "batched": range(6 + is_delta),
-    }
+    fields = _sequence_op(name, draw, ["initial", "segment_ids"])
+    exact_op = jax.default_matmul_precision("highest")(fields["op"])
+    return {**fields, "op": exact_op, "batched": range(6 + is_delta)}
 
 
 GATED_DELTA_RULE = Entry(
@@ -427,8 +426,8 @@ GATED_DELTA_RULE = Entry(
     rounds_matmul_operands=True,
     calls={"fwd": 2},
     splits_rows=True,
-    emulated_family="scan",
-    target_name="linear_attention",
+    emulated_handlers="linear_attention",
+    target_name="recurrent_attention",
 )
 
 
@@ -608,6 +607,11 @@ def _ragged_dot(lhs, rhs, sizes):
     return _over_batch(one_item, 2)(lhs, sizes)
 
 
+_GROUPED_GEMMS = {
+    "fwd": "grouped_gemm_out",
+    "jvp": "grouped_gemm_out",
+    "vjp": "grouped_gemm_lhs grouped_gemm_rhs",
+}
 RAGGED_DOT = Entry(
     "ragged_dot",
     _ragged_dot,
@@ -622,10 +626,10 @@ RAGGED_DOT = Entry(
     lean=(128, 256, 8, 2),
     has_loop=True,
     calls={"fwd": 0, "jvp": 0, "vjp": 0},
-    by_itemsize={2: {"calls": {}, "other_targets": {}}},
+    by_itemsize={2: {"other_targets": _GROUPED_GEMMS}},
     other_targets={"vjp": "segment_sum_fwd"},
     splits_rows=True,
-    emulated_family="experts",
+    emulated_handlers="experts",
 )
 
 
@@ -659,9 +663,6 @@ MOE = dataclasses.replace(
     even=(12, 20, 8, 4, 2),
     large=(70, 40, 24, 3, 2),
     lean=(128, 256, 8, 2, 1),
-    by_itemsize={
-        2: {"calls": {"jvp": 0}, "other_targets": {"jvp": "ragged_dot_fwd ragged_dot_jvp"}}
-    },
 )
 
 OPS = [

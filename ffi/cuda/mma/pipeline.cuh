@@ -3,11 +3,11 @@
 //
 // Each architecture has a file that defines the same interface:
 //
-//   kMaxConsumers, kProducerThreads
+//   kProducerThreads
 //   specialize_warps(produce, consume)   Calls produce() on the producer's threads, and
 //                                        consume(index) on each consumer. A third argument of true
 //                                        calls produce() on its whole warpgroup.
-//   specialize_warps_with_helper(produce, help, consume)
+//   specialize_warps_with_helper<kConsumers>(produce, help, consume)
 //                                        The same with one more warpgroup before the producer,
 //                                        which calls help() to compute a part of each stage.
 //   load_tile(tile, array, index, full)  The producer starts a copy that `full` will wait for.
@@ -27,6 +27,7 @@
 #pragma once
 
 #include "cuda/mma/gemm.cuh"
+#include "cuda/template.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "cuda/mma/sm90_copy.cuh"
@@ -36,14 +37,10 @@
 
 namespace jaxkern {
 
-constexpr int kPipelineThreads = (kMaxConsumers + 1) * kWarpgroupSize;
 constexpr int kDefaultStages = 4;
 
-JAXKERN_INLINE int consumers_in(int block_threads) { return block_threads / kWarpgroupSize - 1; }
-
-// A constant on Hopper. The emulator runs the other build with either number.
-__device__ inline int block_consumers() {
-  return kMaxConsumers > 1 ? kMaxConsumers : consumers_in(blockDim.x);
+JAXKERN_INLINE constexpr int pipeline_threads(int consumers) {
+  return (consumers + 1) * kWarpgroupSize;
 }
 
 struct StageBarriers {
@@ -67,11 +64,12 @@ struct PipelineBarriers {
   }
 };
 
-// As many stages as `available` bytes of shared memory hold.
-template <class Layout>
-int stages_for(const Layout& layout, size_t available, int max_stages = kDefaultStages) {
+// As many stages as `available` bytes of shared memory hold, given the bytes for each number.
+template <class SharedBytes>
+constexpr int stages_for(SharedBytes shared_bytes, size_t available,
+                         int max_stages = kDefaultStages) {
   int stages = max_stages;
-  while (stages > 1 && layout.shared_bytes(stages) > available) --stages;
+  while (stages > 1 && shared_bytes(stages) > available) --stages;
   return stages;
 }
 

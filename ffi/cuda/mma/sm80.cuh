@@ -60,6 +60,16 @@ __device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>
   }
 }
 
+// Tensor cores would truncate float32, which shrinks every product. On Hopper, TMA converts it.
+template <class T>
+__device__ Values<uint32_t, 4> rounded_operand(Values<uint32_t, 4> words) {
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (uint32_t& word : words.at) word = __float_as_uint(round_to_tf32(__uint_as_float(word)));
+  }
+  return words;
+}
+
 template <Major kA, Major kB, int kInnerTiles = 1, class T, int kColumns>
 __device__ void gemm(Accumulator<kColumns>& c, const SquareTile<T>* a, const SquareTile<T>* b,
                      bool accumulate) {
@@ -68,14 +78,14 @@ __device__ void gemm(Accumulator<kColumns>& c, const SquareTile<T>* a, const Squ
   if (!accumulate) c = {};
 #pragma unroll
   for (int step = 0; step < kTileSize / 16; ++step) {
-    const auto left =
-        ldmatrix_x4<kIsAMMajor>(fragment_row<kIsAMMajor>(*a, step, lane / 8, lane % 8));
+    const auto left = rounded_operand<T>(
+        ldmatrix_x4<kIsAMMajor>(fragment_row<kIsAMMajor>(*a, step, lane / 8, lane % 8)));
 #pragma unroll
     for (int i = 0; i < kColumns / 8; i += 2) {
-      const auto right = ldmatrix_x4<kIsBNMajor>(
+      const auto right = rounded_operand<T>(ldmatrix_x4<kIsBNMajor>(
           kIsBNMajor ? &b[i / 8].at(lane % 16, i % 8 + lane / 16) + step * 16 * kPacksPerTileRow
                      : &b->at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2) +
-                           i * 8 * kPacksPerTileRow);
+                           i * 8 * kPacksPerTileRow));
       mma_sync<T>(c.groups[i], left, right[0], right[1]);
       mma_sync<T>(c.groups[i + 1], left, right[2], right[3]);
     }

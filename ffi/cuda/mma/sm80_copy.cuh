@@ -1,12 +1,10 @@
 // The interface of pipeline.cuh by cp.async, for every card but Hopper.
 #pragma once
 
-#include "cuda/mma/tile_array.cuh"
+#include "cuda/mma/tiles.cuh"
 
 namespace jaxkern {
 
-// Registers cannot move between warps, and two consumers would get too few.
-constexpr int kMaxConsumers = 1;
 constexpr int kProducerThreads = kWarpgroupSize;
 
 template <int kProducerRegisters = 0, class Produce, class Consume>
@@ -19,7 +17,7 @@ __device__ void specialize_warps(Produce produce, Consume consume, bool = false)
   }
 }
 
-template <class Produce, class Help, class Consume>
+template <int kConsumers, class Produce, class Help, class Consume>
 __device__ void specialize_warps_with_helper(Produce produce, Help help, Consume consume) {
   specialize_warps(produce, [&](int warpgroup) {
     if (threadIdx.x + 2 * kWarpgroupSize >= blockDim.x) return help();
@@ -30,7 +28,7 @@ __device__ void specialize_warps_with_helper(Produce produce, Help help, Consume
 template <class T>
 __device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
                           MBarrier&) {
-  array.for_thread_packs(tile, index, [&](auto& pack, const T* from, bool is_inside) {
+  for_copied_packs(array, tile, index, [&](auto& pack, const T* from, bool is_inside) {
     cp_async(&pack, is_inside ? from : array.items.data, is_inside);
   });
 }
@@ -69,7 +67,7 @@ __device__ void store_tiles(Issue issue) {
 
 template <class T>
 __device__ void store_tile(const SquareTile<T>& tile, const TileArray<T>& array, TileIndex index) {
-  array.for_thread_packs(tile, index, [](const auto& pack, T* to, bool is_inside) {
+  for_copied_packs(array, tile, index, [](const auto& pack, T* to, bool is_inside) {
     if (is_inside) *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(pack);
   });
 }

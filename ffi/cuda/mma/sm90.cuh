@@ -21,77 +21,26 @@ __device__ inline uint64_t whole(uint32_t descriptor) {
 template <Major kMajor>
 constexpr int kStepPacks = kMajor == Major::kK ? 2 : 16 * kPacksPerTileRow;
 
-// clang-format off
-#define JAXKERN_GROUP(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define JAXKERN_64_COLUMNS(i) \
-  JAXKERN_GROUP(i), JAXKERN_GROUP(i + 1), JAXKERN_GROUP(i + 2), JAXKERN_GROUP(i + 3), \
-  JAXKERN_GROUP(i + 4), JAXKERN_GROUP(i + 5), JAXKERN_GROUP(i + 6), JAXKERN_GROUP(i + 7)
-#define JAXKERN_128_COLUMNS(i) JAXKERN_64_COLUMNS(i), JAXKERN_64_COLUMNS(i + 8)
-#define JAXKERN_192_COLUMNS(i) JAXKERN_128_COLUMNS(i), JAXKERN_64_COLUMNS(i + 16)
-#define JAXKERN_256_COLUMNS(i) JAXKERN_128_COLUMNS(i), JAXKERN_128_COLUMNS(i + 16)
-#define JAXKERN_TEN(tens) \
-  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, " \
-  "%" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
-#define JAXKERN_FIRST_30 JAXKERN_TEN() JAXKERN_TEN(1) JAXKERN_TEN(2)
-#define JAXKERN_FIRST_60 JAXKERN_FIRST_30 JAXKERN_TEN(3) JAXKERN_TEN(4) JAXKERN_TEN(5)
-#define JAXKERN_LIST_64 "{" JAXKERN_FIRST_30 "%30, %31}, "
-#define JAXKERN_LIST_128 "{" JAXKERN_FIRST_60 "%60, %61, %62, %63}, "
-#define JAXKERN_LIST_192 "{" JAXKERN_FIRST_60 JAXKERN_TEN(6) JAXKERN_TEN(7) JAXKERN_TEN(8) \
-  "%90, %91, %92, %93, %94, %95}, "
-#define JAXKERN_LIST_256 "{" JAXKERN_FIRST_60 JAXKERN_TEN(6) JAXKERN_TEN(7) JAXKERN_TEN(8) \
-  JAXKERN_TEN(9) JAXKERN_TEN(10) JAXKERN_TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127}, "
+// The instruction for this many groups of eight columns, from the wrappers that _jit/wgmma.py
+// writes.
+template <class T, int kGroups>
+struct Instruction;
 
-// `flag` is the operand that holds `accumulate`. The arguments after `operands` are the inputs.
-#define JAXKERN_WGMMA(columns, depth, type, flag, operands, ...) \
-  asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, " flag ", 0;\n" \
-               "wgmma.mma_async.sync.aligned.m64n" #columns "k" #depth ".f32." type "." type " " \
-               JAXKERN_LIST_##columns operands "; }" \
-               : JAXKERN_##columns##_COLUMNS(0) : "r"(int{accumulate}), __VA_ARGS__)
-#define JAXKERN_16_BITS(columns, ...) \
-  if constexpr (kGroups * 8 == columns && std::is_same_v<T, BFloat16>) \
-    JAXKERN_WGMMA(columns, 16, "bf16", __VA_ARGS__); \
-  if constexpr (kGroups * 8 == columns && std::is_same_v<T, Float16>) \
-    JAXKERN_WGMMA(columns, 16, "f16", __VA_ARGS__)
+#include "wgmma.inc"
 
 template <class T, Major kA, Major kB, int kGroups>
-__device__ void from_shared(Values<float, 4> (&c)[kGroups], uint32_t a, uint32_t b, bool accumulate) {
-  static_assert(kGroups == 16 || (sizeof(T) == 2 && (kGroups == 8 || kGroups == 32)));
-#define JAXKERN_INPUTS "l"(whole(a)), "l"(whole(b)), "n"(int(kA)), "n"(int(kB))
-  JAXKERN_16_BITS(64, "%32", "%33, %34, accumulate, 1, 1, %35, %36", JAXKERN_INPUTS);
-  JAXKERN_16_BITS(128, "%64", "%65, %66, accumulate, 1, 1, %67, %68", JAXKERN_INPUTS);
-  JAXKERN_16_BITS(256, "%128", "%129, %130, accumulate, 1, 1, %131, %132", JAXKERN_INPUTS);
-#undef JAXKERN_INPUTS
-  if constexpr (std::is_same_v<T, float>)
-    JAXKERN_WGMMA(128, 8, "tf32", "%64", "%65, %66, accumulate, 1, 1", "l"(whole(a)), "l"(whole(b)));
+__device__ void from_shared(Values<float, 4> (&c)[kGroups], uint32_t a, uint32_t b,
+                            bool accumulate) {
+  static_assert(sizeof(T) == 2 || (kA == Major::kK && kB == Major::kK));
+  Instruction<T, kGroups>::template from_shared<int(kA), int(kB)>(c, whole(a), whole(b),
+                                                                  accumulate);
 }
 
 template <class T, Major kB, int kGroups>
 __device__ void from_registers(Values<float, 4> (&c)[kGroups], const Values<uint32_t, 4>& a,
                                uint32_t b, bool accumulate = true) {
-  static_assert(kGroups % 8 == 0 && kGroups <= 32);
-#define JAXKERN_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(whole(b)), "n"(int(kB))
-  JAXKERN_16_BITS(64, "%32", "{%33, %34, %35, %36}, %37, accumulate, 1, 1, %38", JAXKERN_INPUTS);
-  JAXKERN_16_BITS(128, "%64", "{%65, %66, %67, %68}, %69, accumulate, 1, 1, %70", JAXKERN_INPUTS);
-  JAXKERN_16_BITS(192, "%96", "{%97, %98, %99, %100}, %101, accumulate, 1, 1, %102", JAXKERN_INPUTS);
-  JAXKERN_16_BITS(256, "%128", "{%129, %130, %131, %132}, %133, accumulate, 1, 1, %134", JAXKERN_INPUTS);
-#undef JAXKERN_INPUTS
+  Instruction<T, kGroups>::template from_registers<int(kB)>(c, a, whole(b), accumulate);
 }
-// clang-format on
-
-#undef JAXKERN_GROUP
-#undef JAXKERN_64_COLUMNS
-#undef JAXKERN_128_COLUMNS
-#undef JAXKERN_192_COLUMNS
-#undef JAXKERN_256_COLUMNS
-#undef JAXKERN_TEN
-#undef JAXKERN_FIRST_30
-#undef JAXKERN_FIRST_60
-#undef JAXKERN_LIST_64
-#undef JAXKERN_LIST_128
-#undef JAXKERN_LIST_192
-#undef JAXKERN_LIST_256
-#undef JAXKERN_WGMMA
-#undef JAXKERN_16_BITS
 
 }  // namespace jaxkern::wgmma
 

@@ -2,19 +2,18 @@
 #pragma once
 
 #include "cuda/mma/sm90.cuh"
-#include "cuda/mma/tile_array.cuh"
 
 namespace jaxkern {
 
-constexpr int kMaxConsumers = 2;
 constexpr int kProducerThreads = 1;
 
-// Three warpgroups start with 168 registers a thread, and the producer hands most of its own over.
+// There are two consumers. All three warpgroups start with 168 registers a thread, and the producer
+// hands most of its own over.
 template <int kProducerRegisters = 40, class Produce, class Consume>
 __device__ void specialize_warps(Produce produce, Consume consume, bool all_produce = false) {
   constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / 2;
   const int warpgroup = warpgroup_index();
-  if (warpgroup == kMaxConsumers) {
+  if (warpgroup == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     if (all_produce || thread_in_warpgroup() == 0) produce();
   } else {
@@ -23,18 +22,18 @@ __device__ void specialize_warps(Produce produce, Consume consume, bool all_prod
   }
 }
 
-// Four warpgroups start with 128 registers a thread.
-template <class Produce, class Help, class Consume>
+// Four warpgroups start with 128 registers a thread, and three with 168.
+template <int kConsumers, class Produce, class Help, class Consume>
 __device__ void specialize_warps_with_helper(Produce produce, Help help, Consume consume) {
   const int warpgroup = warpgroup_index();
-  if (warpgroup == kMaxConsumers + 1) {
+  if (warpgroup == kConsumers + 1) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
     if (thread_in_warpgroup() == 0) produce();
-  } else if (warpgroup == kMaxConsumers) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 112;");
+  } else if (warpgroup == kConsumers) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 112 : 160));
     help();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 184;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumers == 2 ? 184 : 256));
     consume(warpgroup);
   }
 }

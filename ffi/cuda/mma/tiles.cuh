@@ -1,15 +1,10 @@
 // The operands of a tensor-core GEMM: a tile in shared memory, and two kinds in registers.
-//
-// A warpgroup is four warps. It multiplies 64 rows, of which each warp holds 16.
 #pragma once
 
 #include "cuda/mma/ptx.cuh"
+#include "cuda/mma/tile_array.h"
 
 namespace jaxkern {
-
-constexpr int kWarpgroupSize = 4 * kWarpSize;
-constexpr int kWarpgroupRows = 64;
-constexpr int kPacksPerTileRow = 8;
 
 __device__ inline int thread_in_warpgroup() { return threadIdx.x % kWarpgroupSize; }
 
@@ -34,7 +29,7 @@ __device__ inline void helper_sync() { named_barrier_sync<3>(kWarpgroupSize); }
 // permuted, so that a column of packs spans all banks.
 template <class T, int kRows>
 struct alignas(1024) SmemTile {
-  static constexpr int kColumns = kPacksPerTileRow * kPackSize<T>;
+  static constexpr int kColumns = kTileColumns<T>;
   using TilePack = Pack<T, kPackSize<T>>;
 
   TilePack packs[kRows][kPacksPerTileRow];
@@ -127,10 +122,27 @@ struct FragmentA {
   }
 };
 
-// 64 x 64 elements of 16 bits: what one warpgroup copies and multiplies at a time.
-constexpr int kTileSize = kWarpgroupRows;
+// What one warpgroup copies and multiplies at a time: 64 rows, and in 16 bits 64 columns.
 template <class T>
 using SquareTile = SmemTile<T, kTileSize>;
+constexpr size_t kTileBytes = sizeof(SquareTile<BFloat16>);
+
+// Calls visit(pack, address, is_inside) for this thread's part of a warpgroup's copy of a tile.
+template <class T, class Tile, class Visit>
+__device__ void for_copied_packs(const TileArray<T>& array, Tile& tile, TileIndex index,
+                                 Visit visit) {
+  constexpr int kRowStep = kWarpgroupSize / kPacksPerTileRow;
+  const int pack = thread_in_warpgroup() % kPacksPerTileRow;
+  const int column = index.column + pack * kPackSize<T>;
+  T* const first = array.items[index.at] + index.head * array.head_stride + column;
+#pragma unroll
+  for (int i = 0; i < kTileSize; i += kRowStep) {
+    const int row = i + thread_in_warpgroup() / kPacksPerTileRow;
+    const bool is_inside = unsigned(index.row + row) < array.rows && index.head < array.heads &&
+                           column < array.columns;
+    visit(tile.at(row, pack), first + (index.row + row) * array.row_stride, is_inside);
+  }
+}
 
 // Which axis of a GEMM's operand is contiguous: the inner one, or that of the result.
 enum class Major { kK, kMN };

@@ -1,23 +1,23 @@
 // Limits that attention's handlers and its Python code share.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
+#include "common/numeric.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
 // No offset brings a window of this size into reach.
 constexpr int64_t kUnboundedWindow = int64_t{1} << 40;
 
-inline int64_t clamp_window(int64_t side) {
-  return std::clamp(side, -kUnboundedWindow, kUnboundedWindow);
+JAXKERN_INLINE int64_t clamp_window(int64_t side) {
+  return clamped(side, -kUnboundedWindow, kUnboundedWindow);
 }
 
 constexpr int kMaxHeadSize = 256;            // A warpgroup's registers hold 64 rows of this width.
 constexpr int kMaxSequenceLength = 1 << 29;  // A position plus a window must fit an int.
-constexpr int kMaxTileRows = 128;  // Of a block. Arrays that are copied in tiles are padded to it.
+// The most rows that a block takes at once. Arrays that are copied in tiles are padded to it.
+constexpr int kMaxTileRows = 128;
 // Past this, float32 is too coarse to recover probabilities from a logsumexp, so a slower kernel
 // computes the row's derivatives.
 constexpr int kMaxLogsumexp = 1 << 13;
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import dot_product_attention  # Bound now, as users may replace it with jaxkern's.
 
-from jaxkern import _gpu, _jaxpr
+from jaxkern import _gpu, _jaxpr, _native
 from jaxkern._ops.attention import repair
 from jaxkern._ops.attention.blockwise import SCORE_AXES
 from jaxkern._ops.attention.problem import MAX_HEAD_SIZE, check_tensor_cores
@@ -40,8 +40,11 @@ _SCORE_OPERANDS = ("bias", "mask", "d_bias")
 def _check(problem: Problem) -> Rejection | None:
     """The gradient needs the value's logsumexp, so it is rejected whenever the value is."""
     widening = 2 if problem.has("factor") else 1
-    if rejection := check_tensor_cores(problem, MAX_HEAD_SIZE // widening, problem.call.target):
+    target = repair.target_of(problem)
+    if rejection := check_tensor_cores(problem, MAX_HEAD_SIZE // widening, target):
         return rejection
+    if reason := _native.missing_reason(target, problem.platform):
+        return unsupported(reason)
     sizes = problem.sizes
     if problem.has("query_ids", "offset", "sinks", "seeds") or problem.options["softcap"]:
         return unsupported("cuDNN has no documents, traced offset, sinks, dropout or softcap")

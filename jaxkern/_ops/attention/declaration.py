@@ -103,5 +103,6 @@ def _op(bias_axes: str, mask_axes: str, returns_logsumexp: bool, implementation:
             for kind in ("fwd", "jvp", "vjp")
         },
         linear_inputs=lambda options: [{"value"}],
+        has_templates=True,
         digest=f"{implementation=}",
     )

@@ -79,7 +79,27 @@ def dot_product_attention(
     >>> jax.jvp(attend, (x,), (2 * x,))[1].ravel().tolist()
     [0.0, 1.0, 2.0]
     """
-    return attention(**locals())  # Every argument, by its name.
+    return attention(
+        query,
+        key,
+        value,
+        bias=bias,
+        mask=mask,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        return_residual=return_residual,
+        segment_ids=segment_ids,
+        key_segment_ids=key_segment_ids,
+        query_offset=query_offset,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+    )
 
 
 @with_standard_promotion

@@ -1,5 +1,6 @@
 """All three passes of attention, by the tensor-core kernels in ffi/ops/attention/flash."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern import _gpu, _native
+from jaxkern import _native
+from jaxkern._ops import templates
+from jaxkern._ops.attention import plan
 from jaxkern._ops.attention.problem import MAX_HEAD_SIZE, check_tensor_cores, integer_window
 from jaxkern._primitive import (
     Arrays,
@@ -17,7 +20,6 @@ from jaxkern._primitive import (
     Problem,
     Rejection,
     aligned,
-    call_target,
     flattened,
     unsupported,
     with_workspace,
@@ -25,35 +27,34 @@ from jaxkern._primitive import (
 
 Type = jax.ShapeDtypeStruct
 
-_TARGETS = {"fwd": "value", "jvp": "jvp", "vjp": "gradient"}
 _TILE_ROWS = _native.CONSTANTS["attention_tile_rows"]
 _WANTED_TASKS = 512  # For the gradient of the keys. Several for each multiprocessor even it out.
 # Where the kernels were measured to lead cuDNN. Their gradient takes seven GEMMs to its five, which
 # tells on long sequences.
-_MIN_PAIRS_TO_LEAD = 2**25  # Of a query and a key, in all heads.
+_MIN_PAIRS_TO_LEAD = 2**25  # Pairs of a query and a key, counted over all heads.
 _MIN_LENGTH_TO_LEAD, _MAX_GRADIENT_LENGTH_TO_LEAD = 256, 4096
 
 
 def _target(problem: Problem) -> str:
-    return f"jaxkern_dot_product_attention_{_TARGETS[problem.call.kind]}"
+    return f"jaxkern_flash_attention_{problem.call.kind}"
 
 
 def _check(problem: Problem) -> Rejection | None:
     if rejection := check_tensor_cores(problem, MAX_HEAD_SIZE, _target(problem)):
         return rejection
     if problem.has("bias", "mask"):
-        return unsupported("there is a bias or a mask")
+        return unsupported("the attention kernels do not take a bias or a mask")
     if problem.has("factor"):
-        return unsupported("the scale is traced")
+        return unsupported("the attention kernels do not take a traced scale")
     if problem.has("seeds"):
-        return unsupported("there is dropout")
-    return None
+        return unsupported("the attention kernels do not take dropout")
+    return templates.check_target(problem, _target(problem))
 
 
 def is_faster_than_cudnn(problem: Problem) -> bool:
     """On Hopper, under a causal mask, for heads that nearly fill the kernels' tiles."""
     sizes = problem.sizes
-    is_hopper = set(_gpu.capabilities()) == {90} and "90" in _native.CUDA_ARCHITECTURES
+    is_hopper = all(card.has_wgmma for card in templates.cards_of(problem))
     pairs = math.prod(problem.batch_shape) * math.prod(sizes[axis] for axis in "kgts")
     return (
         is_hopper
@@ -66,7 +67,7 @@ def is_faster_than_cudnn(problem: Problem) -> bool:
     )
 
 
-def _call(flat: FlatCall, results: Mapping[str, Type], **options: int) -> Arrays:
+def _call(flat: FlatCall, passes: list[str], results: Mapping[str, Type], **options: int) -> Arrays:
     """The handlers' arrays have one axis of query heads."""
     problem, operands = flat.problem, {}
     for slot in problem.call.operands:
@@ -76,8 +77,10 @@ def _call(flat: FlatCall, results: Mapping[str, Type], **options: int) -> Arrays
             x = lax.collapse(x, axis, axis + 2)
         operands[slot.name] = aligned(x) if x.dtype == problem.dtype else x
     target, sizes = _target(problem), {**flat.sizes, "has_ids": problem.has("query_ids")}
-    found = call_target(
+    found = templates.call_templates(
+        problem,
         target,
+        functools.partial(plan.flash, problem, passes),
         operands,
         with_workspace(results, target, problem.platform, sizes, np.dtype(np.int32)),
         {
@@ -105,7 +108,7 @@ def _value_or_tangent(flat: FlatCall) -> Arrays:
         results["logsumexp"] = Type(
             (sizes["groups"], sizes["items"], heads, sizes["t"]), np.float32
         )
-    return _call(flat, results)
+    return _call(flat, ["value" if flat.kind == "fwd" else "tangent"], results)
 
 
 def _gradient(flat: FlatCall) -> Arrays:
@@ -123,7 +126,8 @@ def _gradient(flat: FlatCall) -> Arrays:
     }
     by_key = {"d_key": "d", "d_value": "v"} if flat.results.keys() & {"d_key", "d_value"} else {}
     types |= {name: _narrow(flat, "s", sizes["k"] * parts, width) for name, width in by_key.items()}
-    results = dict(_call(flat, types, parts=parts))
+    passes = ["query_gradient", *(plan.passes_of_key_gradients(flat.problem) if by_key else [])]
+    results = dict(_call(flat, passes, types, parts=parts))
     for name in by_key if parts > 1 else ():
         results[name] = (
             results[name].reshape(*batch, sizes["s"], sizes["k"], parts, -1).sum(-2, jnp.float32)

@@ -9,6 +9,7 @@ _UNBOUNDED = _native.CONSTANTS["attention_unbounded_window"]
 
 
 def check_tensor_cores(problem: Problem, max_head_size: int, target: str) -> Rejection | None:
+    """The limits that the kernels and cuDNN share, apart from whether `target` can run."""
     sizes = problem.sizes
     if problem.platform != "cuda" and (problem.platform, target) not in _native.TARGETS:
         return unsupported("this is no GPU")
@@ -18,8 +19,7 @@ def check_tensor_cores(problem: Problem, max_head_size: int, target: str) -> Rej
         return unsupported(f"the head size is no multiple of 8 up to {max_head_size}")
     if max(sizes["t"], sizes["s"]) > MAX_LENGTH:
         return unsupported(f"a sequence is longer than {MAX_LENGTH}")
-    reason = _native.missing_reason(target, problem.platform)
-    return unsupported(reason) if reason else None
+    return None
 
 
 def integer_window(problem: Problem) -> dict[str, int]:

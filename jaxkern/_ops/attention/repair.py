@@ -15,6 +15,10 @@ _MAX_LOGSUMEXP = _native.CONSTANTS["attention_max_logsumexp"]
 _KEY_TILE = 128  # cuDNN's gradient can overflow on the keys that fill up its last tile.
 
 
+def target_of(problem: Problem) -> str:
+    return f"jaxkern_cudnn_repair_{problem.call.kind}"
+
+
 def is_needed(problem: Problem) -> bool:
     """Whether anything may be hidden from every partner, or a tile of keys is partial."""
     queries, keys = problem.sizes["t"], problem.sizes["s"]
@@ -38,7 +42,7 @@ def repaired(problem: Problem, operands: Arrays, results: Arrays) -> Arrays:
     types = {name: jax.ShapeDtypeStruct(arrays[name].shape, x.dtype) for name, x in results.items()}
     sequences, queries, heads, _ = operands["query"].shape
     sizes = {"groups": sequences, "t": queries, "n": heads, "k": operands["key"].shape[2]}
-    target = problem.call.target
+    target = target_of(problem)
     outputs = call_target(
         target,
         {"query": arrays.pop("query"), **arrays},

@@ -189,7 +189,11 @@ _NEAREST_CENTROID = Op(
     definition=_definition,
     implementations={
         "fwd": [
-            handler(functools.partial(_value, search.by_kernel), check=search.check_kernel),
+            Implementation(
+                flattened(functools.partial(_value, search.by_kernel)),
+                search.check_kernel,
+                "the search kernels",
+            ),
             Implementation(
                 flattened(functools.partial(_value, search.by_blocks)),
                 _check_build,
@@ -202,4 +206,5 @@ _NEAREST_CENTROID = Op(
             Implementation(flattened(_gradient), _check_build, _GATHER),
         ],
     },
+    has_templates=True,
 )

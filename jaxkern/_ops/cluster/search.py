@@ -11,16 +11,26 @@ import numpy as np
 from jax import lax
 
 from jaxkern import _native
-from jaxkern._ops.cluster import second_look
+from jaxkern._ops import templates
+from jaxkern._ops.cluster import plan, second_look
 from jaxkern._ops.cluster.centering import are_crowded, center_of
-from jaxkern._primitive import Arrays, Problem, Rejection, accum_dtype, call_target, unsupported
+from jaxkern._primitive import (
+    Arrays,
+    Problem,
+    Rejection,
+    accum_dtype,
+    arguments,
+    call_target,
+    check_handler,
+    unsupported,
+)
 
 TARGET = "jaxkern_nearest_centroid_fwd"
+_WIDE_TARGET = "jaxkern_wide_centroid_search_fwd"
 _MAX_NARROW_WIDTH = _native.CONSTANTS["centroid_max_narrow_width"]
 _NARROW_MULTIPLE = _native.CONSTANTS["centroid_run"]
 _TILE = _native.CONSTANTS["centroid_tile"]
 _CHUNK_BYTES = _native.CONSTANTS["centroid_chunk_bytes"]
-_TENSOR_CORE_PRECISIONS = ("default", "bfloat16", "high", "tensorfloat32", "TF32_TF32_F32")
 # Exponent and mantissa bits of the tensor cores' inputs. float32 is rounded to TF32.
 _INPUT_BITS = {"float16": (5, 10), "bfloat16": (8, 7), "float32": (8, 10)}
 _BLOCK_SCORES = {"cpu": 2**19, "cuda": 2**25}  # What fits a CPU's cache, and what fills a GPU.
@@ -46,28 +56,29 @@ def check_kernel(problem: Problem) -> Rejection | None:
     points, centroids = problem.avals[:2]
     precision = problem.options["precision"]
     if problem.sizes["d"] <= _MAX_NARROW_WIDTH:
-        return None
-    if problem.platform != "cuda" or points.dtype == jnp.float64:
+        return check_handler(problem)
+    if (problem.platform, _WIDE_TARGET) not in _native.TARGETS or points.dtype == jnp.float64:
         return unsupported(f"only tensor cores take over {_MAX_NARROW_WIDTH} coordinates")
     is_exact = points.dtype.itemsize == 2 and centroids.dtype == points.dtype
-    if not is_exact and precision not in _TENSOR_CORE_PRECISIONS:
+    if not is_exact and not arguments.allows_tf32(precision):
         return unsupported(f"the matmul precision is {precision!r}")
-    return None
+    return templates.check_target(problem, _WIDE_TARGET)
 
 
 def by_kernel(problem: Problem, points: jax.Array, centroids: jax.Array) -> jax.Array:
     n, width = points.shape[2:]
-    if width <= _MAX_NARROW_WIDTH:
-        padded_width = (
-            _MAX_NARROW_WIDTH if width > _MAX_NARROW_WIDTH // 2 else _MAX_NARROW_WIDTH // 2
-        )
-        padded = _pad(centroids.astype(accum_dtype(points.dtype)), -2, _NARROW_MULTIPLE, jnp.inf)
-        operands: Arrays = {"centroids": _pad(padded, -1, padded_width, 0)}
-    else:
+    types = {"labels": jax.ShapeDtypeStruct((max(len(points), len(centroids)), 1, n), jnp.int32)}
+    if width > _MAX_NARROW_WIDTH:
         prepare = functools.partial(prepare_for_tensor_cores, points.dtype)
-        operands = jax.vmap(jax.vmap(prepare))(centroids)
-    labels = jax.ShapeDtypeStruct((max(len(points), len(centroids)), 1, n), jnp.int32)
-    return call_target(TARGET, {"points": points, **operands}, {"labels": labels}, {})["labels"]
+        operands = {"points": points, **jax.vmap(jax.vmap(prepare))(centroids)}
+        kernels = functools.partial(plan.wide_search, points.dtype, width)
+        return templates.call_templates(problem, _WIDE_TARGET, kernels, operands, types, {})[
+            "labels"
+        ]
+    padded_width = _MAX_NARROW_WIDTH if width > _MAX_NARROW_WIDTH // 2 else _MAX_NARROW_WIDTH // 2
+    padded = _pad(centroids.astype(accum_dtype(points.dtype)), -2, _NARROW_MULTIPLE, jnp.inf)
+    operands = {"points": points, "centroids": _pad(padded, -1, padded_width, 0)}
+    return call_target(TARGET, operands, types, {})["labels"]
 
 
 def prepare_for_tensor_cores(dtype: np.dtype, centroids: jax.Array) -> Arrays:

@@ -3,13 +3,17 @@
 The handlers' arrays are `[groups, 1, ...]`, since all tokens that share weights are one item.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._ops.experts.grouped_gemm import grouped_gemm
-from jaxkern._primitive import Arrays, Problem, aligned, call_target, with_workspace
+from jaxkern._ops.experts import plan
+from jaxkern._ops.experts.grouped_gemm import GATED_ACTIVATIONS, grouped_gemm
+from jaxkern._ops.templates import call_templates
+from jaxkern._primitive import Arrays, Problem, aligned, with_workspace
 
 Type = jax.ShapeDtypeStruct
 
@@ -60,8 +64,10 @@ class _Layer:
             types["d_hidden"] = self.hidden_type
         if wants("d_w_out"):
             types["weighted"] = self._rows(self.width)
-        between = call_target(
-            "jaxkern_moe_activation",
+        between = call_templates(
+            self.problem,
+            "jaxkern_moe_activation_gradient",
+            functools.partial(plan.activation_gradient, u.dtype, self.activation),
             {
                 "u": u,
                 "hidden": aligned(hidden),
@@ -70,7 +76,7 @@ class _Layer:
                 "gates": self.gates,
             },
             types,
-            {"experts": self.experts, "activation": self.activation},
+            {"experts": self.experts, "is_gated": self.activation in GATED_ACTIVATIONS},
             {"u": "weighted"} if wants("d_w_out") else None,
         )
 
@@ -100,7 +106,9 @@ class _Layer:
         types = {"order": by_row, "tokens": by_row, "bounds": self._indices(self.experts, 2)}
         sizes = {"groups": self.groups, "items": 1, "m": self.slots, "g": self.experts}
         results = with_workspace(types, target, self.problem.platform, sizes, np.dtype(np.int32))
-        return call_target(target, {"ids": self.ids}, results, {"experts": self.experts})
+        return call_templates(
+            self.problem, target, plan.sort, {"ids": self.ids}, results, {"experts": self.experts}
+        )
 
     def _up(self, types: dict[str, Type], activation: str) -> Arrays:
         """The residual is by slot, so it stays valid however the tokens are batched or sharded."""
@@ -130,8 +138,10 @@ class _Layer:
         terms = self._gemm(
             form, rows, weights, self._rows(self.features), destinations=self.routing["order"]
         )
-        summed = call_target(
+        summed = call_templates(
+            self.problem,
             "jaxkern_moe_combine",
+            functools.partial(plan.combine, terms.dtype),
             {"terms": terms, "ids": self.ids, "gates": self.gates},
             {"result": Type(self.x.shape, self.x.dtype)},
             {"experts": self.experts, "apply_gates": apply_gates},

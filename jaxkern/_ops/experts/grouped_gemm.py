@@ -1,28 +1,34 @@
 """Calls the handler in ffi/ops/experts/grouped_gemm."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
 import numpy as np
 
+from jaxkern._ops import templates
+from jaxkern._ops.experts import plan, tf32
 from jaxkern._primitive import (
     Arrays,
     Problem,
     Rejection,
     aligned,
-    call_target,
-    check_handler,
+    arguments,
     unsupported,
     with_workspace,
 )
 
 PACK_SIZE = 8  # Elements in 16 bytes. The kernels copy whole packs.
+GATED_ACTIVATIONS = "swiglu", "geglu"
 
 
 def check_kernel(problem: Problem) -> Rejection | None:
-    if problem.dtype.itemsize != 2:
-        return unsupported(f"the dtype is {problem.dtype}")
-    return check_handler(problem)
+    if problem.dtype.itemsize > 4:
+        return unsupported(f"tensor cores do not take {problem.dtype}")
+    precision = problem.options["precision"]
+    if problem.dtype.itemsize == 4 and not arguments.allows_tf32(precision):
+        return unsupported(f"TF32 is less exact than the precision {precision!r}")
+    return templates.check_target(problem, "jaxkern_grouped_gemm_out")
 
 
 def grouped_gemm(
@@ -35,20 +41,20 @@ def grouped_gemm(
     transpose_result: bool = False,
 ) -> Arrays:
     """`operands` has "a", "b" and "bounds", and may have "sources" and "destinations"."""
-    present = {name: x for name, x in operands.items() if x is not None}
+    present: Arrays = {name: x for name, x in operands.items() if x is not None}
+    if present["a"].dtype == np.float32:
+        form, present = tf32.with_inner_axis_last(form, present)
     groups, items, experts, _ = present["bounds"].shape
-    rows = present.get("sources", present["a"]).shape[2]
+    is_transposed = form == "rhs" and present["a"].dtype == np.float32
+    rows = present.get("sources", present["a"]).shape[3 if is_transposed else 2]
     sizes = {"groups": groups, "items": items, "g": experts, "m": rows}
-    target = problem.call.target
-    found = call_target(
+    target, dtype = f"jaxkern_grouped_gemm_{form}", next(iter(results.values())).dtype
+    found = templates.call_templates(
+        problem,
         target,
+        functools.partial(plan.grouped_gemm, form, present, dtype, activation, transpose_result),
         {**present, "a": aligned(present["a"]), "b": aligned(present["b"])},
         with_workspace(results, target, problem.platform, sizes, np.dtype(np.int32)),
-        {
-            "form": form,
-            "activation": activation,
-            "fill_gaps": fill_gaps,
-            "transpose_result": transpose_result,
-        },
+        {"is_gated": activation in GATED_ACTIVATIONS, "fill_gaps": fill_gaps},
     )
     return {name: aligned(found[name]) for name in results}

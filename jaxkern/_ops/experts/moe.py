@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxkern import _native
 from jaxkern._ops.experts import fused_layer
 from jaxkern._ops.experts.batching import Batching
-from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel
+from jaxkern._ops.experts.grouped_gemm import GATED_ACTIVATIONS, PACK_SIZE, check_kernel
 from jaxkern._ops.experts.ragged_dot import grouped_matmul
 from jaxkern._primitive import (
     Arrays,
@@ -50,7 +50,7 @@ ACTIVATIONS = tuple(_FUNCTIONS)
 
 def halves_of(activation: str) -> int:
     """How many times the experts' width `w_in` has columns."""
-    return 2 if activation in ("swiglu", "geglu") else 1
+    return 2 if activation in GATED_ACTIVATIONS else 1
 
 
 def activate(hidden: jax.Array, activation: str) -> jax.Array:
@@ -235,6 +235,8 @@ def _check_fused(problem: Problem) -> Rejection | None:
     sizes = problem.sizes
     if rejection := check_kernel(problem):
         return rejection
+    if problem.dtype.itemsize != 2:
+        return unsupported("the fused layer takes 16-bit tokens")
     if sizes["d"] % PACK_SIZE or sizes["f"] % PACK_SIZE:
         return unsupported(f"a width is no multiple of {PACK_SIZE}")
     if sizes["e"] > _MAX_EXPERTS:
@@ -244,7 +246,7 @@ def _check_fused(problem: Problem) -> Rejection | None:
     return None
 
 
-_FUSED = Implementation(functools.partial(_run, True), _check_fused)
+_FUSED = Implementation(functools.partial(_run, True), _check_fused, "the expert kernels")
 _UNFUSED = Implementation(functools.partial(_run, False), name="ragged_dot and JAX")
 
 _OP = Op(
@@ -259,4 +261,5 @@ _OP = Op(
     definition=_definition,
     implementations={"fwd": [_FUSED, _UNFUSED], "jvp": [_UNFUSED], "vjp": [_FUSED, _UNFUSED]},
     linear_inputs=lambda options: [{"w_out"}, {"gates"}],
+    has_templates=True,
 )

@@ -5,6 +5,7 @@ is the contraction of the other two. Each is an op whose derivatives are the oth
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxkern._primitive import (
     Implementation,
     Op,
     Problem,
+    Rejection,
     Rule,
     ShardedAxis,
     Signature,
@@ -34,11 +36,13 @@ from jaxkern._primitive import (
     reference,
     settings,
     sharding,
+    slower,
     with_standard_promotion,
 )
 from jaxkern._primitive.explain import note
 
 _CORES = {"lhs": ("m", "k"), "rhs": ("g", "k", "n"), "out": ("m", "n")}
+_MIN_FLOAT32_ROWS = 2  # For each group. With fewer, many groups are empty and need not be read.
 
 # From a result's name and the other two arrays, with "bounds", to that result.
 Contract = Callable[[str, Arrays], jax.Array]
@@ -251,10 +255,12 @@ def _by_kernel(
     batch: tuple[int, ...],
     result: jax.ShapeDtypeStruct,
 ) -> jax.Array:
-    if problem.dtype == jnp.float16 and any(x.dtype == jnp.float32 for x in arrays.values()):
-        return _by_blocks(
-            problem, name, arrays, batch, result
-        )  # A cotangent might not fit float16.
+    # A float32 cotangent might not fit float16, but TF32 holds both.
+    has_float32 = any(x.dtype == jnp.float32 for x in arrays.values())
+    needs_range = problem.dtype == jnp.float16 and has_float32
+    if needs_range and not arguments.allows_tf32(problem.options["precision"]):
+        return _by_blocks(problem, name, arrays, batch, result)
+    dtype = np.dtype(np.float32) if needs_range else problem.dtype
     batching = Batching.of(batch, [arrays.get("rhs", result).shape])
     core = result.shape[len(batch) :]
 
@@ -263,7 +269,7 @@ def _by_kernel(
         return *shape[:-axes], *(size + -size % PACK_SIZE for size in shape[-axes:])
 
     def operand(name: str) -> jax.Array:
-        x = arrays[name].astype(problem.dtype)
+        x = arrays[name].astype(dtype)
         x = jnp.pad(
             x, [(0, new - old) for new, old in zip(padded(name, x.shape), x.shape, strict=True)]
         )
@@ -272,18 +278,26 @@ def _by_kernel(
     a, b = {"out": ("lhs", "rhs"), "lhs": ("out", "rhs"), "rhs": ("lhs", "out")}[name]
     bounds = batching.flatten_rows(arrays["bounds"])
     leading = bounds.shape[: 1 if name == "rhs" else 2]
+    result_dtype = dtype if dtype == jnp.float32 else result.dtype
     found = grouped_gemm(
         problem,
         name,
         {"a": operand(a), "b": operand(b), "bounds": bounds},
-        {"result": jax.ShapeDtypeStruct(leading + padded(name, core), result.dtype)},
+        {"result": jax.ShapeDtypeStruct(leading + padded(name, core), result_dtype)},
         fill_gaps=True,
     )["result"]
     found = lax.slice(found, [0] * found.ndim, leading + core)
     return (batching.restore_weights if name == "rhs" else batching.restore_rows)(found, core)
 
 
-_KERNEL = Implementation(functools.partial(_run, _by_kernel), check_kernel)
+def _check_kernel(problem: Problem) -> Rejection | None:
+    rows = problem.sizes["m"] * math.prod(problem.batch_shape)
+    if problem.dtype == jnp.float32 and rows < _MIN_FLOAT32_ROWS * problem.sizes["g"]:
+        return check_kernel(problem) or slower("few rows do not pay for transposing the weights")
+    return check_kernel(problem)
+
+
+_KERNEL = Implementation(functools.partial(_run, _by_kernel), _check_kernel, "the grouped GEMM")
 _BLOCKED = Implementation(functools.partial(_run, _by_blocks), name="blocked JAX")
 
 
@@ -315,5 +329,6 @@ def _op(name: str, is_wide: bool) -> Op:
         implementations=every_pass(_KERNEL, _BLOCKED),
         linear_inputs=lambda options: [{first}, {second}],
         higher_order=[Rule(_by_ops)],
+        has_templates=True,
         digest=name,
     )

@@ -19,12 +19,12 @@ from jaxkern._primitive import (
     Implementation,
     Problem,
     Rejection,
-    ShardedAxis,
     Split,
     call_target,
     check_handler,
     compat,
     reference,
+    rehearsal,
     rules,
     selection,
     unsupported,
@@ -64,12 +64,12 @@ class _RecordedCall:
 
 
 class _Recording:
-    """One step, as a list of custom calls. With no platform it stops at jaxkern's primitives."""
+    """One step, as a list of custom calls. With no `loop` it stops at jaxkern's primitives."""
 
     def __init__(
-        self, step: Step, platform: str | None, consts: list[jax.Array], state: list[jax.Array]
+        self, step: Step, loop: Problem | None, consts: list[jax.Array], state: list[jax.Array]
     ) -> None:
-        self._platform = platform
+        self._loop = loop
         self.calls: list[_RecordedCall] = []
         self.state = [_Buffer(_type_of(x)) for x in state]
         jaxpr = jax.make_jaxpr(step)(*jax.tree.map(_type_of, (consts, state)))
@@ -90,9 +90,9 @@ class _Recording:
         if call and call.target == _native.HOST_FUNCTION_TARGET:
             raise _NotRecordable(f"the step calls the host function {call.op.name}")
         if call and call.kind == "fwd":
-            if self._platform:
-                return self._follow(_lower(call, operand_types, self._platform), operands)
-        elif not (self._platform and _jaxpr.ffi_call_of(eqn)):
+            if self._loop:
+                return self._follow(_lower(call, operand_types, self._loop), operands)
+        elif not (self._loop and _jaxpr.ffi_call_of(eqn)):
             raise _NotRecordable(f"the step needs XLA for {eqn.primitive.name}")
         results = [_Buffer(_type_of(aval)) for aval in result_types]
         self.calls.append(_RecordedCall(eqn, operands, results))
@@ -103,36 +103,33 @@ def _type_of(x: Shaped) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-def _lower(call: Call, avals: Sequence[Shaped], platform: str) -> ClosedJaxpr:
+def _lower(call: Call, avals: Sequence[Shaped], loop: Problem) -> ClosedJaxpr:
     """What a jaxkern call runs on one device."""
     types = [_type_of(aval) for aval in avals]
     if call.op.name == "fixed_point" or any(x.size == 0 for x in types):
         raise _NotRecordable(f"the step's call of {call.op.name} cannot be recorded")
     # A kernel that loses to XLA on a small array still wins inside the graph.
-    problem = Problem(dataclasses.replace(call, choice="kernel"), types, platform)
+    problem = dataclasses.replace(
+        loop, call=dataclasses.replace(call, choice="kernel"), avals=types
+    )
     selected = selection.select(problem)
     implementation = selected.implementation
     if not isinstance(implementation, Implementation):
         raise _NotRecordable(f"{call.op.name} has no kernel here: {selected.reason}")
-    split = dict.fromkeys(call.op.signature.splittable, ShardedAxis())
-
-    def run(*operands: jax.Array) -> list[jax.Array]:
-        return reference.finalize(call, implementation.run(problem, split, *operands))
-
-    return jax.make_jaxpr(run)(*types)
+    return rehearsal.on_one_device(problem, implementation)
 
 
 def unsupported_reason(
-    step: Step, consts: Sequence[Shaped], state: Sequence[Shaped], platform: str | None = None
+    step: Step, consts: Sequence[Shaped], state: Sequence[Shaped], loop: Problem | None = None
 ) -> str | None:
-    """Why the step cannot be recorded. With no platform, only what is known while tracing."""
+    """Why the step cannot be recorded. With no `loop`, only what is known while tracing."""
     if any(x.dtype.kind == "c" for x in state):
         return "the state is complex"
     if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended) for x in consts):
         return "the step has a random key; pass its key_data"
 
     def record(consts: list[jax.Array], state: list[jax.Array]) -> None:
-        if not _Recording(step, platform, consts, state).calls:
+        if not _Recording(step, loop, consts, state).calls:
             raise _NotRecordable("the step calls no kernel")
 
     try:
@@ -166,7 +163,7 @@ class WhileGraph:
             for x in problem.avals[: self.num_leaves]
         ]
         step = self._batched_step(problem.call, problem.avals)
-        reason = unsupported_reason(step, problem.avals[self.num_leaves :], state, "cuda")
+        reason = unsupported_reason(step, problem.avals[self.num_leaves :], state, problem)
         return unsupported(reason) if reason else None
 
     def run(self, problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
@@ -176,7 +173,7 @@ class WhileGraph:
             jnp.broadcast_to(x, batch + x.shape[len(batch) :]) for x in operands[: self.num_leaves]
         ]
         consts = list(operands[self.num_leaves :])
-        recording = _Recording(self._batched_step(call, operands), "cuda", consts, initial)
+        recording = _Recording(self._batched_step(call, operands), problem, consts, initial)
 
         # Leaves are updated one at a time, so one that is another's next value is copied first.
         copies = {

@@ -61,7 +61,7 @@ class Scatter:
         # Only a sum of floats depends on the order of its terms.
         is_float_sum = "values" in operands and reduction == "sum" and dtype.kind != "i"
         scatter = dataclasses.replace(self, is_deterministic=self.is_deterministic and is_float_sum)
-        if self.platform == "cuda":
+        if self.has_cuda_kernels:
             # Integers cannot flag unsorted ids with NaN, so they take the unsorted path.
             if dtype.kind == "i" and self.rows is None:
                 scatter = dataclasses.replace(scatter, is_sorted=False)
@@ -102,6 +102,10 @@ class Scatter:
 
     def _batch_shape(self, operands: Arrays) -> tuple[int, int]:
         return max(map(len, [self.ids, *operands.values()])), self.ids.shape[1]
+
+    @property
+    def has_cuda_kernels(self) -> bool:
+        return self.platform == "cuda"
 
     def _needs_sort(self, dtype: np.dtype, width: int, reduction: str, operands: Arrays) -> bool:
         elements = math.prod(self._batch_shape(operands)) * self.ids.shape[-1] * width

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import oracles
+from support import emulation, oracles
 from support.helpers import (
     ON_GPU,
     all_kernel_calls,
@@ -70,7 +70,7 @@ def test_masks_heads_and_ragged_lengths(case):
     passes = three_passes(partial(jk.dot_product_attention, **options))
     compiled = jax.jit(passes).lower(*args).compile()
     assert bool(kernel_calls(compiled.as_text())) == ON_GPU
-    assert bool(all_kernel_calls(compiled.as_text())["dot_product_attention_gradient"]) == (
+    assert bool(all_kernel_calls(compiled.as_text())["flash_attention_vjp"]) == (
         ON_GPU and not by_cudnn
     )
     assert bool(cudnn_calls(compiled.as_text())) == (by_cudnn and ON_GPU)
@@ -166,7 +166,7 @@ def test_transforms_of_cudnn_and_the_kernel(transform):
     jk.testing.check(ours, *args, reference=theirs, transforms=[transform])
 
 
-@pytest.mark.gpu
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     ("sizes", "dtype", "options"),
     [
@@ -192,7 +192,9 @@ def test_transforms_of_cudnn_and_the_kernel(transform):
         ),
     ],
 )
-def test_decoding(sizes, dtype, options):
+def test_decoding(sizes, dtype, options, monkeypatch):
+    if not ON_GPU:
+        emulation.emulate(monkeypatch, "attention")
     q, k, v = operands(1, *sizes, dtype, (3,))
     expected = oracles.dot_product_attention(np, *map(widened, (q, k, v)), **options)
     cache_lengths = options.get("key_value_seq_lengths", np.full(3, sizes[0]))
@@ -204,7 +206,7 @@ def test_decoding(sizes, dtype, options):
         return [jk.dot_product_attention(q, k, x, **options) for x in (v, shifted)]
 
     args = q, k, jnp.pad(v.ravel(), (1, 0))
-    assert set(all_kernel_calls(compiled_text(attend, *args))) == {"dot_product_attention_decode"}
+    assert set(all_kernel_calls(compiled_text(attend, *args))) == {"decode_attention_fwd"}
     assert_close(jax.jit(attend)(*args), [expected] * 2, tolerance_for([q]))
 
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import oracles
+from support import emulation, oracles
 from support.helpers import ON_GPU, compiled_text, exactly
 
 import jaxkern as jk
 from jaxkern import _gpu
-from jaxkern._ops.attention import cudnn, repair
+from jaxkern._ops.attention import cudnn
 from jaxkern.testing._compare import assert_close, tolerance_for
 from jaxkern.testing._transforms import pullback
 
@@ -54,13 +54,8 @@ def stand_in(
 def cudnn_or_its_stand_in(monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr(cudnn, "dot_product_attention", stand_in)
-        monkeypatch.setattr(cudnn, "check_tensor_cores", lambda *args: None)
         monkeypatch.setattr(_gpu, "capabilities", lambda: [90])
-        monkeypatch.setattr(
-            repair, "call_target", lambda target, operands, *args, aliases: operands
-        )
-        monkeypatch.setattr(repair, "with_workspace", lambda types, *args: types)
-        jax.clear_caches()
+        emulation.emulate(monkeypatch, "cudnn_repair")
 
 
 def draw(*shape, seed, dtype=jnp.bfloat16):
@@ -91,6 +86,20 @@ def assert_right_by_cudnn(args, tolerance=None, **options):
     assert_close(compiled(*args), expected, tolerance or 3 * tolerance_for(args))
 
 
+def test_the_repair_recomputes_results_that_are_all_nan(monkeypatch):
+    """With a row of extreme logits, a hidden key and a query that sees nothing."""
+    call = cudnn._call
+    monkeypatch.setattr(
+        cudnn, "_call", lambda *args: {name: x * jnp.nan for name, x in call(*args).items()}
+    )
+    jax.clear_caches()
+    *args, bias = operands(20, 46, 40, (20, 46))
+    mask = mask_of(2, 1, 20, 46)
+    mask[:, :, 2] = False
+    assert_right_by_cudnn([*args, bias.at[4].add(-2e4).at[:, 7].set(-jnp.inf)], mask=mask)
+    jax.clear_caches()
+
+
 CASES = {
     "padding mask": ((66, 130), {"mask": mask_of(2, 1, 1, 130)}),
     "mask for each head, odd": ((33, 77), {"mask": mask_of(4, 33, 77), "is_causal": True}),
@@ -119,7 +128,6 @@ def test_masks_biases_wide_heads_and_one_query(case):
 
 @pytest.mark.parametrize("card", [90, 100, 120])
 def test_only_hopper_has_the_gradient_of_wide_heads(card, monkeypatch):
-    monkeypatch.setattr(cudnn, "check_tensor_cores", lambda *args: None)
     monkeypatch.setattr(_gpu, "capabilities", lambda: [card])
     jax.clear_caches()
     with jk.implementation("auto"):

@@ -17,8 +17,8 @@ from jaxkern._ops.attention import blockwise
 from jaxkern.testing._compare import assert_close, tolerance_for, widened
 from jaxkern.testing._transforms import TRANSFORMS, pullback
 
-FAMILY = "attention"
-KERNELS = {f"dot_product_attention_{name}" for name in ("value", "jvp", "gradient")}
+HANDLERS = "attention"
+KERNELS = {f"flash_attention_{kind}" for kind in ("fwd", "jvp", "vjp")}
 path = emulation.path
 rng = np.random.default_rng
 
@@ -148,9 +148,7 @@ def test_whatever_runs_agrees_with_cudnn(length):
     )
     assert_close(chosen(*args), cudnn(*args), 3 * tolerance_for(args))
     is_hopper = jax.devices()[0].compute_capability == "9.0"
-    assert (
-        all_kernel_calls(chosen.lower(*args).as_text())["dot_product_attention_value"] == is_hopper
-    )
+    assert all_kernel_calls(chosen.lower(*args).as_text())["flash_attention_fwd"] == is_hopper
 
 
 @pytest.mark.gpu
@@ -322,7 +320,7 @@ def test_transforms_blockwise(transform):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_sharded_batch_and_heads_need_no_gather(axis_type, dtype, monkeypatch):
-    emulation.emulate(monkeypatch, FAMILY)
+    emulation.emulate(monkeypatch, HANDLERS)
     mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
     args = *operands(9, 9, 4, 2, 8, 8, dtype, (2,)), np.stack([documents(9, 4), documents(9, 1)])
     specs = *[P("a", None, "b")] * 3, P("b"), P("a")

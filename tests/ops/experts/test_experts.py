@@ -11,13 +11,20 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import emulation, oracles
 from support.emulation import each_card, each_path
-from support.helpers import all_kernel_calls, collectives, compiled_text, exactly, three_passes
+from support.helpers import (
+    ON_GPU,
+    all_kernel_calls,
+    collectives,
+    compiled_text,
+    exactly,
+    three_passes,
+)
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close, tolerance_for
 from jaxkern.testing._transforms import TRANSFORMS, pullback
 
-FAMILY = "experts"
+HANDLERS = "experts"
 ACTIVATIONS = "swiglu", "geglu", "gelu", "relu", "relu2"
 path = emulation.path
 
@@ -57,7 +64,8 @@ def assert_right(path, functions, args, targets):
     assert_close(compiled(*args), exactly(oracle, *args), 2 * tolerance_for(args))
 
 
-MATMUL_TARGETS, LAYER_TARGETS = "ragged_dot_fwd ragged_dot_jvp ragged_dot_vjp", "moe_fwd moe_vjp"
+MATMUL_TARGETS = "grouped_gemm_out grouped_gemm_lhs grouped_gemm_rhs"
+LAYER_TARGETS = f"{MATMUL_TARGETS} moe_combine moe_activation_gradient"
 GROUPS = {
     "empty at both ends": [0, 0, 130, 1, 64, 5, 0],
     "one has every row": [0, 200, 0],
@@ -82,6 +90,51 @@ def test_any_group_sizes(path, groups):
 @pytest.mark.parametrize("widths", [(136, 264), (584, 8), (8, 328), (3, 5), (65, 129)], ids=str)
 def test_widths_off_the_tile(path, widths):
     assert_right(path, matmuls(), matmul_operands(90, *widths, [70, 20]), MATMUL_TARGETS)
+
+
+@pytest.mark.quick(3)
+@each_card
+@pytest.mark.parametrize("groups", GROUPS)
+def test_float32_has_the_error_of_tf32_and_all_of_its_range(path, groups):
+    """Rows, columns and the inner axis each have scales that span most of float32."""
+    lhs, rhs, sizes = matmul_operands(200, 76, 41, GROUPS[groups], "float32")
+    rng = np.random.default_rng(0)
+    by_row, by_inner, by_column = (
+        np.float32(2.0 ** rng.integers(-40, 40, n)) for n in (200, 76, 41)
+    )
+
+    def rescaled(lhs, rhs, sizes):
+        scaled = lhs * by_row[:, None] * by_inner, rhs / by_inner[:, None] * by_column
+        return jk.ragged_dot(*scaled, sizes) / by_row[:, None] / by_column
+
+    compiled = jax.jit(three_passes(rescaled)).lower(lhs, rhs, sizes).compile()
+    assert {"grouped_gemm_lhs", "grouped_gemm_rhs"} <= set(all_kernel_calls(compiled.as_text()))
+    expected = exactly(three_passes(matmuls()[1]), lhs, rhs, sizes)
+    for ours, exact in zip(
+        *map(jax.tree.leaves, (compiled(lhs, rhs, sizes), expected)), strict=True
+    ):
+        # Rounding both operands gives 3e-4, and truncating them would give 8e-4.
+        assert np.linalg.norm(ours - exact) <= 5e-4 * np.linalg.norm(exact)
+
+
+@pytest.mark.quick(1)
+@each_card
+def test_a_float32_layer_runs_on_tensor_cores_under_vmap(path):
+    x, w_in, w_out, gates, ids = layer_operands(34, 24, 16, 3, 2, "float32")
+    args = x.reshape(2, 17, -1), w_in, w_out, gates.reshape(2, 17, 2), ids.reshape(2, 17, 2)
+    ours, oracle = (three_passes(jax.vmap(f, (0, None, None, 0, 0))) for f in layers())
+    compiled = jax.jit(ours).lower(*args).compile()
+    assert all_kernel_calls(compiled.as_text())["grouped_gemm_rhs"] == 2
+    assert_close(compiled(*args), exactly(oracle, *args), 5e-3)
+
+
+def test_a_higher_precision_keeps_float32_off_the_tensor_cores(monkeypatch):
+    if not ON_GPU:
+        emulation.emulate(monkeypatch, HANDLERS)
+    args = matmul_operands(70, 72, 40, [5, 60], "float32")
+    ours = partial(jk.ragged_dot, precision="highest")
+    assert "TF32 is less exact" in jk.explain(ours, *args)
+    assert_close(ours(*args), exactly(matmuls()[1], *args), 1e-5)
 
 
 @pytest.mark.quick(1)
@@ -127,7 +180,7 @@ def test_a_float32_result_is_not_rounded(path, dtype):
     args = matmul_operands(70, 72, 40, [5, 60], dtype)
     ours = partial(jk.ragged_dot, preferred_element_type=jnp.float32)
     assert_close(jax.jit(ours)(*args), exactly(matmuls()[1], *args), 1e-5)
-    assert_right(path, (ours, matmuls()[1]), args, "ragged_dot_fwd")
+    assert_right(path, (ours, matmuls()[1]), args, "grouped_gemm_out")
 
 
 @pytest.mark.parametrize(
@@ -194,7 +247,10 @@ def test_vmap_over_any_operand_is_one_call(path, axes):
     ]
     ours, oracle = (jax.vmap(f, axes) for f in matmuls())
     assert_right(path, (ours, oracle), args, MATMUL_TARGETS)
-    assert all_kernel_calls(compiled_text(pullback(ours), *args)) == {"ragged_dot_vjp": 2}
+    assert all_kernel_calls(compiled_text(pullback(ours), *args)) == {
+        "grouped_gemm_lhs": 1,
+        "grouped_gemm_rhs": 1,
+    }
 
 
 @pytest.mark.quick(4)
@@ -223,7 +279,7 @@ def test_each_activation(path, activation, sizes):
 @pytest.mark.quick(1)
 @each_path
 def test_a_layer_with_widths_that_are_no_multiple_of_8(path):
-    assert_right(path, layers(), layer_operands(17, 31, 9, 4, 2), "ragged_dot_fwd ragged_dot_vjp")
+    assert_right(path, layers(), layer_operands(17, 31, 9, 4, 2), MATMUL_TARGETS)
 
 
 @pytest.mark.quick(1)
@@ -296,7 +352,8 @@ def test_the_gradient_saves_one_array_and_skips_frozen_weights(path):
 
     def gemms(*varied):
         gradient = jax.grad(lambda *args: layers()[0](*args).sum(), varied)
-        return all_kernel_calls(compiled_text(gradient, x, w_in, w_out, gates, ids))["moe_vjp"]
+        calls = all_kernel_calls(compiled_text(gradient, x, w_in, w_out, gates, ids))
+        return calls["grouped_gemm_lhs"] + calls["grouped_gemm_rhs"]
 
     assert [gemms(0, 1, 2, 3), gemms(0, 3), gemms(3)] == [4, 2, 1]
     _, pull = jax.vjp(lambda x: layers()[0](x, w_in, w_out, gates, ids), x)
@@ -341,7 +398,7 @@ SHARDINGS = {  # Of x, w_in and w_out.
 @pytest.mark.parametrize("op", ["ragged_dot", "swiglu", "relu"])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_sharding_moves_no_weight(axis_type, sharded, op, dtype, monkeypatch):
-    emulation.emulate(monkeypatch, FAMILY)
+    emulation.emulate(monkeypatch, HANDLERS)
     mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
     tokens, w_in, w_out = SHARDINGS[sharded]
     if op == "ragged_dot":
@@ -361,9 +418,9 @@ def test_sharding_moves_no_weight(axis_type, sharded, op, dtype, monkeypatch):
     with jax.set_mesh(mesh):
         compiled = jax.jit(ours).lower(*placed).compile()
         found = compiled(*placed)
-    assert_close(found, exactly(oracle, *args), 2 * tolerance_for(args))
+    assert_close(found, exactly(oracle, *args), 2 * tolerance_for([np.float16(0)]))
     text = compiled.as_text()
-    assert dtype == "float32" or all_kernel_calls(text)["ragged_dot_jvp"]
+    assert all_kernel_calls(text)["grouped_gemm_lhs"]
     if sharded == "tokens":
         assert set(collectives(text)) == {"all-reduce"}  # Of the weights' gradients.
         return

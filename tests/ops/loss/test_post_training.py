@@ -38,7 +38,7 @@ def small_chunks(monkeypatch):
 def path(request, monkeypatch, lowered_targets):
     """What gives the rows' statistics."""
     if request.param == "kernel" and not ON_GPU:
-        emulation.emulate(monkeypatch, "loss")
+        emulation.emulate(monkeypatch, "row_statistics")
     device = jax.devices("cpu")[0] if request.param == "jax" else None
     with (
         jk.implementation("reference" if request.param == "reference" else "kernel"),

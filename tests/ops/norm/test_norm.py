@@ -108,7 +108,7 @@ def test_fused_norms_at_widths_that_have_no_kernel(name, width):
 
 @pytest.mark.parametrize("output", [0, 1])
 def test_add_rms_norm_with_a_wide_residual_and_one_cotangent(output, monkeypatch):
-    emulation.emulate(monkeypatch, "norm")
+    emulation.emulate(monkeypatch, "fused_norm")
     x, residual, weight = ADD_RMS_NORM.arguments()
     args = x.astype(jnp.bfloat16), residual, weight
     assert jk.add_rms_norm(*args)[output].dtype == args[output].dtype

@@ -21,7 +21,7 @@ from jaxkern.testing._compare import assert_close, tolerance_for, widened
 from jaxkern.testing._transforms import TRANSFORMS
 
 KINDS = "attention", "attention by channel", "delta", "delta by channel"
-FAMILY = "scan"
+HANDLERS = "linear_attention"
 each_kind = pytest.mark.parametrize("kind", KINDS)
 path = emulation.path
 
@@ -42,10 +42,11 @@ def operands(kind, sizes, dtype="float32", batch=(), seed=0):
     return [*(np.asarray(x, jnp.dtype(dtype)) for x in series), *map(np.float32, wide)]
 
 
-def both(kind, **options):
+def both(kind, precision="highest", **options):
     """The op and its oracle, on `operands`."""
     name = "gated_delta_rule" if "delta" in kind else "linear_attention"
-    functions = getattr(jk, name), partial(getattr(oracles, name), jnp)
+    ours = jax.default_matmul_precision(precision)(getattr(jk, name))
+    functions = ours, partial(getattr(oracles, name), jnp)
     return [lambda *x, f=f: f(*x[:-1], initial=x[-1], **options) for f in functions]
 
 
@@ -57,7 +58,7 @@ def assert_right(kind, args, handler=None, **options):
     ours, oracle = both(kind, **options)
     compiled = jax.jit(three_passes(ours)).lower(*args).compile()
     calls = all_kernel_calls(compiled.as_text())
-    assert calls[f"linear_attention_{handler}"] if handler else not calls
+    assert any(name.endswith(f"attention_{handler}") for name in calls) if handler else not calls
     assert_close(compiled(*args), exactly(three_passes(oracle), *args), 2 * tolerance_for(args))
     return calls
 
@@ -73,7 +74,7 @@ def assert_right(kind, args, handler=None, **options):
 def test_chunked_kernels(path, kind, sizes):
     dtype = ("bfloat16", "float16")[(KINDS.index(kind) + sizes[2]) % 2]
     calls = assert_right(kind, operands(kind, sizes, dtype), "gradient")
-    assert calls["linear_attention_tangent"] == ("channel" not in kind)
+    assert calls["chunked_attention_tangent"] == ("channel" not in kind)
 
 
 @pytest.mark.quick(4)
@@ -84,14 +85,124 @@ def test_chunked_kernels(path, kind, sizes):
     [
         ((67, 1, 2, 70, 131), "float32"),
         ((9, 1, 1, 256, 256), "bfloat16"),
-        ((130, 2, 2, 3, 1), "float16"),
+        ((13, 2, 2, 3, 1), "float16"),
+        ((5, 1, 1, 300, 512), "float32"),
         ((1, 2, 4, 128, 128), "bfloat16"),
     ],
     ids=str,
 )
 def test_recurrent_kernels(path, kind, sizes, dtype):
     calls = assert_right(kind, operands(kind, sizes, dtype), "reverse")
-    assert not calls["linear_attention_scan"]
+    assert not calls["chunked_attention_scan"]
+
+
+@pytest.mark.quick(4)
+@each_card
+@each_kind
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (70, 1, 2, 3, 1),
+        (70, 1, 1, 256, 72),
+        (70, 1, 2, 190, 20),
+        (70, 1, 1, 8, 512),
+        (66, 1, 1, 512, 8),
+    ],
+    ids=str,
+)
+def test_any_width(path, kind, sizes):
+    calls = assert_right(kind, operands(kind, sizes, "bfloat16"), "vjp")
+    is_hopper = jax.devices()[0].compute_capability == "9.0" if path == "gpu" else path == "hopper"
+    limit = 512 if "delta" not in kind else 256 if is_hopper and "channel" not in kind else 128
+    assert bool(calls["chunked_attention_scan"]) == (sizes[3] <= limit)
+
+
+def errors_on_tensor_cores(kind, args, axes=None, scales=(1, 1, 1)):
+    """The relative error of each result at the default precision, by head if `axes` say so.
+
+    The op gets q, k and v times `scales`, and its results are scaled back.
+    """
+    (op, oracle), (q, k, v), is_delta = both(kind, "default"), scales, "delta" in kind
+    state = v / k if is_delta else v * k
+    factors = [q, k, v, 1, *[k**-2] * is_delta, state]
+
+    def rescaled(*args):
+        out, last = op(*(x * factor for x, factor in zip(args, factors, strict=True)))
+        return out / (q * state), last / state
+
+    ours, oracle = three_passes(rescaled), three_passes(oracle)
+    compiled = jax.jit(ours).lower(*args).compile()
+    assert all_kernel_calls(compiled.as_text())["chunked_attention_gradient"]
+    pairs = zip(*map(jax.tree.leaves, (compiled(*args), exactly(oracle, *args))), strict=True)
+
+    def error(ours, exact):
+        over = axes if axes and ours.shape[:2] == args[2].shape[:2] and ours.ndim == 3 else None
+        norms = (np.sqrt(np.sum(x * x, over)) for x in (np.float64(ours) - exact, exact))
+        return np.max(next(norms) / next(norms))
+
+    return [error(*pair) for pair in pairs]
+
+
+TF32_ERROR = 2e-3  # A few roundings to 11 bits. The float32 kernels give under 1e-5.
+
+
+@pytest.mark.quick(3)
+@each_card
+@each_kind
+@pytest.mark.parametrize(("q", "k", "v"), [(1, 1, 1), (1e-15, 1e10, 1e20), (1e15, 1e-10, 1e-20)])
+def test_float32_runs_on_tensor_cores_at_any_scale(path, kind, q, k, v):
+    errors = errors_on_tensor_cores(kind, operands(kind, (130, 1, 2, 24, 16)), scales=(q, k, v))
+    assert min(errors) > 1e-5 and max(errors) < TF32_ERROR, errors
+
+
+@pytest.mark.quick(1)
+@each_card
+@each_kind
+def test_float32_heads_of_one_group_have_their_own_scales(path, kind):
+    args = operands(kind, (70, 1, 2, 24, 16))
+    args[2][:, 1] *= 1e-20
+    args[-1][1] *= 1e-20
+    errors = errors_on_tensor_cores(kind, args, (0, 2))
+    assert errors[0] > 1e-5 and max(errors) < TF32_ERROR, errors
+
+
+@pytest.mark.quick(1)
+@each_card
+@each_kind
+def test_no_float32_tangent_or_cotangent_drowns_another(path, kind):
+    args = operands(kind, (70, 1, 2, 24, 16))
+    args[0] *= 1e-12
+    assert max(errors_on_tensor_cores(kind, args)) < TF32_ERROR
+
+
+@pytest.mark.quick(2)
+@each_card
+@each_kind
+@pytest.mark.parametrize("small", ["q", "v"])
+def test_float32_steps_that_float16_cannot_span_are_exact(path, kind, small):
+    args = operands(kind, (70, 1, 1, 24, 16))
+    args["qkv".index(small)][66:] *= 1e-12
+    args[3][66] = -np.inf
+    ours, oracle = both(kind, "default")
+    assert_close(ours(*args)[0][66:] * 1e12, exactly(oracle, *args)[0][66:] * 1e12, 1e-5)
+
+
+@pytest.mark.quick(1)
+@each_card
+@pytest.mark.parametrize("kind", ["attention", "delta"])
+def test_a_float32_state_that_only_grows_stays_on_tensor_cores(path, kind):
+    args = [np.abs(x) for x in operands(kind, (900, 1, 1, 64, 8))]
+    args[3][:] = 0
+    errors = errors_on_tensor_cores(kind, args)
+    assert 1e-5 < errors[0] < TF32_ERROR and max(errors) < 10 * TF32_ERROR, errors
+
+
+@pytest.mark.quick(1)
+@each_card
+def test_mixed_dtypes_run_on_tensor_cores(path):
+    args = operands("delta", (70, 1, 1, 24, 16))
+    args[2] = np.asarray(args[2], jnp.bfloat16)
+    assert_right("delta", args, "gradient", precision="default")
 
 
 @pytest.mark.quick(1)
@@ -101,7 +212,7 @@ def test_one_long_sequence_is_split_exactly(path, kind):
     args = operands(kind, (1570, 1, 1, 16, 8), "float16")
     args[3] /= 30  # The state then lasts through several segments.
     args[1] /= 4
-    assert assert_right(kind, args, "gradient")["linear_attention_scan"] >= 5
+    assert assert_right(kind, args, "gradient")["chunked_attention_scan"] >= 5
 
 
 @pytest.mark.quick(1)
@@ -111,7 +222,7 @@ def test_each_heads_solves_are_saved_however_blocks_divide_the_work(path, sizes)
     args = operands("delta", (1570, 1, *sizes), "float16")
     args[3] /= 30
     args[1] /= 4
-    assert assert_right("delta", args, "join")["linear_attention_scan"] >= 5
+    assert assert_right("delta", args, "join")["chunked_attention_scan"] >= 5
 
 
 @pytest.mark.quick(1)

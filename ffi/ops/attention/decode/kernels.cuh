@@ -11,13 +11,14 @@
 #pragma once
 
 #include "cuda/mma/tiles.cuh"
+#include "cuda/template.cuh"
 #include "ops/attention/decode/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
 constexpr int kDecodeWarps = 4;
 constexpr int kDecodeThreads = kDecodeWarps * kWarpSize;
-constexpr int kDecodeTile = 16;  // Keys.
+constexpr int kDecodeTile = 16;  // The keys that a warp takes at a time.
 
 // The factor that moves a partial result to a larger maximum. One that saw nothing stays 0.
 __device__ inline float rescale_factor(float row_max, float new_max) {
@@ -47,9 +48,14 @@ __device__ Values<uint32_t, 4> load_words(const T* from, bool exists) {
 }
 
 // The head has up to 64 * kColumnTiles columns.
-template <class T, int kColumnTiles, bool kAligned = true>
-__global__ void __launch_bounds__(kDecodeThreads, 3)
-    attention_decode_kernel(const __grid_constant__ AttentionDecode<T> p) {
+template <class Config>
+constexpr Block kDecodeAttentionBlock = {.threads = kDecodeThreads, .min_resident = 3};
+
+template <class Config>
+JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
+  using T = typename Config::T;
+  constexpr int kColumnTiles = Config::kColumnTiles;
+  constexpr bool kAligned = Config::kIsAligned;
   using Words = Values<uint32_t, 4>;
   constexpr int kWidth = 64 * kColumnTiles;
   __shared__ float warp_outs[kDecodeWarps][kMaxDecodeGroup][kWidth + 1];
@@ -188,11 +194,15 @@ __global__ void __launch_bounds__(kDecodeThreads, 3)
 }
 
 constexpr int kMergeWidth = 4 * kWarpSize;
+static_assert(kMaxDecodeHeadSize <= kMergeWidth);
 
 // A block merges the splits of one head. Its warps take splits in turn, and a lane four columns.
-template <class T>
-__global__ void __launch_bounds__(1024)
-    attention_merge_kernel(const __grid_constant__ AttentionDecode<T> p) {
+template <class Config>
+constexpr Block kMergeSplitsBlock = {.threads = kWarpSize * kWarpSize};
+
+template <class Config>
+JAXKERN_KERNEL merge_splits(const AttentionDecode<typename Config::T>& p) {
+  using T = typename Config::T;
   __shared__ Pack<float, 4> warp_outs[kWarpSize][kWarpSize];
   __shared__ SplitStats warp_stats[kWarpSize];
   const Position at = p.batch.locate(blockIdx.x / p.heads);
@@ -230,4 +240,4 @@ __global__ void __launch_bounds__(1024)
   for (int i = 0; i < 4; ++i) to[i] = narrow<T>(out.words[i] * factor);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

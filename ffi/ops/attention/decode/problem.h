@@ -8,7 +8,7 @@
 
 #include "common/batch.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
 constexpr int kMaxDecodeGroup = 8;  // Query heads for each key head: the columns of one mma.sync.
 
@@ -39,14 +39,14 @@ struct AttentionDecode {
 
   // The keys that an item sees. Splits outside of them write nothing.
   JAXKERN_INLINE Range visible(Position at) const {
-    const auto clamped = [](int64_t x, int high) { return int(x < 0 ? 0 : x < high ? x : high); };
+    const auto up_to = [](int64_t x, int high) { return int(clamped<int64_t>(x, 0, high)); };
     const int64_t position = offset ? *offset[at] : 0;
     const int length = query_length && *query_length[at] <= 0 ? 0
-                       : key_length                           ? clamped(*key_length[at], keys)
+                       : key_length                           ? up_to(*key_length[at], keys)
                                                               : keys;
-    const Range range = {clamped(position - left, length), clamped(position + right + 1, length)};
+    const Range range = {up_to(position - left, length), up_to(position + right + 1, length)};
     return range.begin < range.end ? range : Range{};
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

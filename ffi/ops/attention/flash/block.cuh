@@ -15,30 +15,24 @@
 #pragma once
 
 #include "cuda/mma/pipeline.cuh"
-#include "ops/attention/flash/plan.h"
+#include "ops/attention/flash/schedule.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
-constexpr int kMaxStreams = 4;
 constexpr int kMaxResidentStages = 2;
 // A consumer may still be in the task before those whose tiles are resident.
 constexpr int kTaskSlots = kMaxResidentStages + 2;
 // The columns of this many heads fit in L2. Among those heads, the costliest tasks start first.
 constexpr int kHeadsPerWave = 8;
 
-// Keys and values are up to 64 times kKeyTiles and kValueTiles wide.
-template <class Element, AttentionPass kThePass, int kTheKeyTiles, int kTheValueTiles>
-struct AttentionTiling {
-  using T = Element;
-  using enum AttentionPass;
-  static constexpr AttentionPass kPass = kThePass;
-  static constexpr int kKeyTiles = kTheKeyTiles, kValueTiles = kTheValueTiles;
+// What follows from the Config of _ops/attention/plan.py. Keys and values are up to 64 times
+// kKeyTiles and kValueTiles wide.
+template <class Config>
+struct PassTiling : Config {
+  using Config::kPass, Config::kKeyTiles, Config::kValueTiles;
+  using enum Pass;
   static constexpr bool kRowsAreKeys = rows_are_keys(kPass);
-
-  // Scores are as wide as the registers allow, beside the results.
-  static constexpr int kColumns =
-      kKeyTiles + (kPass == kKeyValueGradient ? kValueTiles : 0) > 2 ? 64 : 128;
-  static constexpr int kColumnTiles = kColumns / kTileSize;
+  static constexpr int kColumnTiles = Config::kColumns / kTileSize;
 
   static constexpr bool kHasOneResident = kPass == kValue || kPass == kValueGradient;
   static constexpr int kSecondResidentTiles = kHasOneResident     ? 0
@@ -49,24 +43,13 @@ struct AttentionTiling {
   static constexpr int kScoreStream = kHasOneResident ? 0 : 1;  // The other factor of S.
   static constexpr int kStageTiles = kKeyTiles * kColumnTiles;
   static_assert(kValueTiles <= kKeyTiles);
-  // With large stages, BlockControl must fit in the 3 KiB that whole stages leave over.
-  static constexpr int kMaxStages = kStageTiles <= 2 ? 6 : kRowsAreKeys ? 3 : 5;
 
   static constexpr int width_tiles(int stream) {
     return stream == kScoreStream || (kPass == kTangent && stream == 0) ? kKeyTiles : kValueTiles;
   }
 };
 
-template <class T>
-struct AttentionKernel {
-  TileArray<T> residents[2], streams[kMaxStreams];  // One that has no rows is read as zeros.
-  Attention<T> problem;
-  AttentionPlan plan;
-  int heads;  // Of the results.
-  int stages, resident_stages;
-};
-
-struct AttentionTask : TilePlan {
+struct Task : TileRange {
   int item, head;  // A negative item means that no task is left.
   int group, item_in_group;
   int steps;
@@ -96,74 +79,78 @@ struct alignas(alignof(SquareTile<BFloat16>)) BlockControl {
   ColumnData<Tiling> columns[Tiling::kMaxStages];
   PipelineBarriers<Tiling::kMaxStages> ring;
   PipelineBarriers<kMaxResidentStages> residents;
-  AttentionTask tasks[kTaskSlots];
+  Task tasks[kTaskSlots];
   int ticket;
 };
 
 template <class Tiling>
 struct BlockLayout {
-  int consumers, resident_stages;
-
-  size_t shared_bytes(int stages) const {
-    const int tiles =
-        stages * Tiling::kStageTiles + resident_stages * consumers * Tiling::kResidentTiles;
-    return sizeof(BlockControl<Tiling>) + tiles * sizeof(SquareTile<BFloat16>);
+  static constexpr size_t bytes(int stages, int resident_stages) {
+    const int tiles = stages * Tiling::kStageTiles +
+                      resident_stages * Tiling::kConsumers * Tiling::kResidentTiles;
+    return sizeof(BlockControl<Tiling>) + tiles * kTileBytes;
   }
+
+  // With fewer stages than this, they are worth more than a second set of resident tiles.
+  static constexpr int kWantedStages = 4;
+  static constexpr int kResidentStages =
+      bytes(kWantedStages, kMaxResidentStages) <= Tiling::kSharedBytes ? kMaxResidentStages : 1;
+  static constexpr int kStages =
+      stages_for([](int stages) { return bytes(stages, kResidentStages); }, Tiling::kSharedBytes,
+                 Tiling::kMaxStages);
 };
 
 template <class Tiling>
-struct BlockMemory {
+struct BlockMemory : BlockLayout<Tiling> {
   using Tile = SquareTile<typename Tiling::T>;
   BlockControl<Tiling>& control;
-  const int& stages;
 
-  __device__ explicit BlockMemory(const AttentionKernel<typename Tiling::T>& p)
-      : control(*dynamic_shared_memory<BlockControl<Tiling>>()), stages(p.stages) {}
+  __device__ BlockMemory() : control(*dynamic_shared_memory<BlockControl<Tiling>>()) {}
 
   // [width tiles][column tiles]
   __device__ Tile* stage(int index) const {
     return reinterpret_cast<Tile*>(&control + 1) + index * Tiling::kStageTiles;
   }
   __device__ Tile* resident(int index, int consumer) const {
-    return stage(stages) + (index * block_consumers() + consumer) * Tiling::kResidentTiles;
+    return stage(this->kStages) + (index * Tiling::kConsumers + consumer) * Tiling::kResidentTiles;
   }
 };
 
 template <class T>
-__device__ AttentionTask task_for(const AttentionKernel<T>& p, unsigned ticket) {
-  const unsigned tiles = p.plan.row_tiles(), all_heads = p.plan.batch.size() * p.heads;
+__device__ Task task_for(const PassOperands<T>& p, unsigned ticket) {
+  const unsigned tiles = p.schedule.row_tiles(), all_heads = p.schedule.batch.size() * p.heads;
   if (ticket >= all_heads * tiles) return {.item = -1};
   const unsigned first_head = ticket / tiles / kHeadsPerWave * kHeadsPerWave;
   const unsigned wave_heads = min(all_heads - first_head, unsigned{kHeadsPerWave});
   const unsigned in_wave = ticket - first_head * tiles, head = first_head + in_wave % wave_heads;
-  const unsigned item = head / p.heads, items = p.plan.batch.items;
-  return {p.plan.tiles[item * tiles + in_wave / wave_heads], int(item), int(head % p.heads),
+  const unsigned item = head / p.heads, items = p.schedule.batch.items;
+  return {p.schedule.tiles[item * tiles + in_wave / wave_heads], int(item), int(head % p.heads),
           int(item / items), int(item % items)};
 }
 
 template <class Tiling>
-__device__ void produce_attention(const AttentionKernel<typename Tiling::T>& p,
+__device__ void produce_attention(const PassOperands<typename Tiling::T>& p,
                                   const BlockMemory<Tiling>& shared) {
   using Tile = typename BlockMemory<Tiling>::Tile;
   using Columns = ColumnData<Tiling>;
   const auto& problem = p.problem;
   const bool is_first = thread_in_warpgroup() == 0;
   const int column_heads = Tiling::kRowsAreKeys ? problem.group_size() / problem.parts : 1;
-  const int padded_columns = padded_length(p.plan.visibility.columns.count);
-  Pipeline residents(shared.control.residents, p.resident_stages),
-      ring(shared.control.ring, p.stages);
+  const int padded_columns = padded_length(p.schedule.visibility.columns.count);
+  Pipeline residents(shared.control.residents, shared.kResidentStages),
+      ring(shared.control.ring, shared.kStages);
 
   for (int ticket = blockIdx.x, round = 0;; ++round) {
-    AttentionTask task = task_for(p, ticket);
+    Task task = task_for(p, ticket);
     task.steps = (task.end - task.begin) / Tiling::kColumns * column_heads;
     const Position at = {task.group, task.item_in_group};
     const int row_head = Tiling::kRowsAreKeys ? task.head / problem.parts : task.head;
     residents.produce([&](MBarrier& full) {
       if (task.steps) {
-        expect_bytes(full, block_consumers() * Tiling::kResidentTiles * sizeof(Tile));
+        expect_bytes(full, Tiling::kConsumers * Tiling::kResidentTiles * sizeof(Tile));
       }
 #pragma unroll 1
-      for (int c = 0; c < block_consumers() && task.steps; ++c) {
+      for (int c = 0; c < Tiling::kConsumers && task.steps; ++c) {
         Tile* const tiles = shared.resident(residents.stage(), c);
 #pragma unroll
         for (int i = 0; i < Tiling::kResidentTiles; ++i) {
@@ -191,7 +178,7 @@ __device__ void produce_attention(const AttentionKernel<typename Tiling::T>& p,
             const auto& from = p.streams[stream];
             const int count = Tiling::width_tiles(stream) * Tiling::kColumnTiles;
             const int first =
-                Tiling::kPass != AttentionPass::kTangent || from.rows ? column : -Tiling::kColumns;
+                Tiling::kPass != Pass::kTangent || from.rows ? column : -Tiling::kColumns;
             expect_bytes(full, count * sizeof(Tile));
 #pragma unroll
             for (int i = 0; i < count; ++i) {
@@ -201,10 +188,9 @@ __device__ void produce_attention(const AttentionKernel<typename Tiling::T>& p,
             }
             if (stream != Tiling::kScoreStream) return;
             Columns& data = shared.control.columns[ring.stage()];
-            if (p.plan.column_ids.ids &&
-                (column < task.interior_begin || column >= task.interior_end)) {
+            if (Tiling::kHasIds && (column < task.interior_begin || column >= task.interior_end)) {
               const int32_t* const ids =
-                  p.plan.column_ids.ids + int64_t{task.item} * padded_columns + column;
+                  p.schedule.column_ids.ids + int64_t{task.item} * padded_columns + column;
               load_struct(data.ids, *reinterpret_cast<const typename Columns::Ids*>(ids), full);
             }
             if constexpr (Tiling::kRowsAreKeys) {
@@ -220,7 +206,7 @@ __device__ void produce_attention(const AttentionKernel<typename Tiling::T>& p,
       }
     }
 
-    if (is_first) ticket = gridDim.x + atomicAdd(p.plan.next_ticket, 1);
+    if (is_first) ticket = gridDim.x + atomicAdd(p.schedule.next_ticket, 1);
     if constexpr (kProducerThreads > 1) {
       if (is_first) shared.control.ticket = ticket;
       named_barrier_sync<3>(kProducerThreads);
@@ -234,20 +220,19 @@ using RowValues = Values<float, 2>;  // For this thread's two rows of an accumul
 
 // One consumer's view of the block.
 template <class Tiling>
-class AttentionConsumer {
+class Consumer {
  public:
   using T = typename Tiling::T;
   using Tile = SquareTile<T>;
   using Scores = Accumulator<Tiling::kColumns>;
   using Fragment = FragmentA<T, Tiling::kColumns>;
 
-  __device__ AttentionConsumer(const AttentionKernel<T>& p, const BlockMemory<Tiling>& shared,
-                               int index)
+  __device__ Consumer(const PassOperands<T>& p, const BlockMemory<Tiling>& shared, int index)
       : p_(p),
         shared_(shared),
         index_(index),
-        residents_(shared.control.residents, p.resident_stages),
-        ring_(shared.control.ring, p.stages) {}
+        residents_(shared.control.residents, shared.kResidentStages),
+        ring_(shared.control.ring, shared.kStages) {}
 
   // Waits for the next task, and returns whether there is one.
   __device__ bool start_task() {
@@ -255,16 +240,16 @@ class AttentionConsumer {
     slot_ = (slot_ + 1) % kTaskSlots;
     if (task().item < 0) return false;
     if (task().steps == 0) release_residents();
-    if (const int32_t* ids = p_.plan.row_ids.ids) {
-      ids += task().item * padded_length(rows());
+    if constexpr (Tiling::kHasIds) {
+      const int32_t* const ids = p_.schedule.row_ids.ids + task().item * padded_length(rows());
       row_ids_ = {ids[row(0)], ids[row(1)]};
     }
     return true;
   }
 
-  __device__ const AttentionTask& task() const { return shared_.control.tasks[slot_]; }
+  __device__ const Task& task() const { return shared_.control.tasks[slot_]; }
   __device__ Position item() const { return {task().group, task().item_in_group}; }
-  __device__ int rows() const { return p_.plan.visibility.rows.count; }
+  __device__ int rows() const { return p_.schedule.visibility.rows.count; }
   __device__ int row(int half) const { return task().first_row + Scores::row(half); }
   // Counts through the batch and the results' heads.
   __device__ int64_t global_head() const { return int64_t{task().item} * p_.heads + task().head; }
@@ -300,7 +285,7 @@ class AttentionConsumer {
     gemm_nn(result, weights, *reinterpret_cast<const Matrix*>(shared_.stage(stage)));
   }
 
-  __device__ bool has_softcap() const { return p_.problem.softcap != 0; }
+  __device__ static constexpr bool has_softcap() { return Tiling::kHasSoftcap; }
 
   // Z in base 2 is this times a product of Q and K, or times its apply_softcap.
   __device__ float scale_log2() const {
@@ -331,7 +316,7 @@ class AttentionConsumer {
         if (unsigned(Scores::offset(i) - low[half]) >= span[half]) scores.at(half, i) = -INFINITY;
       });
     }
-    if (!p_.plan.row_ids.ids) return;
+    if (!Tiling::kHasIds) return;
     const int32_t* const ids = columns(stage).ids.at + Scores::first_column();
 #pragma unroll
     for (int i = 0; i < Scores::kCount; i += 2) {
@@ -386,7 +371,7 @@ class AttentionConsumer {
   }
 
  private:
-  const AttentionKernel<T>& p_;
+  const PassOperands<T>& p_;
   const BlockMemory<Tiling>& shared_;
   const int index_;
   Pipeline residents_, ring_;
@@ -394,21 +379,25 @@ class AttentionConsumer {
   Values<int, 2> row_ids_;
 };
 
-// `Task::run(problem, consumer)` computes and stores one task.
-template <class Tiling, class Task>
-__global__ void __launch_bounds__(kPipelineThreads, 1)
-    attention_kernel(const __grid_constant__ AttentionKernel<typename Tiling::T> p) {
-  const BlockMemory<Tiling> shared(p);
+template <class Config, class Layout = BlockLayout<PassTiling<Config>>>
+constexpr Block kPassBlock = {pipeline_threads(Config::kConsumers),
+                              Layout::bytes(Layout::kStages, Layout::kResidentStages), 1};
+
+// `Tasks::run(problem, consumer)` computes and stores one task.
+template <class Config, class Tasks>
+__device__ __forceinline__ void run_pass(const PassOperands<typename Config::T>& p) {
+  using Tiling = PassTiling<Config>;
+  const BlockMemory<Tiling> shared;
   if (threadIdx.x == 0) {
-    shared.control.ring.init(block_consumers());
-    shared.control.residents.init(kProducerThreads + 1, block_consumers() * kWarpgroupSize);
+    shared.control.ring.init(Tiling::kConsumers);
+    shared.control.residents.init(kProducerThreads + 1, Tiling::kConsumers * kWarpgroupSize);
   }
   __syncthreads();
   specialize_warps([&] { produce_attention(p, shared); },
                    [&](int index) {
-                     AttentionConsumer<Tiling> consumer(p, shared, index);
-                     while (consumer.start_task()) Task::run(p.problem, consumer);
+                     Consumer<Tiling> consumer(p, shared, index);
+                     while (consumer.start_task()) Tasks::run(p.problem, consumer);
                    });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

@@ -9,17 +9,17 @@
 // The exponentials overlap the GEMM of d_scores. A first kernel computes each query's QueryStats.
 #pragma once
 
-#include "ops/attention/flash/launch.cuh"
+#include "ops/attention/flash/block.cuh"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
-struct AttentionGradient {
+struct GradientTasks {
   template <class T, class Tiling>
-  __device__ static void run(const Attention<T>& p, AttentionConsumer<Tiling>& block) {
-    using enum AttentionPass;
-    using Block = AttentionConsumer<Tiling>;
-    using Scores = typename Block::Scores;
-    using Fragment = typename Block::Fragment;
+  __device__ static void run(const Attention<T>& p, Consumer<Tiling>& block) {
+    using enum Pass;
+    using Warpgroup = Consumer<Tiling>;
+    using Scores = typename Warpgroup::Scores;
+    using Fragment = typename Warpgroup::Fragment;
     constexpr bool kHasFirst = Tiling::kPass != kValueGradient;
     constexpr bool kHasSecond = Tiling::kPass == kKeyValueGradient || !kHasFirst;
     Accumulator<kTileSize * Tiling::kKeyTiles> first = {};
@@ -89,6 +89,8 @@ struct AttentionGradient {
             const float capped = scores.at(half, i);
             d_scores.at(half, i) = (d_scores.at(half, i) - delta) * fmaf(-capped, capped, 1);
           });
+          fence_operands(
+              d_scores);  // Or the capped scores would stay live beside their exponentials.
         }
       }
       block.mask(scores, column, stage);
@@ -102,10 +104,9 @@ struct AttentionGradient {
       if constexpr (kHasFirst) {
         gemm_wait_here<0>(d_scores);
         if (kAreGemmsAsynchronous && !kHasSecond) block.release(other);
-        const float delta_factor = block.has_softcap() ? 0 : -1;
         with_stat(&QueryStats::delta, row_delta, [&](int half, int i, float delta) {
-          d_scores.at(half, i) =
-              scores.at(half, i) * fmaf(delta, delta_factor, d_scores.at(half, i));
+          float& d_score = d_scores.at(half, i);
+          d_score = scores.at(half, i) * (block.has_softcap() ? d_score : d_score - delta);
         });
         weights = Fragment::of([&](int half, int i) { return d_scores.at(half, i); });
       }
@@ -152,11 +153,21 @@ struct AttentionGradient {
   }
 };
 
-constexpr int kStatsThreads = kTileSize * kPacksPerTileRow;
+template <class Config>
+constexpr Block kFlashGradientBlock = kPassBlock<Config>;
+
+template <class Config>
+JAXKERN_KERNEL flash_gradient(const PassOperands<typename Config::T>& p) {
+  run_pass<Config, GradientTasks>(p);
+}
 
 // A block has 64 queries of one head, with eight lanes for each.
-template <class T>
-__global__ void __launch_bounds__(kStatsThreads) query_stats_kernel(const Attention<T> p) {
+template <class Config>
+constexpr Block kQueryStatsBlock = {.threads = kTileSize * kPacksPerTileRow};
+
+template <class Config>
+JAXKERN_KERNEL query_stats(const Attention<typename Config::T>& p) {
+  using T = typename Config::T;
   constexpr int kSize = kPackSize<T>;
   // Neighbouring blocks read neighbouring heads.
   const int tiles = padded_length(p.queries()) / kTileSize, head = blockIdx.x % p.heads;
@@ -185,23 +196,4 @@ __global__ void __launch_bounds__(kStatsThreads) query_stats_kernel(const Attent
   stats.delta[row] = delta;
 }
 
-template <int kKeyTiles, int kValueTiles, class T>
-void run_gradient(const Attention<T>& p, const PlanMemory& memory, cudaStream_t stream) {
-  using enum AttentionPass;
-  const auto run = [&]<AttentionPass kPass>() {
-    run_pass<AttentionTiling<T, kPass, kKeyTiles, kValueTiles>, AttentionGradient>(p, memory,
-                                                                                   stream);
-  };
-  const int64_t blocks = p.batch.size() * p.heads * padded_length(p.queries()) / kTileSize;
-  launch(query_stats_kernel<T>, {blocks, kStatsThreads}, stream, p);
-  run.template operator()<kQueryGradient>();
-  if (!p.d_key) return;
-  if constexpr (kKeyTiles <= 2) {
-    run.template operator()<kKeyValueGradient>();
-  } else {
-    run.template operator()<kKeyGradient>();
-    run.template operator()<kValueGradient>();
-  }
-}
-
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

@@ -15,12 +15,12 @@
 // flags the rows whose results are not finite, and repair.cuh computes those again.
 #pragma once
 
-#include "cuda/mma/tile_array.cuh"
+#include "cuda/mma/tile_array.h"
 #include "ops/attention/limits.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
-enum class AttentionPass {
+enum class Pass {
   kValue,
   kTangent,
   kQueryGradient,
@@ -29,9 +29,7 @@ enum class AttentionPass {
   kValueGradient
 };
 
-JAXKERN_INLINE constexpr bool rows_are_keys(AttentionPass pass) {
-  return pass >= AttentionPass::kKeyValueGradient;
-}
+JAXKERN_INLINE constexpr bool rows_are_keys(Pass pass) { return pass >= Pass::kKeyValueGradient; }
 
 // What one item's rows see, apart from ids: the columns from row - left to row + right.
 struct RowWindow {
@@ -48,8 +46,8 @@ struct Positions {
   int count;
   Items<const int32_t> length, ids;
 
-  __device__ int length_of(Position at) const {
-    return length ? max(min(*length[at], count), 0) : count;
+  JAXKERN_INLINE int length_of(Position at) const {
+    return length ? clamped(*length[at], 0, count) : count;
   }
 };
 
@@ -61,15 +59,13 @@ struct Visibility {
 
   Visibility transposed() const { return {columns, rows, right, left, offset, !is_transposed}; }
 
-  __device__ RowWindow window(Position at) const {
+  JAXKERN_INLINE RowWindow window(Position at) const {
     const int64_t shift = !offset ? 0 : is_transposed ? -int64_t{*offset[at]} : *offset[at];
-    const auto clamped = [](int64_t side) {
-      return int(side < -kMaxSequenceLength  ? -kMaxSequenceLength
-                 : side > kMaxSequenceLength ? kMaxSequenceLength
-                                             : side);
+    const auto limited = [](int64_t side) {
+      return int(clamped<int64_t>(side, -kMaxSequenceLength, kMaxSequenceLength));
     };
-    return {rows.length_of(at), columns.length_of(at), clamped(left - shift),
-            clamped(right + shift)};
+    return {rows.length_of(at), columns.length_of(at), limited(left - shift),
+            limited(right + shift)};
   }
 };
 
@@ -85,18 +81,18 @@ struct ExactStats {
 };
 
 // Whether probabilities cannot be recovered from this logsumexp.
-__device__ inline bool needs_exact_stats(float logsumexp) {
+JAXKERN_INLINE bool needs_exact_stats(float logsumexp) {
   return !(fabsf(logsumexp) < kMaxLogsumexp) && logsumexp != -INFINITY;
 }
 
 // NaN sends a row to the repair, and infinity gives a row that sees nothing no probabilities.
-__device__ inline float shift_for(float logsumexp) {
+JAXKERN_INLINE float shift_for(float logsumexp) {
   return needs_exact_stats(logsumexp) ? NAN
          : logsumexp == -INFINITY     ? INFINITY
                                       : logsumexp * kLog2E;
 }
 
-constexpr int kRowsPerFlag = 16;  // Those of a warp.
+constexpr int kRowsPerFlag = 16;  // One flag marks all rows of a warp for repair.
 
 JAXKERN_INLINE int64_t padded_length(int64_t length) {
   return ceil_div(length, kMaxTileRows) * kMaxTileRows;
@@ -124,4 +120,4 @@ struct Attention {
   JAXKERN_INLINE int group_size() const { return heads / key_heads; }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

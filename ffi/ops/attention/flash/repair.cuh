@@ -4,11 +4,10 @@
 // A block takes the 16 rows of a flag, with a warp for each. A lane has eight elements of a vector.
 #pragma once
 
-#include "ops/attention/flash/problem.h"
+#include "cuda/template.cuh"
+#include "ops/attention/flash/schedule.h"
 
-namespace jaxkern {
-
-constexpr int kRepairThreads = kRowsPerFlag * kWarpSize;
+namespace jaxkern::attention {
 
 template <class T>
 class RowRepair {
@@ -16,7 +15,7 @@ class RowRepair {
   __device__ RowRepair(const Attention<T>& p, const Visibility& visibility, int64_t item, int row)
       : p_(p), visibility_(visibility), item_(item), at_(p.batch.locate(item)), row_(row) {}
 
-  __device__ void of_query(AttentionPass pass, int head) const {
+  __device__ void of_query(Pass pass, int head) const {
     const int key_head = head / p_.group_size();
     const Vector query = read_query(p_.query, row_, head);
     const float sink = p_.sinks ? p_.sinks[at_][head] : -INFINITY;
@@ -29,8 +28,7 @@ class RowRepair {
     });
 
     const int64_t index = int64_t{head} * p_.queries() + row_;
-    const bool is_tangent = pass == AttentionPass::kTangent,
-               is_value = pass == AttentionPass::kValue;
+    const bool is_tangent = pass == Pass::kTangent, is_value = pass == Pass::kValue;
     const Vector given = is_value     ? Vector{}
                          : is_tangent ? read_query(p_.d_query, row_, head)
                                       : read_out(p_.d_out, row_, head);
@@ -168,12 +166,13 @@ class RowRepair {
   const int row_;
 };
 
-// `visibility` has the pass's rows, and `heads` are those of its results.
-template <class T>
-__global__ void __launch_bounds__(kRepairThreads)
-    repair_rows_kernel(const __grid_constant__ Attention<T> p,
-                       const __grid_constant__ Visibility visibility, const AttentionPass pass,
-                       const int heads) {
+template <class Config>
+constexpr Block kRepairRowsBlock = {.threads = kRowsPerFlag * kWarpSize};
+
+template <class Config>
+JAXKERN_KERNEL repair_rows(const RepairRows<typename Config::T>& operands) {
+  using T = typename Config::T;
+  const auto& [p, visibility, pass, heads] = operands;
   const int rows = visibility.rows.count, head_flags = padded_length(rows) / kRowsPerFlag;
   const int64_t flags = p.batch.size() * heads * head_flags;
   // The lanes read 32 of the block's flags at once.
@@ -192,4 +191,4 @@ __global__ void __launch_bounds__(kRepairThreads)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

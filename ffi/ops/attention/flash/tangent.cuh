@@ -7,17 +7,17 @@
 
 #include "ops/attention/flash/block.cuh"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
-struct AttentionTangent {
+struct TangentTasks {
   // A tile whose probabilities sum to less adds nothing, and has no mean to speak of.
   static constexpr float kNegligible = 1e-20f;
 
   template <class T, class Tiling>
-  __device__ static void run(const Attention<T>& p, AttentionConsumer<Tiling>& block) {
-    using Block = AttentionConsumer<Tiling>;
-    using Scores = typename Block::Scores;
-    using Fragment = typename Block::Fragment;
+  __device__ static void run(const Attention<T>& p, Consumer<Tiling>& block) {
+    using Warpgroup = Consumer<Tiling>;
+    using Scores = typename Warpgroup::Scores;
+    using Fragment = typename Warpgroup::Fragment;
     constexpr int kWidth = kTileSize * Tiling::kValueTiles;
     Accumulator<kWidth> d_out = {};
     RowValues shift, d_row_sum = {}, offset = {};
@@ -49,7 +49,7 @@ struct AttentionTangent {
         block.apply_softcap(scores);
         fence_operands(scores);
         gemm_wait<0>(d_scores);
-        Block::template for_each<Scores>([&](int half, int i) {
+        Warpgroup::template for_each<Scores>([&](int half, int i) {
           d_scores.at(half, i) *= fmaf(-scores.at(half, i), scores.at(half, i), 1);
         });
       }
@@ -130,4 +130,12 @@ struct AttentionTangent {
   }
 };
 
-}  // namespace jaxkern
+template <class Config>
+constexpr Block kFlashTangentBlock = kPassBlock<Config>;
+
+template <class Config>
+JAXKERN_KERNEL flash_tangent(const PassOperands<typename Config::T>& p) {
+  run_pass<Config, TangentTasks>(p);
+}
+
+}  // namespace jaxkern::attention

@@ -6,16 +6,16 @@
 
 #include "ops/attention/flash/block.cuh"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
-struct AttentionValue {
+struct ValueTasks {
   // Past this, the rounding of a row's maximum could take all its probabilities out of range.
   static constexpr float kMaxRowMax = 1 << 20;
 
   template <class T, class Tiling>
-  __device__ static void run(const Attention<T>& p, AttentionConsumer<Tiling>& block) {
-    using Block = AttentionConsumer<Tiling>;
-    using Scores = typename Block::Scores;
+  __device__ static void run(const Attention<T>& p, Consumer<Tiling>& block) {
+    using Warpgroup = Consumer<Tiling>;
+    using Scores = typename Warpgroup::Scores;
     using Out = Accumulator<kTileSize * Tiling::kValueTiles>;
     Out out = {};
     RowValues row_max = {-INFINITY, -INFINITY}, row_sum = {};  // The maximum is in base 2.
@@ -48,7 +48,7 @@ struct AttentionValue {
       return rescale;
     };
     const auto rounded = [](Scores& x) {
-      return Block::Fragment::of([&](int half, int i) { return x.at(half, i); });
+      return Warpgroup::Fragment::of([&](int half, int i) { return x.at(half, i); });
     };
 
     if (block.task().steps) {
@@ -57,7 +57,7 @@ struct AttentionValue {
       gemm_commit([&] { block.template multiply_resident<0>(scores, keys); });
       gemm_wait<0>(scores);
       softmax(scores, column, keys);
-      typename Block::Fragment probabilities = rounded(scores);
+      typename Warpgroup::Fragment probabilities = rounded(scores);
 
       while ((column += Tiling::kColumns) < block.task().end) {
         const int values = block.acquire();
@@ -70,7 +70,8 @@ struct AttentionValue {
         gemm_wait_here<0>(out, probabilities);
         block.release(values);
         probabilities = rounded(scores);
-        Block::template for_each<Out>([&](int half, int i) { out.at(half, i) *= rescale[half]; });
+        Warpgroup::template for_each<Out>(
+            [&](int half, int i) { out.at(half, i) *= rescale[half]; });
       }
 
       const int values = block.acquire();
@@ -99,4 +100,12 @@ struct AttentionValue {
   }
 };
 
-}  // namespace jaxkern
+template <class Config>
+constexpr Block kFlashValueBlock = kPassBlock<Config>;
+
+template <class Config>
+JAXKERN_KERNEL flash_value(const PassOperands<typename Config::T>& p) {
+  run_pass<Config, ValueTasks>(p);
+}
+
+}  // namespace jaxkern::attention

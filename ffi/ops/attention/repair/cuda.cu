@@ -4,7 +4,7 @@
 #include "ops/attention/repair/kernels.cuh"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 namespace {
 
 // The core shape of an operand that broadcasts to [heads, queries, keys]. Ones if it is absent.
@@ -127,9 +127,8 @@ int64_t gradient_workspace(const Sizes& sizes) {
          stats_words(sequences, sizes.at("n"), sizes.at("t"));
 }
 
-const Registration<repair_value> kValue("jaxkern_dot_product_attention_fwd");
-const Registration<repair_gradient> kGradient("jaxkern_dot_product_attention_vjp",
-                                              gradient_workspace);
+const Registration<repair_value> kValue("jaxkern_cudnn_repair_fwd");
+const Registration<repair_gradient> kGradient("jaxkern_cudnn_repair_vjp", gradient_workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

@@ -9,7 +9,7 @@
 #include "cuda/row_reduce.cuh"
 #include "ops/attention/repair/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
 constexpr int kRepairWarps = 8;  // The block is [kWarpSize, kRepairWarps].
 constexpr int kRowsPerWarp = 4;  // Enough loads in flight to approach the memory's bandwidth.
@@ -309,4 +309,4 @@ __global__ void repair_d_bias_kernel(const __grid_constant__ AttentionRepair<T> 
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

@@ -15,7 +15,7 @@
 #include "common/batch.h"
 #include "ops/attention/limits.h"
 
-namespace jaxkern {
+namespace jaxkern::attention {
 
 // The strides of an array that broadcasts to [heads, queries, keys].
 struct ScoreStrides {
@@ -56,4 +56,4 @@ struct AttentionRepair {
   RepairFlags* flags;  // One for each key head of each sequence, and a last one for all of them.
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::attention

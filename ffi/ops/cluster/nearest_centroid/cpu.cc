@@ -3,7 +3,7 @@
 #include "ops/cluster/nearest_centroid/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 namespace {
 
 constexpr int kPoints = 64;
@@ -55,4 +55,4 @@ Job handle(const Call& call) {
 const Registration<handle> kValue("jaxkern_nearest_centroid_fwd");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

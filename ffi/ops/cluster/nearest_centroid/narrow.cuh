@@ -10,7 +10,7 @@
 #include "cuda/pack.cuh"
 #include "ops/cluster/nearest_centroid/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 
 constexpr int kNarrowThreads = 128;
 constexpr int kNarrowRuns = 64;  // In a chunk.
@@ -101,4 +101,4 @@ __global__ void __launch_bounds__(kNarrowThreads)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

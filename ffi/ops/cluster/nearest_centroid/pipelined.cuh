@@ -10,10 +10,8 @@
 #include "cuda/mma/pipeline.cuh"
 #include "ops/cluster/nearest_centroid/scores.cuh"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 
-constexpr int kMaxPipelinedChunks = 4;  // With more, the points would leave the centroids no room.
-constexpr int kConsumerTiles = 2, kConsumerPoints = kConsumerTiles * kTileSize;
 constexpr int kMaxPointStages = 2, kMaxCentroidStages = 8;
 constexpr int kTilesPerStage = kCentroidTile / kTileSize;
 
@@ -24,46 +22,51 @@ struct SearchBarriers {
 
 // Offsets count tiles.
 struct SearchLayout {
-  int consumers, chunks, point_stages;
+  int consumers, chunks, point_stages = kMaxPointStages, centroid_stages = 0;
 
-  JAXKERN_INLINE int points(int stage, int consumer = 0) const {
+  constexpr SearchLayout(int consumers, int chunks, size_t available_bytes)
+      : consumers(consumers), chunks(chunks) {
+    if (shared_bytes(2 * chunks) > available_bytes) point_stages = 1;
+    centroid_stages = stages_for([&](int stages) { return shared_bytes(stages); }, available_bytes,
+                                 kMaxCentroidStages);
+  }
+
+  constexpr int points(int stage, int consumer = 0) const {
     return (stage * consumers + consumer) * kConsumerTiles * chunks;
   }
-  JAXKERN_INLINE int centroids(int stage) const {
-    return points(point_stages) + stage * kTilesPerStage;
-  }
-  size_t shared_bytes(int stages) const {
-    return centroids(stages) * sizeof(SquareTile<BFloat16>) + sizeof(SearchBarriers);
+  constexpr int centroids(int stage) const { return points(point_stages) + stage * kTilesPerStage; }
+  constexpr size_t shared_bytes(int stages) const {
+    return centroids(stages) * kTileBytes + sizeof(SearchBarriers);
   }
 };
 
-template <class T>
-struct PipelinedSearch {
-  TileArray<T> points, centroids;
-  Items<const float> bias;
-  Items<int32_t> labels;
-  Batch batch;
-  int tasks;  // Of one item. A task is the points that a block holds at once.
-  int point_stages, centroid_stages;
-};
+template <class Config>
+constexpr SearchLayout kSearchLayout = {Config::kConsumers, Config::kChunks, Config::kSharedBytes};
 
-template <class T, int kChunks>
-__global__ void __launch_bounds__(kPipelineThreads, 1)
-    nearest_pipelined_kernel(const __grid_constant__ PipelinedSearch<T> p) {
-  const SearchLayout layout = {block_consumers(), kChunks, p.point_stages};
+template <class Config>
+constexpr Block kPipelinedSearchBlock = {
+    pipeline_threads(Config::kConsumers),
+    kSearchLayout<Config>.shared_bytes(kSearchLayout<Config>.centroid_stages), 1};
+
+template <class Config>
+JAXKERN_KERNEL pipelined_search(const PipelinedSearch<typename Config::T>& p) {
+  using T = typename Config::T;
+  constexpr int kChunks = Config::kChunks;
+  constexpr SearchLayout layout = kSearchLayout<Config>;
   SquareTile<T>* const tiles = dynamic_shared_memory<SquareTile<T>>();
-  auto& barriers = *reinterpret_cast<SearchBarriers*>(tiles + layout.centroids(p.centroid_stages));
+  auto& barriers =
+      *reinterpret_cast<SearchBarriers*>(tiles + layout.centroids(layout.centroid_stages));
   if (threadIdx.x == 0) {
     barriers.points.init(layout.consumers);
     barriers.centroids.init(layout.consumers);
   }
   __syncthreads();
-  Pipeline points(barriers.points, p.point_stages);
-  Pipeline centroids(barriers.centroids, p.centroid_stages);
+  Pipeline points(barriers.points, layout.point_stages);
+  Pipeline centroids(barriers.centroids, layout.centroid_stages);
   const auto for_tasks = [&](auto run) {
     for (int64_t task = blockIdx.x; task < p.batch.size() * p.tasks; task += gridDim.x) {
       const Position in_item = Batch{p.batch.size(), p.tasks}.locate(task);
-      run(p.batch.locate(in_item.group), int(in_item.item) * layout.consumers * kConsumerPoints);
+      run(p.batch.locate(in_item.group), int(in_item.item) * Config::kConsumers * kConsumerPoints);
     }
   };
 
@@ -143,4 +146,4 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
                    });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

@@ -7,7 +7,7 @@
 
 #include "common/batch.h"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 
 constexpr int kMaxNarrowWidth = 8;  // Up to here, a thread holds several points in registers.
 constexpr int kCentroidRun = 8;     // Narrow centroids come in multiples of this.
@@ -22,16 +22,4 @@ struct NearestNarrow {
   Items<int32_t> labels;
 };
 
-constexpr int kCentroidTile = 128, kChunkBytes = 128;
-
-// The centroids are [count, chunks * kChunkBytes]. Only float32 points have a centre.
-template <class T>
-struct NearestWide {
-  Batch batch;
-  int points, width, count, chunks;
-  Items<const T> x, centroids;
-  Items<const float> bias, center;
-  Items<int32_t> labels;
-};
-
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

@@ -4,7 +4,7 @@
 #include "ops/cluster/nearest_centroid/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 
 inline int checked_centroid_count(const Call& call, int multiple) {
   const int k = call.size("centroids", -2);
@@ -19,7 +19,7 @@ auto dispatch_narrow(const Call& call, Body body) {
     const int n = call.size("points", -2), d = call.size("points", -1);
     const int k = checked_centroid_count(call, kCentroidRun);
     const auto read = [&]<int kWidth>() {
-      if (d > kWidth) throw std::invalid_argument("points this wide need a bias");
+      if (d > kWidth) throw std::invalid_argument("points this wide need tensor cores");
       return body(NearestNarrow<T, kWidth>{call.batch(), n, d, k, call.input<T>("points", {n, d}),
                                            call.input<Accum<T>>("centroids", {k, kWidth}),
                                            call.output<int32_t>("labels", {n})});
@@ -29,22 +29,4 @@ auto dispatch_narrow(const Call& call, Body body) {
   });
 }
 
-template <class T>
-NearestWide<T> read_wide(const Call& call) {
-  const int n = call.size("points", -2), d = call.size("points", -1);
-  const int k = checked_centroid_count(call, kCentroidTile);
-  const int chunks = ceil_div(d * sizeof(T), kChunkBytes);
-  const int padded = chunks * (kChunkBytes / sizeof(T));
-  return {call.batch(),
-          n,
-          d,
-          k,
-          chunks,
-          call.input<T>("points", {n, d}),
-          call.input<T>("centroids", {k, padded}),
-          call.input<float>("bias", {k}),
-          call.input<float>("center", {padded}, Presence(sizeof(T) == 4)),
-          call.output<int32_t>("labels", {n})};
-}
-
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

@@ -1,12 +1,11 @@
 // The ends of a warpgroup's search on tensor cores: a tile's first scores, and the best of them.
 #pragma once
 
-#include <limits>
-
 #include "cuda/mma/gemm.cuh"
-#include "ops/cluster/nearest_centroid/problem.h"
+#include "cuda/template.cuh"
+#include "ops/cluster/nearest_centroid/wide.h"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 
 using Scores = Accumulator<kCentroidTile>;
 
@@ -60,4 +59,4 @@ class BestScores {
   int labels_[2] = {};
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

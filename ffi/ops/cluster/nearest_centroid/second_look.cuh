@@ -6,26 +6,20 @@
 // points in turn, with a lane for each centroid. There is no shared memory.
 #pragma once
 
-#include "cuda/pack.cuh"
+#include "cuda/template.cuh"
+#include "ops/cluster/nearest_centroid/wide.h"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 
 constexpr int kSecondLookThreads = 256;
 
-template <class T>
-struct SecondLook {
-  Batch batch;
-  int points, width, centroid_count;
-  Items<const T> x;
-  Items<const float> centroids;  // Neither rounded nor padded.
-  Items<const bool> is_crowded;
-  Items<int32_t> labels;
-};
+template <class Config>
+constexpr Block kSecondLookBlock = {.threads = kSecondLookThreads};
 
-// `blocks` is the number for each item.
-template <class T>
-__global__ void __launch_bounds__(kSecondLookThreads)
-    second_look_kernel(SecondLook<T> p, unsigned blocks) {
+template <class Config>
+JAXKERN_KERNEL second_look(const SecondLook<typename Config::T>& p) {
+  using T = typename Config::T;
+  const unsigned blocks = p.blocks;
   const Position at = p.batch.locate(blockIdx.x / blocks);
   const int lane = threadIdx.x % kWarpSize;
   const int own = blockIdx.x % blocks * kSecondLookThreads + threadIdx.x;
@@ -62,4 +56,4 @@ __global__ void __launch_bounds__(kSecondLookThreads)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

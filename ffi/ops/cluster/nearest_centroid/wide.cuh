@@ -4,36 +4,34 @@
 // 128 centroids, a chunk of columns at a time in a three-stage cp.async pipeline, and keeps each
 // point's best score in registers.
 //
-// Shared memory: kStages chunks of centroids, then `point_slots` chunks of points. If all of the
+// Shared memory: kStages chunks of centroids, then kPointSlots chunks of points. If all of the
 // points' chunks fit, they are read once. Otherwise they are read again for each tile of centroids.
 #pragma once
 
 #include "ops/cluster/nearest_centroid/scores.cuh"
 
-namespace jaxkern {
+namespace jaxkern::cluster {
 
 constexpr int kPointTile = kCentroidTile,
               kWideThreads = kPointTile / kWarpgroupRows * kWarpgroupSize;
-constexpr int kStages = 3;
 
 template <class T>
 using Chunk = SmemTile<T, kCentroidTile>;
 static_assert(kChunkBytes == kPacksPerTileRow * kPackBytes);
 
-struct Alignment {
-  bool points, centroids;
-};
+template <class Config>
+constexpr Block kWideSearchBlock = {
+    kWideThreads, (kStages + Config::kPointSlots) * sizeof(Chunk<typename Config::T>), 2};
 
-template <class T>
-__global__ void __launch_bounds__(kWideThreads, 2)
-    nearest_wide_kernel(const __grid_constant__ NearestWide<T> p, unsigned blocks, int point_slots,
-                        Alignment aligned) {
+template <class Config>
+JAXKERN_KERNEL wide_search(const NearestWide<typename Config::T>& p) {
+  using T = typename Config::T;
+  const unsigned blocks = (p.points + kPointTile - 1) / kPointTile;
   constexpr int kColumns = Chunk<T>::kColumns;
-  extern __shared__ __align__(1024) char tile_memory[];
-  Chunk<T>* const chunks = reinterpret_cast<Chunk<T>*>(tile_memory);
+  Chunk<T>* const chunks = dynamic_shared_memory<Chunk<T>>();
   const Position at = p.batch.locate(blockIdx.x / blocks);
   const int first = blockIdx.x % blocks * kPointTile;
-  const bool points_are_resident = point_slots >= p.chunks;
+  const bool points_are_resident = Config::kPointSlots >= p.chunks;
 
   struct Step {
     int tile = 0, chunk = 0, stage = 0;
@@ -61,10 +59,10 @@ __global__ void __launch_bounds__(kWideThreads, 2)
     const int column = ahead.chunk * kColumns;
     if (ahead.tile < p.count) {
       load_chunk(chunks[ahead.stage], p.centroids[at] + ahead.tile * padded + column, padded,
-                 kCentroidTile, kColumns, aligned.centroids);
+                 kCentroidTile, kColumns, p.are_centroids_aligned);
       if (ahead.tile == 0 || !points_are_resident) {
         load_chunk(*points_of(ahead), p.x[at] + int64_t{first} * p.width + column, p.width,
-                   p.points - first, p.width - column, aligned.points);
+                   p.points - first, p.width - column, p.are_points_aligned);
       }
     }
     cp_async_commit();
@@ -102,4 +100,4 @@ __global__ void __launch_bounds__(kWideThreads, 2)
   best.write(p.labels[at], first + warpgroup_index() * kWarpgroupRows, p.points);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::cluster

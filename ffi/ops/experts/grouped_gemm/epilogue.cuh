@@ -6,9 +6,10 @@
 #pragma once
 
 #include "cuda/mma/gemm.cuh"
+#include "ops/experts/activation.h"
 #include "ops/experts/grouped_gemm/schedule.cuh"
 
-namespace jaxkern {
+namespace jaxkern::experts {
 
 constexpr int kStagingTiles = 2;
 constexpr int kRowsPerPass = kWarpgroupSize / kPacksPerTileRow;  // A pack for each thread.
@@ -22,15 +23,24 @@ struct ResultTile {
   int column;
 };
 
-template <class T, GemmForm kForm>
+// How far a block's second half of columns is from its first. A gated activation needs both of its
+// factors in one block, so then the halves are far apart.
+template <class Config>
+__device__ int half_stride_of(const GemmOutput<typename Config::T>& out) {
+  return is_gated(Config::kActivation) ? out.columns / 2 : kHalfColumns;
+}
+
+template <class Config>
 class Epilogue {
+  using T = typename Config::T;
+  static constexpr bool kIsGated = is_gated(Config::kActivation);
+
  public:
   __device__ Epilogue(const GemmOutput<T>& out, Batch batch, SquareTile<T>* staging)
       : out_(out), batch_(batch), staging_(staging) {}
 
   // The last result must be finished.
   __device__ void start(Accumulator<kBlockColumns>& result, ResultTile tile) {
-    if (kForm == GemmForm::kOut && out_.wide) return store_wide(result, tile);
     const auto rounded = [&](int j) {
       return FragmentA<T, kTileSize>::of(
           [&](int half, int i) { return result.at(half, j * kTileSize / 4 + i); });
@@ -43,7 +53,7 @@ class Epilogue {
     // Of the eight lanes that store a row, lane i looks up the row of pass i.
     const int row = tile.row + threadIdx.x % kPassesPerTile * kRowsPerPass + thread_row();
     destination_ = row < tile.first_row ? -1 : row;
-    if (kForm != GemmForm::kRhs && out_.destinations && row >= tile.first_row) {
+    if (Config::kScattersRows && row >= tile.first_row) {
       destination_ = out_.destinations[batch_.locate(tile.matrix)][row];
     }
   }
@@ -61,7 +71,7 @@ class Epilogue {
       warpgroup_sync();
       if (part == 0) stage(held_[0], held_[1]);
     }
-    if (is_transposed()) {
+    if constexpr (Config::kTransposesResult) {
       const int to = tile_.column + part * kTileSize + row,
                 column = tile_.row + pack * kPackSize<T>;
       T* const packs =
@@ -75,20 +85,19 @@ class Epilogue {
 
     const unsigned to = __shfl_sync(kFullMask, destination_, pass, kPacksPerTileRow);
     const int column = tile_.column + part * kTileSize + pack * kPackSize<T>;
-    const bool gated = kForm == GemmForm::kOut && is_gated(out_.activation);
-    const int half_stride = kForm == GemmForm::kOut ? out_.half_stride() : kHalfColumns;
+    const int half_stride = half_stride_of<Config>(out_);
     const bool has_second = column + half_stride < out_.columns;
-    if (to >= out_.rows || !(gated ? has_second : column < out_.columns)) return;
-    if (out_.narrow) {
+    if (to >= out_.rows || !(kIsGated ? has_second : column < out_.columns)) return;
+    if (Config::kActivation == Activation::kNone || out_.narrow) {
       T* const packs =
           out_.narrow + (int64_t{tile_.matrix} * out_.rows + to) * out_.columns + column;
       store_pack(packs, first);
       if (has_second) store_pack(packs + half_stride, second);
     }
-    if (kForm == GemmForm::kOut && out_.activated) {
+    if constexpr (Config::kActivation != Activation::kNone) {
       const int64_t own_row = int64_t{tile_.matrix} * out_.rows + tile_.row + row;
-      activate(first, second, has_second,
-               out_.activated + own_row * (gated ? half_stride : out_.columns) + column);
+      store_activated(first, second, has_second,
+                      out_.activated + own_row * (kIsGated ? half_stride : out_.columns) + column);
     }
   }
 
@@ -97,11 +106,10 @@ class Epilogue {
 
   __device__ static int thread_row() { return thread_in_warpgroup() / kPacksPerTileRow; }
   __device__ static void store_pack(T* to, uint4 pack) { *reinterpret_cast<uint4*>(to) = pack; }
-  __device__ bool is_transposed() const { return kForm == GemmForm::kRhs && out_.is_transposed; }
 
   __device__ void stage(const FragmentA<T, kTileSize>& first,
                         const FragmentA<T, kTileSize>& second) {
-    if (is_transposed()) {
+    if constexpr (Config::kTransposesResult) {
       store_fragment<true>(staging_[0], first);
       store_fragment<true>(staging_[1], second);
     } else {
@@ -110,41 +118,20 @@ class Epilogue {
     }
   }
 
-  __device__ void activate(uint4 first, uint4 second, bool has_second, T* to) const {
+  __device__ void store_activated(uint4 first, uint4 second, bool has_second, T* to) const {
     using Packed = Pack<T, kPackSize<T>>;
-    const bool gated = is_gated(out_.activation);
 #pragma unroll 1
-    for (int half = 0; half < 1 + (has_second && !gated); ++half) {
+    for (int half = 0; half < 1 + (has_second && !kIsGated); ++half) {
       auto values = bit_cast<Packed>(first).values();
-      with_activation(out_.activation, [&](auto f) {
 #pragma unroll
-        for (float& value : values.at) value = f(value).value;
-      });
-      if (gated) {
+      for (float& value : values.at) value = activate<Config::kActivation>(value).value;
+      if (kIsGated) {
         const auto factors = bit_cast<Packed>(second).values();
 #pragma unroll
         for (int i = 0; i < kPackSize<T>; ++i) values[i] *= factors[i];
       }
       store(to + half * kHalfColumns, values);
       first = second;
-    }
-  }
-
-  // Four lanes write a whole sector, so float32 needs no pass through shared memory.
-  __device__ void store_wide(Accumulator<kBlockColumns>& result, ResultTile tile) const {
-    const int column = tile.column + result.first_column();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = tile.row + result.row_in_warpgroup(half);
-      const int width = row < tile.first_row ? 0 : out_.columns - column;
-      float* const to =
-          out_.wide + (int64_t{tile.matrix} * out_.rows + row) * out_.columns + column;
-#pragma unroll
-      for (int i = 0; i < result.kCount; i += 2) {
-        if (result.offset(i) >= width) continue;
-        *reinterpret_cast<float2*>(to + result.offset(i)) = {result.at(half, i),
-                                                             result.at(half, i + 1)};
-      }
     }
   }
 
@@ -156,4 +143,37 @@ class Epilogue {
   int destination_, done_ = kSteps;
 };
 
-}  // namespace jaxkern
+// Four lanes write a whole sector, so a float32 result needs no pass through shared memory.
+template <class Config>
+  requires std::is_same_v<typename Config::Result, float>
+class Epilogue<Config> {
+  using T = typename Config::T;
+
+ public:
+  __device__ Epilogue(const GemmOutput<T>& out, Batch, SquareTile<T>*) : out_(out) {}
+
+  __device__ void start(Accumulator<kBlockColumns>& result, ResultTile tile) const {
+    const int column = tile.column + result.first_column();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile.row + result.row_in_warpgroup(half);
+      const int width = row < tile.first_row || row >= out_.rows ? 0 : out_.columns - column;
+      float* const to =
+          out_.wide + (int64_t{tile.matrix} * out_.rows + row) * out_.columns + column;
+#pragma unroll
+      for (int i = 0; i < result.kCount; i += 2) {
+        if (result.offset(i) >= width) continue;
+        *reinterpret_cast<float2*>(to + result.offset(i)) = {result.at(half, i),
+                                                             result.at(half, i + 1)};
+      }
+    }
+  }
+
+  __device__ bool is_finished() const { return true; }
+  __device__ void step() {}
+
+ private:
+  const GemmOutput<T>& out_;
+};
+
+}  // namespace jaxkern::experts

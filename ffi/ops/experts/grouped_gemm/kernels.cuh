@@ -14,46 +14,35 @@
 #include "cuda/mma/pipeline.cuh"
 #include "ops/experts/grouped_gemm/epilogue.cuh"
 
-namespace jaxkern {
-
-template <class T>
-struct GroupedGemm {
-  TileArray<T> a, b;             // Arrays of rows are row_windows, and weights are heads_first.
-  Items<const int32_t> sources;  // Optional: the row of a for each row. One out of range is zeros.
-  Schedule schedule;
-  GemmOutput<T> out;
-  int stages;
-};
+namespace jaxkern::experts {
 
 // Offsets count tiles.
+template <class Config>
 struct GemmLayout {
-  int consumers;
-
-  JAXKERN_INLINE int stage_tiles() const { return consumers + kColumnTiles; }
-  JAXKERN_INLINE int tiles(int stages) const {
-    return consumers * kStagingTiles + stages * stage_tiles();
+  static constexpr int tiles_before(int stage) {
+    return Config::kConsumers * kStagingTiles + stage * (Config::kConsumers + kColumnTiles);
   }
-  size_t shared_bytes(int stages) const {
-    return tiles(stages) * sizeof(SquareTile<BFloat16>) + sizeof(PipelineBarriers<>) +
+  static constexpr size_t bytes(int stages) {
+    return tiles_before(stages) * kTileBytes + sizeof(PipelineBarriers<>) +
            stages * sizeof(ResultTile);
   }
+  static constexpr int kStages = stages_for(bytes, Config::kSharedBytes);
 };
 
-template <class T>
-struct GemmMemory {
-  GemmLayout layout;
-  SquareTile<T>* tiles;
+template <class Config>
+struct GemmMemory : GemmLayout<Config> {
+  using Tile = SquareTile<typename Config::T>;
+  Tile* tiles;
   PipelineBarriers<>& barriers;
   ResultTile* tasks;
 
-  __device__ explicit GemmMemory(int stages)
-      : layout{block_consumers()},
-        tiles(dynamic_shared_memory<SquareTile<T>>()),
-        barriers(*reinterpret_cast<PipelineBarriers<>*>(tiles + layout.tiles(stages))),
+  __device__ GemmMemory()
+      : tiles(dynamic_shared_memory<Tile>()),
+        barriers(*reinterpret_cast<PipelineBarriers<>*>(a(this->kStages))),
         tasks(reinterpret_cast<ResultTile*>(&barriers + 1)) {}
 
-  __device__ SquareTile<T>* a(int stage) const { return tiles + layout.tiles(stage); }
-  __device__ SquareTile<T>* b(int stage) const { return a(stage) + layout.consumers; }
+  __device__ Tile* a(int stage) const { return tiles + this->tiles_before(stage); }
+  __device__ Tile* b(int stage) const { return a(stage) + Config::kConsumers; }
 };
 
 // The sources of eight tiles of rows. Of the eight lanes that copy a row, lane i has tile i's.
@@ -93,52 +82,52 @@ class GatheredRows {
 };
 
 // Whether any of a stage comes by cp.async, so that all of the producer's threads arrive.
-template <class T>
-__device__ bool uses_cp_async(const GroupedGemm<T>& p) {
-  return kProducerThreads > 1 || p.sources;
-}
+template <class Config>
+constexpr bool kUsesCpAsync = kProducerThreads > 1 || Config::kGathersRows;
 
-template <class T, GemmForm kForm>
-__device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& shared) {
+template <class Config, class T>
+__device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& shared) {
   // How many steps before a task's end the next ticket is drawn, and then read. Each waits for L2,
   // and the stages hide one such wait at a time.
   constexpr int kDrawAhead = 10, kReadAhead = 5;
-  constexpr bool kSumsRows = kForm == GemmForm::kRhs;
+  constexpr bool kSumsRows = Config::kForm == Form::kRhs;
+  constexpr int kStep = kTileColumns<T>;
   const GroupBounds& groups = p.schedule.groups;
-  const int consumers = shared.layout.consumers, rank = blockIdx.x % 2;
+  const int rank = blockIdx.x % 2;
   const bool is_first = thread_in_warpgroup() == 0,
              copies = thread_in_warpgroup() < kProducerThreads;
-  Pipeline pipeline(shared.barriers, p.stages);
+  Pipeline pipeline(shared.barriers, shared.kStages);
   const auto commit = [&](MBarrier& full) {
-    if (uses_cp_async(p)) full.arrive_after_cp_async();
+    if (kUsesCpAsync<Config>) full.arrive_after_cp_async();
     if (is_first) full.arrive();
     pipeline.advance();
   };
 
-  const int half_stride = kForm == GemmForm::kOut ? p.out.half_stride() : kHalfColumns;
-  TaskQueue<kForm> queue(p.schedule);
+  const int half_stride = half_stride_of<Config>(p.out);
+  TaskQueue<Config::kForm> queue(p.schedule);
   GatheredRows gathered;
   for (Task task = queue.current(), next; task.steps; task = next) {
     Position at = kSumsRows ? Position{task.item, 0} : groups.batch.locate(task.item);
     RowSpan span = task.span;
     const T* matrix = keep_in_register(p.a.items[at]);
-    int inner = kSumsRows ? first_offset(span, kTileSize) : 0;
-    if (!kSumsRows && p.sources) {
-      gathered.look_up(p.sources[at] + span.start, task.row, task.row + consumers * kTileSize);
+    int inner = kSumsRows ? first_offset(span, kStep) : 0;
+    if (!kSumsRows && Config::kGathersRows) {
+      gathered.look_up(p.sources[at] + span.start, task.row,
+                       task.row + Config::kConsumers * kTileSize);
     }
 
-    for (int left = task.steps; left > 0; --left, inner += kTileSize) {
+    for (int left = task.steps; left > 0; --left, inner += kStep) {
       int gathered_tile = 0;
       if constexpr (kSumsRows) {
         while (inner >= span.size && at.item + 1 < groups.batch.items) {
           ++at.item;
           matrix += p.a.items.item_stride;
           span = groups.of(at, task.group);
-          inner = first_offset(span, kTileSize);
+          inner = first_offset(span, kStep);
         }
-        if (span.size == 0) inner = -kTileSize;
+        if (span.size == 0) inner = -kStep;
         gathered_tile = (inner + kTileSize - 1) / kTileSize % GatheredRows::kTiles;
-        if (p.sources && gathered_tile == 0) {
+        if (Config::kGathersRows && gathered_tile == 0) {
           gathered.look_up(p.sources[at] + span.start, inner, span.size);
         }
       }
@@ -152,11 +141,17 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& share
                 : ResultTile{left, task.item, span.start + task.row, span.start, task.column};
       }
       if (copies) {
-        expect_bytes(full, (kColumnTiles + (p.sources ? 0 : consumers)) * sizeof(*a));
+        expect_bytes(full,
+                     (kColumnTiles + (Config::kGathersRows ? 0 : Config::kConsumers)) * sizeof(*a));
+        // A tile of lhs or out, for the last form. An empty group gets one outside the array.
+        const auto summed_index = [&](int column) -> TileIndex {
+          if (!kHasInnerAxisLast<T>) return {at, span.start, inner, column};
+          return {at, 0, column, span.size ? span.start + inner : groups.rows};
+        };
         const auto b_index = [&](int j) -> TileIndex {
           const int column = task.column + j / 2 * half_stride + j % 2 * kTileSize;
-          if (kSumsRows) return {at, span.start, inner, column};
-          if (kForm == GemmForm::kOut) return {{at.group, 0}, task.group, inner, column};
+          if (kSumsRows) return summed_index(column);
+          if (Config::kForm == Form::kOut) return {{at.group, 0}, task.group, inner, column};
           return {{at.group, 0}, task.group, column, inner};
         };
         if (task.shares_b) {
@@ -167,14 +162,14 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& share
 #pragma unroll
           for (int j = 0; j < kColumnTiles; ++j) copy_tile(b[j], p.b, b_index(j), full);
         }
-        for (int c = 0; c < consumers && !p.sources; ++c) {
+        for (int c = 0; c < Config::kConsumers && !Config::kGathersRows; ++c) {
           const int row = task.row + c * kTileSize;
-          copy_tile(a[c], p.a, {at, span.start, kSumsRows ? inner : row, kSumsRows ? row : inner},
-                    full);
+          copy_tile(a[c], p.a,
+                    kSumsRows ? summed_index(row) : TileIndex{at, span.start, row, inner}, full);
         }
       }
 #pragma unroll 2
-      for (int c = 0; c < consumers && p.sources; ++c) {
+      for (int c = 0; c < Config::kConsumers && Config::kGathersRows; ++c) {
         gathered.copy(a[c], kSumsRows ? gathered_tile : c, p.a, matrix,
                       kSumsRows ? task.row + c * kTileSize : inner);
       }
@@ -189,20 +184,22 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& share
   if (is_first) shared.tasks[pipeline.stage()] = {};
   commit(full);
   // A block must outlive the other block's last releases.
-  for (int stage = 1; stage < p.stages; ++stage, pipeline.advance()) pipeline.acquire();
+  for (int stage = 1; stage < shared.kStages; ++stage, pipeline.advance()) pipeline.acquire();
   cp_async_wait_all();
 }
 
-template <class T, GemmForm kForm>
-__device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& shared, int consumer) {
-  constexpr Major kA = kForm == GemmForm::kRhs ? Major::kMN : Major::kK;
-  constexpr Major kB = kForm == GemmForm::kLhs ? Major::kK : Major::kMN;
-  Pipeline pipeline(shared.barriers, p.stages);
+template <class Config, class T>
+__device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& shared,
+                             int consumer) {
+  constexpr Major kA =
+      Config::kForm == Form::kRhs && !kHasInnerAxisLast<T> ? Major::kMN : Major::kK;
+  constexpr Major kB = Config::kForm == Form::kLhs || kHasInnerAxisLast<T> ? Major::kK : Major::kMN;
+  Pipeline pipeline(shared.barriers, shared.kStages);
   const auto release = [&](int stage) {
     release_in_cluster(shared.barriers.stages[stage].empty, p.schedule.cluster);
   };
-  Epilogue<T, kForm> epilogue(p.out, p.schedule.groups.batch,
-                              shared.tiles + consumer * kStagingTiles);
+  Epilogue<Config> epilogue(p.out, p.schedule.groups.batch,
+                            shared.tiles + consumer * kStagingTiles);
 
   // The lane that releases this block's stages reads the task, so no write can overtake it.
   const auto next_tile = [&] {
@@ -226,7 +223,8 @@ __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& share
     if (has_rows) {
       for (int step = 0, last_stage = 0; step < tile.steps; ++step) {
         pipeline.wait();
-        if (p.sources) fence_async_proxy();  // cp.async writes through the generic proxy.
+        if (Config::kGathersRows)
+          fence_async_proxy();  // cp.async writes through the generic proxy.
         const int stage = pipeline.stage();
         gemm_commit(
             [&] { gemm<kA, kB>(result, shared.a(stage) + consumer, shared.b(stage), step > 0); });
@@ -256,19 +254,22 @@ __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<T>& share
   }
 }
 
-template <class T, GemmForm kForm>
-__global__ void __launch_bounds__(kPipelineThreads, 1)
-    grouped_gemm_kernel(const __grid_constant__ GroupedGemm<T> p) {
+template <class Config>
+constexpr Block kGroupedGemmBlock = {pipeline_threads(Config::kConsumers),
+                                     GemmLayout<Config>::bytes(GemmLayout<Config>::kStages), 1};
+
+template <class Config>
+JAXKERN_KERNEL grouped_gemm(const GroupedGemm<typename Config::T>& p) {
   constexpr int kProducerRegisters = 56;
-  const GemmMemory<T> shared(p.stages);
+  const GemmMemory<Config> shared;
   if (threadIdx.x == 0) {
-    shared.barriers.init(1 + (uses_cp_async(p) ? kWarpgroupSize : 0),
-                         shared.layout.consumers * p.schedule.cluster * kReleasesPerConsumer);
+    shared.barriers.init(1 + (kUsesCpAsync<Config> ? kWarpgroupSize : 0),
+                         Config::kConsumers * p.schedule.cluster * kReleasesPerConsumer);
   }
   cluster_barrier();
   specialize_warps<kProducerRegisters>(
-      [&] { produce_gemm<T, kForm>(p, shared); },
-      [&](int consumer) { consume_gemm<T, kForm>(p, shared, consumer); }, bool(p.sources));
+      [&] { produce_gemm<Config>(p, shared); },
+      [&](int consumer) { consume_gemm<Config>(p, shared, consumer); }, Config::kGathersRows);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::experts

@@ -9,50 +9,18 @@
 // block computed it.
 #pragma once
 
-#include "ops/experts/grouped_gemm/problem.h"
+#include "cuda/mma/ptx.cuh"
+#include "cuda/template.cuh"
+#include "ops/experts/grouped_gemm/schedule.h"
 
-namespace jaxkern {
-
-constexpr int kMaxClusters = 512;
-// A cluster's first thread is fewer tasks than this ahead of the others, as each takes a stage.
-constexpr int kMailboxSlots = 8;
-// Tasks go down a band of tiles before they move right, so that L2 holds both operands. Where one
-// wave of tasks spans all columns anyway, a lower band keeps fewer rows waiting there.
-constexpr int kBandTiles = 16, kLowBandTiles = 8, kMaxLowBandColumnTiles = 12;
-constexpr int kPlanThreads = 256;
-constexpr int kGapRows = 128;  // For each block that writes zeros.
+namespace jaxkern::experts {
 
 struct Task {
-  int steps;        // Of 64 along the inner axis. 0 means that no task is left.
-  int item, group;  // `item` counts through the batch, or for kRhs through its groups.
+  int steps;        // 0 means that no task is left.
+  int item, group;  // `item` counts through the batch, or for kRhs through the sets of weights.
   RowSpan span;     // For kRhs, that of the first item.
   int row, column;  // `row` is relative to the span, or for kRhs is that of the result.
   bool shares_b;
-};
-
-struct PlanEntry {
-  int item, group;
-  RowSpan span;
-  int row_or_steps;
-};
-
-// The start of the workspace. The entries follow it.
-struct PlanHeader {
-  int entries, next_ticket;
-  int mailboxes[kMaxClusters][kMailboxSlots];
-};
-
-struct Schedule {
-  GroupBounds groups;
-  PlanHeader* header;
-  int capacity;             // Of entries.
-  int block_rows, cluster;  // 64 rows for each consumer, and one or two blocks.
-  int column_tiles, column_step;
-  int band;       // In clusters.
-  int steps;      // Of every task, except for kRhs.
-  int row_tiles;  // Of each group's result, for kRhs, counted in clusters.
-
-  JAXKERN_INLINE PlanEntry* entries() const { return reinterpret_cast<PlanEntry*>(header + 1); }
 };
 
 // The offset of a span's first tile.
@@ -63,7 +31,7 @@ __device__ inline int first_offset(RowSpan span, int tile_rows) {
 // The order of the groups depends on the threads' timing, but each group's tiles stay together.
 __device__ inline void list_row_tiles(const Schedule& s, int* count) {
   const GroupBounds& g = s.groups;
-  for (int i = threadIdx.x; i < g.batch.size() * g.groups; i += kPlanThreads) {
+  for (int i = threadIdx.x; i < g.batch.size() * g.groups; i += kScheduleThreads) {
     const int item = i / g.groups, group = i % g.groups;
     const RowSpan span = g.of(g.batch.locate(item), group);
     const int tiles = (span.size + s.block_rows - 1) / s.block_rows;
@@ -79,29 +47,22 @@ __device__ inline void list_row_tiles(const Schedule& s, int* count) {
 
 __device__ inline void list_groups(const Schedule& s, int* counts) {
   const GroupBounds& g = s.groups;
-  const int total = g.batch.groups * g.groups;
-  const int64_t mean_steps = g.batch.items * ceil_div(g.rows, int64_t{g.groups} * kTileSize);
-  for (int i = threadIdx.x; i < total; i += kPlanThreads) {
-    const int batch_group = i / g.groups, group = i % g.groups;
+  const int total = g.weight_sets() * g.groups;
+  const int64_t mean_steps = g.batch.items * ceil_div(g.rows, int64_t{g.groups} * s.step_size);
+  for (int i = threadIdx.x; i < total; i += kScheduleThreads) {
+    const int weight_set = i / g.groups, group = i % g.groups;
     int steps = 0;
     for (int item = 0; item < g.batch.items; ++item) {
-      steps += (g.of({batch_group, item}, group).size + kTileSize - 1) / kTileSize;
+      steps += (g.of({weight_set, item}, group).size + s.step_size - 1) / s.step_size;
     }
     const bool is_large = steps > 2 * mean_steps;
     const int rank = atomicAdd(counts + is_large, 1);
     // An empty group takes one step of zeros.
-    s.entries()[is_large ? rank : total - 1 - rank] = {
-        batch_group, group, g.of({batch_group, 0}, group), max(steps, 1)};
+    s.entries()[is_large ? rank : total - 1 - rank] = {weight_set, group,
+                                                       g.of({weight_set, 0}, group), max(steps, 1)};
   }
   if (threadIdx.x == 0) s.header->entries = total;
 }
-
-// Rows of the result that no group owns, as packs.
-struct Gaps {
-  uint4* out;
-  Items<const int32_t> destinations;
-  int row_packs;
-};
 
 __device__ inline void write_zeros(const GroupBounds& g, const Gaps& gaps, int block) {
   const int item_blocks = (g.rows + kGapRows - 1) / kGapRows, item = block / item_blocks;
@@ -110,10 +71,11 @@ __device__ inline void write_zeros(const GroupBounds& g, const Gaps& gaps, int b
   const int start = g.of(at, 0).start, end = last.start + last.size;
   const int first = block % item_blocks * kGapRows, stop = min(first + kGapRows, g.rows);
   if (start <= first && stop <= end) return;
-  for (int row = first + threadIdx.x / kWarpSize; row < stop; row += kPlanThreads / kWarpSize) {
+  for (int row = first + threadIdx.x / kWarpSize; row < stop; row += kScheduleThreads / kWarpSize) {
     if (start <= row && row < end) continue;
     const unsigned to = gaps.destinations ? gaps.destinations[at][row] : row;
-    uint4* const packs = gaps.out + (int64_t{item} * g.rows + to) * gaps.row_packs;
+    uint4* const packs =
+        static_cast<uint4*>(gaps.out) + (int64_t{item} * g.rows + to) * gaps.row_packs;
     for (int i = threadIdx.x % kWarpSize; i < gaps.row_packs && to < g.rows; i += kWarpSize) {
       packs[i] = {};
     }
@@ -121,26 +83,30 @@ __device__ inline void write_zeros(const GroupBounds& g, const Gaps& gaps, int b
 }
 
 // Block 0 lists the entries. Any others write the gaps. Shared memory is two counters.
-__global__ void __launch_bounds__(kPlanThreads)
-    plan_gemm_kernel(const Schedule s, const GemmForm form, const Gaps gaps) {
+template <class Config>
+constexpr Block kScheduleGemmBlock = {kScheduleThreads, 2 * sizeof(int)};
+
+template <class Config>
+JAXKERN_KERNEL schedule_gemm(const ScheduleGemm& p) {
+  const auto& [s, form, gaps] = p;
   if (blockIdx.x > 0) return write_zeros(s.groups, gaps, blockIdx.x - 1);
   int* const counts = dynamic_shared_memory<int>();
   if (threadIdx.x == 0) counts[0] = counts[1] = s.header->next_ticket = 0;
-  for (int i = threadIdx.x; i < kMaxClusters * kMailboxSlots; i += kPlanThreads) {
+  for (int i = threadIdx.x; i < kMaxClusters * kMailboxSlots; i += kScheduleThreads) {
     s.header->mailboxes[i / kMailboxSlots][i % kMailboxSlots] = 0;
   }
   __syncthreads();
-  form == GemmForm::kRhs ? list_groups(s, counts) : list_row_tiles(s, counts);
+  form == Form::kRhs ? list_groups(s, counts) : list_row_tiles(s, counts);
 }
 
 // Each of the producer's threads has one. A cluster's first ticket is its own index.
-template <GemmForm kForm>
+template <Form kForm>
 class TaskQueue {
  public:
   __device__ explicit TaskQueue(const Schedule& schedule)
       : s_(schedule), entries_(schedule.header->entries), ticket_(cluster_index()) {}
 
-  __device__ Task current() const { return kForm == GemmForm::kRhs ? of_group() : of_rows(); }
+  __device__ Task current() const { return kForm == Form::kRhs ? of_group() : of_rows(); }
 
   // The cluster's first thread draws the next ticket, and posts it to the others.
   __device__ void draw() {
@@ -171,8 +137,8 @@ class TaskQueue {
     const unsigned top = ticket / (band * s_.column_tiles) * band;
     const unsigned height = min(unsigned(band), units - top), rest = ticket - top * s_.column_tiles;
     const int index = ((top + rest % height) << shift) + rank();
-    const PlanEntry own = s_.entries()[min(index, entries_ - 1)];
-    const PlanEntry peer = s_.entries()[min(index ^ shift, entries_ - 1)];
+    const ScheduleEntry own = s_.entries()[min(index, entries_ - 1)];
+    const ScheduleEntry peer = s_.entries()[min(index ^ shift, entries_ - 1)];
     return {.steps = s_.steps,
             .item = own.item,
             .group = own.group,
@@ -188,7 +154,7 @@ class TaskQueue {
     const unsigned band = s_.band, tile = ticket % tiles;
     const unsigned top = tile / (band * s_.column_tiles) * band;
     const unsigned height = min(band, s_.row_tiles - top), rest = tile - top * s_.column_tiles;
-    const PlanEntry entry = s_.entries()[ticket / tiles];
+    const ScheduleEntry entry = s_.entries()[ticket / tiles];
     return {.steps = entry.row_or_steps,
             .item = entry.item,
             .group = entry.group,
@@ -203,4 +169,4 @@ class TaskQueue {
   unsigned round_ = 0;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::experts

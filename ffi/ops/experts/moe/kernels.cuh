@@ -1,28 +1,21 @@
 // The two passes of an expert layer that are bound by memory. Neither uses shared memory.
 #pragma once
 
-#include "cuda/pack.cuh"
+#include "cuda/template.cuh"
 #include "ops/experts/activation.h"
+#include "ops/experts/moe/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::experts {
 
 constexpr int kMoeThreads = 256;
 
-// out[t] = sum_j gates[t, j] terms[t, j], in order of j. A thread has one pack of one token. A term
-// whose id is out of range or whose gate is 0 is not read.
-template <class T>
-struct Combine {
-  int64_t tokens;  // Of the whole batch.
-  int top, experts, row_packs;
-  bool applies_gates;  // The gradient's terms have them already.
-  const T* terms;
-  const int32_t* ids;
-  const float* gates;
-  T* out;
-};
+// A thread has one pack of one token.
+template <class Config>
+constexpr Block kCombineTermsBlock = {.threads = kMoeThreads};
 
-template <class T>
-__global__ void __launch_bounds__(kMoeThreads) combine_kernel(const Combine<T> p) {
+template <class Config>
+JAXKERN_KERNEL combine_terms(const Combine<typename Config::T>& p) {
+  using T = typename Config::T;
   constexpr int kSize = kPackSize<T>, kLoadsInFlight = 4;
   const int64_t index = int64_t{blockIdx.x} * kMoeThreads + threadIdx.x;
   const int64_t token = index / p.row_packs;
@@ -55,24 +48,13 @@ __global__ void __launch_bounds__(kMoeThreads) combine_kernel(const Combine<T> p
   store(p.out + index * kSize, sum);
 }
 
-// What lies between the gradient's GEMMs, in the terms of problem.h. A warp has one sorted row.
-template <class T>
-struct ActivationGradient {
-  int64_t items;
-  int slots, top, experts, width;
-  Activation activation;
-  const int32_t *order, *ids;
-  const float* gates;
-  const T *hidden, *u;     // By slot, and sorted.
-  T *d_hidden, *weighted;  // Both sorted, and optional. `weighted` may be `u`.
-  float* d_gates;
-  int32_t*
-      tokens;  // Each row's token, or -1 if its gate is 0, so that the token's values stay out.
-};
+// A warp has one sorted row.
+template <class Config>
+constexpr Block kActivationGradientBlock = {.threads = kMoeThreads};
 
-template <class T>
-__global__ void __launch_bounds__(kMoeThreads)
-    activation_gradient_kernel(const ActivationGradient<T> p) {
+template <class Config>
+JAXKERN_KERNEL activation_gradient(const ActivationGradient<typename Config::T>& p) {
+  using T = typename Config::T;
   constexpr int kSize = kPackSize<T>;
   using Packed = Pack<T, kSize>;
   const int lane = threadIdx.x % kWarpSize;
@@ -81,7 +63,7 @@ __global__ void __launch_bounds__(kMoeThreads)
   const int own_slot = min(unsigned(p.order[row]), unsigned(p.slots - 1));
   const int64_t slot = (p.items == 1 ? 0 : row / p.slots * p.slots) + own_slot;
   const float gate = p.gates[slot];
-  const bool gated = is_gated(p.activation), is_kept = unsigned(p.ids[slot]) < p.experts;
+  const bool gated = is_gated(Config::kActivation), is_kept = unsigned(p.ids[slot]) < p.experts;
   const int64_t hidden_width = gated ? 2 * p.width : p.width;
 
   float d_gate = 0;
@@ -92,17 +74,15 @@ __global__ void __launch_bounds__(kMoeThreads)
     const Packed second = load<kSize, Reuse::kNone>(hidden + (gated ? p.width : 0));
     const auto u = bit_cast<Packed>(u_bits).values(), x = first.values(), factors = second.values();
     Values<float, kSize> d_first, d_second, scaled;
-    with_activation(p.activation, [&](auto f) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const auto [value, slope] = f(x[i]);
-        const float factor = gated ? factors[i] : 1;
-        d_gate += u[i] * (value * factor);
-        d_first[i] = weighted(gate, u[i] * slope * factor);
-        d_second[i] = weighted(gate, u[i] * value);
-        scaled[i] = weighted(gate, value * factor);
-      }
-    });
+    for (int i = 0; i < kSize; ++i) {
+      const auto [value, slope] = activate<Config::kActivation>(x[i]);
+      const float factor = gated ? factors[i] : 1;
+      d_gate += u[i] * (value * factor);
+      d_first[i] = weighted(gate, u[i] * slope * factor);
+      d_second[i] = weighted(gate, u[i] * value);
+      scaled[i] = weighted(gate, value * factor);
+    }
     if (p.weighted) store(p.weighted + row * p.width + column, scaled);
     if (p.d_hidden) store(p.d_hidden + row * hidden_width + column, d_first);
     if (p.d_hidden && gated) store(p.d_hidden + row * hidden_width + p.width + column, d_second);
@@ -117,4 +97,4 @@ __global__ void __launch_bounds__(kMoeThreads)
   p.tokens[row] = gate == 0 ? -1 : own_slot / p.top;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::experts

@@ -6,34 +6,18 @@
 #pragma once
 
 #include "cuda/mma/ptx.cuh"
+#include "cuda/template.cuh"
 #include "ops/experts/moe/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::experts {
 
-constexpr int kSortThreads = 256, kSortWarps = kSortThreads / kWarpSize;
-constexpr int kMaxSortBlocks = 64;  // Each block reads the counts of all.
-constexpr int kMinSortSlots = 1024;
+__device__ inline Position sorted_item(const SortSlots& p) {
+  return p.batch.locate(blockIdx.x / p.blocks);
+}
 
-struct SortSlots {
-  Batch batch;
-  int slots, top, experts, blocks;
-  Items<const int32_t> ids;
-  int32_t* counts;                       // [batch, blocks, buckets]
-  Items<int32_t> order, tokens, bounds;  // Each sorted row's slot and token; [experts, 2]
-
-  static int blocks_for(int64_t slots) {
-    const int64_t wanted = ceil_div(slots, kMinSortSlots);
-    return wanted < kMaxSortBlocks ? wanted : kMaxSortBlocks;
-  }
-  JAXKERN_INLINE int buckets() const { return experts + 1; }
-  size_t shared_bytes() const { return (buckets() + kSortWarps) * sizeof(int); }
-
-  __device__ Position item() const { return batch.locate(blockIdx.x / blocks); }
-  __device__ int first_slot(int block) const { return int64_t{slots} * block / blocks; }
-  __device__ int bucket_of(int slot) const {
-    return min(unsigned(ids[item()][slot]), unsigned(experts));
-  }
-};
+__device__ inline int bucket_of(const SortSlots& p, int slot) {
+  return min(unsigned(p.ids[sorted_item(p)][slot]), unsigned(p.experts));
+}
 
 __device__ inline void count_block(const SortSlots& p, int* counters) {
   for (int i = threadIdx.x; i < p.buckets(); i += kSortThreads) counters[i] = 0;
@@ -41,12 +25,16 @@ __device__ inline void count_block(const SortSlots& p, int* counters) {
   const int block = blockIdx.x % p.blocks, end = p.first_slot(block + 1);
 #pragma unroll 4
   for (int slot = p.first_slot(block) + threadIdx.x; slot < end; slot += kSortThreads) {
-    atomicAdd(counters + p.bucket_of(slot), 1);
+    atomicAdd(counters + bucket_of(p, slot), 1);
   }
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kSortThreads) count_slots_kernel(const SortSlots p) {
+template <class Config>
+constexpr Block kCountSlotsBlock = {.threads = kSortThreads};
+
+template <class Config>
+JAXKERN_KERNEL count_slots(const SortSlots& p) {
   int* const counters = dynamic_shared_memory<int>();
   count_block(p, counters);
   for (int i = threadIdx.x; i < p.buckets(); i += kSortThreads) {
@@ -74,10 +62,14 @@ __device__ inline int exclusive_block_sum(int value, int& carry, int* warp_sums)
   return before + sum - value;
 }
 
-__global__ void __launch_bounds__(kSortThreads) place_slots_kernel(const SortSlots p) {
+template <class Config>
+constexpr Block kPlaceSlotsBlock = {.threads = kSortThreads};
+
+template <class Config>
+JAXKERN_KERNEL place_slots(const SortSlots& p) {
   int* const next_row = dynamic_shared_memory<int>();
   const int block = blockIdx.x % p.blocks, lane = threadIdx.x % kWarpSize;
-  const Position at = p.item();
+  const Position at = sorted_item(p);
   if (p.blocks == 1) count_block(p, next_row);
 
   const int32_t* const counts = p.counts + int64_t{blockIdx.x - block} * p.buckets();
@@ -102,7 +94,7 @@ __global__ void __launch_bounds__(kSortThreads) place_slots_kernel(const SortSlo
 
   const int end = p.first_slot(block + 1);
   for (int first = p.first_slot(block); first < end; first += kSortThreads) {
-    const int slot = first + threadIdx.x, bucket = slot < end ? p.bucket_of(slot) : -1;
+    const int slot = first + threadIdx.x, bucket = slot < end ? bucket_of(p, slot) : -1;
     const unsigned peers = __match_any_sync(kFullMask, bucket);
     const int leader = __ffs(peers) - 1;
     int row = 0;
@@ -119,4 +111,4 @@ __global__ void __launch_bounds__(kSortThreads) place_slots_kernel(const SortSlo
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::experts

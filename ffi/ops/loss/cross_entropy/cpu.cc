@@ -2,7 +2,7 @@
 #include "ops/loss/cross_entropy/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 namespace {
 
 template <bool kCapped, class T>
@@ -97,4 +97,4 @@ const Registration<handle_chunk<Pass::kGradient>> kChunkGradient(
     "jaxkern_linear_cross_entropy_vjp");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

@@ -4,7 +4,7 @@
 #include "ops/loss/cross_entropy/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 namespace {
 
 // With many rows, few threads per row overlap one row's reduction with the loads of others.
@@ -111,4 +111,4 @@ const Registration<chunk<Pass::kTangent>> kChunkTangent("jaxkern_linear_cross_en
 const Registration<chunk<Pass::kGradient>> kChunkGradient("jaxkern_linear_cross_entropy_vjp");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

@@ -13,7 +13,7 @@
 #include "cuda/row.cuh"
 #include "ops/loss/cross_entropy/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 
 constexpr int kHeldThreads = 512;  // At least two blocks fit, so one loads while another reduces.
 template <class T>
@@ -136,4 +136,4 @@ __global__ void __launch_bounds__(kHeldThreads, 2)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

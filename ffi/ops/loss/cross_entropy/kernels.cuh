@@ -10,7 +10,7 @@
 #include "cuda/row.cuh"
 #include "ops/loss/cross_entropy/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 
 constexpr int kLossThreads = 1024;
 
@@ -131,4 +131,4 @@ __global__ void __launch_bounds__(kLossThreads)
   write_gradient<T, kCapped, kPackSize<T>>(gradient, row_index(), 0, gradient.width);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

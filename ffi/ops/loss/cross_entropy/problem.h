@@ -10,7 +10,7 @@
 
 #include "common/batch.h"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 
 // Python maps the caller's ignore_index to this label.
 constexpr int32_t kIgnoredLabel = -1;
@@ -100,4 +100,4 @@ class LossGradient {
   A row_max_, cap_, inverse_cap_, scale_, off_label_, on_label_;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

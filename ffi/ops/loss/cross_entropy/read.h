@@ -4,7 +4,7 @@
 #include "ops/loss/cross_entropy/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 
 // A derivative takes logsumexp from `new_residual`, if that is given, and else from the call.
 template <class T>
@@ -57,4 +57,4 @@ auto dispatch_chunk(const Call& call, Pass pass, Body body) {
                                 });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

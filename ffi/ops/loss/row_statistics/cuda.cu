@@ -2,7 +2,7 @@
 #include "ops/loss/row_statistics/kernels.cuh"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 namespace {
 
 void row_statistics(const Call& call, cudaStream_t stream) {
@@ -31,4 +31,4 @@ const Registration<row_statistics, 0> kLogProbs("jaxkern_linear_log_probs_fwd");
 const Registration<row_statistics, 1> kDivergence("jaxkern_linear_kl_divergence_fwd");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

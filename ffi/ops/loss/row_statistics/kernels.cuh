@@ -12,7 +12,7 @@
 
 #include "cuda/row.cuh"
 
-namespace jaxkern {
+namespace jaxkern::loss {
 
 constexpr int kStatisticsThreads = 256;
 
@@ -100,4 +100,4 @@ __global__ void __launch_bounds__(kStatisticsThreads) row_statistics_kernel(cons
   *p.argmax[at] = argmax;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::loss

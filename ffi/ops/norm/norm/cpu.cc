@@ -2,7 +2,7 @@
 #include "ops/norm/norm/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 namespace {
 
 // Calls `body` with the row's RowNorm. `v(i)` is a vector to project, or `v` is null.
@@ -141,4 +141,4 @@ const Registration<handle<true, Pass::kGradient>> kLayerGradient("jaxkern_layer_
                                                                  norm_gradient_workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

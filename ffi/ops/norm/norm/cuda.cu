@@ -4,7 +4,7 @@
 #include "ops/norm/norm/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 namespace {
 
 // Packs of a row in each thread. With more, the gradient's column sums would not fit in registers.
@@ -102,4 +102,4 @@ const Registration<gradient<true>> kLayerGradient("jaxkern_layer_norm_vjp",
                                                   norm_gradient_workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -4,7 +4,7 @@
 #include "ops/norm/norm/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 namespace {
 
 // Calls body.operator()<kFusion>(problem, threads per row). The arrays have the names of
@@ -62,4 +62,4 @@ const Registration<gradient, 1> kGatedGradient("jaxkern_gated_rms_norm_vjp",
                                                norm_gradient_workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -11,7 +11,7 @@
 
 #include "ops/norm/norm/kernels.cuh"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 
 enum class NormFusion { kAdd, kGateAfter, kGateFirst };
 
@@ -133,4 +133,4 @@ __global__ void __launch_bounds__(kNormDerivativeThreads)
   d_weight.finish();
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -11,7 +11,7 @@
 #include "cuda/row.cuh"
 #include "ops/norm/norm/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 
 // The most threads per row. The derivatives hold two rows, so they need twice the registers.
 constexpr int kNormValueThreads = 1024;
@@ -332,4 +332,4 @@ __global__ void __launch_bounds__(kNormDerivativeThreads)
   if constexpr (kCentered) d_bias.finish();
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -13,7 +13,7 @@
 #include "common/batch.h"
 #include "common/partial_sums.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 
 // The fused kernels hold two or three rows, so each of their 512 threads has few packs of one.
 constexpr int kFusedNormPacks = 2, kFusedNormMaxRowBytes = 512 * kFusedNormPacks * 16;
@@ -105,4 +105,4 @@ class RowNorm {
   A scale_, shift_, tangent_mean_, projection_;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

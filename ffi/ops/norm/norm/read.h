@@ -6,7 +6,7 @@
 #include "ops/norm/norm/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 
 template <class T>
 Norm<T> read_norm(const Call& call, Pass pass) {
@@ -63,4 +63,4 @@ int64_t split_rows(Norm<T>& p, const Call& call, int64_t wanted) {
   return parts;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -2,7 +2,7 @@
 #include "ops/norm/softmax/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 namespace {
 
 template <class T>
@@ -42,4 +42,4 @@ const Registration<handle<Pass::kTangent>> kTangent("jaxkern_softmax_jvp");
 const Registration<handle<Pass::kGradient>> kGradient("jaxkern_softmax_vjp");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -3,7 +3,7 @@
 #include "ops/norm/softmax/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 namespace {
 
 // Half of a thread's registers. The more it holds, the fewer rows need a cluster.
@@ -90,4 +90,4 @@ const Registration<handle<Pass::kGradient>> kGradient("jaxkern_softmax_vjp",
                                                       workspace<Pass::kGradient>);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -15,7 +15,7 @@
 #include "cuda/row.cuh"
 #include "ops/norm/softmax/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 
 constexpr int kSoftmaxThreads = 512;  // Two blocks fit, so one loads while the other reduces.
 
@@ -147,4 +147,4 @@ __global__ void __launch_bounds__(kSoftmaxThreads, 2)
   });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

@@ -9,7 +9,7 @@
 
 #include "common/batch.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 
 template <class T>
 struct Softmax {
@@ -33,4 +33,4 @@ struct SoftmaxStats {
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

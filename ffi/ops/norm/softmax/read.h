@@ -4,7 +4,7 @@
 #include "ops/norm/softmax/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::norm {
 
 template <class T>
 Softmax<T> read_softmax(const Call& call, Pass pass) {
@@ -15,4 +15,4 @@ Softmax<T> read_softmax(const Call& call, Pass pass) {
   return p;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::norm

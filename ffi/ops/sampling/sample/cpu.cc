@@ -3,7 +3,7 @@
 #include "ops/sampling/top_k/select.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 namespace {
 
 class Sampler {
@@ -84,4 +84,4 @@ Job handle(const Call& call) {
 const Registration<handle> kValue("jaxkern_sample_fwd");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

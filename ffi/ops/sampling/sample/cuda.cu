@@ -3,7 +3,7 @@
 #include "ops/sampling/sample/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 namespace {
 
 void handle(const Call& call, cudaStream_t stream) {
@@ -16,4 +16,4 @@ void handle(const Call& call, cudaStream_t stream) {
 const Registration<handle> kValue("jaxkern_sample_fwd");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

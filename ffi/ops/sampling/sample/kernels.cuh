@@ -7,7 +7,7 @@
 #include "ops/sampling/sample/problem.h"
 #include "ops/sampling/top_k/select.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 template <class T>
 struct TokenRow {
@@ -122,4 +122,4 @@ __global__ void __launch_bounds__(kTokenGroups) sample_kernel(const Sample<T> p)
   if (threadIdx.x == 0) *p.token[at] = token;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

@@ -14,7 +14,7 @@
 #include "common/batch.h"
 #include "ops/sampling/top_k/key.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 // Token i is in group i % kTokenGroups. Changing this would change every key's token.
 constexpr int kTokenGroups = 1024;
@@ -114,4 +114,4 @@ struct Sample {
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

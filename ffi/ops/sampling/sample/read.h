@@ -4,7 +4,7 @@
 #include "ops/sampling/sample/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 // Calls `body(problem)`.
 template <class Body>
@@ -19,4 +19,4 @@ auto dispatch_sample(const Call& call, Body body) {
   });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

@@ -3,7 +3,7 @@
 #include "ops/sampling/top_k/select.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 namespace {
 
 // Up to here, a vector pass for each rank beats a selection's branches.
@@ -63,4 +63,4 @@ const Registration<derivative<Pass::kTangent>> kTangent("jaxkern_top_k_jvp");
 const Registration<derivative<Pass::kGradient>> kGradient("jaxkern_top_k_vjp");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

@@ -3,7 +3,7 @@
 #include "ops/sampling/top_k/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 namespace {
 
 constexpr int kMaxShortRow = 1024,
@@ -87,4 +87,4 @@ const Registration<derivative<Pass::kTangent>> kTangent("jaxkern_top_k_jvp");
 const Registration<derivative<Pass::kGradient>> kGradient("jaxkern_top_k_vjp");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

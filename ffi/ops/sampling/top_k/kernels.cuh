@@ -7,7 +7,7 @@
 #include "ops/sampling/top_k/problem.h"
 #include "ops/sampling/top_k/select.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 constexpr int kTopKThreads = 512;
 constexpr int kShortRowKeys = 8;  // A thread's.
@@ -104,4 +104,4 @@ __global__ void top_k_derivative_kernel(const TopKDerivative<T> p) {
   if (row < p.batch.size()) p.move(p.batch.locate(row), index - row * p.k);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

@@ -4,7 +4,7 @@
 #include "common/batch.h"
 #include "ops/sampling/top_k/key.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 template <class T>
 struct TopK {
@@ -36,4 +36,4 @@ struct TopKDerivative {
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

@@ -4,7 +4,7 @@
 #include "ops/sampling/top_k/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 // Calls `body(problem)`.
 template <class Body>
@@ -31,4 +31,4 @@ auto dispatch_top_k_derivative(const Call& call, Pass pass, Body body) {
   });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

@@ -10,7 +10,7 @@
 #include "cuda/row.cuh"
 #include "ops/sampling/top_k/key.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 __device__ inline Key row_reduce_max_key(Key local) {
   return row_reduce(Values<Key, 1>{local}, kNoKey, [](Key a, Key b) { return max_key(a, b); })[0];
@@ -179,4 +179,4 @@ class BlockSelect {
   Boundary boundary_;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

@@ -7,7 +7,7 @@
 
 #include "ops/sampling/top_k/key.h"
 
-namespace jaxkern {
+namespace jaxkern::sampling {
 
 // Leaves them in `kept`, with the smallest last. Most runs of a long row hold nothing over the k-th
 // best so far, and are passed over a vector at a time.
@@ -35,4 +35,4 @@ void keep_largest(const T* row, int width, int k, std::vector<Key>& kept) {
   trim();
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sampling

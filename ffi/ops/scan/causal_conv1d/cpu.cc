@@ -4,7 +4,7 @@
 #include "ops/scan/causal_conv1d/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 namespace {
 
 // The last few rows of a sequence, each widened once.
@@ -176,4 +176,4 @@ const Registration<handle<Pass::kGradient>> kGradient("jaxkern_causal_conv1d_vjp
                                                       convolution_gradient_workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

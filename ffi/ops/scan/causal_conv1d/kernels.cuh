@@ -13,7 +13,7 @@
 #include "cuda/pack.cuh"
 #include "ops/scan/causal_conv1d/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kConvolutionThreads = 128;
 
@@ -291,4 +291,4 @@ __global__ void __launch_bounds__(kConvolutionThreads, W::kTaps > 4 ? 1 : 4)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

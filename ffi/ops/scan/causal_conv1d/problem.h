@@ -9,7 +9,7 @@
 #include "common/batch.h"
 #include "common/partial_sums.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kMaxTaps = 16;  // A GPU thread holds the window in registers.
 
@@ -60,4 +60,4 @@ JAXKERN_INLINE A silu_derivative(A z) {
   return s + s * (z - z * s);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -6,7 +6,7 @@
 #include "ops/scan/causal_conv1d/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 template <class T>
 Convolution<T> read_convolution(const Call& call, Pass pass) {
@@ -63,4 +63,4 @@ int split_for_gradient(Convolution<T>& p, const Call& call) {
   return chunks;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

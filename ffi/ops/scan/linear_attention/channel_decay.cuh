@@ -8,7 +8,7 @@
 
 #include "ops/scan/linear_attention/chunk.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 // Level -1 is the diagonal.
 struct ChunkLevel {
@@ -102,4 +102,4 @@ __device__ ChunkFragment<T> decayed(const SquareTile<T>& tile, ChunkAccumulator&
   return ChunkFragment<T>::of([&](int half, int i) { return x.at(half, i) * factors.at(half, i); });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

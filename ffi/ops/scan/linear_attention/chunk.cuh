@@ -2,19 +2,17 @@
 #pragma once
 
 #include "cuda/mma/pipeline.cuh"
-#include "ops/scan/linear_attention/problem.h"
+#include "ops/scan/linear_attention/chunked.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 static_assert(kChunkSteps == kTileSize);
-constexpr int kMaxKeyTiles = kMaxChunkedKeyWidth / kTileSize;
+constexpr int kNarrowKeyTiles = kNarrowKeyWidth / kTileSize;
 
 using ChunkAccumulator = Accumulator<kTileSize>;
 template <class T>
 using ChunkFragment = FragmentA<T, kTileSize>;
 using RowPair = Values<float, 2>;  // For this thread's two rows of an accumulator.
-
-JAXKERN_INLINE int tiles_for(int width) { return (width + kTileSize - 1) / kTileSize; }
 
 __device__ inline int row_of(int half) { return ChunkAccumulator::row_in_warpgroup(half); }
 __device__ inline int column_of(int i) {
@@ -55,7 +53,7 @@ __device__ inline Values<float, 2> cumulative_sums(Values<float, 2> terms) {
 template <class T>
 __device__ void store_d_value(const SquareTile<T>& d_updates, const float* beta,
                               const TileArray<T>& d_value, TileIndex index) {
-  d_value.for_thread_packs(d_updates, index, [&](const auto& pack, T* to, bool is_inside) {
+  for_copied_packs(d_value, d_updates, index, [&](const auto& pack, T* to, bool is_inside) {
     const float factor = beta[(&pack - d_updates.packs[0]) / kPacksPerTileRow];
     auto values = bit_cast<Pack<T, kPackSize<T>>>(reinterpret_cast<const uint4&>(pack)).values();
     for (float& value : values.at) value *= factor;
@@ -63,4 +61,4 @@ __device__ void store_d_value(const SquareTile<T>& d_updates, const float* beta,
   });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -11,7 +11,7 @@
 #include "ops/scan/linear_attention/channel_decay.cuh"
 #include "ops/scan/linear_attention/chunk_gradient.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 template <class T>
 struct ChannelGradientMemory {
@@ -30,9 +30,13 @@ struct ChannelGradientMemory {
   PipelineBarriers<> barriers;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupSize, 2)
-    channel_gradient_kernel(const __grid_constant__ ChunkGradient<T> p) {
+template <class Config>
+constexpr Block kChannelGradientBlock = {kWarpgroupSize,
+                                         sizeof(ChannelGradientMemory<typename Config::T>), 2};
+
+template <class Config>
+JAXKERN_KERNEL channel_gradient(const ChunkGradient<typename Config::T>& p) {
+  using T = typename Config::T;
   using Fragment = ChunkFragment<T>;
   auto& shared = *dynamic_shared_memory<ChannelGradientMemory<T>>();
   const LinearAttentionSizes& n = p.sizes;
@@ -40,7 +44,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
   const int key_head = head / n.group_size(), matrix = head * n.chunks() + chunk;
   const Position at = n.batch.locate(blockIdx.x / n.heads / n.chunks());
   if (p.needs_repair[at][key_head]) return;
-  const bool is_delta = bool(p.d_value);
+  constexpr bool kDelta = Config::kIsDelta;
   const int first_step = chunk * kChunkSteps, steps = min(kChunkSteps, n.steps - first_step);
   const int64_t first_gate = int64_t{first_step} * n.heads + head;
   const int64_t stride = int64_t{n.heads} * n.key_width;
@@ -74,7 +78,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
           }
           load_tile(in.d_out, p.d_out, rows, full);
           load_tile(in.errors, p.errors, rows, full);
-          if (is_delta) load_tile(in.d_updates, p.d_updates, rows, full);
+          if (kDelta) load_tile(in.d_updates, p.d_updates, rows, full);
           load_tile(in.state, p.checkpoints, state, full);
           load_tile(in.d_state, p.d_checkpoints, state, full);
         });
@@ -94,14 +98,14 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
             by_step, by_channel, left);
       };
       add_products(in.d_out, d_scores, d_query);
-      if (is_delta) add_products(in.d_updates, d_products, d_key);
+      if (kDelta) add_products(in.d_updates, d_products, d_key);
       Fragment errors = load_fragment(in.errors);
       gemm_sync([&] { gemm_nn(d_update_key, errors, in.d_state); }, d_update_key, errors);
       const Fragment x = load_fragment<true>(in.state), y = load_fragment<true>(in.d_state);
       for_each_element(
           [&](int half, int i) { whole_chunk[half] += x.at(half, i) * y.at(half, i); });
       // Y is overwritten only once nothing will load it again.
-      if (is_delta && channel + kTileSize >= n.key_width) {
+      if (kDelta && channel + kTileSize >= n.key_width) {
         store_d_value(in.d_updates, shared.beta, p.d_value, rows);
       }
       consumer.release();
@@ -124,7 +128,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       const int row = row_of(half);
       const float of_beta = quad_sum(d_beta[half]), of_state = quad_sum(whole_chunk[half]);
       if (threadIdx.x % 4) continue;
-      if (is_delta && channel == 0 && row < steps) {
+      if (kDelta && channel == 0 && row < steps) {
         p.d_beta[at][first_gate + row * n.heads] = of_beta;
       }
       shared.whole_chunk[row] = exp2_approx(shared.decay.sums[kChunkSteps - 1][row]) * of_state;
@@ -182,7 +186,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       finish(d_query, for_query, shared.level.query);
       ChunkAccumulator for_key = {};
       add_product(for_key, load_fragment<true>(shared.level.w), shared.level.query);
-      if (is_delta) {
+      if (kDelta) {
         // Z + Z^T. One of the two has no bit set in each element.
         Fragment sum = load_fragment(shared.level.z);
         const Fragment transposed = load_fragment<true>(shared.level.z);
@@ -235,4 +239,4 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

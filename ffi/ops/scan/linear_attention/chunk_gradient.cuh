@@ -15,20 +15,7 @@
 
 #include "ops/scan/linear_attention/chunk.cuh"
 
-namespace jaxkern {
-
-template <class T>
-struct ChunkGradient {
-  TileArray<T> query, key, d_out, errors, d_updates, checkpoints, d_checkpoints;
-  TileArray<T> d_query, d_key;  // [steps, key_heads * parts, key_width]
-  TileArray<T> d_value;         // Only for the delta rule. It may be `d_updates`' buffer.
-  LinearAttentionSizes sizes;
-  float scale;
-  int parts, stages;
-  Items<const float> gates, log_decay;
-  Items<const int32_t> needs_repair;  // Those key heads are skipped.
-  Items<float> d_log_decay, d_beta;
-};
+namespace jaxkern::scan {
 
 // One consumer's terms of d_log_decay.
 struct DecayTerms {
@@ -59,38 +46,51 @@ struct GradientLayout {
   static constexpr int kTaskBuffers = 2;
   int consumers, rows;  // `rows` is how many of d_out, E and Y there are.
 
-  JAXKERN_INLINE int query(int buffer, int consumer) const {
+  constexpr int query(int buffer, int consumer) const {
     return 2 * (buffer * consumers + consumer);
   }
-  JAXKERN_INLINE int scratch(int consumer) const { return query(kTaskBuffers, consumer); }
-  JAXKERN_INLINE int stage(int index) const {
-    return scratch(consumers) + index * state(consumers);
-  }
-  JAXKERN_INLINE int state(int consumer) const { return rows + 2 * consumer; }  // In a stage.
-  size_t shared_bytes(int stages) const {
-    return stage(stages) * sizeof(SquareTile<BFloat16>) + 2 * sizeof(PipelineBarriers<>) +
+  constexpr int scratch(int consumer) const { return query(kTaskBuffers, consumer); }
+  constexpr int stage(int index) const { return scratch(consumers) + index * state(consumers); }
+  constexpr int state(int consumer) const { return rows + 2 * consumer; }  // In a stage.
+  constexpr size_t shared_bytes(int stages) const {
+    return stage(stages) * kTileBytes + 2 * sizeof(PipelineBarriers<>) +
            stages * sizeof(ChunkGates) + consumers * sizeof(DecayTerms);
   }
 };
 
-template <class T, bool kDelta>
-__global__ void __launch_bounds__(kPipelineThreads, 1)
-    chunk_gradient_kernel(const __grid_constant__ ChunkGradient<T> p) {
+template <class Config>
+constexpr GradientLayout kGradientLayout = {Config::kConsumers, Config::kIsDelta ? 3 : 2};
+template <class Config>
+constexpr int kGradientStages = stages_for(
+    [](int stages) { return GradientLayout(kGradientLayout<Config>).shared_bytes(stages); },
+    Config::kSharedBytes);
+
+template <class Config>
+constexpr Block kChunkGradientBlock = {
+    pipeline_threads(Config::kConsumers),
+    kGradientLayout<Config>.shared_bytes(kGradientStages<Config>), 1};
+
+template <class Config>
+JAXKERN_KERNEL chunk_gradient(const ChunkGradient<typename Config::T>& p) {
+  using T = typename Config::T;
+  constexpr bool kDelta = Config::kIsDelta;
+  constexpr int kKeyTiles = Config::kKeyTiles, kStages = kGradientStages<Config>;
   using Tile = SquareTile<T>;
   using Fragment = ChunkFragment<T>;
   enum { kCotangents, kErrors, kUpdateCotangents };
   const LinearAttentionSizes& n = p.sizes;
-  const GradientLayout layout = {consumers_in(blockDim.x), kDelta ? 3 : 2};
+  constexpr GradientLayout layout = kGradientLayout<Config>;
   Tile* const tiles = dynamic_shared_memory<Tile>();
-  auto* const barriers = reinterpret_cast<PipelineBarriers<>*>(tiles + layout.stage(p.stages));
+  auto* const barriers = reinterpret_cast<PipelineBarriers<>*>(tiles + layout.stage(kStages));
   auto* const all_gates = reinterpret_cast<ChunkGates*>(barriers + 2);
-  auto* const all_terms = reinterpret_cast<DecayTerms*>(all_gates + p.stages);
+  auto* const all_terms = reinterpret_cast<DecayTerms*>(all_gates + kStages);
 
-  const int key_tiles = tiles_for(n.key_width);
-  const int active = min(layout.consumers, key_tiles), part_heads = n.group_size() / p.parts;
-  if (threadIdx.x < 2) barriers[threadIdx.x].init(active);
+  // The consumers that have work. They take the tiles of the keys in equal rounds.
+  constexpr int kActive = kKeyTiles % layout.consumers ? 1 : layout.consumers;
+  const int part_heads = n.group_size() / p.parts;
+  if (threadIdx.x < 2) barriers[threadIdx.x].init(kActive);
   __syncthreads();
-  Pipeline pipeline(barriers[0], p.stages), operands(barriers[1], GradientLayout::kTaskBuffers);
+  Pipeline pipeline(barriers[0], kStages), operands(barriers[1], GradientLayout::kTaskBuffers);
 
   const auto for_each_task = [&](auto run) {
     const unsigned all_parts = n.key_heads * p.parts, chunks = n.chunks();
@@ -100,7 +100,8 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
       const Position at = {item / items, item % items};
       const int part = task % all_parts;
       if (p.needs_repair[at][part / p.parts]) continue;
-      for (int first_tile = 0; first_tile < key_tiles; first_tile += active) {
+      // With a constant bound, ptxas spills several times as much.
+      for (int first_tile = 0; first_tile < tiles_for(n.key_width); first_tile += kActive) {
         run(at, int(task / all_parts % chunks), part, first_tile);
       }
     }
@@ -111,7 +112,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
       const int row = chunk * kChunkSteps;
       operands.produce([&](MBarrier& full) {
 #pragma unroll 1
-        for (int c = 0; c < active; ++c) {
+        for (int c = 0; c < kActive; ++c) {
           const TileIndex index = {at, part / p.parts, row, (first_tile + c) * kTileSize};
           load_tile(tiles[layout.query(operands.stage(), c)], p.query, index, full);
           load_tile(tiles[layout.query(operands.stage(), c) + 1], p.key, index, full);
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
             load_tile(stage[kErrors], p.errors, index, full);
             if (kDelta) load_tile(stage[kUpdateCotangents], p.d_updates, index, full);
 #pragma unroll 1
-            for (int c = 0; c < active; ++c) {
+            for (int c = 0; c < kActive; ++c) {
               const TileIndex state = {at, matrix, column, (first_tile + c) * kTileSize};
               load_tile(stage[layout.state(c)], p.checkpoints, state, full);
               load_tile(stage[layout.state(c) + 1], p.d_checkpoints, state, full);
@@ -141,7 +142,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   };
 
   const auto consume = [&](int consumer) {
-    if (consumer >= active) return;
+    if (consumer >= kActive) return;
     Tile* const scratch = tiles + layout.scratch(consumer);
     DecayTerms& terms = all_terms[consumer];
     const auto times = [](RowPair a, RowPair b) { return RowPair{a[0] * b[0], a[1] * b[1]}; };
@@ -199,7 +200,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
           whole_chunk = fmaf(gates.state_decay[0], sum, whole_chunk);
 
           // Y is overwritten only once nothing will load it again.
-          if (kDelta && key_tile == key_tiles - 1) {
+          if (kDelta && key_tile == kKeyTiles - 1) {
             store_d_value(stage[kUpdateCotangents], gates.beta, p.d_value,
                           {at, head, first_step, column});
           }
@@ -264,7 +265,7 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
           for (int i = 0; i < 2; ++i) {
             const int step = 2 * thread_in_warpgroup() + i;
             if (first_step + step < n.steps) {
-              p.d_log_decay[at][gate(step, head) * key_tiles + key_tile] = both[i];
+              p.d_log_decay[at][gate(step, head) * kKeyTiles + key_tile] = both[i];
             }
           }
         }
@@ -284,4 +285,4 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
   specialize_warps(produce, consume);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

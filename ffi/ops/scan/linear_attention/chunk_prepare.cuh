@@ -15,21 +15,7 @@
 #include "ops/scan/linear_attention/channel_decay.cuh"
 #include "ops/scan/linear_attention/chunk_solve.cuh"
 
-namespace jaxkern {
-
-template <class T>
-struct ChunkPrepare {
-  TileArray<T> matrices;  // [heads, chunks, ChunkMatrix, 64, 64]
-  TileArray<T> decayed;   // [steps, heads, DecayedOperand, key_width]
-  LinearAttentionSizes sizes;
-  float scale;
-  LinearAttentionInputs<T> in;
-  Items<float> gates;  // ChunkGates [heads, chunks]
-
-  JAXKERN_INLINE int64_t chunk_count() const {
-    return sizes.batch.size() * sizes.chunks() * sizes.heads;
-  }
-};
+namespace jaxkern::scan {
 
 // One chunk of one head.
 template <class T>
@@ -79,9 +65,12 @@ struct PreparedChunk {
 };
 
 // With one decay a head. A warp takes one chunk of one head, and a lane two steps.
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupSize)
-    prepare_gates_kernel(const __grid_constant__ ChunkPrepare<T> p) {
+template <class Config>
+constexpr Block kPrepareGatesBlock = {.threads = kWarpgroupSize};
+
+template <class Config>
+JAXKERN_KERNEL prepare_gates(const ChunkPrepare<typename Config::T>& p) {
+  using T = typename Config::T;
   const int64_t index = (int64_t{blockIdx.x} * kWarpgroupSize + threadIdx.x) / kWarpSize;
   if (index >= p.chunk_count()) return;
   const PreparedChunk<T> work(p, index);
@@ -107,31 +96,35 @@ __global__ void __launch_bounds__(kWarpgroupSize)
 template <class T>
 struct ChannelDecayMemory {
   union {
-    SquareTile<T> query[kMaxKeyTiles];
+    SquareTile<T> query[kNarrowKeyTiles];
     ChunkSolver solver;
   };
-  SquareTile<T> key[kMaxKeyTiles];
+  SquareTile<T> key[kNarrowKeyTiles];
   SquareTile<T> staging[2];
-  ChannelDecay<kMaxChunkedKeyWidth> decay;
+  ChannelDecay<kNarrowKeyWidth> decay;
   float beta[kChunkSteps];
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupSize, 2)
-    prepare_channel_decay_kernel(const __grid_constant__ ChunkPrepare<T> p) {
+template <class Config>
+constexpr Block kPrepareChannelDecayBlock = {kWarpgroupSize,
+                                             sizeof(ChannelDecayMemory<typename Config::T>), 2};
+
+template <class Config>
+JAXKERN_KERNEL prepare_channel_decay(const ChunkPrepare<typename Config::T>& p) {
+  using T = typename Config::T;
   auto& shared = *dynamic_shared_memory<ChannelDecayMemory<T>>();
   const PreparedChunk<T> work(p, blockIdx.x);
   const int head = work.head, width = p.sizes.key_width;
-  const bool is_delta = bool(p.in.beta);
+  constexpr bool kDelta = Config::kIsDelta;
   work.load_async(shared.query, shared.key);
   shared.decay.load_async(p.in.log_decay[work.at] + work.gate(0) * width,
                           int64_t{p.sizes.heads} * width, work.steps, width);
   if (threadIdx.x < kChunkSteps) {
-    shared.beta[threadIdx.x] = is_delta ? p.in.beta[work.at][work.gate(threadIdx.x)] : 1;
+    shared.beta[threadIdx.x] = kDelta ? p.in.beta[work.at][work.gate(threadIdx.x)] : 1;
   }
   shared.decay.accumulate();
 
-  const int operands = is_delta ? 3 : 2;
+  const int operands = kDelta ? 3 : 2;
 #pragma unroll 1
   for (int tile = 0; tile < work.key_tiles; ++tile) {
 #pragma unroll 1
@@ -180,13 +173,13 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
   store_fragment(shared.staging[kScoreMatrix], ChunkFragment<T>::of([&](int half, int i) {
                    return is_lower(half, i) ? p.scale * products.at(half, i) : 0;
                  }));
-  if (is_delta) {
+  if (kDelta) {
     shared.solver.solve(products, shared.beta, shared.key);
     store_fragment(shared.staging[kSolveMatrix], rounded<T>(products));
   }
-  work.store_matrices(shared.staging, is_delta ? 2 : 1);
+  work.store_matrices(shared.staging, kDelta ? 2 : 1);
 
-  static_assert(kMaxChunkedKeyWidth == kWarpgroupSize);
+  static_assert(kNarrowKeyWidth == kWarpgroupSize);
   ChunkGates& gates = work.gates();
   gates.state_decay[threadIdx.x] = exp2_approx(shared.decay.sums[kChunkSteps - 1][threadIdx.x]);
   if (threadIdx.x < kChunkSteps) {
@@ -197,4 +190,4 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
   wait_for_stores();
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

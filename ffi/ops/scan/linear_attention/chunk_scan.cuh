@@ -14,88 +14,93 @@
 
 #include "ops/scan/linear_attention/chunk_scan_inputs.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
-template <class T, int kKeyTiles>
+template <class Config>
 class ScanConsumer {
+  using T = typename Config::T;
   using Tile = SquareTile<T>;
   using Fragment = ChunkFragment<T>;
+  using Layout = ScanLayout<Config>;
+  static constexpr int kKeyTiles = Config::kKeyTiles;
+  static constexpr bool kDelta = Config::kIsDelta, kOutput = Layout::kHasOutput;
+  // A wide state leaves no registers for its rounded copy, so each tile is rounded where it is
+  // used. The state must then decay only after its last such use.
+  static constexpr bool kIsWide = kKeyTiles > kNarrowKeyTiles;
 
  public:
-  __device__ ScanConsumer(const ScanBlock<T>& block, int index)
+  __device__ ScanConsumer(const ScanBlock<Config>& block, int index)
       : block_(block), p(block.p), index_(index), slot_(block.head_slot(index)) {}
 
-  template <bool kReverse>
   __device__ void run() {
     if (p.initial) {
       for_state(p.initial, [](float& x, const float& stored) { x = stored; });
     }
-    // Each case has its own loop, since ptxas serialises GEMMs that are in flight across a branch.
-    const bool has_output = p.template has_output<kReverse>();
-    if (p.is_delta) {
-      kReverse || has_output ? scan<kReverse, true, true>() : scan<kReverse, true, false>();
-    } else {
-      has_output ? scan<kReverse, false, true>() : scan<kReverse, false, false>();
+    for (int done = 0; done < block_.chunks; ++done) {
+      const int chunk = block_.chunk(done);
+      if constexpr (Config::kSavesCheckpoints) store_checkpoint(chunk);
+      if constexpr (!kIsWide) {
+#pragma unroll
+        for (int j = 0; j < kKeyTiles; ++j) rounded_state_[j] = rounded<T>(state_[j]);
+      }
+      block_.keys.wait();
+      if constexpr (Config::kIsReverse) {
+        step_back(chunk);
+      } else {
+        step(chunk);
+      }
+      block_.keys.release();
+      block_.values.release();
     }
     for_state(p.state, [](float x, float& stored) { stored = x; });
     wait_for_stores();
   }
 
  private:
-  template <bool kReverse, bool kDelta, bool kOutput>
-  __device__ void scan() {
-    for (int done = 0; done < block_.chunks; ++done) {
-      const int chunk = block_.template chunk<kReverse>(done);
-#pragma unroll
-      for (int j = 0; j < kKeyTiles; ++j) rounded_state_[j] = rounded<T>(state_[j]);
-      if (p.checkpoints) store_checkpoint(chunk);
-      block_.keys.wait();
-      if constexpr (kReverse) {
-        step_back<kDelta, kOutput>(chunk);
-      } else {
-        step<kDelta, kOutput>(chunk);
-      }
-      block_.keys.release();
-      block_.values.release();
-    }
-  }
-
   // The order keeps at most 144 registers in use by GEMMs. With 160, ptxas spills.
-  template <bool kDelta, bool kOutput>
   __device__ void step(int chunk) {
-    decay_state();
+    if constexpr (!kIsWide) decay_state();
     ChunkAccumulator x;
-    if constexpr (kDelta) start_read(x, block_.read_key());
+    // With one sign for both reads of a wide state, ptxas would keep its whole rounded copy.
+    constexpr float kSign = kIsWide ? -1 : 1;
+    if constexpr (kDelta) start_read(x, block_.read_key(), kSign);
     block_.values.wait();
     const Fragment value = load_value();
-    const bool saves = kDelta && !kOutput && p.saved_solves && block_.first_column(index_) == 0;
+    const bool saves = Config::kSavesSolves && block_.first_column(index_) == 0;
     if constexpr (kDelta) {
       gemm_wait<0>(x, rounded_state_);
       if (saves) save_solve(chunk);
       const auto from_start = load_by_column(gates().from_start);
       for_each_element([&](int half, int i) {
-        x.at(half, i) = value.at(half, i) - from_start[i] * x.at(half, i);
+        x.at(half, i) = value.at(half, i) - kSign * from_start[i] * x.at(half, i);
       });
       Fragment left = scaled(x, gates().beta, -1);
       gemm_sync([&] { gemm_nn(x, left, matrix(kSolveMatrix)); }, x, left);
-      if (!kOutput && p.out) store_out(rounded<T>(x), chunk);
+      if (!kOutput && Config::kStoresOut) store_out(rounded<T>(x), chunk);
       multiply(x, gates().beta);
     } else {
       for_each_element([&](int half, int i) { x.at(half, i) = value.at(half, i); });
     }
     Fragment update = kDelta ? rounded<T>(x) : value, decayed = scaled(x, gates().to_end, 1);
-    gemm_sync([&] { add_to_state(decayed, block_.update_key()); }, state_, decayed);
+    if constexpr (!kIsWide) update_state(decayed);
     if constexpr (kOutput) {
       ChunkAccumulator out;
       start_read(out, block_.query());
       gemm_wait<0>(out, rounded_state_);
       multiply(out, gates().from_start, p.scale);
       gemm_sync([&] { gemm_nt(out, update, matrix(kScoreMatrix)); }, out, update);
-      if (p.added_outputs) add(out, load_fragment<true>(block_.value(index_)[1]));
+      if (Config::kAddsStates && p.added_outputs) {
+        add(out, load_fragment<true>(block_.value(index_)[1]));
+      }
       store_out(rounded<T>(out), chunk);
     }
+    if constexpr (kIsWide) {
+      decay_state();
+      decayed = scaled(update, gates().to_end, 1);  // No registers held it until now.
+      update_state(decayed);
+    }
     if (saves) wait_for_stores();  // Before the stage is released.
-    if (p.added_states) {
+    if constexpr (Config::kAddsStates) {
 #pragma unroll
       for (int j = 0; j < kKeyTiles; ++j) {
         add(state_[j], load_fragment(block_.value(index_)[2 + j]));
@@ -103,10 +108,9 @@ class ScanConsumer {
     }
   }
 
-  template <bool kDelta, bool kOutput>
   __device__ void step_back(int chunk) {
-    decay_state();
-    ChunkAccumulator x;
+    if constexpr (!kIsWide) decay_state();
+    ChunkAccumulator x = {};  // If it is left undefined, ptxas 13.5 serialises the GEMMs.
     if constexpr (kOutput) start_read(x, block_.update_key());
     block_.values.wait();
     Fragment d_out = load_value();
@@ -114,6 +118,7 @@ class ScanConsumer {
       gemm_wait<0>(x, rounded_state_);
       multiply(x, gates().to_end);
     }
+    if constexpr (kIsWide) decay_state();
     Fragment decayed = scaled(d_out, gates().from_start, p.scale);
     if constexpr (kOutput) {
       gemm_sync(
@@ -128,7 +133,7 @@ class ScanConsumer {
     if constexpr (kDelta) {
       Fragment left = scaled(x, gates().beta, -1);
       gemm_sync([&] { gemm_nt(x, left, matrix(kSolveMatrix)); }, x, left);
-      if (p.out) store_out(rounded<T>(x), chunk);
+      if (Config::kStoresOut) store_out(rounded<T>(x), chunk);
       multiply(x, gates().beta);
       left = scaled(x, gates().from_start, -1);
       gemm_sync([&] { add_to_state(left, block_.read_key()); }, state_, left);
@@ -139,7 +144,7 @@ class ScanConsumer {
 
   __device__ const ChunkGates& gates() const { return block_.gates(slot_); }
   __device__ const Tile& matrix(ChunkMatrix which) const { return block_.matrices(slot_)[which]; }
-  __device__ Tile* staging() const { return block_.tiles + index_ * block_.layout.staging_tiles; }
+  __device__ Tile* staging() const { return block_.tiles + index_ * Layout::kStagingTiles; }
   __device__ int head() const { return block_.first_head + slot_; }
 
   __device__ Fragment load_value() const {
@@ -160,13 +165,26 @@ class ScanConsumer {
   }
 
   // x = the transpose of `keys` times the state.
-  __device__ void start_read(ChunkAccumulator& x, const Tile* keys) {
-    gemm_commit(
-        [&] {
+  __device__ void start_read(ChunkAccumulator& x, const Tile* keys, float wide_sign = 1) {
+    if constexpr (kIsWide) {
 #pragma unroll
-          for (int j = 0; j < kKeyTiles; ++j) gemm_nt(x, rounded_state_[j], keys[j], j > 0);
-        },
-        rounded_state_);
+      for (int j = 0; j < kKeyTiles; ++j) {
+        if (j > 0) gemm_wait<0>(x, rounded_state_);
+        rounded_state_[0] = rounded<T>(state_[j], wide_sign);
+        gemm_commit([&] { gemm_nt(x, rounded_state_[0], keys[j], j > 0); }, rounded_state_);
+      }
+    } else {
+      gemm_commit(
+          [&] {
+#pragma unroll
+            for (int j = 0; j < kKeyTiles; ++j) gemm_nt(x, rounded_state_[j], keys[j], j > 0);
+          },
+          rounded_state_);
+    }
+  }
+
+  __device__ void update_state(Fragment& rows) {
+    gemm_sync([&] { add_to_state(rows, block_.update_key()); }, state_, rows);
   }
 
   __device__ void add_to_state(const Fragment& rows, const Tile* keys) {
@@ -176,13 +194,17 @@ class ScanConsumer {
 
   __device__ void decay_state() {
 #pragma unroll
-    for (int j = 0; j < kKeyTiles; ++j) multiply(state_[j], gates().state_decay + j * kTileSize);
+    for (int j = 0; j < kKeyTiles; ++j) {
+      multiply(state_[j], gates().state_decay + j % kNarrowKeyTiles * kTileSize);
+    }
   }
 
   __device__ void store_checkpoint(int chunk) {
     wait_for_stores();
 #pragma unroll
-    for (int j = 0; j < kKeyTiles; ++j) store_fragment(staging()[1 + j], rounded_state_[j]);
+    for (int j = 0; j < kKeyTiles; ++j) {
+      store_fragment(staging()[1 + j], rounded<T>(state_[j]));
+    }
     store_tiles([&] {
       for (int j = 0; j < kKeyTiles; ++j) {
         store_tile(staging()[1 + j], p.checkpoints,
@@ -199,7 +221,7 @@ class ScanConsumer {
 
   __device__ void store_out(const Fragment& x, int chunk) {
     // With checkpoints, their wait covered the last chunk's store of this tile.
-    if (!p.checkpoints) wait_for_stores();
+    if (!Config::kSavesCheckpoints) wait_for_stores();
     store_fragment<true>(*staging(), x);
     store_tiles([&] {
       const TileIndex index = {block_.at, head(), chunk * kChunkSteps, block_.first_column(index_)};
@@ -225,34 +247,37 @@ class ScanConsumer {
     }
   }
 
-  ScanBlock<T> block_;
+  ScanBlock<Config> block_;
   const ChunkScan<T>& p;
   const int index_, slot_;
   ChunkAccumulator state_[kKeyTiles] = {};
-  Fragment rounded_state_[kKeyTiles];
+  Fragment rounded_state_[kIsWide ? 1 : kKeyTiles];
 };
 
-template <class T, int kKeyTiles, bool kReverse>
-__global__ void __launch_bounds__(kPipelineThreads + kWarpgroupSize, 1)
-    chunk_scan_kernel(const __grid_constant__ ChunkScan<T> p,
-                      const __grid_constant__ ScanLayout layout) {
+template <class Config>
+constexpr Block kChunkScanBlock = {pipeline_threads(Config::kConsumers) + kWarpgroupSize,
+                                   ScanLayout<Config>::bytes(ScanLayout<Config>::kStages), 1};
+
+template <class Config>
+JAXKERN_KERNEL chunk_scan(const ChunkScan<typename Config::T>& p) {
+  constexpr bool kHasHelper = !Config::kHasChannelDecay;
   if (threadIdx.x == 0) {
-    const ScanBlock<T> block(p, layout);
+    const ScanBlock<Config> block(p);
     block.barriers.keys.init(block.consumers);
-    block.barriers.values.init(kProducerThreads + (p.matrices ? 0 : kWarpgroupSize),
+    block.barriers.values.init(kProducerThreads + (kHasHelper ? kWarpgroupSize : 0),
                                block.consumers * kWarpgroupSize);
   }
   __syncthreads();
-  specialize_warps_with_helper(
-      [&] { load_chunks<kKeyTiles, kReverse>(ScanBlock<T>(p, layout)); },
-      [&] {
-        if (!p.matrices) find_matrices<kKeyTiles, kReverse>(ScanBlock<T>(p, layout));
-      },
-      [&](int index) {
-        const ScanBlock<T> block(p, layout);
-        if (index < block.consumers)
-          ScanConsumer<T, kKeyTiles>(block, index).template run<kReverse>();
-      });
+  specialize_warps_with_helper<Config::kConsumers>([&] { load_chunks(ScanBlock<Config>(p)); },
+                                                   [&] {
+                                                     if constexpr (kHasHelper)
+                                                       find_matrices(ScanBlock<Config>(p));
+                                                   },
+                                                   [&](int index) {
+                                                     const ScanBlock<Config> block(p);
+                                                     if (index < block.consumers)
+                                                       ScanConsumer<Config>(block, index).run();
+                                                   });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

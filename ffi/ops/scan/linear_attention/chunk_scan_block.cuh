@@ -8,150 +8,125 @@
 
 #include "ops/scan/linear_attention/chunk_solve.cuh"
 
-namespace jaxkern {
-
-// The reverse scan takes d_out as `value`, and the state's cotangent as `initial`.
-template <class T>
-struct ChunkScan {
-  // With a decay for each channel, `key` has every DecayedOperand, and `query` is the same array.
-  TileArray<T> query, key, value;            // A missing value is zeros.
-  TileArray<T> matrices;                     // Only with a decay for each channel.
-  TileArray<T> solves, saved_solves;         // Each chunk's N, from one scan for later ones.
-  TileArray<T> out;                          // The output; or E if there is no query; or Y.
-  TileArray<T> checkpoints;                  // [heads, chunks, value_width, key_width]
-  TileArray<T> added_outputs, added_states;  // From chunk_tangent.cuh, and shaped as those two.
-  LinearAttentionSizes sizes;
-  float scale;
-  bool is_delta;
-  int segments, segment_chunks;
-  Items<const float> gates, initial;  // Each segment has its own `initial` and `state`.
-  Items<float> state;
-
-  // Whether the scan needs A. The delta rule in reverse always does, for its state.
-  template <bool kReverse>
-  __device__ bool has_output() const {
-    return kReverse ? is_delta || out : bool(query);
-  }
-};
+namespace jaxkern::scan {
 
 struct ScanBarriers {
   PipelineBarriers<> keys, values;
 };
 
-// How a block's consumers divide the work, and where their tiles are. Offsets count tiles.
+// Where a block's tiles are. Offsets count tiles. Consumers either share one head, or each have
+// their own head, with the same keys.
+template <class Config>
 struct ScanLayout {
-  int consumers, key_tiles, value_tiles;
-  bool shares_head;  // Else each consumer has its own head.
-  int heads;         // In a block.
-  int blocks;        // For each segment of an item.
-  int staging_tiles;
-  int read_key, update_key, key_stage_tiles;    // The query is at 0.
-  int matrix_count, values, value_stage_tiles;  // The matrices are at 0.
-  int value_count;                              // A consumer's additions follow its value.
-  int key_stages, value_stages;
-  bool has_solver;
+  static constexpr int kConsumers = Config::kConsumers, kKeyTiles = Config::kKeyTiles;
+  static constexpr int kHeads = Config::kSharesHead ? 1 : kConsumers;
+  static constexpr int kStagingTiles = 1 + (Config::kSavesCheckpoints ? kKeyTiles : 0);
 
-  template <class T>
-  ScanLayout(const ChunkScan<T>& p, int consumers, size_t available_bytes) : consumers(consumers) {
-    const LinearAttentionSizes& n = p.sizes;
-    key_tiles = tiles_for(n.key_width);
-    value_tiles = tiles_for(n.value_width);
-    shares_head = value_tiles > 1 || n.has_channel_decay || n.group_size() == 1;
-    heads = shares_head ? 1 : consumers;
-    blocks =
-        shares_head ? n.heads * blocks_for(value_tiles) : n.key_heads * blocks_for(n.group_size());
-    staging_tiles = 1 + (p.checkpoints ? key_tiles : 0);
-    update_key = p.query ? key_tiles : 0;
-    read_key = update_key + (n.has_channel_decay && p.is_delta ? key_tiles : 0);
-    key_stage_tiles = read_key + key_tiles;
-    matrix_count = p.is_delta ? 2 : 1;
-    values = heads * matrix_count;
-    value_count = p.added_states ? 2 + key_tiles : 1;
-    value_stage_tiles = values + consumers * value_count;
-    has_solver = p.is_delta && !p.matrices && !p.solves;
-    key_stages = value_stages = kDefaultStages;
-    while (key_stages > 1 && shared_bytes() > available_bytes) {
-      --(key_stages > value_stages ? key_stages : value_stages);
-    }
-  }
+  // In a stage of keys, the query is at 0.
+  static constexpr int kUpdateKeyOffset = Config::kHasQuery ? kKeyTiles : 0;
+  static constexpr int kReadKeyOffset =
+      kUpdateKeyOffset + (Config::kHasChannelDecay && Config::kIsDelta ? kKeyTiles : 0);
+  static constexpr int kKeyStageTiles = kReadKeyOffset + kKeyTiles;
 
-  JAXKERN_INLINE int blocks_for(int units) const { return (units + consumers - 1) / consumers; }
-  JAXKERN_INLINE int key_stage(int index) const {
-    return consumers * staging_tiles + index * key_stage_tiles;
+  // In a stage of values, the matrices are at 0, and a consumer's additions follow its value.
+  static constexpr int kMatrices = Config::kIsDelta ? 2 : 1;
+  static constexpr int kValueOffset = kHeads * kMatrices;
+  static constexpr int kConsumerTiles = Config::kAddsStates ? 2 + kKeyTiles : 1;
+  static constexpr int kValueStageTiles = kValueOffset + kConsumers * kConsumerTiles;
+
+  static constexpr bool kHasSolver =
+      Config::kIsDelta && !Config::kHasChannelDecay && !Config::kLoadsSolves;
+  // Whether the scan needs A. The delta rule in reverse always does, for its state.
+  static constexpr bool kHasOutput =
+      Config::kIsReverse ? Config::kIsDelta || Config::kStoresOut : Config::kHasQuery;
+
+  // The first ring gets the odd one of `stages`.
+  static constexpr size_t bytes(int stages) {
+    const int key_stages = (stages + 1) / 2;
+    const int tiles =
+        kConsumers * kStagingTiles + key_stages * kKeyStageTiles + stages / 2 * kValueStageTiles;
+    return tiles * kTileBytes + sizeof(ScanBarriers) + key_stages * kHeads * sizeof(ChunkGates) +
+           (kHasSolver ? sizeof(ChunkSolver) : 0);
   }
-  JAXKERN_INLINE int value_stage(int index) const {
-    return key_stage(key_stages) + index * value_stage_tiles;
+  static constexpr int kStages = stages_for(bytes, Config::kSharedBytes, 2 * kDefaultStages);
+  static_assert(kStages >= 2, "each ring needs a stage");
+  static constexpr int kKeyStages = (kStages + 1) / 2, kValueStages = kStages / 2;
+
+  static constexpr int key_stage(int index) {
+    return kConsumers * kStagingTiles + index * kKeyStageTiles;
   }
-  size_t shared_bytes() const {
-    return value_stage(value_stages) * sizeof(SquareTile<BFloat16>) + sizeof(ScanBarriers) +
-           key_stages * heads * sizeof(ChunkGates) + (has_solver ? sizeof(ChunkSolver) : 0);
+  static constexpr int value_stage(int index) {
+    return key_stage(kKeyStages) + index * kValueStageTiles;
   }
 };
 
 // One thread's view of its block.
-template <class T>
+template <class Config>
 struct ScanBlock {
+  using T = typename Config::T;
   using Tile = SquareTile<T>;
+  using Layout = ScanLayout<Config>;
 
   const ChunkScan<T>& p;
-  const ScanLayout& layout;
   Tile* const tiles;
   ScanBarriers& barriers;
   Pipeline keys, values;
   Position at;
   int segment, first_chunk, chunks;
-  int first_head, first_tile;  // Of the first consumer.
+  int first_head, first_tile;  // Where the first consumer works.
   int consumers;               // Those that have work.
 
-  __device__ ScanBlock(const ChunkScan<T>& p, const ScanLayout& layout)
+  __device__ explicit ScanBlock(const ChunkScan<T>& p)
       : p(p),
-        layout(layout),
         tiles(dynamic_shared_memory<Tile>()),
-        barriers(*reinterpret_cast<ScanBarriers*>(tiles + layout.value_stage(layout.value_stages))),
-        keys(barriers.keys, layout.key_stages),
-        values(barriers.values, layout.value_stages) {
-    const int block = blockIdx.x % layout.blocks;
-    segment = blockIdx.x / layout.blocks % p.segments;
-    at = p.sizes.batch.locate(blockIdx.x / layout.blocks / p.segments);
+        barriers(
+            *reinterpret_cast<ScanBarriers*>(tiles + Layout::value_stage(Layout::kValueStages))),
+        keys(barriers.keys, Layout::kKeyStages),
+        values(barriers.values, Layout::kValueStages) {
+    const int block = blockIdx.x % p.blocks;
+    segment = blockIdx.x / p.blocks % p.segments;
+    at = p.sizes.batch.locate(blockIdx.x / p.blocks / p.segments);
     first_chunk = segment * p.segment_chunks;
     chunks = min(p.segment_chunks, p.sizes.chunks() - first_chunk);
     // A unit is a tile of one head's columns, or a head of one group.
-    const int units = layout.shares_head ? layout.value_tiles : p.sizes.group_size();
-    const int owner = block / layout.blocks_for(units);
-    const int first_unit = block % layout.blocks_for(units) * layout.consumers;
-    first_head = layout.shares_head ? owner : owner * units + first_unit;
-    first_tile = layout.shares_head ? first_unit : 0;
-    consumers = min(layout.consumers, units - first_unit);
+    const int units = Config::kSharesHead ? tiles_for(p.sizes.value_width) : p.sizes.group_size();
+    const int owner = block / blocks_for(units);
+    const int first_unit = block % blocks_for(units) * Config::kConsumers;
+    first_head = Config::kSharesHead ? owner : owner * units + first_unit;
+    first_tile = Config::kSharesHead ? first_unit : 0;
+    consumers = min(Config::kConsumers, units - first_unit);
   }
 
-  __device__ int heads() const { return layout.shares_head ? 1 : consumers; }
-  __device__ int head_slot(int consumer) const { return layout.shares_head ? 0 : consumer; }
-  __device__ int first_column(int consumer) const {
-    return layout.shares_head ? (first_tile + consumer) * kTileSize : 0;
+  __device__ static int blocks_for(int units) {
+    return (units + Config::kConsumers - 1) / Config::kConsumers;
   }
-  template <bool kReverse>
+  __device__ int heads() const { return Config::kSharesHead ? 1 : consumers; }
+  __device__ int head_slot(int consumer) const { return Config::kSharesHead ? 0 : consumer; }
+  __device__ int first_column(int consumer) const {
+    return Config::kSharesHead ? (first_tile + consumer) * kTileSize : 0;
+  }
   __device__ int chunk(int done) const {
-    return first_chunk + (kReverse ? chunks - 1 - done : done);
+    return first_chunk + (Config::kIsReverse ? chunks - 1 - done : done);
   }
 
   __device__ ChunkGates* all_gates() const { return reinterpret_cast<ChunkGates*>(&barriers + 1); }
   __device__ ChunkSolver& solver() const {
-    return *reinterpret_cast<ChunkSolver*>(all_gates() + layout.key_stages * layout.heads);
+    return *reinterpret_cast<ChunkSolver*>(all_gates() + Layout::kKeyStages * Layout::kHeads);
   }
 
   // In the current stages.
-  __device__ Tile* query() const { return tiles + layout.key_stage(keys.stage()); }
-  __device__ Tile* update_key() const { return query() + layout.update_key; }
-  __device__ Tile* read_key() const { return query() + layout.read_key; }
+  __device__ Tile* query() const { return tiles + Layout::key_stage(keys.stage()); }
+  __device__ Tile* update_key() const { return query() + Layout::kUpdateKeyOffset; }
+  __device__ Tile* read_key() const { return query() + Layout::kReadKeyOffset; }
   __device__ ChunkGates& gates(int slot) const {
-    return all_gates()[keys.stage() * layout.heads + slot];
+    return all_gates()[keys.stage() * Layout::kHeads + slot];
   }
   __device__ Tile* matrices(int slot) const {
-    return tiles + layout.value_stage(values.stage()) + slot * layout.matrix_count;
+    return tiles + Layout::value_stage(values.stage()) + slot * Layout::kMatrices;
   }
   __device__ Tile* value(int consumer) const {
-    return matrices(0) + layout.values + consumer * layout.value_count;
+    return matrices(0) + Layout::kValueOffset + consumer * Layout::kConsumerTiles;
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -6,29 +6,32 @@
 
 #include "ops/scan/linear_attention/chunk_scan_block.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
-template <int kKeyTiles, bool kReverse, class T>
-__device__ void load_chunks(ScanBlock<T> block) {
+template <class Config>
+__device__ void load_chunks(ScanBlock<Config> block) {
+  using T = typename Config::T;
+  constexpr int kKeyTiles = Config::kKeyTiles;
   const ChunkScan<T>& p = block.p;
   const LinearAttentionSizes& n = p.sizes;
   const Position at = block.at;
-  const int key_head = n.has_channel_decay ? block.first_head * (p.is_delta ? 3 : 2)
-                                           : block.first_head / n.group_size();
+  const int key_head = Config::kHasChannelDecay ? block.first_head * (Config::kIsDelta ? 3 : 2)
+                                                : block.first_head / n.group_size();
   for (int done = 0; done < block.chunks; ++done) {
-    const int chunk = block.template chunk<kReverse>(done), row = chunk * kChunkSteps;
+    const int chunk = block.chunk(done), row = chunk * kChunkSteps;
     const auto index_of = [&](int slot) { return (block.first_head + slot) * n.chunks() + chunk; };
     block.keys.produce([&](MBarrier& full) {
       const auto load_keys = [&](SquareTile<T>* to, const TileArray<T>& from, int operand) {
-        const int head = key_head + (n.has_channel_decay ? operand : 0);
+        const int head = key_head + (Config::kHasChannelDecay ? operand : 0);
 #pragma unroll
         for (int j = 0; j < kKeyTiles; ++j) {
           load_tile(to[j], from, {at, head, row, j * kTileSize}, full);
         }
       };
       load_keys(block.update_key(), p.key, kUpdateKey);
-      if (n.has_channel_decay && p.is_delta) load_keys(block.read_key(), p.key, kReadKey);
-      if (p.query) load_keys(block.query(), p.query, kDecayedQuery);
+      if (Config::kHasChannelDecay && Config::kIsDelta)
+        load_keys(block.read_key(), p.key, kReadKey);
+      if (Config::kHasQuery) load_keys(block.query(), p.query, kDecayedQuery);
       const auto* const gates = reinterpret_cast<const ChunkGates*>(p.gates[at]);
 #pragma unroll 1
       for (int slot = 0; slot < block.heads(); ++slot) {
@@ -42,7 +45,7 @@ __device__ void load_chunks(ScanBlock<T> block) {
         const int slot = block.head_slot(c);
         const TileIndex rows = {at, block.first_head + slot, row, block.first_column(c)};
         if (p.value) load_tile(to[0], p.value, rows, full);
-        if (kReverse || !p.added_states) continue;
+        if (!Config::kAddsStates) continue;
         if (p.added_outputs) load_tile(to[1], p.added_outputs, rows, full);
 #pragma unroll 1
         for (int j = 0; j < kKeyTiles; ++j) {
@@ -50,13 +53,13 @@ __device__ void load_chunks(ScanBlock<T> block) {
           load_tile(to[2 + j], p.added_states, state, full);
         }
       }
-      const int count = p.matrices ? block.layout.matrix_count : 0;
+      const int count = Config::kHasChannelDecay ? ScanLayout<Config>::kMatrices : 0;
 #pragma unroll 1
-      for (int m = p.query ? kScoreMatrix : kSolveMatrix; m < count; ++m) {
+      for (int m = Config::kHasQuery ? kScoreMatrix : kSolveMatrix; m < count; ++m) {
         load_tile(block.matrices(0)[m], p.matrices, {at, index_of(0) * count + m, 0, 0}, full);
       }
 #pragma unroll 1
-      for (int slot = 0; slot < (p.solves ? block.heads() : 0); ++slot) {
+      for (int slot = 0; slot < (Config::kLoadsSolves ? block.heads() : 0); ++slot) {
         load_tile(block.matrices(slot)[kSolveMatrix], p.solves, {at, index_of(slot), 0, 0}, full);
       }
     });
@@ -80,9 +83,12 @@ __device__ void start_products(ChunkAccumulator& x, const SquareTile<T>* rows,
   gemm_commit([&] { gemm<Major::kK, Major::kK, kKeyTiles>(x, rows, keys, false); });
 }
 
-// N for each of the block's heads, and with kScores, A too.
-template <int kKeyTiles, bool kScores, class T>
-__device__ void find_solves(const ScanBlock<T>& block) {
+// N for each of the block's heads, and A too if the scan needs it.
+template <class Config>
+__device__ void find_solves(const ScanBlock<Config>& block) {
+  using T = typename Config::T;
+  constexpr int kKeyTiles = Config::kKeyTiles;
+  constexpr bool kScores = ScanLayout<Config>::kHasOutput;
 #pragma unroll 1
   for (int slot = 0; slot < block.heads(); ++slot) {
     ChunkAccumulator scores = {}, key_products;
@@ -102,10 +108,11 @@ __device__ void find_solves(const ScanBlock<T>& block) {
   }
 }
 
-template <int kKeyTiles, class T>
-__device__ void find_scores(const ScanBlock<T>& block) {
+template <class Config>
+__device__ void find_scores(const ScanBlock<Config>& block) {
+  using T = typename Config::T;
   ChunkAccumulator products, scores;
-  start_products<kKeyTiles>(products, block.query(), block.read_key());
+  start_products<Config::kKeyTiles>(products, block.query(), block.read_key());
   gemm_wait<0>(products);
 #pragma unroll 1
   for (int slot = 0; slot < block.heads(); ++slot) {
@@ -116,18 +123,15 @@ __device__ void find_scores(const ScanBlock<T>& block) {
   }
 }
 
-template <int kKeyTiles, bool kReverse, class T>
-__device__ void find_matrices(ScanBlock<T> block) {
-  const bool needs_scores = block.p.template has_output<kReverse>();
+template <class Config>
+__device__ void find_matrices(ScanBlock<Config> block) {
   for (int done = 0; done < block.chunks; ++done) {
     block.keys.wait();
     MBarrier& full = block.values.acquire();
-    if (!block.layout.has_solver) {
-      if (needs_scores) find_scores<kKeyTiles>(block);
-    } else if (kReverse || needs_scores) {
-      find_solves<kKeyTiles, true>(block);
-    } else {
-      find_solves<kKeyTiles, false>(block);
+    if constexpr (ScanLayout<Config>::kHasSolver) {
+      find_solves(block);
+    } else if constexpr (ScanLayout<Config>::kHasOutput) {
+      find_scores(block);
     }
     fence_async_proxy();
     full.arrive();
@@ -136,4 +140,4 @@ __device__ void find_matrices(ScanBlock<T> block) {
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -13,7 +13,7 @@
 
 #include "ops/scan/linear_attention/chunk.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 class alignas(kPackBytes) ChunkSolver {
   static constexpr int kBlock = 16, kBlocks = kChunkSteps / kBlock;
@@ -109,4 +109,4 @@ class alignas(kPackBytes) ChunkSolver {
   float diagonal_[kChunkSteps][kBlock + 8];  // Padded against bank conflicts.
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

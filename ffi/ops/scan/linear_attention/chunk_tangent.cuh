@@ -14,40 +14,36 @@
 
 #include "ops/scan/linear_attention/chunk.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
-template <class T>
-struct ChunkTangent {
-  TileArray<T> query, key, d_query, d_key, d_value, errors, checkpoints;
-  TileArray<T> values;  // Only for the delta rule.
-  TileArray<T> added_outputs, added_states;
-  LinearAttentionSizes sizes;
-  float scale;
-  Items<const float> gates, d_log_decay, d_beta;
-};
-
-template <class T>
+template <class Config>
 struct ChunkTangentMemory {
-  SquareTile<T> query[kMaxKeyTiles], key[kMaxKeyTiles], d_query[kMaxKeyTiles], d_key[kMaxKeyTiles];
-  SquareTile<T> errors, d_value, state[kMaxKeyTiles];
+  // The first two tiles of `query` are used again for the two matrices of pairs.
+  static constexpr int kTiles = Config::kKeyTiles;
+  using Tile = SquareTile<typename Config::T>;
+  Tile query[kTiles < 2 ? 2 : kTiles], key[kTiles], d_query[kTiles], d_key[kTiles];
+  Tile errors, d_value, state[kTiles];
   ChunkGates gates;
   float d_decay[kChunkSteps], d_beta[kChunkSteps];  // The first is the tangent of G.
   PipelineBarriers<> barriers;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kWarpgroupSize, 2)
-    chunk_tangent_kernel(const __grid_constant__ ChunkTangent<T> p) {
+template <class Config>
+constexpr Block kChunkTangentBlock = {kWarpgroupSize, sizeof(ChunkTangentMemory<Config>), 2};
+
+template <class Config>
+JAXKERN_KERNEL chunk_tangent(const ChunkTangent<typename Config::T>& p) {
+  using T = typename Config::T;
   using Tile = SquareTile<T>;
   using Fragment = ChunkFragment<T>;
-  auto& shared = *dynamic_shared_memory<ChunkTangentMemory<T>>();
+  auto& shared = *dynamic_shared_memory<ChunkTangentMemory<Config>>();
   const ChunkGates& gates = shared.gates;
   const LinearAttentionSizes& n = p.sizes;
   const int head = blockIdx.x % n.heads, chunk = blockIdx.x / n.heads % n.chunks();
   const int matrix = head * n.chunks() + chunk, first_step = chunk * kChunkSteps;
   const Position at = n.batch.locate(blockIdx.x / n.heads / n.chunks());
-  const int key_tiles = tiles_for(n.key_width);
-  const bool is_delta = bool(p.values);
+  constexpr int kKeyTiles = Config::kKeyTiles;
+  constexpr bool kDelta = Config::kIsDelta;
 
   if (threadIdx.x == 0) shared.barriers.init(1);
   __syncthreads();
@@ -56,12 +52,12 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
     if (threadIdx.x < kProducerThreads) {
       producer.produce([&](MBarrier& full) {
         load_tile(shared.errors, p.errors, {at, head, first_step, column}, full);
-        if (is_delta) load_tile(shared.d_value, p.d_value, {at, head, first_step, column}, full);
+        if (kDelta) load_tile(shared.d_value, p.d_value, {at, head, first_step, column}, full);
         if (column == 0) {
           load_struct(shared.gates, reinterpret_cast<const ChunkGates*>(p.gates[at])[matrix], full);
         }
 #pragma unroll 1
-        for (int j = 0; j < key_tiles; ++j) {
+        for (int j = 0; j < kKeyTiles; ++j) {
           load_tile(shared.state[j], p.checkpoints, {at, matrix, column, j * kTileSize}, full);
           if (column > 0) continue;
           const TileIndex keys = {at, head / n.group_size(), first_step, j * kTileSize};
@@ -83,7 +79,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       const int step = 2 * threadIdx.x + j;
       const int64_t gate = int64_t{min(first_step + step, n.steps - 1)} * n.heads + head;
       const float d_log_decay = p.d_log_decay[at][gate];
-      shared.d_beta[step] = is_delta ? p.d_beta[at][gate] : 0;
+      shared.d_beta[step] = kDelta ? p.d_beta[at][gate] : 0;
       terms[j] = first_step + step < n.steps ? d_log_decay : 0;
     }
     store(shared.d_decay + 2 * threadIdx.x, cumulative_sums(terms));
@@ -96,7 +92,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
   const auto pair_tangents = [&](const Tile* rows, const Tile* d_rows, float scale, int diagonal) {
     ChunkAccumulator products = {}, d_products = {};
 #pragma unroll 1
-    for (int j = 0; j < key_tiles; ++j) {
+    for (int j = 0; j < kKeyTiles; ++j) {
       Fragment left = load_fragment(rows[j]), d_left = load_fragment(d_rows[j]);
       gemm_sync(
           [&] {
@@ -118,14 +114,14 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
     });
   };
   Fragment for_outputs = pair_tangents(shared.query, shared.d_query, p.scale, 0), for_values = {};
-  if (is_delta) for_values = pair_tangents(shared.key, shared.d_key, -1, -1);
+  if (kDelta) for_values = pair_tangents(shared.key, shared.d_key, -1, -1);
   __syncthreads();
 
   const float last_d_decay = shared.d_decay[kChunkSteps - 1];
   Tile *const output_rows = shared.d_query, *const value_rows = shared.d_key,
               *const update_keys = shared.key;
 #pragma unroll 1
-  for (int j = 0; j < key_tiles; ++j) {
+  for (int j = 0; j < kKeyTiles; ++j) {
     const RowPair from_start = load_by_row(gates.from_start), to_end = load_by_row(gates.to_end);
     const RowPair beta = load_by_row(gates.beta), d_beta = load_by_row(shared.d_beta);
     const Fragment query = load_fragment(shared.query[j]),
@@ -159,7 +155,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
       Fragment pairs = load_fragment(pair_tile);
       gemm_sync([&] { gemm_nn(sum, pairs, shared.errors); }, sum, pairs);
 #pragma unroll 1
-      for (int j = 0; j < key_tiles; ++j) {
+      for (int j = 0; j < kKeyTiles; ++j) {
         Fragment left = load_fragment(rows[j]);
         gemm_sync([&] { gemm_nt(sum, left, shared.state[j]); }, sum, left);
       }
@@ -173,7 +169,7 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
     };
     ChunkAccumulator outputs = {};
     add_products(outputs, output_pairs, output_rows);
-    if (is_delta) {
+    if (kDelta) {
       ChunkAccumulator values = widened(shared.d_value, 1);
       add_products(values, value_pairs, value_rows);
       store_fragment(shared.d_value, rounded<T>(values));
@@ -182,15 +178,15 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
     __syncthreads();
     store_fragment(shared.errors, rounded<T>(outputs));
 #pragma unroll 1
-    for (int j = 0; j < key_tiles; ++j) {
+    for (int j = 0; j < kKeyTiles; ++j) {
       ChunkAccumulator added = widened(shared.state[j], gates.state_decay[0] * last_d_decay);
       gemm_sync([&] { gemm_nn(added, errors, update_keys[j]); }, added, errors);
       store_fragment(shared.state[j], rounded<T>(added));
     }
     store_tiles([&] {
       store_tile(shared.errors, p.added_outputs, {at, head, first_step, column});
-      if (is_delta) store_tile(shared.d_value, p.values, {at, head, first_step, column});
-      for (int j = 0; j < key_tiles; ++j) {
+      if (kDelta) store_tile(shared.d_value, p.values, {at, head, first_step, column});
+      for (int j = 0; j < kKeyTiles; ++j) {
         store_tile(shared.state[j], p.added_states, {at, matrix, column, j * kTileSize});
       }
     });
@@ -202,4 +198,4 @@ __global__ void __launch_bounds__(kWarpgroupSize, 2)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

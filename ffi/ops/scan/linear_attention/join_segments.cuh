@@ -6,32 +6,24 @@
 #pragma once
 
 #include "cuda/mma/ptx.cuh"
-#include "ops/scan/linear_attention/problem.h"
+#include "cuda/template.cuh"
+#include "ops/scan/linear_attention/chunked.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
-constexpr int kJoinColumns = 16;
 constexpr int kJoinThreads = 256;
 
-struct JoinSegments {
-  Batch batch;
-  int segments, heads, key_width, value_width;
-  bool reverse;
-  Items<const float> transitions;  // [segments, heads, key_width, key_width]
-  Items<const float> increments;   // [segments, heads, key_width, value_width], as `incoming` is.
-  Items<const float> initial;      // Optional
-  Items<float> incoming;
-
-  JAXKERN_INLINE int column_tiles() const { return ceil_div(value_width, kJoinColumns); }
-};
-
 struct alignas(kPackBytes) JoinMemory {
-  float state[kMaxChunkedKeyWidth][kJoinColumns];
-  float transition[kMaxChunkedKeyWidth][kMaxChunkedKeyWidth + 1];  // Padded, to spread the banks.
+  float state[kNarrowKeyWidth][kJoinColumns];
+  float transition[kNarrowKeyWidth][kNarrowKeyWidth + 1];  // Padded, to spread the banks.
 };
 
-__global__ void __launch_bounds__(kJoinThreads) join_segments_kernel(const JoinSegments p) {
-  constexpr int kRows = kMaxChunkedKeyWidth, kParts = kJoinThreads / kRows;
+template <class Config>
+constexpr Block kJoinSegmentsBlock = {kJoinThreads, sizeof(JoinMemory)};
+
+template <class Config>
+JAXKERN_KERNEL join_segments(const JoinSegments& p) {
+  constexpr int kRows = kNarrowKeyWidth, kParts = kJoinThreads / kRows;
   constexpr int kOwned = kJoinColumns / kParts, kLoads = kRows / kParts;
   JoinMemory& shared = *dynamic_shared_memory<JoinMemory>();
   const int d = p.key_width, v = p.value_width, tiles = p.column_tiles();
@@ -89,4 +81,4 @@ __global__ void __launch_bounds__(kJoinThreads) join_segments_kernel(const JoinS
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -17,11 +17,13 @@
 
 #include "common/batch.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kChunkSteps = 64;
-constexpr int kMaxChunkedKeyWidth = 128;  // A warpgroup's registers hold 64 columns of the state.
-constexpr int kMaxRecurrentWidth = 256;   // 16 lanes of 16 elements.
+// A warpgroup's registers hold 64 columns of the state. Keys that are not narrow take nearly all of
+// them, so they leave room for one consumer in a block, and no room for a decay on each channel.
+constexpr int kNarrowKeyWidth = 128, kMaxChunkedKeyWidth = 256;
+constexpr int kMaxRecurrentWidth = 512;  // A warp's lanes hold 16 elements each.
 // Its exponential is 0 in float32. The chunked kernels raise lower log decays to it, so that
 // differences of their sums stay accurate.
 constexpr int kMinLogDecay = -110;
@@ -52,11 +54,11 @@ struct LinearAttentionInputs {
 // With a decay for each channel, q and k are stored already decayed, and the vectors by step are
 // those of no decay.
 struct alignas(16) ChunkGates {
-  float log2_decay[kChunkSteps];           // G, in base 2
-  float beta[kChunkSteps];                 // 1 if there is none
-  float from_start[kChunkSteps];           // exp(G[t])
-  float to_end[kChunkSteps];               // exp(G[last] - G[t])
-  float state_decay[kMaxChunkedKeyWidth];  // exp(G[last]), by channel
+  float log2_decay[kChunkSteps];       // G, in base 2
+  float beta[kChunkSteps];             // 1 if there is none
+  float from_start[kChunkSteps];       // exp(G[t])
+  float to_end[kChunkSteps];           // exp(G[last] - G[t])
+  float state_decay[kNarrowKeyWidth];  // exp(G[last]), by channel. It repeats for wider keys.
 };
 
 // Each chunk of each head has these 64 x 64 matrices, the second only for the delta rule.
@@ -65,4 +67,4 @@ enum ChunkMatrix { kScoreMatrix, kSolveMatrix };
 // rule, k exp(G).
 enum DecayedOperand { kDecayedQuery, kUpdateKey, kReadKey };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

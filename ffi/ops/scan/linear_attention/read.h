@@ -4,7 +4,7 @@
 #include "ops/scan/linear_attention/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 // `rows` names an array of [steps, heads, value_width].
 inline LinearAttentionSizes read_sizes(const Call& call, std::string_view rows, int max_key_width) {
@@ -52,4 +52,4 @@ inline int read_parts(const Call& call, const LinearAttentionSizes& sizes) {
   return parts;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

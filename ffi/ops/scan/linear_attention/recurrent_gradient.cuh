@@ -15,22 +15,9 @@
 #include "ops/scan/linear_attention/problem.h"
 #include "ops/scan/linear_attention/recurrent_math.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kGradientRows = 32;
-
-template <class T>
-struct RecurrentGradient {
-  LinearAttentionSizes sizes;
-  float scale;
-  int parts;
-  LinearAttentionInputs<T> in;
-  Items<const int32_t> needs_repair;  // If given, only those key heads run.
-  Items<const T> d_out, errors, d_updates, checkpoints, d_checkpoints;
-  Items<T> d_query, d_key;  // [steps, key_heads * parts, key_width]
-  Items<T> d_value;         // Only for the delta rule. It may be `d_updates`' buffer.
-  Items<float> d_log_decay, d_beta;
-};
 
 template <int kLanes>
 struct alignas(kPackBytes) RecurrentGradientTile {
@@ -44,9 +31,14 @@ struct alignas(kPackBytes) RecurrentGradientTile {
   float d_log_decay[kChunkSteps][kGradientRows + 1], beta[kSteps];
 };
 
-template <class T, int kLanes>
-__global__ void __launch_bounds__(RecurrentGradientTile<kLanes>::kThreads)
-    recurrent_gradient_kernel(const __grid_constant__ RecurrentGradient<T> p) {
+template <class Config>
+constexpr Block kRecurrentGradientBlock = {RecurrentGradientTile<Config::kLanes>::kThreads,
+                                           sizeof(RecurrentGradientTile<Config::kLanes>)};
+
+template <class Config>
+JAXKERN_KERNEL recurrent_gradient(const RecurrentGradient<typename Config::T>& p) {
+  using T = typename Config::T;
+  constexpr int kLanes = Config::kLanes;
   using Tile = RecurrentGradientTile<kLanes>;
   using Lanes = LaneGroup<float, kLanes>;
   using Line = Values<float, kThreadLines>;
@@ -128,6 +120,7 @@ __global__ void __launch_bounds__(RecurrentGradientTile<kLanes>::kThreads)
 #pragma unroll
         for (int i = 0; i < Keys::kCount; ++i) {
           const int step = Keys::step(i), row = Keys::column(i);
+          if (Tile::kSteps * kGradientRows < Tile::kThreads && step >= Tile::kSteps) break;
           tile.query[step][row] = query.or_zero(i);
           tile.key[step][row] = key.or_zero(i);
           has_reset |= is_reset(tile.decay[step][row] = decay_of(log_decay.or_last(i)));
@@ -248,4 +241,4 @@ __global__ void __launch_bounds__(RecurrentGradientTile<kLanes>::kThreads)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -1,15 +1,10 @@
 // The numbers of the recurrent kernels, and how their lanes divide a matrix.
 #pragma once
 
-#include <limits>
+#include "cuda/template.cuh"
+#include "ops/scan/linear_attention/recurrent.h"
 
-#include "cuda/pack.cuh"
-
-namespace jaxkern {
-
-// A thread holds kLaneElements of each of kThreadLines rows or columns. Each number that it reads
-// from shared memory is then used at least four times.
-constexpr int kLaneElements = 16, kThreadLines = 4;
+namespace jaxkern::scan {
 
 struct alignas(8) DualFloat {
   float value, tangent;
@@ -130,4 +125,4 @@ struct LaneGroup {
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -11,39 +11,36 @@
 #include "ops/scan/linear_attention/problem.h"
 #include "ops/scan/linear_attention/recurrent_math.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kRecurrentThreads = 128;
-
-// The reverse scan takes d_out as `value`, and the state's cotangent as `initial`.
-template <class T>
-struct RecurrentScan {
-  LinearAttentionSizes sizes;
-  float scale;
-  LinearAttentionInputs<T> in, tangent;
-  Items<const int32_t> needs_repair;  // If given, only those key heads run.
-  Items<T> out;                       // The output; or e if there is no query; or y in reverse.
-  Items<T> checkpoints;               // [heads, chunks, value_width, key_width]
-  Items<float> state;                 // It may be `initial`'s buffer.
-  bool has_aligned_state;             // Rows of `initial` and `state` are whole packs.
-};
 
 template <class Number, int kLanes>
 struct alignas(kPackBytes) RecurrentTile {
   static constexpr int kRows = kLaneElements * kLanes;
   static constexpr int kColumns = kRecurrentThreads / kLanes * kThreadLines;
-  static constexpr int kSteps = kLanes > 8 ? 4 : 8;  // Their loads must fit in registers.
+  static constexpr int kSteps = kLanes > 8 ? 64 / kLanes : 8;  // Their loads must fit in registers.
 
   Number query[kSteps][kRows], key[kSteps][kRows], decay[kSteps][kRows];
   Number value[kSteps][kColumns], beta[kSteps];
 };
 
-template <class T, class Number, int kLanes, bool kReverse>
-__global__ void __launch_bounds__(kRecurrentThreads, std::is_same_v<Number, float> ? 3 : 2)
-    recurrent_scan_kernel(const __grid_constant__ RecurrentScan<T> p) {
+template <class Config>
+using RecurrentNumber = std::conditional_t<Config::kIsTangent, DualFloat, float>;
+
+template <class Config>
+constexpr Block kRecurrentScanBlock = {
+    kRecurrentThreads, sizeof(RecurrentTile<RecurrentNumber<Config>, Config::kLanes>),
+    Config::kIsTangent ? 2 : 3};
+
+template <class Config>
+JAXKERN_KERNEL recurrent_scan(const RecurrentScan<typename Config::T>& p) {
+  using T = typename Config::T;
+  using Number = RecurrentNumber<Config>;
+  constexpr int kLanes = Config::kLanes;
+  constexpr bool kTangent = Config::kIsTangent, kReverse = Config::kIsReverse;
   using Tile = RecurrentTile<Number, kLanes>;
   using Lanes = LaneGroup<Number, kLanes>;
-  constexpr bool kTangent = std::is_same_v<Number, DualFloat>;
   Tile& tile = *dynamic_shared_memory<Tile>();
   const LinearAttentionSizes& n = p.sizes;
 
@@ -128,6 +125,7 @@ __global__ void __launch_bounds__(kRecurrentThreads, std::is_same_v<Number, floa
     }
 #pragma unroll
     for (int i = 0; i < Rows::kCount; ++i) {
+      if (Tile::kSteps * Tile::kColumns < kRecurrentThreads && Rows::step(i) >= Tile::kSteps) break;
       tile.value[Rows::step(i)][Rows::column(i)] =
           make_number<Number>(x.value.or_zero(i), d_x.value.or_zero(i));
     }
@@ -222,4 +220,4 @@ __global__ void __launch_bounds__(kRecurrentThreads, std::is_same_v<Number, floa
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -5,7 +5,7 @@
 #include "ops/scan/linear_scan/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 namespace {
 
 template <class T>
@@ -113,4 +113,4 @@ const Registration<handle<Pass::kTangent>> kTangent("jaxkern_linear_scan_jvp");
 const Registration<handle<Pass::kGradient>> kGradient("jaxkern_linear_scan_vjp");
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

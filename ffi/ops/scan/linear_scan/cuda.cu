@@ -6,7 +6,7 @@
 #include "ops/scan/linear_scan/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 namespace {
 
 // How a problem is cut into tiles, and what that needs of the workspace.
@@ -63,4 +63,4 @@ const Registration<handle<Pass::kTangent>> kTangent("jaxkern_linear_scan_jvp", w
 const Registration<handle<Pass::kGradient>> kGradient("jaxkern_linear_scan_vjp", workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -12,7 +12,7 @@
 #include "ops/scan/linear_scan/lookback.cuh"
 #include "ops/scan/linear_scan/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kScanThreads = 256;
 constexpr int kScanWarps = kScanThreads / kWarpSize;
@@ -220,4 +220,4 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

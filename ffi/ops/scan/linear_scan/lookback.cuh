@@ -8,7 +8,7 @@
 
 #include "cuda/pack.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 // h -> scale * h + shift. A scale of NaN marks a reset, h -> shift, since products keep that mark
 // at no cost. A scale that underflows to 0 is no reset, and lets a NaN in h through.
@@ -104,4 +104,4 @@ class ScanTree {
   int tiles_, tile_;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

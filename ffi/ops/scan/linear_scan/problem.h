@@ -9,7 +9,7 @@
 
 #include "common/batch.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 template <class A>
 JAXKERN_INLINE bool is_finite(A x) {
@@ -51,4 +51,4 @@ struct LinearScan {
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

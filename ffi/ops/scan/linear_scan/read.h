@@ -4,7 +4,7 @@
 #include "ops/scan/linear_scan/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 template <class T>
 LinearScan<T> read_linear_scan(const Call& call, Pass pass) {
@@ -44,4 +44,4 @@ auto dispatch_linear_scan(const Call& call, Pass pass, Body body) {
       call.dtype("b"), [&]<class T>() { return body(read_linear_scan<T>(call, pass)); });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -18,7 +18,7 @@
 #include "cuda/mma/ptx.cuh"
 #include "ops/scan/selective_scan/backward_walk.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kMaxSlices = 4;  // Three blocks still fit a multiprocessor's shared memory.
 
@@ -303,4 +303,4 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentGradientBlocks)
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -6,7 +6,7 @@
 
 #include "ops/scan/selective_scan/tile.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 template <class T>
 __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(true, kCommonStatesPerThread))
@@ -66,4 +66,4 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(true, kCom
   thread.summarize(g, rate, dt_sum, resets);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

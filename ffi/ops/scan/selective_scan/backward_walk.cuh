@@ -8,7 +8,7 @@
 
 #include "ops/scan/selective_scan/tile.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kSliceStates = 16;
 constexpr int kStateParts = 4, kChannelParts = 8;  // Of a sum, in shared memory.
@@ -148,4 +148,4 @@ __device__ States walk_tile(WalkMemory& shared, const TileBoundaries& boundaries
   return d_A;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

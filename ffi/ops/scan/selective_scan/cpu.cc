@@ -5,7 +5,7 @@
 #include "ops/scan/selective_scan/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 namespace {
 
 // Wide enough that sums over channels are mostly vertical, and narrow enough to stay in L1.
@@ -232,4 +232,4 @@ const Registration<handle<Pass::kGradient>> kGradient("jaxkern_selective_scan_vj
                                                       gradient_workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -6,7 +6,7 @@
 #include "ops/scan/selective_scan/read.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 namespace {
 
 // For a value with many states, whose partial sums would cost half as much as the scan.
@@ -217,4 +217,4 @@ const Registration<handle<Pass::kGradient>> kGradient("jaxkern_selective_scan_vj
                                                       workspace<Pass::kGradient>);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

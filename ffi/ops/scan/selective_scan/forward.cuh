@@ -11,7 +11,7 @@
 
 #include "ops/scan/selective_scan/tile.cuh"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 // The inputs, or their tangents, as one thread loads them.
 template <class T, int kStatesPerThread>
@@ -183,4 +183,4 @@ __global__ void __launch_bounds__(kBlockThreads, resident_scan_blocks(!kTangent,
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -9,7 +9,7 @@
 #include "common/batch.h"
 #include "common/partial_sums.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 // The gradient keeps h for this many steps in a GPU thread's registers.
 constexpr int kTileSteps = 16;
@@ -55,4 +55,4 @@ struct SelectiveScan {
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

@@ -4,7 +4,7 @@
 #include "ops/scan/selective_scan/problem.h"
 #include "xla/call.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 template <class T>
 SelectiveScan<T> read_selective_scan(const Call& call, Pass pass) {
@@ -58,4 +58,4 @@ auto dispatch_selective_scan(const Call& call, Pass pass, Body body) {
       call.dtype("x"), [&]<class T>() { return body(read_selective_scan<T>(call, pass)); });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

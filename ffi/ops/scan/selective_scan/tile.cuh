@@ -15,7 +15,7 @@
 #include "cuda/pack.cuh"
 #include "ops/scan/selective_scan/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::scan {
 
 constexpr int kBlockChannels = 32;
 constexpr int kThreadsPerChannel = 4;
@@ -354,4 +354,4 @@ struct TileBoundaries {
   }
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::scan

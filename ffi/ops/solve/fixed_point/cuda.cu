@@ -6,7 +6,7 @@
 #include "ops/solve/fixed_point/kernels.cuh"
 #include "ops/solve/fixed_point/plan.h"
 
-namespace jaxkern {
+namespace jaxkern::solve {
 namespace {
 
 template <class Handle, cudaError_t (*kDestroy)(Handle)>
@@ -134,4 +134,4 @@ void iterate(const RawCall& call, cudaStream_t stream) {
 const Registration<iterate> kValue("jaxkern_fixed_point_fwd", no_workspace, Capture::kRefused);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::solve

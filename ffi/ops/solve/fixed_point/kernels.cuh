@@ -10,7 +10,7 @@
 #include "cuda/row_reduce.cuh"
 #include "ops/solve/fixed_point/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::solve {
 
 constexpr int kCommitThreads = 512;
 constexpr int kCommitElements = 4;  // Per thread.
@@ -179,4 +179,4 @@ __global__ void __launch_bounds__(1024)
   if (threadIdx.x == 0) cudaGraphSetConditional(condition, should_continue);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::solve

@@ -9,7 +9,7 @@
 
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::solve {
 
 class Plan {
  public:
@@ -87,4 +87,4 @@ class Plan {
   const RawCall& call_;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::solve

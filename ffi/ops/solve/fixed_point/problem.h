@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace jaxkern {
+namespace jaxkern::solve {
 
 // Steps in one iteration of the WHILE node, which costs more than a launch does.
 constexpr int kMaxUnroll = 16;
@@ -26,4 +26,4 @@ struct Progress {
   int32_t steps, is_done;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::solve

@@ -6,11 +6,12 @@
 // direct-mapped cache of totals, [slots, lanes, a lane's columns], and then each slot's segment id.
 #pragma once
 
-#include "ops/sampling/top_k/key.h"
+#include "common/ordered_bits.h"
+#include "cuda/mma/ptx.cuh"
 #include "ops/sparse/scatter/tables.cuh"
 #include "ops/sparse/scatter/walk.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 constexpr int kAtomicThreads = 512;
 constexpr int kRareRuns = 32;  // Runs are joined if at least one entry in this many continues one.
@@ -44,7 +45,7 @@ struct ExtremumCells {
     if (cell == 0) return extremum_op.identity();
     const Cell order = extremum_op.is_min ? ~cell : cell;
     if constexpr (std::is_integral_v<A>) return order ^ 1u << 31;
-    return float_of(Key{order} << 32);
+    return from_ordered_bits(order);
   }
   __device__ static void add(Cell* to, Cell cell) { atomicMax(to, cell); }
 };
@@ -89,7 +90,7 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
     segment_atomics_kernel(const __grid_constant__ Reduce<T> p, const Combine combine,
                            const Tiling tiling, const Cells cells, int slots) {
   using Cell = typename Cells::Cell;
-  extern __shared__ double cache_memory[];
+  double* const cache_memory = dynamic_shared_memory<double>();
   using Total = Values<Accum<T>, Lane::kCount>;
   using LaneCells = Values<Cell, Lane::kCount>;
   LaneCells* const cached = reinterpret_cast<LaneCells*>(cache_memory);  // [slots, lanes]
@@ -176,4 +177,4 @@ __global__ void segment_cells_kernel(const Totals<A> totals, const Cells cells, 
   finish_total(totals, batch, segments, width, element, A(cells.decode(cells.cells[element])));
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

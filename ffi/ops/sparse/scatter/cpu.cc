@@ -4,7 +4,7 @@
 #include "cpu/simd.h"
 #include "ops/sparse/scatter/read.h"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 namespace {
 
 constexpr int64_t kTargetTasks = 16;
@@ -246,4 +246,4 @@ Job handle(const Call& call) {
 const SegmentTargets<handle> kTargets;
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

@@ -1,7 +1,7 @@
 #include "ops/sparse/scatter/launch.cuh"
 #include "ops/sparse/scatter/transposed.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 namespace {
 
 template <class T>
@@ -40,4 +40,4 @@ int64_t workspace(const Sizes& sizes) {
 const SegmentTargets<handle> kTargets(workspace);
 
 }  // namespace
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

@@ -5,7 +5,7 @@
 #include "ops/sparse/scatter/read.h"
 #include "ops/sparse/scatter/terms.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 // Workspace is counted in Accum elements.
 int64_t sorted_workspace(const Sizes& sizes);
@@ -31,4 +31,4 @@ void dispatch_columns(const Entries<T>& p, Body body, const Others*... others) {
   body.template operator()<OneColumn>();
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

@@ -12,7 +12,7 @@
 
 #include "common/batch.h"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 constexpr int kDropped = -1;  // Stands for every id out of range.
 
@@ -142,4 +142,4 @@ struct Dots : Entries<T> {
   Items<Accum<T>> out;
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

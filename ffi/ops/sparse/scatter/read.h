@@ -5,7 +5,7 @@
 #include "xla/call.h"
 #include "xla/handler.h"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 template <class T>
 Entries<T> read_entries(const Call& call, const char* by_segment, const char* by_row) {
@@ -96,4 +96,4 @@ struct SegmentTargets {
       "jaxkern_nearest_centroid_vjp"};
 };
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

@@ -9,7 +9,7 @@
 
 #include "ops/sparse/scatter/walk.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 constexpr int kRunThreads = 128;
 
@@ -108,4 +108,4 @@ __global__ void segment_gaps_kernel(const Totals<A> totals, const RunState<A> st
   }
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

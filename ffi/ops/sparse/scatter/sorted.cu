@@ -1,7 +1,7 @@
 #include "ops/sparse/scatter/launch.cuh"
 #include "ops/sparse/scatter/runs.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 namespace {
 
 // Several waves of a card. Longer spans carry less, and shorter ones leave a shorter last wave.
@@ -79,4 +79,4 @@ void reduce_sorted(const Call& call, cudaStream_t stream) {
   });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

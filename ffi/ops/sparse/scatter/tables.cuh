@@ -5,9 +5,10 @@
 // kernel adds the spans. Shared memory: the table, [1 + segments, threads].
 #pragma once
 
+#include "cuda/mma/ptx.cuh"
 #include "ops/sparse/scatter/terms.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 constexpr int kTableThreads = 128;
 constexpr int kTableRows = 16;  // In flight for each thread, since the tables leave room for few.
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kTableThreads, 4)
     segment_tables_kernel(const __grid_constant__ Reduce<T> p, const Combine combine,
                           const Tiling tiling, Accum<T>* parts) {
   using A = Accum<T>;
-  extern __shared__ double table_memory[];  // The first row is for kDropped.
+  double* const table_memory = dynamic_shared_memory<double>();  // The first row is for kDropped.
   A* const table = reinterpret_cast<A*>(table_memory) + kTableThreads;
   A* const local = table + threadIdx.x;
   for (int id = kDropped; id < p.segments; ++id) local[id * kTableThreads] = combine.identity();
@@ -83,4 +84,4 @@ __global__ void segment_parts_kernel(const Totals<A> totals, const Combine combi
   if (threadIdx.x % kWarpSize == 0) finish_total(totals, batch, segments, width, element, total);
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

@@ -8,7 +8,7 @@
 #include "cuda/pack.cuh"
 #include "ops/sparse/scatter/problem.h"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 // Divides a problem among workers, which are warps or blocks: each gets a strip of columns of a
 // span of consecutive entries.
@@ -250,4 +250,4 @@ __device__ A reduce_subwarps(A value, int lanes, Combine combine) {
   return value;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

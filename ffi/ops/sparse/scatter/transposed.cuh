@@ -8,7 +8,7 @@
 
 #include "ops/sparse/scatter/terms.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 template <class Lane>
 constexpr int kGatherRows = Lane::kCount == 1 ? 8 : 4;
@@ -94,4 +94,4 @@ __global__ void segment_dots_kernel(const __grid_constant__ Dots<T> p, const Til
   if (j < p.count && (threadIdx.x & (tiling.lanes - 1)) == 0) p.out[at][j] = dot;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

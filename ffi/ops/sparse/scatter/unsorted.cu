@@ -1,7 +1,7 @@
 #include "ops/sparse/scatter/atomics.cuh"
 #include "ops/sparse/scatter/launch.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 namespace {
 
 constexpr int64_t kMaxTableBlocks = 1024;
@@ -130,4 +130,4 @@ void reduce_unsorted(const Call& call, cudaStream_t stream) {
   });
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

@@ -5,7 +5,7 @@
 
 #include "ops/sparse/scatter/terms.cuh"
 
-namespace jaxkern {
+namespace jaxkern::sparse {
 
 // Where runs are too rare to look for. It emits every entry.
 template <class Terms, class Emit>
@@ -134,4 +134,4 @@ __device__ int walk_by_subwarp(const Terms& terms, Combine combine, const Tiling
   return descents;
 }
 
-}  // namespace jaxkern
+}  // namespace jaxkern::sparse

@@ -1,4 +1,4 @@
-"""All three passes for 16-bit inputs, by the chunked kernels on tensor cores.
+"""All three passes, by the chunked kernels on tensor cores.
 
 Their matmuls spread a NaN over a chunk and past resets, and it then shows in the last state. The
 recurrent kernels run again any key head where it does, and otherwise return at once.
@@ -13,22 +13,27 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern import _native
-from jaxkern._ops.scan.linear_attention import recurrent
+from jaxkern._ops.scan.linear_attention import float32, plan, recurrent, widths
 from jaxkern._ops.scan.linear_attention.overflow import or_in_float32
-from jaxkern._ops.scan.linear_attention.problem import CHUNK_STEPS, Operands, Scans, check_kernels
+from jaxkern._ops.scan.linear_attention.problem import (
+    CHUNK_STEPS,
+    Operands,
+    Pass,
+    Scans,
+    check_kernels,
+    implementation,
+)
 from jaxkern._primitive import (
     Arrays,
-    FlatCall,
     Implementation,
     Problem,
     Rejection,
     aligned,
-    flattened,
     unsupported,
 )
+from jaxkern._primitive.op import Check
 
 _GATE_WORDS = _native.CONSTANTS["linear_attention_gate_words"]
-_MAX_KEY_WIDTH = _native.CONSTANTS["linear_attention_max_chunked_key_width"]
 _MIN_LOG_DECAY = _native.CONSTANTS["linear_attention_min_log_decay"]
 _MIN_STEPS = 16  # Below this, the recurrent kernel's one launch is faster.
 # How many columns of state fill a large card. It is no query of the card, so that results do not
@@ -42,43 +47,44 @@ def _check(problem: Problem) -> Rejection | None:
     sizes = problem.sizes
     if rejection := check_kernels(problem):
         return rejection
-    if problem.dtype.itemsize != 2:
-        return unsupported(f"the dtype is {problem.dtype}")
-    if sizes["d"] % 8 or sizes["v"] % 8:
-        return unsupported("a width is no multiple of 8")
-    if sizes["d"] > _MAX_KEY_WIDTH:
-        return unsupported(f"keys are wider than {_MAX_KEY_WIDTH}")
+    if problem.dtype == jnp.float32 and not problem.options["allows_tf32"]:
+        return unsupported("tensor cores are less exact than the matmul precision asks")
+    limit = widths.max_key_width(problem, _has_channel_decay(problem))
+    if problem.has("beta") and sizes["d"] > limit:
+        return unsupported(f"the chunked delta rule takes keys of up to {limit} here")
     if sizes["t"] < _MIN_STEPS:
         return unsupported(f"there are fewer than {_MIN_STEPS} steps")
     return None
 
 
+def _has_channel_decay(problem: Problem) -> bool:
+    return any(slot.name == "log_decay" and "d" in slot.core for slot in problem.call.inputs)
+
+
 def _check_tangent(problem: Problem) -> Rejection | None:
-    if any(slot.name == "log_decay" and "d" in slot.core for slot in problem.call.inputs):
-        return _check(problem) or unsupported("each channel has its own decay")
+    if _has_channel_decay(problem):
+        return _check(problem) or unsupported("the chunked tangent takes one decay for each head")
     return _check(problem)
 
 
-def _operands(flat: FlatCall) -> Operands:
-    x = Operands.of(flat)
+def _aligned(x: Operands) -> Operands:
     names = "query", "key", "value", "d_query", "d_key", "d_value", "d_out", "log_decay"
-    tiled = x.arrays.keys() & names
-    return dataclasses.replace(
-        x, arrays={**x.arrays, **{n: aligned(x.arrays[n]) for n in sorted(tiled)}}
-    )
+    return x.with_arrays({name: aligned(y) if name in names else y for name, y in x.arrays.items()})
 
 
 def _prepare(x: Operands) -> Arrays:
     types = {"gates": x.wide(x.heads, x.chunks, _GATE_WORDS)}
     if not x.has_channel_decay:  # The scans find the matrices themselves.
-        return x.call("prepare", {}, types)
+        return x.call("chunked_attention_prepare", {}, types)
     types["matrices"] = x.narrow(x.heads, x.chunks, 1 + x.is_delta, CHUNK_STEPS, CHUNK_STEPS)
     types["decayed"] = x.narrow(x.steps, x.heads * (2 + x.is_delta), x.key_width)
-    return x.call("prepare", {"query": x.arrays["query"]}, types)
+    return x.call("chunked_attention_prepare", {"query": x.arrays["query"]}, types)
 
 
 def _segments(x: Operands) -> int:
     """Into how many segments time is split, so that a few heads still fill the card."""
+    if x.is_delta and x.key_width > plan.NARROW_KEY_WIDTH:  # Its transitions would be too large.
+        return 1
     columns = math.prod(x.batch) * x.heads * 64 * math.ceil(x.value_width / 64)
     # The segments' states are joined one after another, at about the cost of a chunk each.
     wanted = min(
@@ -134,6 +140,12 @@ class _Scanner:
         found = self._call({**operands, "initial": incoming}, self.x.value_width, results, reverse)
         return {**found, "state": found["state"][:, :, 0 if reverse else -1]}
 
+    def saved_for_derivatives(self) -> Arrays:
+        """The state before each chunk, and for the delta rule its errors as "out"."""
+        x = self.x
+        saved = ("checkpoints", "out") if x.is_delta else ("checkpoints",)
+        return self.run(x.arrays["value"], x.arrays.get("initial"), None, saved)
+
     def _call(
         self,
         operands: Mapping[str, jax.Array | None],
@@ -145,7 +157,9 @@ class _Scanner:
         types = x.scan_types(*results) | {
             "state": x.wide(self.segments, x.heads, x.key_width, width)
         }
-        return x.call("scan", {**self.prepared, **operands}, types, reverse=reverse)
+        return x.call(
+            "chunked_attention_scan", {**self.prepared, **operands}, types, reverse=reverse
+        )
 
     def _incoming(
         self, initial: jax.Array | None, increments: jax.Array, reverse: bool
@@ -155,7 +169,7 @@ class _Scanner:
             return self._incoming_by_decays(initial, increments, reverse)
         operands = {"transitions": self.transitions, "increments": increments, "initial": initial}
         types = {"incoming": x.wide(*increments.shape[2:])}
-        return x.call("join", operands, types, reverse=reverse)["incoming"]
+        return x.call("chunked_attention_join", operands, types, reverse=reverse)["incoming"]
 
     def _incoming_by_decays(
         self, initial: jax.Array | None, increments: jax.Array, reverse: bool
@@ -179,18 +193,15 @@ def _needs_repair(x: Operands, *states: jax.Array) -> jax.Array:
     return jnp.any(~jnp.isfinite(by_key_head), -1).astype(jnp.int32)
 
 
-def _value(flat: FlatCall) -> Arrays:
-    x = _operands(flat)
+def _value(x: Operands) -> Arrays:
     scanner = _Scanner.of(x)
     results = scanner.run(x.arrays["value"], x.arrays.get("initial"), x.arrays["query"], ("out",))
     return recurrent.value(x, _needs_repair(x, results["state"]), results)
 
 
-def _tangent(flat: FlatCall) -> Arrays:
-    x = _operands(flat)
+def _tangent(x: Operands) -> Arrays:
     scanner = _Scanner.of(x)
-    saved = ("checkpoints", "out")[: 1 + x.is_delta]
-    forward = scanner.run(x.arrays["value"], x.arrays.get("initial"), None, saved)
+    forward = scanner.saved_for_derivatives()
     varied = x.arrays.keys() & {"query", "key", "value", "log_decay", "beta"}
     operands = {
         "query": x.arrays["query"],
@@ -203,7 +214,7 @@ def _tangent(flat: FlatCall) -> Arrays:
     types = {"added_outputs": rows, "added_states": states} | (
         {"value": rows} if x.is_delta else {}
     )
-    added = x.call("tangent", operands, types, {"checkpoints": "added_states"})
+    added = x.call("chunked_attention_tangent", operands, types, {"checkpoints": "added_states"})
     results = scanner.run(
         added.get("value", operands["d_value"]),
         x.arrays.get("d_initial"),
@@ -216,12 +227,11 @@ def _tangent(flat: FlatCall) -> Arrays:
     return recurrent.tangent(x, needs_repair, {f"d_{name}": y for name, y in results.items()})
 
 
-def _gradient(flat: FlatCall) -> Arrays:
-    x = _operands(flat)
+def _gradient(x: Operands) -> Arrays:
     scanner = _Scanner.of(x)
-    saved = ("checkpoints", "out")
+    saved = "checkpoints", "out"
     scans = Scans(
-        scanner.run(x.arrays["value"], x.arrays.get("initial"), None, saved[: 1 + x.is_delta]),
+        scanner.saved_for_derivatives(),
         scanner.run(x.cotangent(), x.arrays.get("d_state"), x.arrays["query"], saved, reverse=True),
     )
     needs_repair = _needs_repair(x, scans.forward["state"], scans.reverse["state"])
@@ -233,7 +243,7 @@ def _gradient(flat: FlatCall) -> Arrays:
         "needs_repair": needs_repair,
     }
     aliases = {"d_updates": "d_value"} if x.is_delta else {}
-    results = x.call("gradient", operands, x.gradient_types(), aliases)
+    results = x.call("chunked_attention_gradient", operands, x.gradient_types(), aliases)
     gradients = scans.gradients(x, recurrent.last_step(x, scans, needs_repair, results))
     if x.has_channel_decay:  # That kernel does the following itself, which saves a large pass.
         return gradients
@@ -242,11 +252,13 @@ def _gradient(flat: FlatCall) -> Arrays:
     return gradients | {"d_log_decay": jnp.where(is_raised, 0, gradients["d_log_decay"])}
 
 
-_NAME = "the chunked kernels"
-VALUE = Implementation(flattened(or_in_float32(_value, recurrent.value_pass)), _check, _NAME)
-TANGENT = Implementation(
-    flattened(or_in_float32(_tangent, recurrent.tangent_pass)), _check_tangent, _NAME
-)
-GRADIENT = Implementation(
-    flattened(or_in_float32(_gradient, recurrent.gradient_pass)), _check, _NAME
-)
+def _implementation(run: Pass, in_steps: Pass, check: Check) -> Implementation:
+    """`in_steps` is the same pass by the recurrent kernels, which have float32's range."""
+    fitted = widths.at_any_width(lambda x: run(_aligned(x)))
+    guarded = or_in_float32(float32.in_float16(fitted, in_steps), in_steps)
+    return implementation(guarded, check, "the chunked kernels")
+
+
+VALUE = _implementation(_value, recurrent.value, _check)
+TANGENT = _implementation(_tangent, recurrent.tangent, _check_tangent)
+GRADIENT = _implementation(_gradient, recurrent.gradient, _check)

@@ -55,6 +55,7 @@ def chunked(
     initial: jax.Array | None = None,
     *,
     scale: float,
+    allows_tf32: bool,
     confines_nan: bool = True,
 ) -> tuple[jax.Array, jax.Array]:
     log_decay = log_decay if log_decay.ndim == 4 else log_decay[..., None]
@@ -74,17 +75,19 @@ def chunked(
         x = jnp.pad(x, [(0, chunks * size - length)] + [(0, 0)] * (x.ndim - 1))
         return x.reshape(chunks, size, *x.shape[1:])
 
-    advance = jax.checkpoint(functools.partial(_advance, scale, confines_nan), prevent_cse=False)
+    precision = "default" if allows_tf32 or value.dtype.itemsize == 2 else "highest"
+    advance = jax.checkpoint(
+        functools.partial(_advance, scale, precision, confines_nan), prevent_cse=False
+    )
     state, out = lax.scan(advance, initial, jax.tree.map(in_chunks, steps))
     return lax.collapse(out, 0, 2)[:length], state
 
 
 @with_standard_promotion
 def _advance(
-    scale: float, confines_nan: bool, state: jax.Array, chunk: _Steps
+    scale: float, precision: str, confines_nan: bool, state: jax.Array, chunk: _Steps
 ) -> tuple[jax.Array, jax.Array]:
     dtype = chunk.value.dtype
-    precision = "highest" if dtype == state.dtype else None
     matmul = functools.partial(jnp.matmul, precision=precision)
     einsum = functools.partial(jnp.einsum, precision=precision)
     # Time moves next to the last axis, and the keys get an axis for their heads.

@@ -24,6 +24,7 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
+    compat,
     sharding,
     unsupported,
     with_standard_promotion,
@@ -44,7 +45,7 @@ def linear_attention(
     """`S = exp(log_decay[t]) * S + outer(k[t], v[t])` and `out[t] = scale * q[t] @ S`, by head.
 
     Mamba-2 is `linear_attention(C, B, dt[..., None] * x, dt * A, scale=1)`. The state `S` is
-    float32 or wider, and no pass stores it for every step.
+    float32 or wider, and no pass stores it for every step. float32 follows JAX's matmul precision.
 
     Args:
       q: `[..., T, Hk, K]` floats.
@@ -141,14 +142,18 @@ def _scaled(op: str, arrays: Arrays, scale: Any, normalize_qk: bool) -> tuple[ja
         width = arrays["query"].shape[-1]
         scale = max(width, 1) ** -0.5 if isinstance(width, int) else lax.rsqrt(jnp.float32(width))
     static_scale, factor = arguments.scale(op, scale)
-    out, state = _run(op, arrays, static_scale, normalize_qk)
+    out, state = _run(
+        op, arrays, static_scale, normalize_qk, arguments.allows_tf32(compat.matmul_precision())
+    )
     if factor is None:
         return out, state
     return (out.astype(state.dtype) * factor.astype(state.dtype)).astype(out.dtype), state
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
-def _run(op: str, arrays: Arrays, scale: float, normalize_qk: bool) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 2, 3, 4), inline=True)
+def _run(
+    op: str, arrays: Arrays, scale: float, normalize_qk: bool, allows_tf32: bool
+) -> tuple[jax.Array, jax.Array]:
     query, key, value = arrays["query"], arrays["key"], arrays["value"]
     # If the dtypes differ, all are widened so that none loses precision.
     dtype = value.dtype if query.dtype == key.dtype == value.dtype else accum_dtype(value.dtype)
@@ -175,7 +180,7 @@ def _run(op: str, arrays: Arrays, scale: float, normalize_qk: bool) -> tuple[jax
         "beta": grouped(arrays.get("beta"), heads_axis, wide),
         "initial": grouped(arrays.get("initial"), heads_axis - 1, wide),
     }
-    out, state = apply(_op(op, has_channel_decay), inputs, scale=scale)
+    out, state = apply(_op(op, has_channel_decay), inputs, scale=scale, allows_tf32=allows_tf32)
     return (
         sharding.ungroup_heads(out, heads_axis).astype(value.dtype),
         sharding.ungroup_heads(state, heads_axis - 1),
@@ -183,13 +188,19 @@ def _run(op: str, arrays: Arrays, scale: float, normalize_qk: bool) -> tuple[jax
 
 
 def _time_shard(
-    time: ShardedAxis, initial: jax.Array | None = None, *, scale: float, **inputs: jax.Array
+    time: ShardedAxis,
+    initial: jax.Array | None = None,
+    *,
+    scale: float,
+    allows_tf32: bool,
+    **inputs: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Finds what the shard does to a state, exchanges that, and then runs from the right state."""
     log_decay = inputs["log_decay"]
     op = _op("gated_delta_rule" if "beta" in inputs else "linear_attention", log_decay.ndim == 4)
+    run = functools.partial(apply, op, scale=scale, allows_tf32=allows_tf32)
     shards = TimeShards(time)
-    _, increment = apply(op, inputs, scale=scale)
+    _, increment = run(inputs)
     by_channel = log_decay if log_decay.ndim == 4 else log_decay[..., None]
     has_reset = (by_channel <= definition.reset_marker(by_channel.dtype)).all(-1).any(0)
     multiply: Callable[[jax.Array, jax.Array], jax.Array]
@@ -198,7 +209,7 @@ def _time_shard(
         *heads, width, _ = increment.shape
         identity = jnp.broadcast_to(jnp.eye(width, dtype=increment.dtype), (*heads, width, width))
         no_values = jnp.zeros_like(inputs["value"], shape=(len(log_decay), *heads, width))
-        _, transition = apply(op, {**inputs, "value": no_values, "initial": identity}, scale=scale)
+        _, transition = run({**inputs, "value": no_values, "initial": identity})
         multiply = functools.partial(jnp.matmul, precision="highest")
     else:
         total = jnp.where(
@@ -207,7 +218,7 @@ def _time_shard(
         transition, multiply = jnp.exp(total)[..., None], jnp.multiply
     resets = shards.all_gather(has_reset.astype(jnp.int32))[..., None, None] != 0
     incoming = shards.incoming_state(initial, transition, increment, resets, multiply)
-    out, state = apply(op, {**inputs, "initial": incoming}, scale=scale)
+    out, state = run({**inputs, "initial": incoming})
     # The state has no time axis, so the factory sums it over the shards.
     return out, jnp.where(shards.index == shards.count - 1, state, 0)
 
@@ -239,5 +250,5 @@ def _op(name: str, has_channel_decay: bool) -> Op:
         linear_inputs=lambda options: (
             linear_inputs + [{"key", "initial"}] * (name == "linear_attention")
         ),
-        target_name="linear_attention",
+        has_templates=True,
     )

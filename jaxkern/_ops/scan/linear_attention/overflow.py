@@ -4,29 +4,25 @@ The kernels round states and products to the inputs' dtype. In float16 those ove
 although the results may fit.
 """
 
-import dataclasses
-from collections.abc import Callable
-
-import jax
 import jax.numpy as jnp
 
-from jaxkern._primitive import Arrays, FlatCall, reference
+from jaxkern._ops.scan.linear_attention.problem import Operands, Pass
+from jaxkern._primitive import Arrays, reference
 
-Run = Callable[[FlatCall], Arrays]
 
+def or_in_float32(run: Pass, run_in_float32: Pass) -> Pass:
+    def guarded(x: Operands) -> Arrays:
+        if x.problem.dtype != jnp.float16:
+            return run(x)
 
-def or_in_float32(run: Run, run_in_float32: Run) -> Run:
-    def guarded(flat: FlatCall) -> Arrays:
-        if flat.problem.dtype != jnp.float16:
-            return run(flat)
-
-        def wanted(results: Arrays) -> dict[str, jax.Array]:
-            return {name: results[name].astype(x.dtype) for name, x in flat.results.items()}
+        def wanted(results: Arrays) -> Arrays:
+            types = {result.slot.name: result.dtype for result in x.problem.call.results}
+            return {name: results[name].astype(dtype) for name, dtype in types.items()}
 
         def again() -> Arrays:
-            operands = {name: x.astype(jnp.float32) for name, x in flat.operands.items()}
-            return wanted(run_in_float32(dataclasses.replace(flat, operands=operands)))
+            widened = {name: y.astype(jnp.float32) for name, y in x.arrays.items()}
+            return wanted(run_in_float32(x.with_arrays(widened)))
 
-        return reference.finite_or(wanted(run(flat)), again)
+        return reference.finite_or(wanted(run(x)), again)
 
     return guarded

@@ -4,8 +4,9 @@ Their arrays start with the axes of groups and items, and have one axis of heads
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import jax
@@ -13,15 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _native
+from jaxkern._ops import templates
+from jaxkern._ops.scan.linear_attention import plan
 from jaxkern._primitive import (
     Arrays,
     FlatCall,
+    Implementation,
     Problem,
     Rejection,
-    call_target,
-    check_handler,
+    flattened,
     unsupported,
 )
+from jaxkern._primitive.op import Check
 
 CHUNK_STEPS = _native.CONSTANTS["linear_attention_chunk_steps"]
 _MAX_WIDTH = _native.CONSTANTS["linear_attention_max_width"]
@@ -33,7 +37,7 @@ Type = jax.ShapeDtypeStruct
 
 def check_kernels(problem: Problem) -> Rejection | None:
     sizes = problem.sizes
-    if rejection := check_handler(problem):
+    if rejection := templates.check_target(problem, "jaxkern_recurrent_attention_fwd"):
         return rejection
     if max(sizes["d"], sizes["v"]) > _MAX_WIDTH:
         return unsupported(f"keys or values are wider than {_MAX_WIDTH}")
@@ -44,11 +48,18 @@ def check_kernels(problem: Problem) -> Rejection | None:
 
 @dataclasses.dataclass(frozen=True)
 class Operands:
-    """One device's operands in the handlers' layout, with the types of what they give."""
+    """One device's operands in the handlers' layout, with the types of what they give.
+
+    Attributes:
+      head_weights: `[groups, items, heads]`, a factor on each head's terms of `d_query` and
+        `d_key`, or None for 1.
+    """
 
     arrays: Arrays
     batch: tuple[int, int]
+    problem: Problem
     scale: float
+    head_weights: jax.Array | None = None
 
     @classmethod
     def of(cls, flat: FlatCall) -> Self:
@@ -61,7 +72,11 @@ class Operands:
             name: x.reshape(*x.shape[:2], *cores.get(name.removeprefix("d_"), x.shape[2:]))
             for name, x in flat.operands.items()
         }
-        return cls(arrays, (sizes["groups"], sizes["items"]), flat.problem.options["scale"])
+        batch = sizes["groups"], sizes["items"]
+        return cls(arrays, batch, flat.problem, flat.problem.options["scale"])
+
+    def with_arrays(self, arrays: Arrays) -> Self:
+        return dataclasses.replace(self, arrays=arrays)
 
     @property
     def is_delta(self) -> bool:
@@ -116,7 +131,8 @@ class Operands:
         tasks = math.prod(self.batch) * self.chunks * self.key_heads
         divisors = [n for n in range(1, group_size + 1) if group_size % n == 0]
         parts = next((n for n in divisors if n * tasks >= _WANTED_TASKS), group_size)
-        parts = group_size if self.has_channel_decay else parts
+        if self.has_channel_decay or self.head_weights is not None:
+            parts = group_size
         by_key = self.narrow(self.steps, self.key_heads * parts, self.key_width)
         decay_width = self.key_width if self.has_channel_decay else math.ceil(self.key_width / 64)
         types = {"d_query": by_key, "d_key": by_key}
@@ -141,12 +157,26 @@ class Operands:
         if max(len(x) for x in operands.values()) < self.batch[0]:
             shape = *self.batch, *operands["log_decay"].shape[2:]
             operands["log_decay"] = jnp.broadcast_to(operands["log_decay"], shape)
-        target = f"jaxkern_linear_attention_{handler}"
-        return call_target(target, operands, results, {"scale": self.scale, **options}, aliases)
+        return templates.call_templates(
+            self.problem,
+            f"jaxkern_{handler}",
+            functools.partial(plan.BY_HANDLER[handler], operands, results, **options),
+            operands,
+            results,
+            {"scale": self.scale, **options},
+            aliases,
+        )
 
     def cotangent(self) -> jax.Array:
         """That of the output, which is zeros if only the state has one."""
         return self.arrays.get("d_out", jnp.zeros_like(self.arrays["value"]))
+
+
+Pass = Callable[[Operands], Arrays]
+
+
+def implementation(run: Pass, check: Check, name: str) -> Implementation:
+    return Implementation(flattened(lambda flat: run(Operands.of(flat))), check, name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,7 +204,10 @@ class Scans:
         """All gradients, given the last step's results."""
         gradients = {"d_value": self.reverse["out"], "d_initial": self.reverse["state"], **results}
         for name in "d_query", "d_key":
-            parts = results[name].reshape(*x.batch, x.steps, x.key_heads, -1, x.key_width)
+            parts = results[name]
+            if x.head_weights is not None:
+                parts = parts * x.head_weights[:, :, None, :, None]
+            parts = parts.reshape(*x.batch, x.steps, x.key_heads, -1, x.key_width)
             gradients[name] = parts.sum(-2, jnp.float32)
         if not x.has_channel_decay:
             gradients["d_log_decay"] = results["d_log_decay"].sum(-1, keepdims=True)

@@ -1,13 +1,21 @@
-"""The kernels that take one step at a time: for decoding, float32 and any width.
+"""The kernels that take one step at a time: for decoding, and for exact float32.
 
 They also repair the chunked kernels' results, in place, for the key heads in `needs_repair`.
 """
 
 import jax
 
+from jaxkern._ops.scan.linear_attention import plan
 from jaxkern._ops.scan.linear_attention.overflow import or_in_float32
-from jaxkern._ops.scan.linear_attention.problem import Operands, Scans, Type, check_kernels
-from jaxkern._primitive import Arrays, FlatCall, Implementation, flattened
+from jaxkern._ops.scan.linear_attention.problem import (
+    CHUNK_STEPS,
+    Operands,
+    Scans,
+    Type,
+    check_kernels,
+    implementation,
+)
+from jaxkern._primitive import Arrays, Problem, Rejection, slower
 
 
 def _call(
@@ -23,7 +31,8 @@ def _call(
     aliases = aliases or {}
     kept = {f"chunked_{name}": y for name, y in chunked.items() if name not in aliases.values()}
     aliases = aliases | {name: name.removeprefix("chunked_") for name in kept}
-    return x.call(handler, {**operands, **kept, "needs_repair": needs_repair}, types, aliases)
+    operands = {**operands, **kept, "needs_repair": needs_repair}
+    return x.call(f"recurrent_attention_{handler}", operands, types, aliases)
 
 
 def value(
@@ -42,7 +51,7 @@ def scans(
 ) -> Scans:
     chunked = chunked or Scans({}, {})
     operands = {name: x.arrays.get(name) for name in ("value", "initial")}
-    types = x.scan_types("state", "checkpoints", *["out"] * x.is_delta)
+    types = x.scan_types("state", "checkpoints") | (x.scan_types("out") if x.is_delta else {})
     forward = _call(x, "fwd", operands, types, needs_repair, chunked.forward)
     operands = {
         "query": x.arrays["query"],
@@ -74,23 +83,19 @@ def tangent(
     )
 
 
-def value_pass(flat: FlatCall) -> Arrays:
-    return value(Operands.of(flat))
-
-
-def tangent_pass(flat: FlatCall) -> Arrays:
-    return tangent(Operands.of(flat))
-
-
-def gradient_pass(flat: FlatCall) -> Arrays:
-    x = Operands.of(flat)
+def gradient(x: Operands) -> Arrays:
     scanned = scans(x)
     return scanned.gradients(x, last_step(x, scanned))
 
 
+def _check(problem: Problem) -> Rejection | None:
+    sizes = problem.sizes
+    if sizes["d"] > plan.NARROW_KEY_WIDTH and sizes["t"] > CHUNK_STEPS:
+        return check_kernels(problem) or slower("matmuls are faster than steps on a wide state")
+    return check_kernels(problem)
+
+
 _NAME = "the recurrent kernel"
-VALUE = Implementation(flattened(value_pass), check_kernels, _NAME)
-TANGENT = Implementation(flattened(tangent_pass), check_kernels, _NAME)
-GRADIENT = Implementation(
-    flattened(or_in_float32(gradient_pass, gradient_pass)), check_kernels, f"{_NAME}s"
-)
+VALUE = implementation(value, _check, _NAME)
+TANGENT = implementation(tangent, _check, _NAME)
+GRADIENT = implementation(or_in_float32(gradient, gradient), _check, f"{_NAME}s")

@@ -81,7 +81,7 @@ struct alignas(8) MBarrier {
 };
 
 __device__ inline float round_to_tf32(float value) {
-  return bit_cast<float>((bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu);
+  return isnan(value) ? NAN : bit_cast<float>((bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu);
 }
 
 template <class T>
@@ -89,11 +89,12 @@ __device__ void mma_sync(Values<float, 4>& c, const Values<uint32_t, 4>& a, uint
                          uint32_t b1) {
   using Word = Values<T, 4 / sizeof(T)>;
   const auto* const lanes = of_all_lanes(Values<uint32_t, 6>{a[0], a[1], a[2], a[3], b0, b1});
+  constexpr uint32_t kUsedBits = sizeof(T) == 2 ? ~0u : ~0x1fffu;  // TF32 is truncated.
   const int row = threadIdx.x % kWarpSize / 4, column = threadIdx.x % 4 * 2;
   for (int i = 0; i < 4; ++i) {
     for (int k = 0; k < 8; ++k) {
-      const Word left = bit_cast<Word>(lanes[row * 4 + k % 4][i / 2 + k / 4 * 2]);
-      const Word right = bit_cast<Word>(lanes[(column + i % 2) * 4 + k % 4][4 + k / 4]);
+      const Word left = bit_cast<Word>(lanes[row * 4 + k % 4][i / 2 + k / 4 * 2] & kUsedBits);
+      const Word right = bit_cast<Word>(lanes[(column + i % 2) * 4 + k % 4][4 + k / 4] & kUsedBits);
       for (int j = 0; j < 4 / sizeof(T); ++j) c[i] += widen(left[j]) * widen(right[j]);
     }
   }

@@ -1,0 +1,60 @@
+#include "runtime/device.h"
+
+namespace jaxkern {
+namespace {
+
+// There are few instances, so they stay loaded, and a launch needs no event to mark its end.
+Handle function_of(const Binary& binary, Handle context, unsigned shared_bytes) {
+  return KernelTable::of(context).find(binary.digest, true)->prepare(binary, shared_bytes);
+}
+
+DriverLaunch describe(LaunchShape shape, Stream stream, const ClusterAttribute& cluster) {
+  return {{shape.blocks, 1, 1}, {shape.threads, 1, 1}, shape.shared_bytes, stream, &cluster,
+          shape.cluster > 1};
+}
+
+}  // namespace
+
+Device::Device(Stream stream) : stream_(stream), current_(stream) {
+  int device;
+  driver().current_device(&device);
+  const auto attribute = [&](DeviceAttribute which) {
+    int value;
+    driver().device_attribute(&value, which, device);
+    return value;
+  };
+  capability = 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor);
+  multiprocessors = attribute(kMultiprocessorCount);
+  max_shared_bytes = attribute(kMaxSharedBytesPerBlock);
+}
+
+void Device::launch(const Binary& binary, LaunchShape shape, const void* parameters, size_t) const {
+  const Handle function = function_of(binary, current_->context, shape.shared_bytes);
+  const ClusterAttribute cluster = {.blocks = {shape.cluster, 1, 1}};
+  const DriverLaunch config = describe(shape, stream_, cluster);
+  void* arguments[] = {const_cast<void*>(parameters)};
+  driver().launch(&config, function, arguments, nullptr);
+}
+
+int Device::resident_clusters(const Binary& binary, LaunchShape shape) const {
+  const Handle function = function_of(binary, current_->context, shape.shared_bytes);
+  const ClusterAttribute cluster = {.blocks = {shape.cluster, 1, 1}};
+  const DriverLaunch config = describe(shape, nullptr, cluster);
+  int clusters = 0;
+  return driver().resident_clusters.unchecked(&clusters, function, &config) ? 0 : clusters;
+}
+
+void Device::encode_tensor_map(void* tensor_map, const TensorLayout& layout) const {
+  // The values of CUtensorMapInterleave, Swizzle, L2promotion and FloatOOBfill.
+  constexpr int kNotInterleaved = 0, kSwizzle128Bytes = 3, kFetch128Bytes = 2, kFillWithZeros = 0;
+  // Two of CUtensorMapDataType. With the second, TMA converts float32 to TF32 as it copies.
+  constexpr int kUint16 = 1, kTf32 = 11;
+  const int type = layout.element_bytes == 2 ? kUint16 : kTf32;
+  const uint32_t box[] = {layout.tile_columns, layout.tile_rows, 1, 1, 1};
+  const uint32_t steps[] = {1, 1, 1, 1, 1};
+  driver().encode_tensor_map(tensor_map, type, std::size(box), layout.data, layout.sizes,
+                             layout.byte_strides, box, steps, kNotInterleaved, kSwizzle128Bytes,
+                             kFetch128Bytes, kFillWithZeros);
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,1 @@
+// Replaces the header that CMake generates. emulation.py defines what is needed of it.
