@@ -11,8 +11,9 @@ import jaxlib.version
 
 import jaxkern
 from jaxkern import _native
-from jaxkern._bench import report, runner
+from jaxkern._bench import report, runner, sweep
 from jaxkern._bench.figures import Figures
+from jaxkern._bench.programs import on_gpu
 from jaxkern._jit import launch
 from jaxkern._jit.compiler import Unsupported
 from jaxkern._ops import templates
@@ -67,12 +68,20 @@ def _info() -> None:
         print(f"{op:22}{f'plain JAX, because {reason}' if reason else f'{where} kernels'}")
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of calls")
+    return int(text)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m jaxkern", description=jaxkern.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="say what was built and what will run")
     bench = commands.add_parser("bench", help="time the ops beside plain JAX")
     bench.add_argument("names", nargs="*", metavar="NAME", help="run workloads that start with it")
+    bench.add_argument("--sweep", type=_positive, metavar="N", help="time N random calls instead")
+    bench.add_argument("--seed", type=int, metavar="S", help="of the sweep (default: 0)")
     bench.add_argument("--with-peers", action="store_true", help="time installed libraries as well")
     bench.add_argument("--json", type=Path, metavar="F", help="write the figures to F")
     bench.add_argument("--plot", type=Path, metavar="F", help="draw them to F (.png, .svg, .pdf)")
@@ -81,9 +90,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command == "info":
         _info()
         return 0
+    if args.seed is not None and not args.sweep:
+        bench.error("--seed needs --sweep")
     try:
-        workloads = runner.select(args.names)
         report.check_destinations(args.json, args.plot)
+        drawn = args.sweep and sweep.workloads(args.sweep, args.seed or 0, on_gpu())
+        workloads = runner.select(drawn or runner.fixed_workloads(), args.names)
     except ValueError as error:
         bench.error(str(error))
 
@@ -92,6 +104,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             report.write_json(figures, args.json)
 
     figures = runner.run(workloads, args.with_peers, save_so_far)
+    if args.sweep:
+        print(report.format_worst(figures))
     if args.json:
         report.write_json(figures, args.json)
     if args.plot:

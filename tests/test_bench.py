@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from jaxkern.__main__ import main
-from jaxkern._bench import experts, runner
+from jaxkern.__main__ import _built_in_ops, main
+from jaxkern._bench import experts, runner, sweep
 from jaxkern._bench.figures import Figures
 from jaxkern._bench.peers import torch_calls
 from jaxkern._bench.peers.peer import Peer
@@ -36,7 +36,7 @@ def workload(mode, plain=rms_norm, peers=()):
 def bench_of(monkeypatch):
     for rate in ("copy_rate", "exponential_rate", "matmul_rate"):
         monkeypatch.setattr(runner, rate, lambda: 1e9)
-    return lambda *workloads: monkeypatch.setattr(runner, "select", lambda names: workloads)
+    return lambda *workloads: monkeypatch.setattr(runner, "fixed_workloads", lambda: workloads)
 
 
 def test_bench_reports_only_what_agrees(bench_of, tmp_path, capsys):
@@ -56,6 +56,8 @@ def test_bench_reports_only_what_agrees(bench_of, tmp_path, capsys):
     [
         (["softmax2"], "no workload starts with 'softmax2'; the ops are"),
         (["--json", "missing/figures.json"], "its folder does not exist"),
+        (["--sweep", "0"], "'0' is not a positive number of calls"),
+        (["--seed", "1"], "--seed needs --sweep"),
         (["--plot", "plot.txt"], "--plot needs a name that ends in"),
     ],
 )
@@ -66,7 +68,7 @@ def test_bench_refuses_before_it_measures(arguments, message, capsys):
 
 
 def test_each_workloads_baselines_give_the_same_shapes():
-    for workload in {(w.op, w.mode): w for w in runner.select([])}.values():
+    for workload in {(w.op, w.mode): w for w in runner.fixed_workloads()}.values():
         with workload.precision():
             args = jax.eval_shape(workload.arguments)
             ours, plain = (jax.eval_shape(f, *args) for f in (workload.ours, workload.plain[0]))
@@ -191,3 +193,40 @@ def test_the_layer_around_a_peers_grouped_matmul_is_the_baselines():
     with jax.default_matmul_precision("highest"):
         for got, wanted in zip(gradients(sorted_layer), gradients(layer.plain[0]), strict=True):
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_a_sweep_depends_only_on_its_seed():
+    def names(count, seed):
+        return [workload.name for workload in sweep.workloads(count, seed, on_gpu=False)]
+
+    assert names(40, 3)[:10] == names(10, 3)
+    assert not set(names(10, 3)) & set(names(10, 4))
+
+
+def test_a_sweep_takes_every_op_in_turn():
+    ops = {workload.op for workload in sweep.workloads(len(sweep.DRAWS), 0, on_gpu=False)}
+    assert ops == set(_built_in_ops()) | {"solve"}
+
+
+@pytest.mark.slow
+def test_both_sides_of_a_gpus_sweep_give_the_same_types():
+    for workload in sweep.workloads(3 * len(sweep.DRAWS), 0, on_gpu=True):
+        with workload.precision(), jk.implementation("auto"):
+            args = jax.eval_shape(workload.arguments)
+            ours, *plain = (jax.eval_shape(f, *args) for f in (workload.ours, *workload.plain))
+        for other in plain:
+            shapes = ([x.shape for x in jax.tree.leaves(side)] for side in (ours, other))
+            assert next(shapes) == next(shapes), workload.name
+
+
+def test_a_sweep_lists_its_worst_calls(bench_of, monkeypatch, tmp_path, capsys):
+    def draw_norm(draw):
+        draw.elements = 2**12
+        return sweep.norm.DRAWS[0](draw)
+
+    monkeypatch.setattr(sweep, "DRAWS", [draw_norm])
+    figures = tmp_path / "figures.json"
+    assert main(["bench", "--sweep", "2", "--seed", "5", "--json", str(figures)]) == 0
+    rows = sorted(json.loads(figures.read_text())["rows"], key=lambda row: row["speedup"])
+    worst = capsys.readouterr().out.partition("Of 2 calls")[2]
+    assert 0 < worst.index(rows[0]["name"]) < worst.index(rows[1]["name"])

@@ -65,6 +65,8 @@ def test_only_the_factory_calls_collectives():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_has_one_name_everywhere(family):
-    assert (PACKAGE / f"_bench/{family}.py").is_file()
+    assert all(
+        (PACKAGE / folder / f"{family}.py").is_file() for folder in ("_bench", "_bench/sweep")
+    )
     assert (ROOT / "ffi/ops" / family).is_dir() and (ROOT / "tests/ops" / family).is_dir()
     assert (ROOT / f"docs/api/{family}.md").is_file()

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 import jaxkern as jk
 from jaxkern._bench.peers import jax_libraries, torch_libraries
-from jaxkern._bench.workload import Function, Workload, bf16, integers, normal
+from jaxkern._bench.workload import TF32_TOLERANCE, Function, Workload, bf16, integers, normal
 
 _CUDNN = partial(jax.nn.dot_product_attention, implementation="cudnn")
 
@@ -57,7 +57,7 @@ def _passes(
             plain=[transform(plain)],
             arguments=arguments(count),
             flops=matmuls * matmul_flops,
-            tolerance=5e-3 if dtype == jnp.float32 else None,
+            tolerance=TF32_TOLERANCE if dtype == jnp.float32 else None,
         )
 
 

@@ -15,7 +15,33 @@ from jax.typing import DTypeLike
 
 import jaxkern as jk
 from jaxkern._bench.peers import jax_libraries, torch_libraries
-from jaxkern._bench.workload import Function, Workload, bf16, f32, integers, normal, uniform
+from jaxkern._bench.workload import (
+    TF32_TOLERANCE,
+    Function,
+    Workload,
+    bf16,
+    f32,
+    integers,
+    normal,
+    tensor_core_cost,
+    uniform,
+)
+
+
+def _gated(activation: Function) -> Function:
+    def gated(hidden: jax.Array) -> jax.Array:
+        first, second = jnp.split(hidden, 2, -1)
+        return activation(first) * second
+
+    return gated
+
+
+ACTIVATIONS: dict[str, Function] = {
+    "swiglu": _gated(jax.nn.silu),
+    "geglu": _gated(jax.nn.gelu),
+    "gelu": jax.nn.gelu,
+    "relu2": lambda h: jax.nn.relu(h) ** 2,
+}
 
 
 def _ragged_dot(shape: tuple[int, int, int, int], dtype: DTypeLike) -> Workload:
@@ -73,9 +99,16 @@ _weights_at.defvjp(
 
 
 def padded_layer(
-    x: jax.Array, w_in: jax.Array, w_out: jax.Array, gates: jax.Array, ids: jax.Array, *, size: int
+    x: jax.Array,
+    w_in: jax.Array,
+    w_out: jax.Array,
+    gates: jax.Array,
+    ids: jax.Array,
+    *,
+    size: int,
+    activation: str = "swiglu",
 ) -> jax.Array:
-    """`moe` with SwiGLU and valid ids, by batched matmuls of blocks of `size` rows."""
+    """`moe` with valid ids, by batched matmuls of blocks of `size` rows."""
     experts, slots, top = len(w_in), ids.size, ids.shape[1]
     blocks, chosen = slots // size + experts, ids.ravel()
     counts = jnp.bincount(chosen, length=experts)
@@ -89,8 +122,7 @@ def padded_layer(
     one_hot = jax.nn.one_hot(expert_of_block, experts, dtype=x.dtype)
 
     rows = _rows_at(x, slot_of_row // top, row_of_slot.reshape(-1, top)).reshape(blocks, size, -1)
-    first, second = jnp.split(rows @ _weights_at(w_in, one_hot), 2, -1)
-    terms = (jax.nn.silu(first) * second) @ _weights_at(w_out, one_hot)
+    terms = ACTIVATIONS[activation](rows @ _weights_at(w_in, one_hot)) @ _weights_at(w_out, one_hot)
     terms = _rows_at(terms.reshape(blocks * size, -1), row_of_slot, slot_of_row[:, None])
     return jnp.sum(terms.reshape(*ids.shape, -1) * gates[..., None], 1)
 
@@ -108,10 +140,22 @@ def sorted_layer(
     row_of_slot = jnp.argsort(slot_of_row)
     sizes = jnp.bincount(ids.ravel(), length=len(w_in))
     rows = _rows_at(x, slot_of_row // ids.shape[1], row_of_slot.reshape(ids.shape))
-    first, second = jnp.split(ragged_dot(rows, w_in, sizes), 2, -1)
-    terms = ragged_dot(jax.nn.silu(first) * second, w_out, sizes)
+    terms = ragged_dot(ACTIVATIONS["swiglu"](ragged_dot(rows, w_in, sizes)), w_out, sizes)
     terms = _rows_at(terms, row_of_slot, slot_of_row[:, None])
     return jnp.sum(terms.reshape(*ids.shape, -1) * gates[..., None], 1)
+
+
+def moe_arguments(
+    shape: tuple[int, ...], dtype: DTypeLike, is_gated: bool = True, is_skewed: bool = False
+) -> tuple[jax.Array, ...]:
+    """For a shape of tokens, width, experts, their width, and how many each token uses."""
+    tokens, features, experts, width, top = shape
+    ids = integers((tokens, top), experts)
+    if is_skewed:
+        ids = jnp.where(uniform(ids.shape) < 0.5, experts // 2, ids)
+    w_in = normal((experts, features, (1 + is_gated) * width), dtype) * features**-0.5
+    w_out = normal((experts, width, features), dtype) * width**-0.5
+    return normal((tokens, features), dtype), w_in, w_out, normal(ids.shape, dtype), ids
 
 
 def _moe(
@@ -120,17 +164,7 @@ def _moe(
     sizes: tuple[int, ...],
     mode: str = "fwd",
 ) -> Workload:
-    """For a shape of tokens, width, experts, their width, and how many each token uses."""
     tokens, features, experts, width, top = shape
-
-    def arguments() -> tuple[jax.Array, ...]:
-        ids = integers((tokens, top), experts)
-        if "skewed" in mode:
-            ids = jnp.where(uniform(ids.shape) < 0.5, experts // 2, ids)
-        w_in = normal((experts, features, 2 * width), dtype) * features**-0.5
-        w_out = normal((experts, width, features), dtype) * width**-0.5
-        return normal((tokens, features), dtype), w_in, w_out, normal(ids.shape, dtype), ids
-
     # The weights of the experts that no token chose need not be read.
     idle_experts = experts * (1 - 1 / experts) ** (tokens * top)
     return Workload(
@@ -140,8 +174,9 @@ def _moe(
         dtype=dtype,
         ours=lambda x, w_in, w_out, gates, ids: jk.moe(x, w_in, w_out, ids, gates),
         plain=[partial(padded_layer, size=size) for size in sizes],
-        arguments=arguments,
-        flops=6 * tokens * top * features * width,
+        arguments=partial(moe_arguments, shape, dtype, is_skewed="skewed" in mode),
+        tolerance=TF32_TOLERANCE if dtype == f32 else None,
+        flops=6 * tokens * top * features * width * tensor_core_cost(dtype),
         extra_bytes=-int(idle_experts * 3 * features * width * jnp.dtype(dtype).itemsize),
         peers=[jax_libraries.peer(sorted_layer)],
     )
@@ -157,6 +192,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
             _moe(many, bf16, (256, 512)),
             _moe(many, bf16, (512,), "fwd skewed"),
             _moe((16384, 4096, 8, 3584, 2), bf16, (1024,)),
+            _moe((8192, 1024, 32, 1024, 4), f32, (256, 512)),
         ]
     else:
         values = [_moe((1024, 256, 32, 128, 4), f32, (64, 128))]

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 import jaxkern as jk
 from jaxkern._bench.peers import jax_libraries, torch_libraries
-from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
+from jaxkern._bench.workload import TF32_TOLERANCE, Function, Workload, bf16, f32, normal
 
 _matmul = partial(jnp.matmul, preferred_element_type=f32)
 # For transposed operands: the gradient of a matmul with `.mT` makes transposed copies.
@@ -103,7 +103,7 @@ def chunked_mamba2(*args: jax.Array, size: int = 128) -> jax.Array:
     return _from_chunks((within + across).astype(dtype))
 
 
-def _arguments(
+def arguments(
     shape: tuple[int, ...], dtype: DTypeLike, key_heads: int = 0, by_channel: bool = False
 ) -> tuple[jax.Array, ...]:
     """For a shape of batch, steps, heads, key width and value width."""
@@ -127,8 +127,8 @@ def _delta_rule(
         dtype=dtype,
         ours=lambda *args: jk.gated_delta_rule(*args, scale=1)[0],
         plain=[partial(chunked_delta_rule, size=size, by_series=flag) for flag in by_series],
-        arguments=partial(_arguments, shape, dtype, by_channel=by_channel),
-        tolerance=5e-3 if dtype == f32 else None,
+        arguments=partial(arguments, shape, dtype, by_channel=by_channel),
+        tolerance=TF32_TOLERANCE if dtype == f32 else None,
         peers=[jax_libraries.peer(jax_libraries.delta_rule), torch_libraries.DELTA_RULE],
     )
 
@@ -141,7 +141,8 @@ def _mamba2(shape: tuple[int, ...], dtype: DTypeLike) -> Workload:
         dtype=dtype,
         ours=lambda *args: jk.linear_attention(*args, scale=1)[0],
         plain=[partial(chunked_mamba2, size=size) for size in (128, 256)],
-        arguments=lambda: _arguments(shape, dtype, key_heads=1)[:4],
+        arguments=lambda: arguments(shape, dtype, key_heads=1)[:4],
+        tolerance=TF32_TOLERANCE if dtype == f32 else None,
         peers=[jax_libraries.peer(jax_libraries.mamba2), torch_libraries.MAMBA2],
     )
 
@@ -178,7 +179,7 @@ def _decoding(batch: int, heads: int, width: int, steps: int = 32) -> Workload:
         dtype=bf16,
         ours=partial(loop, jk.gated_delta_rule),
         plain=[partial(loop, plain)],
-        arguments=partial(_arguments, shape, bf16),
+        arguments=partial(arguments, shape, bf16),
         extra_bytes=2 * steps * 4 * batch * heads * width**2,
     )
 
@@ -191,6 +192,10 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
             _delta_rule((1, 32768, 16, 128, 128), bf16, 128),
             _delta_rule(shape, bf16, 32, by_channel=True),
             _mamba2((4, 4096, 64, 128, 64), bf16),
+            _mamba2((4, 2048, 32, 256, 64), bf16),
+            _mamba2((4, 2048, 32, 128, 64), f32),
+            _delta_rule((4, 2048, 16, 128, 128), f32, 64),
+            _delta_rule((4, 2048, 8, 256, 512), bf16, 64),
         ]
     else:
         shape = 1, 1024, 4, 64, 64

@@ -10,12 +10,20 @@ from jax.typing import DTypeLike
 
 import jaxkern as jk
 from jaxkern._bench.peers import jax_libraries, torch_libraries
-from jaxkern._bench.workload import Workload, bf16, f32, integers, normal
+from jaxkern._bench.workload import Workload, accumulator, bf16, f32, integers, normal, widened
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    z = logits.astype(f32)
+    z = widened(logits)
     return jax.nn.logsumexp(z, -1) - jnp.take_along_axis(z, labels[:, None], -1)[:, 0]
+
+
+def wide_logits(hidden: jax.Array, weight: jax.Array) -> jax.Array:
+    # With this precision, the gradient's matmuls have 16-bit operands too.
+    precision = "BF16_BF16_F32" if hidden.dtype == bf16 and jax.default_backend() != "cpu" else None
+    return jnp.matmul(
+        hidden, weight, precision=precision, preferred_element_type=accumulator(hidden.dtype)
+    )
 
 
 def _loss(rows: int, classes: int, dtype: DTypeLike) -> Workload:
@@ -92,15 +100,9 @@ def _post_training(op: str, shape: tuple[int, int, int], dtype: DTypeLike) -> Wo
     def plain(
         hidden: jax.Array, weight: jax.Array, factors: jax.Array, *target: jax.Array
     ) -> jax.Array:
-        # With this precision, the gradient's matmuls have 16-bit operands too.
-        matmul = partial(
-            jnp.matmul,
-            precision="BF16_BF16_F32" if dtype == bf16 else None,
-            preferred_element_type=f32,
-        )
-        logits = matmul(hidden, weight)
+        logits = wide_logits(hidden, weight)
         if is_divergence:
-            teacher = jax.nn.log_softmax(matmul(*target))
+            teacher = jax.nn.log_softmax(wide_logits(*target))
             return jnp.mean(
                 factors * jnp.sum(jnp.exp(teacher) * (teacher - jax.nn.log_softmax(logits)), -1)
             )

@@ -7,25 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 import jaxkern as jk
 from jaxkern._bench.peers.torch_libraries import row_op
-from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
+from jaxkern._bench.workload import Function, Workload, bf16, f32, normal, widened
 
 
-def rms_norm(x: jax.Array, weight: jax.Array, eps: float = 1e-6) -> jax.Array:
-    y = x.astype(f32)
+def rms_norm(x: jax.Array, weight: ArrayLike = 1, eps: float = 1e-6) -> jax.Array:
+    y = widened(x)
     return (y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + eps) * weight).astype(x.dtype)
 
 
-def _layer_norm(x: jax.Array, weight: jax.Array, bias: jax.Array) -> jax.Array:
-    y = x.astype(f32)
+def layer_norm(x: jax.Array, weight: ArrayLike = 1, bias: ArrayLike = 0) -> jax.Array:
+    y = widened(x)
     return (rms_norm(y - y.mean(-1, keepdims=True), weight, 1e-5) + bias).astype(x.dtype)
 
 
 def _norm(op: str, rows: int, width: int, dtype: DTypeLike) -> Workload:
-    plain, parameters = (rms_norm, 1) if op == "rms_norm" else (_layer_norm, 2)
+    plain, parameters = (rms_norm, 1) if op == "rms_norm" else (layer_norm, 2)
 
     def arguments() -> tuple[jax.Array, ...]:
         return normal((rows, width), dtype), *(normal((width,), dtype) for _ in range(parameters))

@@ -70,8 +70,8 @@ class Programs:
             raise AssertionError(f"differs from {name} by {error:.1e} in relative norm")
 
     def _take_turns(self, sides: list[_Side]) -> list[jk.Measurement]:
-        """Tensor cores reach a card's power limit, and its clock then drifts over seconds."""
-        turns = _TURNS if self.workload.flops and on_gpu() else 1
+        """A CPU's speed drifts over seconds, as does a card's at its power limit."""
+        turns = _TURNS if self.workload.flops or not on_gpu() else 1
         timers = [timer(f, *args) for f, args in sides]
         rounds = [[measure() for measure in timers] for _ in range(turns)]
         return [

@@ -3,12 +3,15 @@
 import dataclasses
 import importlib.util
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
 from jaxkern._bench.figures import Figures, Row
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_WORST = 15  # Calls that a sweep lists.
+_CLIFF = 0.9  # A speed-up under this is more than noise.
 
 
 def check_destinations(json_path: Path | None, plot_path: Path | None) -> None:
@@ -38,6 +41,20 @@ def format_row(row: Row, width: int) -> str:
         lines.append(f"    {name:{width + 8}}{seconds * 1e3:10.4f}{seconds / row.seconds:9.2f}x")
     lines += [f"    {name} was not timed. {reason}" for name, reason in row.peer_failures.items()]
     return "\n".join(lines)
+
+
+def format_worst(figures: Figures) -> str:
+    """A summary of a sweep, and the calls that gain least."""
+    rows = sorted(figures.rows, key=lambda row: row.speedup)
+    if not rows:
+        return "\nNo call was timed."
+    worst = rows[:_WORST]
+    width = max(len(row.name) for row in worst)
+    summary = (
+        f"\nOf {len(rows)} calls, {sum(row.speedup < _CLIFF for row in rows)} are under {_CLIFF}x. "
+        f"The median is {statistics.median(row.speedup for row in rows):.2f}x. The worst:\n"
+    )
+    return "\n".join([summary, format_header(width), *(format_row(row, width) for row in worst)])
 
 
 def write_json(figures: Figures, path: Path) -> None:

@@ -33,8 +33,7 @@ from jaxkern._bench.programs import Programs, first_line, on_gpu
 from jaxkern._bench.workload import Workload, normal
 
 
-def select(names: Sequence[str]) -> list[Workload]:
-    """The workloads whose names start with one of `names`, or all of them."""
+def fixed_workloads() -> list[Workload]:
     families = [
         hybrid,
         mamba,
@@ -52,7 +51,11 @@ def select(names: Sequence[str]) -> list[Workload]:
         derived,
         solve,
     ]
-    all_rows = [w for family in families for w in family.workloads(on_gpu())]
+    return [workload for family in families for workload in family.workloads(on_gpu())]
+
+
+def select(all_rows: Sequence[Workload], names: Sequence[str]) -> list[Workload]:
+    """The workloads whose names start with one of `names`, or all of them."""
     for name in names:
         if not any(workload.name.startswith(name) for workload in all_rows):
             ops = ", ".join(dict.fromkeys(workload.op for workload in all_rows))

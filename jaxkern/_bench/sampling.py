@@ -18,18 +18,18 @@ def _top_k(shape: tuple[int, int], k: int) -> Workload:
     return Workload("top_k", str(k), shape, f32, ours, [plain], lambda: (normal(shape, f32),))
 
 
-def _nucleus_threshold(logits: jax.Array) -> jax.Array:
+def nucleus_threshold(logits: jax.Array, top_p: float = _TOP_P) -> jax.Array:
     ranked = -jnp.sort(-logits)
     p = jax.nn.softmax(ranked)
-    return jnp.where(jnp.cumsum(p, -1) - p < _TOP_P, ranked, jnp.inf).min(-1, keepdims=True)
+    return jnp.where(jnp.cumsum(p, -1) - p < top_p, ranked, jnp.inf).min(-1, keepdims=True)
 
 
 def _sample(shape: tuple[int, int]) -> Workload:
     def plain(key: jax.Array, z: jax.Array) -> jax.Array:
-        return jax.random.categorical(key, jnp.where(z >= _nucleus_threshold(z), z, -jnp.inf))
+        return jax.random.categorical(key, jnp.where(z >= nucleus_threshold(z), z, -jnp.inf))
 
     def is_in_nucleus(tokens: jax.Array, key: jax.Array, z: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(z, tokens[:, None], -1) >= _nucleus_threshold(z) - 1e-3
+        return jnp.take_along_axis(z, tokens[:, None], -1) >= nucleus_threshold(z) - 1e-3
 
     def arguments() -> tuple[jax.Array, ...]:
         return jax.random.key(1), 3 * normal(shape, f32)

@@ -8,18 +8,18 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 import jaxkern as jk
 from jaxkern._bench.peers import jax_libraries, torch_libraries
-from jaxkern._bench.workload import Function, Workload, bf16, f32, normal
+from jaxkern._bench.workload import Function, Workload, bf16, f32, normal, widened
 
 
-def _tree_scan(a: jax.Array, b: jax.Array) -> jax.Array:
+def tree_scan(a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.associative_scan(lambda f, g: (f[0] * g[0], g[0] * f[1] + g[1]), (a, b), axis=1)[1]
 
 
-def _loop_scan(a: jax.Array, b: jax.Array) -> jax.Array:
+def loop_scan(a: jax.Array, b: jax.Array) -> jax.Array:
     series = a.swapaxes(0, 1), b.swapaxes(0, 1)
     _, h = lax.scan(lambda h, ab: (ab[0] * h + ab[1],) * 2, 0 * b[:, 0], series, unroll=16)
     return h.swapaxes(0, 1)
@@ -27,7 +27,7 @@ def _loop_scan(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def tree_selective_scan(*args: jax.Array) -> jax.Array:
     x, dt, A, B, C = (array.astype(f32) for array in args)
-    h = _tree_scan(jnp.exp(dt[..., None] * A), (dt * x)[..., None] * B[:, :, None])
+    h = tree_scan(jnp.exp(dt[..., None] * A), (dt * x)[..., None] * B[:, :, None])
     return (h * C[:, :, None]).sum(-1).astype(args[0].dtype)
 
 
@@ -56,10 +56,13 @@ def _chunked_selective_scan(*args: jax.Array) -> jax.Array:
         return jk.selective_scan(*args)[0]
 
 
-def shifted_convolution(x: jax.Array, weight: jax.Array) -> jax.Array:
+def shifted_convolution(
+    x: jax.Array, weight: jax.Array, bias: ArrayLike = 0, activation: str | None = "silu"
+) -> jax.Array:
     padded = jnp.pad(x, ((0, 0), (len(weight) - 1, 0), (0, 0)))
-    taps = [padded[:, k : k + x.shape[1]].astype(f32) * weight[k] for k in range(len(weight))]
-    return jax.nn.silu(sum(taps[1:], taps[0])).astype(x.dtype)
+    taps = [widened(padded[:, k : k + x.shape[1]]) * weight[k] for k in range(len(weight))]
+    y = sum(taps[1:], taps[0]) + bias
+    return (jax.nn.silu(y) if activation else y).astype(x.dtype)
 
 
 def _grouped_convolution(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -81,14 +84,16 @@ def _linear_scan(shape: tuple[int, int, int], has_loop: bool) -> Iterator[Worklo
     def ours(a: jax.Array, b: jax.Array) -> jax.Array:
         return jk.linear_scan(a, b, axis=1)
 
-    plain = [_tree_scan, _loop_scan] if has_loop else [_tree_scan]
+    plain = [tree_scan, loop_scan] if has_loop else [tree_scan]
     value = Workload("linear_scan", "fwd", shape, f32, ours, plain, arguments)
     yield value
     # The gradient writes h, and reads it back along with a.
     yield dataclasses.replace(value.vjp(), extra_bytes=3 * 4 * math.prod(shape))
 
 
-def _scan_arguments(shape: tuple[int, int, int, int], dtype: DTypeLike) -> tuple[jax.Array, ...]:
+def selective_scan_arguments(
+    shape: tuple[int, int, int, int], dtype: DTypeLike
+) -> tuple[jax.Array, ...]:
     batch, steps, channels, states = shape
     x, dt = (normal((batch, steps, channels), dtype) for _ in range(2))
     B, C = (normal((batch, steps, states), dtype) for _ in range(2))
@@ -101,7 +106,7 @@ def _selective_scan(
     def ours(*args: jax.Array) -> jax.Array:
         return jk.selective_scan(*args)[0]
 
-    arguments = partial(_scan_arguments, shape, dtype)
+    arguments = partial(selective_scan_arguments, shape, dtype)
     peers = [jax_libraries.peer(jax_libraries.selective_scan), torch_libraries.SELECTIVE_SCAN]
     value = Workload("selective_scan", "fwd", shape, dtype, ours, plain, arguments, peers=peers)
     yield dataclasses.replace(value, exponentials=math.prod(shape))
@@ -111,7 +116,7 @@ def _selective_scan(
 def _decoding_step(batch: int, channels: int, states: int) -> Workload:
     def arguments() -> tuple[jax.Array, ...]:
         shape = batch, 1, channels, states
-        return normal((batch, channels, states), f32), *_scan_arguments(shape, bf16)
+        return normal((batch, channels, states), f32), *selective_scan_arguments(shape, bf16)
 
     def ours(h: jax.Array, *args: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jk.selective_scan(*args, initial=h)

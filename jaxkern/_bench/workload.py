@@ -15,6 +15,8 @@ from jaxkern._bench.peers.peer import Peer
 Function = Callable[..., Any]
 
 bf16, f16, f32, f64 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64
+# For float32 matmuls. On a GPU each side rounds its operands to 11 bits.
+TF32_TOLERANCE = 5e-3
 _SHORT_NAMES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "float64": "f64"}
 
 
@@ -64,7 +66,7 @@ class Workload:
 
         def arguments() -> tuple[Any, ...]:
             inputs = self.arguments()
-            return inputs, _normal_like(jax.eval_shape(self.ours, *inputs))
+            return inputs, normal_like(jax.eval_shape(self.ours, *inputs))
 
         return self.derived("vjp", lambda f: lambda x, d_y: jax.vjp(f, *x)[1](d_y), arguments)
 
@@ -86,7 +88,7 @@ class Workload:
 
         def arguments() -> tuple[Any, ...]:
             inputs = self.arguments()
-            return inputs, _normal_like([x for x in inputs if jnp.issubdtype(x.dtype, jnp.inexact)])
+            return inputs, normal_like([x for x in inputs if jnp.issubdtype(x.dtype, jnp.inexact)])
 
         def tangent(f: Function) -> Function:
             return lambda x, d_x: jax.jvp(
@@ -120,6 +122,19 @@ def with_command_buffer_loops(f: Function) -> Function:
     return jax.jit(f, compiler_options=options)
 
 
+def tensor_core_cost(dtype: DTypeLike) -> int:
+    """Of a flop, in those that the matmul rate counts. On a GPU, TF32 has half of that rate."""
+    return 2 if dtype == f32 and jax.default_backend() != "cpu" else 1
+
+
+def accumulator(dtype: DTypeLike) -> DTypeLike:
+    return jnp.promote_types(dtype, f32)
+
+
+def widened(x: jax.Array) -> jax.Array:
+    return x.astype(accumulator(x.dtype))
+
+
 _seeds = itertools.count()
 
 
@@ -139,5 +154,5 @@ def uniform(shape: Sequence[int]) -> jax.Array:
     return jax.random.uniform(_key(), shape)
 
 
-def _normal_like(tree: Any) -> Any:
+def normal_like(tree: Any) -> Any:
     return jax.tree.map(lambda x: normal(x.shape, x.dtype), tree)
