@@ -13,10 +13,11 @@ export JAXKERN_CUDA ?= $(if $(GPU_REQUIREMENTS),AUTO,OFF)
 BUILD_INPUTS := CMakeLists.txt pyproject.toml $(wildcard tools/*.py) $(shell find ffi)
 NATIVE_SOURCES := $(shell find ffi jaxkern examples tests -name '*.cc' -o -name '*.cu*' -o -name '*.h')
 BUILT := $(VENV)/.built-$(JAXKERN_CUDA)
+TENSOR_CORE_OPS := dot_product_attention gated_delta_rule linear_attention moe nearest_centroid ragged_dot
 # Each worker has its own JAX, which takes about a gigabyte.
 TEST_WORKERS ?= auto --maxprocesses 8
 
-.PHONY: demo test test-all bench build lint format install-check cpu-sanitize sanitize leak-check clean
+.PHONY: demo test test-all test-mma-sync bench build lint format install-check cpu-sanitize sanitize leak-check clean
 
 demo: build
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -27,6 +28,13 @@ test: build
 test-all: build
 	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) --all-cases -m "not huge" $(ARGS)
 	$(if $(GPU_REQUIREMENTS),XLA_PYTHON_CLIENT_PREALLOCATE=true $(BIN)/python -m pytest -q --all-cases -m huge)
+
+# On a Hopper card, this runs the code that every other card gets.
+test-mma-sync: export JAXKERN_MMA_SYNC = 1
+test-mma-sync: build
+	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) -m "not huge" $(ARGS) \
+		$(addprefix tests/ops/,attention cluster experts scan/test_linear_attention.py)
+	$(BIN)/python tools/sanitize.py $(TENSOR_CORE_OPS)
 
 bench: build
 	$(BIN)/python -m jaxkern bench $(ARGS)

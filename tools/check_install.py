@@ -19,6 +19,7 @@ OLDEST_JAX = "jax==0.10.2"
 BUILD_TESTS = (
     "tests/custom/test_user_kernels.py",
     "tests/primitive/test_selection.py",
+    "tests/primitive/test_templates.py",
 )
 DTYPE_TESTS = "tests/primitive/test_edge_cases.py", "-k", "test_dtype"
 # These depend most on JAX's behaviour, so they run on the newest version. None of them needs Flax,

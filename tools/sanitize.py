@@ -7,7 +7,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxkern import _gpu
+from jaxkern._jit import cards
 
 TESTS = Path(__file__).parent.parent / "tests"
 EXERCISE = sys.executable, "-m", "support.exercise"
@@ -54,7 +54,8 @@ def can_check(tool: str, op: str) -> bool:
     if (tool, op) == ("racecheck", "fixed_point"):
         return False  # The tool crashes on a graph with a WHILE node.
     # It does not see what TMA stores, which one of these kernels passes to the next on Hopper.
-    reads_tma_stores = op in ("linear_attention", "gated_delta_rule") and 90 in _gpu.capabilities()
+    uses_tma = any(card.has_wgmma for card in cards.wanted())
+    reads_tma_stores = uses_tma and op in ("linear_attention", "gated_delta_rule")
     return not (tool == "initcheck" and reads_tma_stores)
 
 

@@ -130,7 +130,7 @@ def test_a_small_array_has_copies_of_its_gradient(transform):
     )
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_every_math_function_against_finite_differences():
     calls = [
         f"{name}({'1 + ' * (name == 'acosh')}a{', b' * (len(partials) - 1)})"

@@ -57,7 +57,7 @@ def test_a_failure_is_an_error_and_the_next_call_works():
         assert fail(0) == 0
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_the_launcher_of_an_extension():
     extension = jk.Module.from_file(KERNELS / "extension.cu")
     pool = extension.function("launch_pool", "x(n), bins(n):int64 -> y(2)", zeroed="y")
@@ -89,7 +89,7 @@ def test_cudas_libraries_run_on_a_gpu_and_use_the_reference_elsewhere(name):
 
 
 @needs_nvrtc
-@pytest.mark.quick(0)
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU or not shutil.which("nvcc"), reason="it runs, or there is no nvcc")
 def test_a_launcher_compiles_for_a_gpu():
     text = jax.jit(normalize()).trace(x, 1.0).lower(lowering_platforms=("cuda",)).as_text()
@@ -112,7 +112,7 @@ def test_no_option_reaches_a_shell(option):
         jk.Module("void f(float* y) {}", options=[option]).function("f", "-> y()")
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_a_macros_text_stays_text(tmp_path):
     text = """void f(float* y) { const float n = sizeof(TEXT);
       cudaMemcpy(y, &n, 4, cudaMemcpyDefault); }"""

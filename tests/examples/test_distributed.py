@@ -48,7 +48,7 @@ def held_out_losses(output):
     }
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="its processes run on a CPU")
 def test_two_processes_that_are_killed_and_resumed_get_the_losses_of_one(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(

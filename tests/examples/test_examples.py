@@ -62,7 +62,7 @@ def test_graphsage_learns_from_files(tmp_path, capsys):
     assert "has the node 600, not one of 0 to 599" in capsys.readouterr().err
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_meanflow_learns_circles(tmp_path):
     arguments = ["--steps", "300", "--points", "8", "--output", str(tmp_path / "out.png")]
     assert meanflow.main(arguments) < 0.25  # Noise gives about 0.5.
@@ -73,14 +73,14 @@ def test_the_lorenz_parameters_are_found(tmp_path):
     np.testing.assert_allclose(found, [10, 28, 8 / 3], rtol=0.02)
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_the_rate_constants_are_found(tmp_path):
     found = fit_kinetics.main(["--experiments", "64", "--output", str(tmp_path / "out.png")])
     np.testing.assert_allclose(found, [0.04, 3e7, 1e4], rtol=0.02)
 
 
 @needs_nvrtc
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_splats_come_closer_to_a_picture(tmp_path):
     arguments = ["--splats", "70", "--size", "21", "--steps", "30"]
     assert fit_splats.main([*arguments, "--output", str(tmp_path / "out.png")]) > 5
@@ -122,7 +122,7 @@ def test_a_torch_model_gets_the_gradient_and_no_copy():
     assert losses[-1] < losses[0] / 3
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("jax2onnx"), reason="needs jax2onnx")
 def test_onnx_runtime_gives_the_same_logits(tmp_path):
     # In a process of its own, since jax2onnx leaves parts of jax.numpy replaced.

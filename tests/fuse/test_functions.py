@@ -97,7 +97,7 @@ def test_sorting_is_stable_and_orders_nan_as_jax_does(layout, length, dtype):
         np.testing.assert_array_equal(np.float32(a), np.float32(b))
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_samples_built_on_gamma_are_jaxs():
     def samples(key, a):
         return (

@@ -371,7 +371,7 @@ def test_auto_leaves_many_plain_items_to_xla_on_a_cpu():
     assert ("jaxkern_fuse_fwd on cuda" if ON_GPU else "XLA runs many items at once") in text
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 @needs_nvrtc
 @pytest.mark.parametrize("lanes", ["thread", "lanes", "block"])
 def test_the_code_compiles_for_a_gpu(lanes):

@@ -63,7 +63,7 @@ def test_an_ode_is_solved_and_saved(method, layout):
     assert_close(found, exact_paths(9.0), 1e-5)
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["Tsit5", "Kvaerno5"])
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 def test_an_odes_derivative(method, mode):
@@ -76,7 +76,7 @@ def test_an_odes_derivative(method, mode):
     assert found == pytest.approx((ends[0] - ends[1]) / 2e-4, rel=1e-4)
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_an_ode_that_takes_too_many_steps():
     mu = np.array([0.0, 5000.0, 1.0])
     with jax.enable_x64():
@@ -151,7 +151,7 @@ def test_a_callback_that_returns_is_an_error():
         run_fused(f, 4.0)
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 @pytest.mark.on_cpu
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_checks_leave_the_items_sharded(kind):

@@ -232,7 +232,7 @@ def test_a_bad_matrix_spoils_only_itself(case):
         assert np.isfinite(x[1]).all() == (i > 1)
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_matrices_batched_inside_the_function():
     a = normal((2, 3, 3, 3), "float32")
     a += adjoint(a)

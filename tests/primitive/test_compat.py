@@ -67,8 +67,8 @@ def test_a_primitive_gets_every_rule():
         assert compat.is_linear(operand) and compat.aval_of(operand).shape == (8,)
         return double.bind(*cotangents)
 
-    def lower(platform, in_avals, out_avals):
-        platforms.append(platform)
+    def lower(target, in_avals, out_avals):
+        platforms.append(target.platform)
         return lambda x: [2 * x]
 
     double = compat.define_primitive(

@@ -59,7 +59,7 @@ def cases():
 
 
 @pytest.mark.quick(20)
-@pytest.mark.parametrize(("handlers", "entry", "core", "turn"), cases())
+@pytest.mark.parametrize(("handlers", "entry", "core", "turn"), list(cases()))
 def test_every_pass_on_sizes_off_the_tile(emulate, handlers, entry, core, turn):
     emulate(handlers, list(emulation.CARDS)[turn // 2 % 2])
     args = entry.arguments((2,), core, ("bfloat16", "float32")[turn % 2])

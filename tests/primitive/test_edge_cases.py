@@ -203,7 +203,7 @@ def test_twenty_runs_give_the_same_bits(entry):
         assert all(map(np.array_equal, jax.tree.leaves(run(*args)), jax.tree.leaves(first)))
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 def test_ops_shapes_and_threads_do_not_disturb_each_other():
     entries = [
         entry

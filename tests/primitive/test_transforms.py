@@ -27,7 +27,7 @@ def assert_calls(entry, hlo, *passes):
     assert all(calls[entry.target(p)] <= entry.calls.get(p, 1) for p in passes), calls
 
 
-@pytest.mark.quick(0)
+@pytest.mark.slow
 @each_main_op
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transform(entry, transform, lowered_targets):

@@ -1,8 +1,8 @@
 """A pytest plugin that chooses the cases of `make test`. `--all-cases` runs every one.
 
-`@pytest.mark.quick(n)` keeps n of a test's cases, and `quick(0)` none. They are chosen to cover
-each parameter's values as evenly as they can, and then pairs of values. Ties are broken by the
-test's name, so different tests keep different combinations.
+`@pytest.mark.quick(n)` keeps n of a test's cases. They are chosen to cover each parameter's values
+as evenly as they can, and then pairs of values. Ties are broken by the test's name, so different
+tests keep different combinations. A test marked `slow` is left out, unless `--with-slow` is given.
 """
 
 import collections
@@ -12,6 +12,7 @@ import zlib
 
 def pytest_addoption(parser):
     parser.addoption("--all-cases", action="store_true", help="ignore the `quick` marks")
+    parser.addoption("--with-slow", action="store_true", help="run the `slow` tests too")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -22,7 +23,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("quick"):
             tests[item.path, item.originalname].append(item)
-    dropped = set()
+    with_slow = config.getoption("--with-slow")
+    dropped = {item for item in items if item.get_closest_marker("slow") and not with_slow}
     for cases in tests.values():
         (count,) = cases[0].get_closest_marker("quick").args
         dropped |= set(cases) - set(_covering(cases, count))

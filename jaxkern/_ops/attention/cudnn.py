@@ -49,7 +49,7 @@ def _check(problem: Problem) -> Rejection | None:
     if problem.has("query_ids", "offset", "sinks", "seeds") or problem.options["softcap"]:
         return unsupported("cuDNN has no documents, traced offset, sinks, dropout or softcap")
     if sizes["d"] != sizes["v"]:
-        return unsupported("cuDNN's keys and values have one width")
+        return unsupported("cuDNN needs keys and values of one width")
     queries, keys, heads = sizes["t"], sizes["s"], sizes["k"] * sizes["g"]
     width = sizes["d"] * widening
     left, right = _window(problem)
@@ -62,7 +62,7 @@ def _check(problem: Problem) -> Rejection | None:
     if problem.call.kind == "vjp" and width > 128 and set(_gpu.capabilities()) != {90}:
         return unsupported("cuDNN's gradient takes heads over 128 only on Hopper")
     if keys == 1:
-        return unsupported("there is only one key")
+        return unsupported("cuDNN does not take a single key")
     if (max(queries, keys) + 1) * heads * width > _MAX_ELEMENTS or heads > _MAX_SEQUENCES:
         return unsupported("a sequence is too large for cuDNN")
     try:

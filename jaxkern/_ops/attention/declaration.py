@@ -60,7 +60,7 @@ def attend(
 
 def _check_cudnn_is_fastest(problem: Problem) -> Rejection | None:
     if flash.is_faster_than_cudnn(problem):
-        return unsupported("cuDNN is slower")
+        return unsupported("cuDNN is slower for this shape")
     return cudnn.IMPLEMENTATION.check(problem)
 
 

@@ -35,7 +35,7 @@ def _check(problem: Problem) -> Rejection | None:
             "the decoding kernel takes no bias, mask, traced scale, documents or dropout"
         )
     if problem.sizes["d"] != problem.sizes["v"]:
-        return unsupported("keys and values differ in width")
+        return unsupported("the decoding kernel needs keys and values of one width")
     if problem.sizes["g"] > _MAX_GROUP:
         return unsupported(f"a key head has over {_MAX_GROUP} query heads")
     return templates.check_target(problem, _TARGET)

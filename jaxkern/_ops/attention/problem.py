@@ -12,11 +12,11 @@ def check_tensor_cores(problem: Problem, max_head_size: int, target: str) -> Rej
     """The limits that the kernels and cuDNN share, apart from whether `target` can run."""
     sizes = problem.sizes
     if problem.platform != "cuda" and (problem.platform, target) not in _native.TARGETS:
-        return unsupported("this is no GPU")
+        return unsupported("the attention kernels need a GPU")
     if problem.dtype.itemsize != 2:
-        return unsupported(f"the dtype is {problem.dtype}")
+        return unsupported(f"the attention kernels and cuDNN do not take {problem.dtype}")
     if any(sizes[width] % 8 or sizes[width] > max_head_size for width in "dv"):
-        return unsupported(f"the head size is no multiple of 8 up to {max_head_size}")
+        return unsupported(f"a head must have up to {max_head_size} channels, in multiples of 8")
     if max(sizes["t"], sizes["s"]) > MAX_LENGTH:
         return unsupported(f"a sequence is longer than {MAX_LENGTH}")
     return None

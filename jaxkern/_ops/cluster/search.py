@@ -61,7 +61,7 @@ def check_kernel(problem: Problem) -> Rejection | None:
         return unsupported(f"only tensor cores take over {_MAX_NARROW_WIDTH} coordinates")
     is_exact = points.dtype.itemsize == 2 and centroids.dtype == points.dtype
     if not is_exact and not arguments.allows_tf32(precision):
-        return unsupported(f"the matmul precision is {precision!r}")
+        return unsupported(f"TF32 is less exact than the precision {precision!r}")
     return templates.check_target(problem, _WIDE_TARGET)
 
 

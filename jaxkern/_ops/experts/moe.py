@@ -238,7 +238,7 @@ def _check_fused(problem: Problem) -> Rejection | None:
     if problem.dtype.itemsize != 2:
         return unsupported("the fused layer takes 16-bit tokens")
     if sizes["d"] % PACK_SIZE or sizes["f"] % PACK_SIZE:
-        return unsupported(f"a width is no multiple of {PACK_SIZE}")
+        return unsupported(f"a width is not a multiple of {PACK_SIZE}")
     if sizes["e"] > _MAX_EXPERTS:
         return unsupported(f"there are over {_MAX_EXPERTS} experts")
     if math.prod(problem.avals[3].shape) > _MAX_SLOTS:

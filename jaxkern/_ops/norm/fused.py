@@ -127,9 +127,11 @@ def _plain_definition(**inputs: Any) -> list[jax.Array]:
 def _check_kernel(problem: Problem) -> Rejection | None:
     row_bytes = problem.sizes["n"] * problem.dtype.itemsize
     if problem.dtype == np.float64:
-        return unsupported("the dtype is float64")
+        return unsupported("there is no kernel for float64")
     if row_bytes % _PACK_BYTES or row_bytes > _MAX_ROW_BYTES:
-        return unsupported(f"a row is no multiple of {_PACK_BYTES} bytes up to {_MAX_ROW_BYTES}")
+        return unsupported(
+            f"the kernel takes rows of up to {_MAX_ROW_BYTES} bytes, in multiples of {_PACK_BYTES}"
+        )
     return check_fills_gpu(problem)
 
 

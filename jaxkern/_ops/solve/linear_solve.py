@@ -92,9 +92,9 @@ def _reason_for_float64(platform: str, n: int, columns: int) -> str | None:
     if settings.choice.value == "reference":
         return "the implementation is 'reference'"
     if platform != "cuda":
-        return "this is no GPU"
+        return "a 16-bit LU needs a GPU"
     if n < _MIN_MIXED_PRECISION_ROWS:
-        return f"it is faster under {_MIN_MIXED_PRECISION_ROWS} rows"
+        return f"that is faster under {_MIN_MIXED_PRECISION_ROWS} rows"
     return "there are many right-hand sides" if columns > n // _ROWS_PER_COLUMN else None
 
 

@@ -150,7 +150,7 @@ class WhileGraph:
 
     def check(self, problem: Problem) -> Rejection | None:
         if problem.platform != "cuda":
-            return unsupported("this is no GPU")
+            return unsupported("a CUDA graph needs a GPU")
         if rejection := check_handler(problem):
             return rejection
         if (_gpu.driver_version() or _WHILE_NODE_DRIVER) < _WHILE_NODE_DRIVER:

@@ -252,7 +252,7 @@ def test_explain_names_each_path():
     args = operands(16, 16, 2, 2, 64, "bfloat16")
     text = jk.explain(three_passes(jk.dot_product_attention), *args)
     if not ON_GPU:
-        assert text.count("blockwise JAX, because this is no GPU") == 3
+        assert text.count("blockwise JAX, because the attention kernels need a GPU") == 3
         return
     assert text.count("cuDNN") == 2 and "the attention kernels" in text
     text = jk.explain(jk.dot_product_attention, *args, local_window_size=3)

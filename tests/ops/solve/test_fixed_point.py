@@ -95,9 +95,9 @@ def test_kernels_iterate_as_a_python_loop_does(name, limits):
 
     compiled = jax.jit(solve).lower(b).compile()
     assert ("fixed_point_fwd" in kernel_calls(compiled.as_text())) == ON_GPU
-    assert ("one CUDA graph" if ON_GPU else "lax.while_loop, because this is no GPU") in jk.explain(
-        solve, b
-    )
+    assert (
+        "one CUDA graph" if ON_GPU else "lax.while_loop, because a CUDA graph needs a GPU"
+    ) in jk.explain(solve, b)
     for _ in range(2):
         assert_same_iteration(compiled(b), step, start(b), b, **limits)
 

@@ -128,7 +128,7 @@ def test_the_gradient_reuses_the_factors(x64):
 def test_explain_names_the_factorisation(x64):
     args = jax.ShapeDtypeStruct((20_000, 20_000), float), jax.ShapeDtypeStruct((20_000,), float)
     with jk.implementation("auto"):
-        assert ("a 16-bit LU" if ON_GPU else "because this is no GPU") in jk.explain(
-            jk.solve, *args
-        )
+        assert (
+            "a 16-bit LU, refined" if ON_GPU else "because a 16-bit LU needs a GPU"
+        ) in jk.explain(jk.solve, *args)
         assert "a float64 LU" in jk.explain(jk.solve, jnp.eye(3), jnp.ones(3))
