@@ -5,7 +5,6 @@
 #include <nanobind/stl/string.h>
 
 #include "build_info.h"
-#include "ops/attention/decode/problem.h"
 #include "ops/attention/limits.h"
 #include "ops/cluster/nearest_centroid/wide.h"
 #include "ops/experts/moe/problem.h"
@@ -31,8 +30,7 @@ std::map<std::string, int64_t> constants() {
       {"max_axis_length", kMaxAxisLength},
       {"max_block_threads", kMaxBlockThreads},
       {"emulator_shared_bytes", kMaxSharedBytes},
-      {"attention_max_decode_group", attention::kMaxDecodeGroup},
-      {"attention_max_decode_head_size", attention::kMaxDecodeHeadSize},
+      {"attention_max_captured", attention::kMaxCaptured},
       {"attention_max_head_size", attention::kMaxHeadSize},
       {"attention_max_length", attention::kMaxSequenceLength},
       {"attention_max_logsumexp", attention::kMaxLogsumexp},

@@ -26,7 +26,7 @@ import pytest
 
 import jaxkern as jk
 
-pytest.register_assert_rewrite("support.helpers", "support.cases", "support.emulation")
+pytest.register_assert_rewrite("support.helpers", "support.attention", "support.emulation")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=12, database=None

@@ -30,7 +30,7 @@ def files_with(pattern, under=""):
         ("_primitive", {"_primitive", "_jaxpr"}),
         ("_custom", {"_custom", "_jaxpr", "_jit", "_primitive", "_measure"}),
         ("_fuse", {"_fuse", "_jaxpr", "_jit", "_primitive"}),
-        ("_ops", {"_ops", "_jaxpr", "_jit", "_primitive"}),
+        ("_ops", {"_ops", "_fuse", "_jaxpr", "_jit", "_primitive"}),
     ],
 )
 def test_imports_point_one_way(package, allowed):

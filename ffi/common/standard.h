@@ -11,6 +11,9 @@
 #else
 #include <jaxkern/constants.h>
 
+using int8_t = signed char;
+using uint8_t = unsigned char;
+using int16_t = short;
 using uint16_t = unsigned short;
 using int32_t = int;
 using uint32_t = unsigned;

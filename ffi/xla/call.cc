@@ -39,6 +39,10 @@ bool Call::has_option(std::string_view name) const {
   return std::ranges::any_of(raw_.attributes, [&](const auto& pair) { return pair.first == name; });
 }
 
+const Buffer* Call::buffer(std::string_view name) const {
+  return find(has(name) ? raw_.operands : raw_.results, name, kOptional);
+}
+
 DType Call::dtype(std::string_view name) const {
   return find(has(name) ? raw_.operands : raw_.results, name, kRequired)->dtype;
 }

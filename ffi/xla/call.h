@@ -99,7 +99,8 @@ class Call {
   }
   bool has_option(std::string_view name) const;
   bool has(std::string_view operand) const { return find(raw_.operands, operand, kOptional); }
-  // These two look at the operands, and then at the results.
+  // These look at the operands, and then at the results. The first gives null if there is none.
+  const Buffer* buffer(std::string_view name) const;
   DType dtype(std::string_view name) const;
   // The length of an axis, counted back from -1. It fits an int with room to step past.
   int size(std::string_view name, int axis) const;
@@ -128,18 +129,18 @@ class Call {
                    {.per_item = true, .may_broadcast = false});
   }
 
-  // [groups or 1, items, core...], where 1 is the sum over the groups. It is optional.
-  template <class T>
-  Items<T> summed_output(std::string_view name, Core core) const {
-    return view<T>(find(raw_.results, name, kOptional), core,
-                   {.per_item = true, .may_broadcast = true});
-  }
-
   // [groups, core...], summed over each group's items
   template <class T>
   T* parameter_gradient(std::string_view name, Core core) const {
     const Buffer* array = find(raw_.results, name, kOptional);
     return view<T>(array, core, {.per_item = false, .may_broadcast = false}).data;
+  }
+
+  // [1, shape...], for an operand or a result that is not divided into groups and items.
+  template <class T>
+  T* whole(std::string_view name, Core shape, Presence presence = kRequired) const {
+    const Buffer* array = find(has(name) ? raw_.operands : raw_.results, name, presence);
+    return view<T>(array, shape, {.per_item = false, .may_broadcast = true}).data;
   }
 
   // A flat scratch array of at least `minimum` elements.

@@ -149,6 +149,11 @@ def literal(value: Any, dtype: np.dtype) -> str:
     return f"{scalar_type(dtype)}({'-' * (number < 0)}{name})"
 
 
+def table(name: str, contents: Any, dtype: np.dtype) -> str:
+    values = ", ".join(literal(x, dtype) for x in contents.flat)
+    return f"__device__ const {scalar_type(dtype)} {name}[] = {{{values}}};"
+
+
 def convert(x: str, source: np.dtype, target: np.dtype) -> str:
     kinds = kind_of(source) + kind_of(target)
     if kinds == "cc":

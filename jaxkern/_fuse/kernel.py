@@ -213,10 +213,7 @@ class Kernel:
         yield "#include <jaxkern/fuse/lanes.h>"
         yield "#include <jaxkern/fuse/special.h>"
         for table in self._in(Space.TABLE):
-            assert table.contents is not None
-            values = ", ".join(cpp.literal(x, table.dtype) for x in table.contents.flat)
-            name = f"{cpp.scalar_type(table.dtype)} {self._names[table]}"
-            yield f"__device__ const {name}[] = {{{values}}};"
+            yield cpp.table(self._names[table], table.contents, table.dtype)
         yield f"JAXKERN_ENTRY({self._max_threads}, 1) {symbol}("
         for x in self.code.inputs + self._results:
             yield f"    {self._pointer_type(x)} all_{self._names[x]},"

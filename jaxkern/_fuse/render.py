@@ -57,6 +57,8 @@ class Renderer:
                     yield "}"
                 case ir.Loop():
                     yield from self._loop(statement, may_diverge)
+                case _:
+                    raise AssertionError(f"a pass should have removed {type(statement).__name__}")
 
     def _loop(self, loop: ir.Loop, may_diverge: bool) -> Iterator[str]:
         if loop.count is None:

@@ -3,7 +3,7 @@
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from jaxkern._jaxpr.evaluating import bind_equation, interpret
+from jaxkern._jaxpr.evaluating import bind_equation, interpret, with_invariants_hoisted
 from jaxkern._jaxpr.reading import (
     computed_residuals,
     equation_types,
@@ -16,7 +16,12 @@ from jaxkern._jaxpr.reading import (
     open_jaxpr,
     tag_of,
 )
-from jaxkern._jaxpr.rewriting import without_dead_code, without_varying_axes, without_varying_types
+from jaxkern._jaxpr.rewriting import (
+    on_current_mesh,
+    without_dead_code,
+    without_varying_axes,
+    without_varying_types,
+)
 
 __all__ = [
     "ClosedJaxpr",
@@ -35,8 +40,10 @@ __all__ = [
     "is_same_program",
     "is_view",
     "jaxpr_as_fun",
+    "on_current_mesh",
     "open_jaxpr",
     "tag_of",
+    "with_invariants_hoisted",
     "without_dead_code",
     "without_varying_axes",
     "without_varying_types",

@@ -121,7 +121,7 @@ class Compiler(abc.ABC):
 
 
 @functools.cache
-def _headers_digest() -> str:
+def headers_digest() -> str:
     return cache.digest([path.read_bytes() for path in sorted(INCLUDE_DIR.rglob("*.h"))])
 
 
@@ -157,7 +157,7 @@ def _build(compiler: Compiler, program: Program, chosen: Sequence[Guard]) -> Bin
             compiler.epilogue(program),
         ]
     )
-    key = cache.digest(compiler.version(), _headers_digest(), files, program.source.options)
+    key = cache.digest(compiler.version(), headers_digest(), files, program.source.options)
     if entry := cache.read(key):
         return Binary(key, entry[1], **entry[0])
     with tempfile.TemporaryDirectory() as folder:

@@ -21,10 +21,21 @@ import numpy as np
 from jaxkern import _native
 from jaxkern._jit import cache, nvrtc, wgmma
 from jaxkern._jit.cards import Card
-from jaxkern._jit.compiler import CompileError
+from jaxkern._jit.compiler import CompileError, headers_digest
 
-# A dtype becomes a type. Text becomes a constant of the enum that is named as the setting is.
-Setting = bool | int | str | np.dtype
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    """C++ from _fuse/scalar.py, which defines a struct that is named as its setting is."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return "compiled"
+
+
+# A dtype or `Code` becomes a type. Text is a constant of the enum that has the setting's name.
+Setting = bool | int | str | np.dtype | Code
 
 _ELEMENT_TYPES = {"bfloat16": "BFloat16", "float16": "Float16", "float32": "float"}
 _BLOCK = re.compile(r"// jaxkern block: (\d+) (\d+)")
@@ -55,13 +66,18 @@ class Instance:
         return f"jaxkern_{self.name}"
 
     def __str__(self) -> str:
+        element = dict(self.settings).get("t", np.dtype(bool))
         shown = [
             key if value is True else f"{key}={value}"
             for key, value in self.settings
-            if value is not False and key != "t"
+            if value is not False and not (isinstance(value, np.dtype) and value == element)
         ]
         heading = f"{self.name} for {self.card.architecture}"
         return f"{heading}: {', '.join(shown)}" if shown else heading
+
+    @property
+    def generated(self) -> str:
+        return "\n".join(value.text for _, value in self.settings if isinstance(value, Code))
 
     def declarations(self) -> str:
         """C++ that defines `jaxkern::instance::{kBlock, Parameters, run}`."""
@@ -69,7 +85,7 @@ class Instance:
         members = "\n".join(_member(key, value) for key, value in settings)
         return f"""
 #include "ops/{self.header}"
-
+{self.generated and _GENERATED.format(code=self.generated)}
 namespace jaxkern::{self.header.partition("/")[0]} {{
 struct Config {{
 {members}
@@ -103,9 +119,22 @@ def _member(key: str, value: Setting) -> str:
     name = _camel_case(key)
     if isinstance(value, np.dtype):
         return f"  using {name} = {_ELEMENT_TYPES[value.name]};"
+    if isinstance(value, Code):
+        return f"  using {name} = ::generated::{name};"
     text = f"{name}::k{_camel_case(value)}" if isinstance(value, str) else str(value).lower()
     return f"  static constexpr auto k{name} = {text};"
 
+
+_GENERATED = """
+#include <jaxkern/guards.h>
+#include <jaxkern/fuse/lax.h>
+#include <jaxkern/fuse/special.h>
+namespace generated {{
+{code}
+}}
+"""
+# A precise division calls a subroutine, so ptxas would wait for each GEMM. XLA has none either.
+_OPTIONS_FOR_GENERATED = "--prec-div=false", "--prec-sqrt=false"
 
 _ENTRY = """
 extern "C" __global__ void
@@ -126,13 +155,18 @@ def _files(instance: Instance) -> Mapping[str, str]:
     return files
 
 
+def _options(instance: Instance) -> tuple[str, ...]:
+    return _OPTIONS_FOR_GENERATED if instance.generated else ()
+
+
 def _compiler(card: Card) -> nvrtc.Nvrtc:
     return nvrtc.Nvrtc(card.architecture, card.shared_bytes, card.capability)
 
 
 def digest_of(instance: Instance) -> str:
     compiler = _compiler(instance.card).version()
-    return cache.digest(compiler, _native.HEADERS_DIGEST, instance.card, _files(instance))
+    headers = _native.HEADERS_DIGEST, instance.generated and headers_digest()
+    return cache.digest(compiler, headers, instance.card, _files(instance), _options(instance))
 
 
 def build(instance: Instance, digest: str) -> Compiled:
@@ -140,7 +174,7 @@ def build(instance: Instance, digest: str) -> Compiled:
     with tempfile.TemporaryDirectory() as folder:
         for name, text in _files(instance).items():
             Path(folder, name).write_text(text, "utf-8")
-        options = f"-arch={card.architecture}", f"-I{_native.HEADERS}"
+        options = f"-arch={card.architecture}", f"-I{_native.HEADERS}", *_options(instance)
         image, log, ptx = _compiler(card).run_with(Path(folder), options)
     if not (block := _BLOCK.search(ptx)):
         raise CompileError(f"jaxkern's kernel {instance} does not compile:\n{log}")

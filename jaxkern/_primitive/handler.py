@@ -45,6 +45,7 @@ class FlatCall:
     Attributes:
       results: the types of the results that are wanted.
       sizes: this device's core sizes, with "groups" and "items".
+      batch: this device's batch shape.
     """
 
     problem: Problem
@@ -52,6 +53,7 @@ class FlatCall:
     operands: Arrays
     results: Types
     sizes: Sizes
+    batch: tuple[int, ...]
 
     @property
     def kind(self) -> str:
@@ -88,13 +90,16 @@ def handler(
 
 
 def flattened(
-    run: Callable[[FlatCall], Arrays], merged_axes: MergedAxes | None = None
+    run: Callable[[FlatCall], Arrays],
+    merged_axes: MergedAxes | None = None,
+    keeps_batch: Callable[[Slot], bool] = lambda slot: False,
 ) -> Callable[..., list[jax.Array]]:
     """An `Implementation.run` from a function that takes the handlers' layout.
 
-    Its results may have any shape with the same elements in the same order.
+    Its results may have any shape with the same elements in the same order. The operands and
+    results for which `keeps_batch` holds keep their own batch axes.
     """
-    return functools.partial(_run_flattened, run, merged_axes)
+    return functools.partial(_run_flattened, run, merged_axes, keeps_batch)
 
 
 def call_target(
@@ -155,13 +160,14 @@ def call_handler(flat: FlatCall) -> Arrays:
 def _run_flattened(
     run: Callable[[FlatCall], Arrays],
     merged_axes: MergedAxes | None,
+    keeps_batch: Callable[[Slot], bool],
     problem: Problem,
     split: Split,
     *operands: jax.Array,
 ) -> list[jax.Array]:
     call, dtype = problem.call, problem.dtype
     batch = call.batch_shape(operands)
-    group_rank = _first_item_axis(call, operands)
+    group_rank = _first_item_axis(call, operands, keeps_batch)
     groups, items = batch[:group_rank], batch[group_rank:]
     core_sizes = call.sizes(operands)
     sizes = {**core_sizes, "groups": math.prod(groups), "items": math.prod(items)}
@@ -169,6 +175,8 @@ def _run_flattened(
         sizes[merged_axes[0]] = math.prod(core_sizes[axis] for axis in merged_axes[1])
 
     slots = dict(zip(call.operands, operands, strict=True))
+    result_slots = (result.slot for result in call.results)
+    own_shapes = dict(zip(result_slots, call.result_shapes(operands), strict=True))
     # A handler takes parameters that all have the first operand's dtype, or all its accum_dtype.
     widens_parameters = any(slot.is_parameter and x.dtype != dtype for slot, x in slots.items())
     maybe_split = call.op.signature.splittable - call.op.shard_definitions.keys()
@@ -181,6 +189,8 @@ def _run_flattened(
         return core if slot.is_parameter else (sizes["items"], *core)
 
     def flatten(slot: Slot, x: jax.Array) -> jax.Array:
+        if keeps_batch(slot):
+            return x
         if slot.is_parameter and widens_parameters:
             x = x.astype(accum_dtype(dtype))
         if math.prod(x.shape[:group_rank]) != 1:
@@ -191,23 +201,28 @@ def _run_flattened(
         slot = result.slot
         # A result that may still be summed over groups or devices is not rounded yet.
         is_partial = slot.is_parameter or not maybe_split <= set(slot.core)
-        shape = (sizes["groups"], *group_shape(slot))
+        shape = own_shapes[slot] if keeps_batch(slot) else (sizes["groups"], *group_shape(slot))
         return jax.ShapeDtypeStruct(shape, accum_dtype(dtype) if is_partial else result.dtype)
 
     def unflatten(slot: Slot, x: jax.Array) -> jax.Array:
+        if keeps_batch(slot):
+            return x.reshape(own_shapes[slot])
         leading = groups + (1,) * len(items) if slot.is_parameter else batch
         return x.reshape(*leading, *slot.core_shape(core_sizes))
 
     flat_operands = {slot.name: flatten(slot, x) for slot, x in slots.items()}
     result_types = {result.slot.name: result_type(result) for result in call.results}
-    results = run(FlatCall(problem, split, flat_operands, result_types, sizes))
+    results = run(FlatCall(problem, split, flat_operands, result_types, sizes, batch))
     return [unflatten(result.slot, results[result.slot.name]) for result in call.results]
 
 
-def _first_item_axis(call: Call, operands: Sequence[jax.Array]) -> int:
+def _first_item_axis(
+    call: Call, operands: Sequence[jax.Array], is_exempt: Callable[[Slot], bool]
+) -> int:
     """Items are the last batch axes along which the parameters, and nothing else, stay fixed."""
     batch = call.batch_shape(operands)
-    shapes = [(slot, x.shape) for slot, x in zip(call.operands, operands, strict=True)]
+    pairs = zip(call.operands, operands, strict=True)
+    shapes = [(slot, x.shape) for slot, x in pairs if not is_exempt(slot)]
     for result, shape in zip(call.results, call.result_shapes(operands), strict=True):
         if result.slot.is_parameter:
             shapes.append((result.slot, shape))

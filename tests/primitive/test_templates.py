@@ -35,6 +35,20 @@ def attention(width, value_width, **options):
     return three_passes(op), *[narrow(256, 2, width)] * 2, narrow(256, 2, value_width)
 
 
+def modified_attention(width):
+    def attend(q, k, v, bias, table):
+        return jk.dot_product_attention(
+            q,
+            k,
+            v,
+            bias,
+            mask_mod=lambda b, h, i, j: abs(i // 16 - j // 16) < 3,
+            score_mod=lambda x, b, h, i, j: x / table[h, jnp.clip(i - j, 0, 8)],
+        )
+
+    return three_passes(attend), *[narrow(256, 2, width)] * 3, narrow(256, 256), wide(2, 9)
+
+
 def delta_rule(steps, width, *decay):
     rows = [narrow(steps, 2, width)] * 3
     return three_passes(jk.gated_delta_rule), *rows, wide(steps, 2, *decay), wide(steps, 2)
@@ -50,6 +64,11 @@ PROGRAMS = {
     "attention of 128": lambda: attention(128, 128, softcap=9.0, segment_ids=jnp.zeros(256, int)),
     "attention of 192": lambda: attention(192, 128),
     "attention of 256": lambda: attention(256, 256),
+    "attention with functions": lambda: modified_attention(128),
+    "attention with dropout": lambda: attention(
+        64, 64, dropout_rate=0.1, dropout_key=jax.random.key(0)
+    ),
+    "float32 attention": lambda: (three_passes(jk.dot_product_attention), *[wide(256, 2, 64)] * 3),
     "decoding": lambda: (jk.dot_product_attention, narrow(1, 2, 64), *[narrow(999, 2, 64)] * 2),
     "experts": lambda: MOE,
     "float32 experts": lambda: (MOE[0], *(wide(*x.shape) for x in MOE[1:])),

@@ -32,10 +32,10 @@ CARDS = {
 
 # The files of each set of handlers, under ffi/ops.
 HANDLERS = {
-    "attention": "attention/*/*.cc",
+    "attention": "attention/[dfm]*/*.cc",
     "causal_conv1d": "scan/causal_conv1d/*.cu",
     "cross_entropy": "loss/cross_entropy/*.cu",
-    "cudnn_repair": "attention/repair/*.cu",
+    "cudnn_repair": "attention/repair/*.cc",
     "experts": "experts/*/*.cc",
     "fused_norm": "norm/norm/fused.cu",
     "linear_attention": "scan/linear_attention/*.cc",

@@ -132,19 +132,30 @@ def dot_product_attention(
     query_offset=0,
     softcap=None,
     sinks=None,
+    mask_mod=None,
+    score_mod=None,
+    return_residual=False,
+    kept=1.0,
 ):
+    """The two functions are called once, on arrays that broadcast. `kept` is dropout's factor."""
     k, v = (xp.repeat(x, q.shape[-2] // x.shape[-2], -2) for x in (k, v))
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
     scores = scale * xp.einsum("...thd,...shd->...hts", q, k)
     scores = (softcap * xp.tanh(scores / softcap) if softcap else scores) + bias
     t, s = xp.arange(q.shape[-3])[:, None], xp.arange(k.shape[-3])
-    left, right = np.broadcast_to(np.inf if local_window_size is None else local_window_size, 2)
+    batch = np.arange(np.prod(q.shape[:-3], dtype=int)).reshape(*q.shape[:-3], 1, 1, 1)
+    offset = xp.asarray(query_offset)[..., None, None, None]
+    indices = xp.asarray(batch), xp.arange(q.shape[-2])[:, None, None], t + offset, s
+    mask = mask & mask_mod(*indices) if mask_mod else mask
+    scores = score_mod(scores, *indices) + xp.zeros_like(scores) if score_mod else scores
+    window = np.inf if local_window_size is None else local_window_size
+    left, right = window if isinstance(window, tuple | list) else (window, window)
     ends = [
         xp.asarray(x)[..., None, None, None] for x in (query_seq_lengths, key_value_seq_lengths)
     ]
     sees = mask & (t < ends[0]) & (s < ends[1]) & (scores != -np.inf)
-    t = t + xp.asarray(query_offset)[..., None, None, None]
-    sees = sees & (t - s <= left) & (s - t <= (min(right, 0) if is_causal else right))
+    t = t + offset
+    sees = sees & (t - s <= left) & (s - t <= right) & ((s <= t) | (not is_causal))
     if segment_ids is not None:
         key_ids = segment_ids if key_segment_ids is None else key_segment_ids
         sees = sees & (segment_ids[..., None, :, None] == key_ids[..., None, None, :])
@@ -153,7 +164,11 @@ def dot_product_attention(
     if sinks is not None:
         scores = xp.concatenate([scores, sinks[:, None, None] + xp.zeros_like(scores[..., :1])], -1)
     p = softmax(xp, scores)[..., : len(s)] * sees_any
-    return xp.einsum("...hts,...shd->...thd", p, v)
+    out = xp.einsum("...hts,...shd->...thd", p * kept, v)
+    if not return_residual:
+        return out
+    top = xp.max(scores, -1)
+    return out, xp.swapaxes(top + xp.log(xp.sum(xp.exp(scores - top[..., None]), -1)), -1, -2)
 
 
 def ragged_dot(xp, lhs, rhs, sizes, group_offset=0):

@@ -19,5 +19,8 @@ constexpr int kMaxTileRows = 128;
 // Past this, float32 is too coarse to recover probabilities from a logsumexp, so a slower kernel
 // computes the row's derivatives.
 constexpr int kMaxLogsumexp = 1 << 13;
+// The most arrays that a user's function may read. Each takes room in a kernel's parameters.
+constexpr int kMaxCaptured = 12;
+constexpr int kHeadScales = 8;  // The floats of a HeadScales.
 
 }  // namespace jaxkern::attention

@@ -2,11 +2,15 @@
 
 A block meets only the keys that its window can reach. Its scores are recomputed for each
 derivative, so memory stays linear in the length at every order.
+
+A matmul spreads a NaN across hidden pairs. The careful form keeps what is not finite out of the
+matmuls, and the implementation runs it only if the plain form's results are not finite.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +18,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._primitive import Arrays, accum_dtype, compat, masking, reference, sharding
+from jaxkern._ops.attention import dropout
+from jaxkern._ops.attention.functions import PairFunction, modified
+from jaxkern._ops.attention.problem import SCORE_AXES, Options
+from jaxkern._primitive import (
+    Arrays,
+    Implementation,
+    Problem,
+    Split,
+    accum_dtype,
+    masking,
+    reference,
+    sharding,
+)
 
 # The scores of one block of one sequence. On a CPU they should stay in the cache.
 _MAX_BLOCK_SCORES = 2**24
@@ -28,22 +44,24 @@ _MIN_BLOCKS = 4  # So that the scores of a short sequence are not all in memory 
 _MAX_BANDS, _MIN_BAND_BLOCKS = 4, 4
 _UNBOUNDED = 2**30  # A window of this size hides nothing.
 
-SCORE_AXES = "kgts"  # Key heads, the query heads of each, queries and keys.
+EMPTY_LOGSUMEXP = -0.7 * float(np.finfo(np.float32).max)  # What `jax.nn` gives if nothing is seen.
+
+_HIDING = (
+    "bias",
+    "mask",
+    "query_length",
+    "key_length",
+    "query_ids",
+    "offset",
+    "window_left",
+    "window_right",
+)
 _QUERY_AXES = {"query": 0, "query_ids": 0, "bias": 2, "mask": 2}
 _KEY_AXES = {"key": 0, "value": 0, "key_ids": 0, "bias": 3, "mask": 3}
 
 _Position = int | jax.Array
+_Indices = tuple[jax.Array, jax.Array, jax.Array]  # Heads, queries and keys, which broadcast.
 _Attended = tuple[jax.Array, jax.Array]  # The output [t, k, g, d], and its logsumexp [t, k, g].
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    scale: float
-    left: float  # Query i sees the keys from i - left to i + right.
-    right: float
-    softcap: float  # 0 is none.
-    dropout_rate: float
-    precision: str | lax.DotAlgorithm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +70,20 @@ class _Plan:
     # Bounds on the window that are known while tracing. A traced offset leaves none.
     left: float
     right: float
-    may_hide_positions: bool  # Whether a query may see no key, or a key be seen by no query.
+    is_careful: bool
+
+
+def _may_hide_pairs(options: Options, operands: Sequence[str]) -> bool:
+    has_window = min(options.left, options.right) < _UNBOUNDED
+    return has_window or bool(options.mask_mod or options.score_mod or set(operands) & set(_HIDING))
 
 
 def attend(
-    bias_axes: Sequence[str], mask_axes: Sequence[str], returns_logsumexp: bool, **inputs: Any
+    bias_axes: Sequence[str],
+    mask_axes: Sequence[str],
+    returns_logsumexp: bool,
+    is_careful: bool = True,
+    **inputs: Any,
 ) -> list[jax.Array]:
     """One sequence, from its arrays and `Options`. A bias or a mask has only the listed axes."""
     options = Options(
@@ -70,16 +97,9 @@ def attend(
         else math.copysign(math.inf, side)
         for side in (options.left, options.right)
     )
-    excess_keys = inputs["key"].shape[0] - inputs["query"].shape[0]
-    may_hide_positions = (
-        bool(inputs.keys() & {"bias", "mask", "query_length", "key_length", "query_ids", "offset"})
-        or jax.export.is_symbolic_dim(excess_keys)
-        or not -left <= excess_keys <= right
-        or min(left, right) < 0
-    )
     if min(left, right) == -math.inf:  # Nothing is visible, which the masks will find.
         left = right = math.inf
-    plan = _Plan(options, left, right, may_hide_positions)
+    plan = _Plan(options, left, right, is_careful and _may_hide_pairs(options, list(inputs)))
 
     def in_blocks(arrays: dict[str, jax.Array]) -> _Attended:
         for name, axes in ("bias", bias_axes), ("mask", mask_axes):
@@ -184,7 +204,7 @@ def _attend_block(
     arrays: Arrays, first_query: _Position, first_key: _Position, plan: _Plan
 ) -> _Attended:
     query, key, value, options = arrays["query"], arrays["key"], arrays["value"], plan.options
-    dtype, has_documents = accum_dtype(query.dtype), "query_ids" in arrays
+    dtype = accum_dtype(query.dtype)
 
     def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
         # XLA's CPU backend lacks most matmuls from 16 bits to float32.
@@ -192,48 +212,82 @@ def _attend_block(
             a, b = a.astype(dtype), b.astype(dtype)
         return jnp.einsum(spec, a, b, precision=options.precision, preferred_element_type=dtype)
 
+    heads = jnp.arange(math.prod(query.shape[1:3]), dtype=jnp.int32).reshape(
+        *query.shape[1:3], 1, 1
+    )
     rows = first_query + lax.iota(jnp.int32, query.shape[0])[:, None]
     columns = first_key + lax.iota(jnp.int32, key.shape[0])
-    is_visible = _visible_pairs(arrays, rows, columns, options)
-    if plan.may_hide_positions:
-        # A probability of 0 does not stop a NaN, so what is hidden throughout is replaced.
-        sees_a_key = is_visible.any(3).transpose(2, 0, 1)[..., None]
-        is_seen = is_visible.any((1, 2)).T[..., None]
-        query = jnp.where(sees_a_key, query, 0)
-        key, value = jnp.where(is_seen, key, 0), jnp.where(is_seen, value, 0)
-    if has_documents:
-        # A matmul would spread what is not finite to other documents, so that goes around them.
+    is_visible = _visible_pairs(arrays, (heads, rows, columns), options)
+    if plan.is_careful:
         (query, query_rest), (key, key_rest), (value, value_rest) = map(
             masking.split, (query, key, value)
         )
 
-    scores = options.scale * arrays.get("factor", 1) * einsum("tkgd,skd->kgts", query, key)
-    if options.softcap:
-        scores = options.softcap * jnp.tanh(scores / options.softcap)
-    if "bias" in arrays:
-        scores += arrays["bias"].astype(dtype)
-    if has_documents:
+    scores = einsum("tkgd,skd->kgts", query, key)
+    if plan.is_careful:
         by_query = query_rest.sum(-1, dtype).transpose(1, 2, 0)[..., None]
         scores += 0 * (by_query + _by_key(key_rest, dtype))  # 0, or else NaN, in every pass.
+    scores = _scores(arrays, scores, (heads, rows, columns), is_visible, plan)
+    if plan.is_careful and options.score_mod:
+        is_visible &= scores != -jnp.inf
     probabilities, logsumexp = _softmax(
         jnp.where(is_visible, scores, -jnp.inf), arrays.get("sinks")
     )
-    if has_documents:  # A row of NaN stays out of the other documents' gradients.
+    if plan.is_careful:  # A row of NaN stays out of the gradients of the keys that it does not see.
         probabilities = jnp.where(is_visible, probabilities, 0)
     if "seeds" in arrays:
-        positions = rows + arrays.get("offset", 0)
-        probabilities = _dropout(
+        positions = rows[:, 0] + arrays.get("offset", 0)
+        probabilities = dropout.dropped(
             probabilities, arrays["seeds"], positions, columns, options.dropout_rate
         )
 
     out = einsum("kgts,skd->tkgd", probabilities.astype(value.dtype), value)
-    logsumexp = logsumexp.transpose(2, 0, 1)
-    if has_documents:
+    if plan.is_careful:
         spoiled = jnp.where(is_visible, probabilities * _by_key(value_rest, dtype), 0).sum(-1)
         out = masking.join(out, spoiled.transpose(2, 0, 1)[..., None])
-    if plan.may_hide_positions:
-        out = jnp.where(sees_a_key, out, 0)  # This keeps a NaN cotangent out.
-    return out.astype(query.dtype), logsumexp
+    return out.astype(query.dtype), logsumexp.transpose(2, 0, 1)
+
+
+def _scores(
+    arrays: Arrays, products: jax.Array, indices: _Indices, is_visible: jax.Array, plan: _Plan
+) -> jax.Array:
+    """In the careful form, no derivative comes from a hidden pair, even if it is NaN there."""
+    options, function = plan.options, plan.options.score_mod
+    bias = arrays["bias"].astype(products.dtype) if "bias" in arrays else None
+    if plan.is_careful and (function or options.softcap or "factor" in arrays):
+        products = jnp.where(is_visible, products, 0)
+    scores = options.scale * arrays.get("factor", 1) * products
+    if not function:
+        return modified(scores, options.softcap, bias, None)
+
+    def score_mod(scores: jax.Array) -> jax.Array:
+        inputs, operands = [arrays[name] for name in function.names], [*indices, scores]
+        if plan.is_careful and scores.size:
+            # The function may be singular at hidden pairs, as log(query - key) is. So each of those
+            # takes the place of a visible pair, and passes no derivative on.
+            shown = jnp.broadcast_to(is_visible, scores.shape)
+            first = jnp.argmax(shown)
+            stand_ins = (
+                lax.stop_gradient(jnp.broadcast_to(x, shown.shape).ravel()[first]) for x in operands
+            )
+            operands = [jnp.where(shown, x, y) for x, y in zip(operands, stand_ins, strict=True)]
+            inputs = [jnp.where(shown.any(), x, lax.stop_gradient(x)) for x in inputs]
+        return _for_each_pair(function, inputs, *operands)
+
+    return modified(scores, options.softcap, bias, score_mod)
+
+
+def _for_each_pair(
+    function: PairFunction, inputs: Sequence[jax.Array], *operands: jax.Array
+) -> jax.Array:
+    """The operands broadcast to the four `SCORE_AXES`. The result has those that it depends on."""
+    uses = [*(name in function.uses for name in ("head", "query", "key")), True]
+    expanded = [
+        lax.expand_dims(x, range(4 - x.ndim)) if is_used else jnp.zeros((1,) * 4, x.dtype)
+        for x, is_used in zip(operands, uses, strict=False)
+    ]
+    shapes = [x.shape for x in expanded]
+    return reference.map_over_batch(lambda *x: [function(inputs, *x)], shapes, *expanded)[0]
 
 
 def _softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -248,17 +302,8 @@ def _softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, jax
     if sinks is not None:
         row_sum += jnp.exp(sinks[..., None, None] - shift)
     row_sum = jnp.where(sees_nothing, 1, row_sum)
-    return exponentials / row_sum, lax.stop_gradient(row_max + jnp.log(row_sum))[..., 0]
-
-
-def _dropout(
-    probabilities: jax.Array, seeds: jax.Array, rows: jax.Array, columns: jax.Array, rate: float
-) -> jax.Array:
-    """A pair's fate depends only on its head's seed and its two positions."""
-    words = seeds[..., 0, None, None], seeds[..., 1, None, None], rows, columns
-    bits, _ = compat.threefry(*(x.astype(jnp.uint32) for x in words))
-    is_kept = bits >= np.uint32(min(rate * 2**32, 2**32 - 1))
-    return jnp.where(is_kept, probabilities, 0) * (1 / (1 - rate) if rate < 1 else 0)
+    logsumexp = jnp.where(sees_nothing, EMPTY_LOGSUMEXP, shift + jnp.log(row_sum))
+    return exponentials / row_sum, logsumexp[..., 0]
 
 
 def _by_key(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -266,11 +311,12 @@ def _by_key(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return x.sum(-1, dtype).T[:, None, None]
 
 
-def _visible_pairs(
-    arrays: Arrays, rows: jax.Array, columns: jax.Array, options: Options
-) -> jax.Array:
+def _visible_pairs(arrays: Arrays, indices: _Indices, options: Options) -> jax.Array:
     """Bools with the four `SCORE_AXES`, each of which may have size 1."""
     is_visible = arrays.get("mask", jnp.ones((1, 1, 1, 1), bool))
+    _, rows, columns = indices
+    if function := options.mask_mod:
+        is_visible &= _for_each_pair(function, [arrays[name] for name in function.names], *indices)
     if "bias" in arrays:
         is_visible &= arrays["bias"] != -jnp.inf
     if "query_length" in arrays:
@@ -280,10 +326,23 @@ def _visible_pairs(
     if "query_ids" in arrays:
         is_visible &= arrays["query_ids"][:, None] == arrays["key_ids"]
     behind = rows + arrays.get("offset", 0) - columns
-    for distance, limit in (behind, options.left), (-behind, options.right):
+    for distance, side, limit in (behind, "left", options.left), (-behind, "right", options.right):
         if limit < _UNBOUNDED:
             is_visible &= distance <= int(max(limit, -_UNBOUNDED))
+        if f"window_{side}" in arrays:
+            is_visible &= distance <= arrays[f"window_{side}"]
     return is_visible
 
 
-IMPLEMENTATION = reference.as_implementation("blockwise JAX")
+def implementation(definition: Callable[..., Any]) -> Implementation:
+    """For `attend`, with its first three arguments given."""
+    twice = reference.as_implementation(
+        "blockwise JAX", functools.partial(definition, is_careful=False)
+    )
+
+    def run(problem: Problem, split: Split, *operands: jax.Array) -> Sequence[jax.Array]:
+        names = [slot.name for slot in problem.call.inputs]
+        may_hide = _may_hide_pairs(Options(**problem.options), names)
+        return (twice.run if may_hide else reference.run_on_shard)(problem, split, *operands)
+
+    return dataclasses.replace(twice, run=run)

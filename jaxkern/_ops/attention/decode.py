@@ -1,62 +1,65 @@
-"""Attention's value for one query, by the kernel in ffi/ops/attention/decode."""
+"""Attention's value for a few queries, by the kernel in ffi/ops/attention/decode."""
 
 import functools
 
 import jax
 import numpy as np
 
-from jaxkern import _native
 from jaxkern._ops import templates
-from jaxkern._ops.attention import plan
-from jaxkern._ops.attention.problem import check_tensor_cores, integer_window
+from jaxkern._ops.attention import generated, layout, plan, scaling
+from jaxkern._ops.attention.problem import check_tensor_cores, handler_options, has_packed_halves
 from jaxkern._primitive import (
     Arrays,
     FlatCall,
     Implementation,
     Problem,
     Rejection,
+    Split,
+    aligned,
     flattened,
     unsupported,
     with_workspace,
 )
 
 _TARGET = "jaxkern_decode_attention_fwd"
-_MAX_HEAD_SIZE = _native.CONSTANTS["attention_max_decode_head_size"]
-_MAX_GROUP = _native.CONSTANTS["attention_max_decode_group"]
+# Each eight rows read the keys again, mostly from L2. With more queries, tiles of 64 rows win.
+_MAX_QUERIES = 8
 
 
 def _check(problem: Problem) -> Rejection | None:
-    if problem.sizes["t"] != 1 or problem.wants("logsumexp"):
-        return unsupported("the decoding kernel takes one query, and gives no logsumexp")
-    if rejection := check_tensor_cores(problem, _MAX_HEAD_SIZE, _TARGET):
+    if problem.sizes["t"] > _MAX_QUERIES:
+        return unsupported(f"the decoding kernel takes up to {_MAX_QUERIES} queries")
+    if rejection := check_tensor_cores(problem, _TARGET):
         return rejection
-    if problem.has("bias", "mask", "factor", "query_ids", "seeds"):
-        return unsupported(
-            "the decoding kernel takes no bias, mask, traced scale, documents or dropout"
-        )
-    if problem.sizes["d"] != problem.sizes["v"]:
-        return unsupported("the decoding kernel needs keys and values of one width")
-    if problem.sizes["g"] > _MAX_GROUP:
-        return unsupported(f"a key head has over {_MAX_GROUP} query heads")
-    return templates.check_target(problem, _TARGET)
+    if not has_packed_halves(problem):
+        return unsupported("the decoding kernel takes 16-bit heads, in multiples of 8 channels")
+    if problem.has("seeds") or problem.wants("out_low"):
+        return unsupported("the decoding kernel has no dropout, and saves nothing for derivatives")
+    return templates.check_target(problem, _TARGET) or generated.check(problem)
 
 
-def _run(flat: FlatCall) -> Arrays:
-    sizes, query = flat.sizes, flat.operands["query"]
-    core = sizes["items"], sizes["k"] * sizes["g"], sizes["d"]
-    out = jax.ShapeDtypeStruct((sizes["groups"], *core), query.dtype)
-    operands = {**flat.operands, "query": query.reshape(-1, *core)}
-    if "sinks" in operands:
-        operands["sinks"] = operands["sinks"].reshape(-1, *core[:2])
-    options = {name: flat.problem.options[name] for name in ("scale", "softcap")}
-    return templates.call_templates(
+def _decode(scales: jax.Array | None, flat: FlatCall) -> Arrays:
+    sizes = flat.sizes
+    results = {"out": layout.rows_type(flat, "t", sizes["k"] * sizes["g"], sizes["v"])}
+    if "logsumexp" in flat.results:
+        results["logsumexp"] = layout.logsumexp_type(flat)
+    found = templates.call_templates(
         flat.problem,
         _TARGET,
-        functools.partial(plan.decode, flat.problem),
-        operands,
-        with_workspace({"out": out}, _TARGET, flat.problem.platform, sizes, np.dtype(np.float32)),
-        options | integer_window(flat.problem),
+        functools.partial(plan.decode, flat),
+        layout.operands(flat, scales),
+        with_workspace(results, _TARGET, flat.problem.platform, sizes, np.dtype(np.int32)),
+        handler_options(flat.problem),
     )
+    # The repair stores whole packs.
+    return {name: aligned(found[name]) for name in results}
 
 
-IMPLEMENTATION = Implementation(flattened(_run), _check, "the decoding kernel")
+def _run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+    arrays = {slot.name: x for slot, x in zip(problem.call.operands, operands, strict=True)}
+    scales = scaling.scaling_of(problem, arrays).table if scaling.is_needed(problem) else None
+    run = flattened(functools.partial(_decode, scales), keeps_batch=layout.is_sliced)
+    return run(problem, split, *operands)
+
+
+IMPLEMENTATION = Implementation(_run, _check, "the decoding kernel")

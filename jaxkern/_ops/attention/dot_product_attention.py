@@ -1,7 +1,8 @@
 """Attention that differentiates in both directions, to any order."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,13 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._ops.attention import declaration
-from jaxkern._ops.attention.blockwise import Options
-from jaxkern._ops.attention.problem import MAX_LENGTH
+from jaxkern._ops.attention import declaration, functions
+from jaxkern._ops.attention.problem import MAX_LENGTH, Options
 from jaxkern._primitive import accum_dtype, arguments, with_standard_promotion
 
 _OP = declaration.NAME
+
+Window = ArrayLike | tuple[ArrayLike, ArrayLike]
 
 
 def dot_product_attention(
@@ -28,7 +30,7 @@ def dot_product_attention(
     is_causal: bool = False,
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: Window | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
     segment_ids: ArrayLike | None = None,
@@ -38,13 +40,14 @@ def dot_product_attention(
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    mask_mod: Callable[..., ArrayLike] | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
 ) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, as `jax.nn.dot_product_attention` has it.
 
     Memory is linear in the length, for every derivative. A query that sees no key gives 0, and
-    has gradient 0. It changes no other result even if it holds NaN, and neither does a key that no
-    query sees, or anything in another document. `explain` says whether a kernel, cuDNN or blockwise
-    JAX runs.
+    has gradient 0. A hidden pair changes no result, even if its query, key or value holds NaN.
+    `explain` says whether a kernel, cuDNN or blockwise JAX runs.
 
     Args:
       query: `[..., queries, heads, width]` floats.
@@ -52,27 +55,32 @@ def dot_product_attention(
       value: as `key`, but its width may differ.
       bias: numbers that broadcast to `[..., heads, queries, keys]`. `-inf` masks.
       mask: bools that broadcast to the same. True is visible.
-      scale: a scalar. None is `1 / sqrt(width)`. A traced one doubles cuDNN's work.
+      scale: a scalar. None is `1 / sqrt(width)`.
       is_causal: whether query `i` sees only the keys up to `i`.
       query_seq_lengths: `[...]` integers. Queries from there on see nothing.
       key_value_seq_lengths: `[...]` integers. Keys from there on are not seen.
-      local_window_size: `(left, right)`, or one int for both. Query `i` sees only the keys from
-        `i - left` to `i + right`.
+      local_window_size: `(left, right)`, or one integer for both, which may be traced. Query `i`
+        sees only the keys from `i - left` to `i + right`.
       implementation: None runs the fastest that can. `"cudnn"` prefers cuDNN, and `"xla"` runs
         blockwise JAX.
       return_residual: whether to return the logsumexp of each row of scores too.
       segment_ids: `[..., queries]` integers, in any order. A query sees only keys of its own id.
       key_segment_ids: `[..., keys]`, by default `segment_ids`.
-      query_offset: a scalar or `[...]` integers. For the causal mask, the window and dropout, query
-        `i` is at position `i + query_offset`.
+      query_offset: a scalar or `[...]` integers. For the causal mask, the window, dropout and the
+        two functions, query `i` is at position `i + query_offset`.
       softcap: scores become `softcap * tanh(scores / softcap)`, before the bias is added.
       sinks: `[heads]` floats. Each is one more score in its head's rows, with no value.
       dropout_rate: the chance that a probability becomes 0. The others are scaled up.
       dropout_key: the random key for that.
+      mask_mod: `mask_mod(batch, head, query, key)` says whether a pair is visible. It is a JAX
+        function of int32 scalars, and may index arrays that it closes over. `batch` counts through
+        all leading axes.
+      score_mod: `score_mod(score, batch, head, query, key)` replaces each score, after the bias is
+        added and before the masks apply. The arrays that it closes over get derivatives.
 
     Returns:
       `[..., queries, heads, value width]` in the query's dtype. With `return_residual`, that and
-      the logsumexp `[..., queries, heads]`, which has the same dtype and no derivative.
+      the logsumexp `[..., queries, heads]`, which is float32 or wider, and differentiable.
 
     >>> x = jnp.arange(3.0).reshape(3, 1, 1)
     >>> attend = lambda v: jk.dot_product_attention(0 * x, x, v, is_causal=True)
@@ -99,6 +107,8 @@ def dot_product_attention(
         sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
+        mask_mod=mask_mod,
+        score_mod=score_mod,
     )
 
 
@@ -110,13 +120,15 @@ def attention(
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
-    local_window_size: int | tuple[int, int] | None = None,
+    local_window_size: Window | None = None,
     implementation: str | None = None,
     return_residual: bool = False,
     query_offset: ArrayLike | None = None,
     softcap: float | None = None,
     dropout_rate: float = 0.0,
     dropout_key: jax.Array | None = None,
+    mask_mod: Callable[..., ArrayLike] | None = None,
+    score_mod: Callable[..., ArrayLike] | None = None,
     broadcast_dropout: bool = False,
     precision: lax.PrecisionLike = None,
     **optional_arrays: Any,
@@ -142,14 +154,16 @@ def attention(
     inputs = {"query": query, "key": key, "value": value}
     inputs |= _optional_inputs((*batch, heads, queries, keys), query.dtype, **optional_arrays)
     dropout_rate = arguments.number(_OP, "dropout_rate", dropout_rate, maximum=1)
+    if dropout_rate and dropout_key is None:
+        raise ValueError(f"{_OP}: a dropout_rate needs a dropout_key")
+    if dropout_rate == 1:
+        inputs["value"], dropout_rate = jnp.zeros_like(value), 0.0
     if dropout_rate:
-        if dropout_key is None:
-            raise ValueError(f"{_OP}: a dropout_rate needs a dropout_key")
         shape = (2,) if broadcast_dropout else (*batch, heads, 2)
         seeds = jax.random.bits(arguments.random_key(_OP, dropout_key), shape, jnp.uint32)
         inputs["seeds"] = jnp.broadcast_to(seeds, (*shape[:-2], heads, 2))
 
-    left, right = _window(local_window_size)
+    left, right = _window(local_window_size, inputs)
     if arguments.flag(_OP, "is_causal", is_causal):
         right = min(right, 0)
     if query_offset is not None:
@@ -160,7 +174,15 @@ def attention(
     elif static_scale <= 0:  # The kernels take a positive scale. Neither product is rounded.
         inputs["query"] = query * (-1 if static_scale else 0)
         static_scale = -static_scale or 1.0
+    offset = None if query_offset is None else _offset_array(query_offset, (*batch,))
+    given_functions: dict[functions.Kind, Any] = {"mask": mask_mod, "score": score_mod}
+    traced: dict[str, Any] = {"mask_mod": None, "score_mod": None}
+    for kind, function in given_functions.items():
+        if function is not None:
+            traced[f"{kind}_mod"], captured = functions.trace(_OP, kind, function, inputs, offset)
+            inputs |= captured
     options = Options(
+        **traced,
         scale=static_scale,
         left=left,
         right=right,
@@ -168,7 +190,7 @@ def attention(
         if softcap is None
         else arguments.number(_OP, "softcap", softcap, allow_zero=False),
         dropout_rate=dropout_rate,
-        precision=arguments.precision("dot_product_attention", precision),
+        precision=arguments.precision(_OP, precision),
     )
     out, logsumexp = declaration.attend(inputs, options, return_residual, implementation)
     if rank > len(out_shape):
@@ -242,25 +264,35 @@ def _as_int32(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.
     return jnp.vectorize(ranks, signature="(t),(s)->(t),(s)")(query_ids, key_ids)
 
 
+def _is_integer(x: object) -> TypeGuard[int | np.integer]:
+    return isinstance(x, int | np.integer) and not isinstance(x, bool)
+
+
+def _positions(name: str, value: Any, limit: int) -> jax.Array:
+    """int32, clipped to where it makes no difference."""
+    x = arguments.integers(
+        _OP, name, min(max(int(value), -limit), limit) if _is_integer(value) else value
+    )
+    limits = jnp.iinfo(x.dtype)
+    return x.clip(max(limits.min, -limit), min(limits.max, limit)).astype(jnp.int32)
+
+
+def _offset_array(offset: ArrayLike, batch: tuple[int, ...]) -> jax.Array:
+    return _broadcastable("query_offset", _positions("query_offset", offset, MAX_LENGTH), batch)
+
+
 def _apply_offset(
     offset: ArrayLike, left: float, right: float, inputs: dict[str, jax.Array]
 ) -> tuple[float, float]:
     """Returns the window. Where it can, the offset becomes something that cuDNN takes too."""
     *batch, queries, _, _ = inputs["query"].shape
-    has_dropout = "seeds" in inputs
-    if isinstance(offset, int | np.integer) and not isinstance(offset, bool):
-        if queries != 1 and not has_dropout:
-            return left - int(offset), right + int(offset)
-        offset = min(max(int(offset), -MAX_LENGTH), MAX_LENGTH)
-    offset = _broadcastable(
-        "query_offset", arguments.integers(_OP, "query_offset", offset), (*batch,)
-    )
-    limits = jnp.iinfo(offset.dtype)
-    offset = offset.clip(max(limits.min, -MAX_LENGTH), min(limits.max, MAX_LENGTH)).astype(
-        jnp.int32
-    )
+    # Dropout and a traced window need the positions themselves.
+    needs_array = bool(inputs.keys() & {"seeds", "window_left", "window_right"})
+    if _is_integer(offset) and queries != 1 and not needs_array:
+        return left - int(offset), right + int(offset)
+    offset = _offset_array(offset, (*batch,))
     if (
-        has_dropout
+        needs_array
         or left < math.inf
         or (right < math.inf and (queries != 1 or abs(right) > MAX_LENGTH))
     ):
@@ -279,10 +311,15 @@ def _broadcastable(name: str, x: jax.Array, shape: tuple[int, ...]) -> jax.Array
     return arguments.broadcastable(_OP, name, x, shape)
 
 
-def _window(size: int | tuple[int, int] | None) -> tuple[float, float]:
+def _window(size: Window | None, inputs: dict[str, jax.Array]) -> tuple[float, float]:
+    """The sides that are known now. One that is an array joins `inputs`."""
     if size is None:
         return math.inf, math.inf
     sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2 or not all(isinstance(side, int | np.integer) for side in sides):
+    if len(sides) != 2 or any(np.ndim(x) or jnp.result_type(x).kind not in "iu" for x in sides):
         raise TypeError(f"{_OP}: local_window_size must be an int or two, got {size!r}")
-    return int(sides[0]), int(sides[1])
+    for name, side in zip(("window_left", "window_right"), sides, strict=True):
+        if not _is_integer(side):
+            inputs[name] = _positions("local_window_size", side, 2 * MAX_LENGTH)
+    left, right = (int(side) if _is_integer(side) else math.inf for side in sides)
+    return left, right

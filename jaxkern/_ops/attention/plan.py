@@ -3,71 +3,148 @@
 import functools
 import math
 
+import numpy as np
+
 from jaxkern._jit.cards import Card
-from jaxkern._jit.instances import Instance
+from jaxkern._jit.instances import Instance, Setting
+from jaxkern._ops.attention import generated, layout, scaling
+from jaxkern._ops.attention.problem import axes_of, has_mask, is_modified
 from jaxkern._ops.templates import by_name
-from jaxkern._primitive import Problem
+from jaxkern._primitive import Arrays, FlatCall, Problem, Sizes
+from jaxkern._primitive.handler import Types
 
 _TILE = 64
 # A consumer's registers hold results of this many tiles beside 128 columns of scores.
 _MAX_TILES_BESIDE_WIDE_SCORES = 2
+_FIRST_PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "query_gradient"}
 
 
-def flash(problem: Problem, passes: list[str], card: Card) -> dict[str, Instance]:
-    """The kernels of one handler. Each of `passes` is a `Pass` of flash/problem.h."""
+def _common(problem: Problem) -> dict[str, Setting]:
+    """The types and flags that pairs.cuh reads."""
+    dtypes = {
+        slot.name: x.dtype for slot, x in zip(problem.call.inputs, problem.avals, strict=False)
+    }
+    operand = np.dtype(np.float16) if problem.dtype == np.float32 else problem.dtype
+    return {
+        "t": operand,
+        "result": problem.dtype,
+        "bias": layout.bias_dtype(dtypes.get("bias", operand)),
+        "has_bias_tangent": problem.has("d_bias"),
+        "has_scales": scaling.is_needed(problem),
+    }
+
+
+def repair(
+    problem: Problem, sizes: Sizes, card: Card, finds_rows: bool = True
+) -> dict[str, Instance]:
+    """With `finds_rows`, for results whose kernel has not flagged them."""
+    rows = Instance.of(
+        "attention/repair/kernels.cuh",
+        "repair_rows",
+        card,
+        **_common(problem),
+        pass_=_FIRST_PASSES[problem.call.kind],
+        **generated.mask_function(problem, sizes),
+        **generated.score_function(problem, sizes, with_reads=problem.call.kind == "jvp"),
+    )
+    flags = Instance.of("attention/repair/flags.cuh", "flag_rows", card, t=problem.dtype)
+    return by_name(rows, flags) if finds_rows else by_name(rows)
+
+
+def mask_tiles(flat: FlatCall, card: Card) -> dict[str, Instance]:
+    function = generated.mask_function(flat.problem, flat.sizes)
+    return by_name(Instance.of("attention/mask/kernels.cuh", "classify_tiles", card, **function))
+
+
+def flash(flat: FlatCall, operands: Arrays, results: Types, card: Card) -> dict[str, Instance]:
+    """The kernels of one handler. Each of its passes is a `Pass` of problem.h."""
+    problem = flat.problem
+    passes = [_FIRST_PASSES[flat.kind]]
     helpers = [Instance.of("attention/flash/schedule.cuh", "schedule_tiles", card)]
     if problem.has("query_ids"):
         helpers.append(Instance.of("attention/flash/schedule.cuh", "summarize_ids", card))
-    typed = functools.partial(Instance.of, card=card, t=problem.dtype)
-    helpers.append(typed("attention/flash/repair.cuh", "repair_rows"))
-    if problem.call.kind == "vjp":
-        helpers.append(typed("attention/flash/gradient.cuh", "query_stats"))
-    return {name: _pass(problem, name, card) for name in passes} | by_name(*helpers)
+    if flat.kind == "vjp":
+        settings = {key: _common(problem)[key] for key in ("t", "result", "has_scales")}
+        settings["is_modified"] = is_modified(problem)
+        helpers.append(Instance.of("attention/flash/stats.cuh", "query_stats", card, **settings))
+        passes += ["bias_gradient"] * ("d_bias" in results)
+    if "d_key" in results:  # Wide heads have no registers for both gradients at once.
+        is_narrow = _key_tiles(problem) <= _MAX_TILES_BESIDE_WIDE_SCORES
+        passes += ["key_value_gradient"] if is_narrow else ["key_gradient", "value_gradient"]
+    kernels = {name: _pass(flat, operands, results, name, card) for name in passes}
+    return kernels | by_name(*helpers) | repair(problem, flat.sizes, card, finds_rows=False)
 
 
-def passes_of_key_gradients(problem: Problem) -> list[str]:
-    """Wide heads have no registers for both gradients at once."""
-    is_narrow = _key_tiles(problem) <= _MAX_TILES_BESIDE_WIDE_SCORES
-    return ["key_value_gradient"] if is_narrow else ["key_gradient", "value_gradient"]
+def _tiles(problem: Problem, width: str) -> int:
+    return math.ceil(problem.sizes[width] / _TILE)
 
 
 def _key_tiles(problem: Problem) -> int:
     """A stage is as wide as the keys, and must hold the values too."""
-    return math.ceil(max(problem.sizes["d"], problem.sizes["v"]) / _TILE)
+    return max(_tiles(problem, "d"), _tiles(problem, "v"))
 
 
-def _pass(problem: Problem, name: str, card: Card) -> Instance:
-    key_tiles, value_tiles = _key_tiles(problem), math.ceil(problem.sizes["v"] / _TILE)
+def _pass(flat: FlatCall, operands: Arrays, results: Types, name: str, card: Card) -> Instance:
+    problem = flat.problem
+    key_tiles, value_tiles = _key_tiles(problem), _tiles(problem, "v")
+    rows_are_keys = name in ("key_value_gradient", "key_gradient", "value_gradient")
     result_tiles = key_tiles + value_tiles * (name == "key_value_gradient")
-    columns = 2 * _TILE if result_tiles <= _MAX_TILES_BESIDE_WIDE_SCORES else _TILE
-    rows_are_keys = name not in ("value", "tangent", "query_gradient")
+    # In a derivative, a score function holds a pair's value and slope at once.
+    is_crowded = is_modified(problem) and name != "value"
+    is_wide = result_tiles + is_crowded <= _MAX_TILES_BESIDE_WIDE_SCORES and name != "bias_gradient"
+    columns = 2 * _TILE if is_wide else _TILE
     # With large stages, what comes with each must fit in the 3 KiB that whole tiles leave over.
     max_stages = 6 if key_tiles * columns <= 2 * _TILE else 3 if rows_are_keys else 5
-    kind = name.rpartition("_")[2]
-    return Instance.of(
-        f"attention/flash/{kind}.cuh",
-        f"flash_{kind}",
-        card,
-        t=problem.dtype,
-        pass_=name,
-        key_tiles=key_tiles,
-        value_tiles=value_tiles,
-        columns=columns,
-        consumers=card.consumers,
-        max_stages=max_stages,
-        has_softcap=problem.options["softcap"] != 0,
-        has_ids=problem.has("query_ids"),
-    )
-
-
-def decode(problem: Problem, card: Card) -> dict[str, Instance]:
-    """Only the handler can see whether XLA has passed it an unaligned slice."""
-    template = functools.partial(
-        Instance.of, "attention/decode/kernels.cuh", card=card, t=problem.dtype
-    )
-    tiles = _key_tiles(problem)
-    return {
-        "aligned": template("decode_attention", column_tiles=tiles, is_aligned=True),
-        "unaligned": template("decode_attention", column_tiles=tiles, is_aligned=False),
-        "merge_splits": template("merge_splits"),
+    bias_axes, reads_bits = axes_of(problem, "bias"), "mask_bits" in operands
+    settings = {
+        **_common(problem),
+        "pass_": name,
+        "key_tiles": key_tiles,
+        "value_tiles": value_tiles,
+        "columns": columns,
+        "consumers": card.consumers,
+        "max_stages": max_stages,
+        "has_softcap": problem.options["softcap"] != 0 and not is_modified(problem),
+        "has_ids": problem.has("query_ids"),
+        "has_dropout": problem.has("seeds"),
+        "has_mask": has_mask(problem),
+        "reads_mask_bits": reads_bits,
+        "has_bias": problem.has("bias"),
+        "bias_has_queries": "query" in bias_axes,
+        "bias_has_keys": "key" in bias_axes,
+        "bias_has_even_keys": "key" in bias_axes and flat.sizes["s"] % 2 == 0,
+        "saves_out_low": "out_low" in results,
+        **({} if reads_bits else generated.mask_function(problem, flat.sizes)),
+        **generated.score_function(problem, flat.sizes, name in ("tangent", "query_gradient")),
     }
+    kind = name.rpartition("_")[2]
+    if name == "bias_gradient":
+        kind, settings["bias_result"] = name, results["d_bias"].dtype
+    return Instance.of(f"attention/flash/{kind}.cuh", f"flash_{kind}", card, **settings)
+
+
+def decode(flat: FlatCall, card: Card) -> dict[str, Instance]:
+    """Only the handler can see whether XLA has passed it an unaligned slice."""
+    problem = flat.problem
+    rows_differ = flat.sizes["t"] > 1 or "head" in axes_of(problem, "mask")
+    template = functools.partial(
+        Instance.of, "attention/decode/kernels.cuh", card=card, value_tiles=_tiles(problem, "v")
+    )
+    main = functools.partial(
+        template,
+        "decode_attention",
+        **_common(problem),
+        key_tiles=_tiles(problem, "d"),
+        is_masked=rows_differ or has_mask(problem) or problem.has("query_ids"),
+        rows_differ=rows_differ,
+        **generated.mask_function(problem, flat.sizes),
+        **generated.score_function(problem, flat.sizes),
+    )
+    kernels = {
+        "aligned": main(is_aligned=True),
+        "unaligned": main(is_aligned=False),
+        "merge_splits": template("merge_splits", t=problem.dtype),
+    }
+    # It reads a key that one row sees for all rows, and one whose score is -inf too.
+    reads_hidden_keys = rows_differ or problem.has("bias") or problem.options["score_mod"]
+    return kernels | (repair(problem, flat.sizes, card) if reads_hidden_keys else {})

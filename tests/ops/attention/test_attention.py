@@ -190,6 +190,11 @@ def test_transforms_of_cudnn_and_the_kernel(transform):
                 "sinks": np.float32([-np.inf, 0, 3, 9]),
             },
         ),
+        (
+            (700, 20, 1, 256),
+            "bfloat16",
+            {"mask": np.arange(700) >= np.c_[[0, 333, 700]][:, None, None]},
+        ),
     ],
 )
 def test_decoding(sizes, dtype, options, monkeypatch):
@@ -208,6 +213,36 @@ def test_decoding(sizes, dtype, options, monkeypatch):
     args = q, k, jnp.pad(v.ravel(), (1, 0))
     assert set(all_kernel_calls(compiled_text(attend, *args))) == {"decode_attention_fwd"}
     assert_close(jax.jit(attend)(*args), [expected] * 2, tolerance_for([q]))
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "query_offset": 497},
+        {
+            "mask": rng(0).random((2, 6, 3, 600)) < 0.5,
+            "bias": np.float32(rng(1).random((6, 1, 600))),
+        },
+        {
+            "mask_mod": lambda b, h, q, k: (k + q + h) % 3 != b,
+            "score_mod": lambda x, b, h, q, k: x - 0.01 * h * abs(q - k),
+            "query_offset": np.int32([400, 9]),
+            "scale": jnp.float32(0.2),
+        },
+        {"segment_ids": np.int32([0, 0, 1]), "key_segment_ids": np.int32(np.arange(600) // 290)},
+    ],
+    ids=["causal", "arrays", "functions", "documents"],
+)
+def test_decoding_a_few_queries_with_their_logsumexp(options, monkeypatch):
+    if not ON_GPU:
+        emulation.emulate(monkeypatch, "attention")
+    args = operands(3, 600, 6, 2, 40, "float16")
+    attend = partial(jk.dot_product_attention, return_residual=True, **options)
+    compiled = jax.jit(attend).lower(*args).compile()
+    assert set(all_kernel_calls(compiled.as_text())) == {"decode_attention_fwd"}
+    expected = exactly(partial(reference, return_residual=True, **options), *args)
+    assert_close(compiled(*args), expected, tolerance_for(args))
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Documents, offsets, caps, sinks, other widths and dropout, on the kernels and in plain JAX."""
+"""Documents, offsets, caps, sinks, other widths and the logsumexp, on every path."""
 
 from functools import partial
 
@@ -9,28 +9,17 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import emulation, oracles
+from support.attention import assert_passes, documents, normal, operands
 from support.emulation import each_card, each_path
 from support.helpers import ON_GPU, all_kernel_calls, collectives, exactly, three_passes
 
 import jaxkern as jk
-from jaxkern._ops.attention import blockwise
 from jaxkern.testing._compare import assert_close, tolerance_for, widened
 from jaxkern.testing._transforms import TRANSFORMS, pullback
 
 HANDLERS = "attention"
-KERNELS = {f"flash_attention_{kind}" for kind in ("fwd", "jvp", "vjp")}
 path = emulation.path
 rng = np.random.default_rng
-
-
-def operands(queries, keys, heads, key_heads, width, value_width, dtype="float16", batch=()):
-    """The query, the key, the value and the sinks."""
-    shapes = (queries, heads, width), (keys, key_heads, width), (keys, key_heads, value_width)
-    arrays = [
-        np.asarray(rng(i).normal(size=(*batch, *shape)), jnp.dtype(dtype))
-        for i, shape in enumerate(shapes)
-    ]
-    return [*arrays, np.float32(rng(3).normal(2, 1, heads))]
 
 
 def both(**options):
@@ -41,16 +30,8 @@ def both(**options):
     ]
 
 
-def documents(length, *starts):
-    return np.int32(np.searchsorted(starts, np.arange(length), "right"))
-
-
 def assert_right(path, args, **options):
-    ours, oracle = map(three_passes, both(**options))
-    compiled = jax.jit(ours).lower(*args).compile()
-    assert set(all_kernel_calls(compiled.as_text())) == (set() if path == "jax" else KERNELS)
-    # The gradient of a query with few keys cancels, after the output was rounded.
-    assert_close(compiled(*args), exactly(oracle, *args), 3 * tolerance_for(args))
+    assert_passes(path, lambda f, q, k, v, sinks=None: f(q, k, v, sinks=sinks, **options), args)
 
 
 def padded_at_the_end(length):
@@ -320,7 +301,8 @@ def test_transforms_blockwise(transform):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_sharded_batch_and_heads_need_no_gather(axis_type, dtype, monkeypatch):
-    emulation.emulate(monkeypatch, HANDLERS)
+    if dtype == "float16":
+        emulation.emulate(monkeypatch, HANDLERS)
     mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
     args = *operands(9, 9, 4, 2, 8, 8, dtype, (2,)), np.stack([documents(9, 4), documents(9, 1)])
     specs = *[P("a", None, "b")] * 3, P("b"), P("a")
@@ -350,50 +332,62 @@ def test_the_logsumexp_has_the_sink_and_wide_ids_stay_distinct():
     assert_close(found, np.logaddexp(np.sum(q * k, -1) / 2, sinks), 1e-6)
 
 
-def kept_pairs(length, rate=0.25, seed=0, **options):
-    """With equal scores and one-hot values, the output is the mask, scaled."""
-    zeros, one_hot = (
-        jnp.zeros((2, length, 2, 1)),
-        jnp.broadcast_to(jnp.eye(length)[:, None], (2, length, 2, length)),
-    )
-    query = zeros[:, options.get("query_offset", 0) :]
-    options |= {"dropout_rate": rate, "dropout_key": jax.random.key(seed)}
-    return (
-        np.asarray(jk.dot_product_attention(query, zeros, one_hot, **options)) * length * (1 - rate)
-    )
+@pytest.mark.quick(2)
+@each_path
+def test_a_traced_scale_and_window(path):
+    def call(f, q, k, v, scale, left):
+        return f(q, k, v, scale=scale, local_window_size=(left, 3), query_offset=5)
+
+    args = operands(150, 150, 2, 1, 8, 8)[:3]
+    for scale in -0.6, 0:
+        assert_passes(path, call, [*args, np.float32(scale), np.int32(70)])
 
 
-def test_dropout_has_its_rate_and_one_mask_for_a_key(monkeypatch):
-    kept = kept_pairs(300)
-    assert_close(kept, kept.round(), 1e-3)
-    assert abs(kept.mean() - 0.75) < 4 * (0.25 * 0.75 / kept.size) ** 0.5
-    for other in (
-        kept[::-1],
-        kept[:, :, ::-1],
-        np.roll(kept, 1, 1),
-        np.roll(kept, 1, 3),
-        kept_pairs(300, seed=1),
-    ):
-        assert abs(np.corrcoef(kept.ravel(), other.ravel())[0, 1]) < 0.01
-    assert_close(kept_pairs(300, query_offset=290), kept[:, 290:], 1e-3)
-    monkeypatch.setattr(blockwise, "_MAX_BLOCK_QUERIES", 128)
-    with jk.implementation("reference"):
-        assert_close(kept_pairs(300), kept, 1e-3)
+@pytest.mark.quick(2)
+@each_path
+def test_attention_merged_from_parts_has_the_derivatives_of_the_whole(path):
+    def call(f, q, k, v):
+        if f is not jk.dot_product_attention:
+            return f(q, k, v, is_causal=True)
+        (a, x), (b, y) = (
+            f(
+                q,
+                k[i : i + 70],
+                v[i : i + 70],
+                is_causal=True,
+                query_offset=-i,
+                return_residual=True,
+            )
+            for i in (0, 70)
+        )
+        assert x.dtype == jnp.float32
+        return (b + jax.nn.sigmoid(x - y)[..., None] * (a - b.astype(x.dtype))).astype(a.dtype)
+
+    assert_passes(path, call, operands(140, 140, 2, 1, 8, 8)[:3])
 
 
-def test_every_pass_drops_the_same_pairs():
-    args, kept = operands(20, 20, 2, 2, 4, 3, "float32", (2,))[:3], kept_pairs(20).round()
+@each_path
+def test_an_infinite_sink_takes_all_the_weight(path):
+    q, k, v, _ = operands(9, 9, 2, 1, 8, 8)
+    infinite, finite = (np.float32([sink, 0]) for sink in (np.inf, 1e4))
+    found = jax.jit(three_passes(both()[0]))(q, k, v, infinite)
+    assert_close(found, exactly(three_passes(both()[1]), q, k, v, finite), 3 * tolerance_for([q]))
+    assert not found[0][:, 0].any()
 
-    def oracle(q, k, v):
-        p = oracles.softmax(jnp, jnp.einsum("bthd,bshd->bths", q, k) / 2)
-        return jnp.einsum("bths,bshd->bthd", p * kept / 0.75, v)
 
-    ours = jax.default_matmul_precision("highest")(
-        both(dropout_rate=0.25, dropout_key=jax.random.key(0))[0]
-    )
-    assert_close(jax.jit(three_passes(ours))(*args), exactly(three_passes(oracle), *args), 3e-5)
-    gradients = jax.jit(pullback(both(dropout_rate=1, dropout_key=jax.random.key(0))[0]))(*args)
-    assert not any(x.any() for x in gradients)
+@each_card
+def test_the_gradient_keeps_its_digits_if_keys_and_values_are_both_off_centre(path):
+    """An error in a row's sum of `d_out * out` would add the mean key to its gradient."""
+    q, k, v, _ = operands(140, 140, 2, 2, 64, 64, "float32")
+    shifted = q, k + 10 * normal(64, seed=5), v + 2 * normal(64, seed=6)
+    q, k, v = (x.astype(jnp.bfloat16) for x in shifted)
+    options = {"is_causal": True, "local_window_size": (99, 0)}
+    gradients = (pullback(f, (0,)) for f in both(segment_ids=documents(140), **options))
+    ours, exact = gradients
+    xla = pullback(partial(jax.nn.dot_product_attention, **options), (0,))
+    (expected,) = exactly(exact, q, k, v)
+    errors = [np.linalg.norm(widened(jax.jit(f)(q, k, v)[0]) - expected) for f in (ours, xla)]
+    assert errors[0] < 3 * errors[1], errors
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,20 @@
-// Attention for one query, as problem.h defines it. Memory bandwidth bounds it.
+// Attention for a few queries, as problem.h defines it. Memory bandwidth bounds it.
 //
-// A block takes one split of one key head, for all query heads of its group. Its warps take tiles
-// of 16 keys in turn, each with its own online softmax, and load them from global memory straight
-// into mma.sync fragments, 16 bytes a lane:
+// A block takes one split of one key head, for eight rows. Its warps take tiles of 16 keys in turn,
+// each with its own online softmax, and load them from global memory straight into mma.sync
+// fragments, 16 bytes a lane:
 //
 //   S = Q K^T     The lanes' columns are permuted, but in the same way in Q and K.
 //   O^T = V^T P^T The accumulator of S is already the fragment of P^T. byte_perm transposes V.
 //
-// Hidden keys are never read. Shared memory holds each warp's result, for the block to merge.
+// A key that no row sees is never read. Shared memory holds which rows see each key, and then each
+// warp's result, for the block to merge.
 #pragma once
 
 #include "cuda/mma/tiles.cuh"
-#include "cuda/template.cuh"
 #include "ops/attention/decode/problem.h"
+#include "ops/attention/pairs.cuh"
+#include "ops/attention/softmax.cuh"
 
 namespace jaxkern::attention {
 
@@ -20,18 +22,7 @@ constexpr int kDecodeWarps = 4;
 constexpr int kDecodeThreads = kDecodeWarps * kWarpSize;
 constexpr int kDecodeTile = 16;  // The keys that a warp takes at a time.
 
-// The factor that moves a partial result to a larger maximum. One that saw nothing stays 0.
-__device__ inline float rescale_factor(float row_max, float new_max) {
-  return row_max == new_max ? 1 : exp2_approx(row_max - new_max);
-}
-
-// What a row's sum of values is multiplied by, with its head's sink.
-template <class T>
-__device__ float normalizer(const AttentionDecode<T>& p, Position at, int head, SplitStats stats) {
-  if (stats.row_sum == 0) return 0;
-  return 1 /
-         (stats.row_sum + (p.sinks ? exp2_approx(p.sinks[at][head] * kLog2E - stats.row_max) : 0));
-}
+using DecodeSoftmax = OnlineSoftmax<false>;
 
 // Eight elements, or zeros.
 template <bool kAligned, class T>
@@ -47,72 +38,108 @@ __device__ Values<uint32_t, 4> load_words(const T* from, bool exists) {
   return words;
 }
 
-// The head has up to 64 * kColumnTiles columns.
+// A lane holds its part of 16 keys and values, which leaves wide heads no registers to spare.
 template <class Config>
-constexpr Block kDecodeAttentionBlock = {.threads = kDecodeThreads, .min_resident = 3};
+constexpr Block kDecodeAttentionBlock = {
+    .threads = kDecodeThreads,
+    .min_resident = Config::kKeyTiles + Config::kValueTiles <= 4 ? 3 : 2};
 
+// Without Config::kIsMasked, all rows see all of the window. Without kRowsDiffer, they see the
+// same.
 template <class Config>
 JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
   using T = typename Config::T;
-  constexpr int kColumnTiles = Config::kColumnTiles;
-  constexpr bool kAligned = Config::kIsAligned;
   using Words = Values<uint32_t, 4>;
-  constexpr int kWidth = 64 * kColumnTiles;
-  __shared__ float warp_outs[kDecodeWarps][kMaxDecodeGroup][kWidth + 1];
-  __shared__ SplitStats warp_stats[kDecodeWarps][kMaxDecodeGroup];
+  constexpr int kKeyTiles = Config::kKeyTiles, kValueTiles = Config::kValueTiles;
+  constexpr int kWidth = kTileSize * kValueTiles;
+  constexpr bool kAligned = Config::kIsAligned;
+  __shared__ float warp_outs[kDecodeWarps][kDecodeRows][kWidth + 1];
+  __shared__ DecodeSoftmax warp_stats[kDecodeWarps][kDecodeRows];
+  __shared__ unsigned char rows_that_see[Config::kIsMasked ? kMaxSplitKeys : 1];
 
-  // Neighbouring blocks read neighbouring heads of the same keys.
-  const int key_head = blockIdx.x % p.key_heads, split = blockIdx.x / p.key_heads % p.splits;
-  const int64_t item = blockIdx.x / p.key_heads / p.splits;
+  // Neighbouring blocks read the same keys, or neighbouring heads of them.
+  const unsigned row_blocks = p.row_blocks(), heads = blockIdx.x / row_blocks;
+  const int key_head = heads % p.key_heads, split = heads / p.key_heads % p.splits;
+  const int item = heads / p.key_heads / p.splits;
   const Position at = p.batch.locate(item);
-  const auto visible = p.visible(at);
-  const int begin = max(split * p.split_keys, visible.begin);
-  const int end = min((split + 1) * p.split_keys, visible.end);
+  const RowWindow window = p.visibility.window(at);
+  const KeyRange range = p.keys_in(window);
+  const int begin = max(split * p.split_keys, range.begin);
+  const int end = min((split + 1) * p.split_keys, range.end);
   if (begin >= end && p.splits > 1) return;
 
-  const int warp = threadIdx.x / kWarpSize, row = threadIdx.x % kWarpSize / 4;
-  const int quad_lane = threadIdx.x % 4, group_size = p.heads / p.key_heads;
-  const int first_head = key_head * group_size;
-  const int64_t stride = int64_t{p.key_heads} * p.width;
-  const T *keys = p.key[at] + key_head * p.width, *values = p.value[at] + key_head * p.width;
-  const auto is_visible = [&](int key) { return key < end; };
+  const int group_size = p.group_size(), first_row = blockIdx.x % row_blocks * kDecodeRows;
+  const int rows = min(p.queries() * group_size - first_row, kDecodeRows);
+  // Spare rows repeat the last one.
+  const auto pair_of = [&](int row, int key) {
+    const int index = first_row + min(row, rows - 1);
+    return Pair{item, key_head * group_size + index % group_size, index / group_size, key};
+  };
+  if constexpr (Config::kIsMasked) {
+#pragma unroll 4
+    for (int key = begin + threadIdx.x; key < end; key += kDecodeThreads) {
+      unsigned bits = 0;
+      for (int row = 0; row < (Config::kRowsDiffer ? rows : 1); ++row) {
+        bits |= is_visible<Config>(p, at, window, pair_of(row, key)) << row;
+      }
+      rows_that_see[key - begin] = Config::kRowsDiffer ? bits : -bits;
+    }
+    __syncthreads();
+  }
+  const auto seen_by = [&](int key) -> unsigned {
+    return key >= end ? 0 : Config::kIsMasked ? rows_that_see[key - begin] : ~0u;
+  };
 
-  Words query[2 * kColumnTiles];
+  const int warp = threadIdx.x / kWarpSize, row = threadIdx.x % kWarpSize / 4;
+  const int quad_lane = threadIdx.x % 4;
+  const int64_t key_stride = int64_t{p.key_heads} * p.key_width;
+  const int64_t value_stride = int64_t{p.key_heads} * p.value_width;
+  const T* const keys = p.key[at] + key_head * p.key_width;
+  const T* const values = p.value[at] + key_head * p.value_width;
+  const float scale = scales_of<Config>(p, item, key_head).scores;
+  Pair pair = pair_of(row, 0);
+
+  Words query[2 * kKeyTiles];
 #pragma unroll
-  for (int i = 0; i < 2 * kColumnTiles; ++i) {
+  for (int i = 0; i < 2 * kKeyTiles; ++i) {
     const int column = 32 * i + 8 * quad_lane;
-    query[i] = load_words<kAligned>(p.query[at] + (first_head + row) * p.width + column,
-                                    row < group_size && column < p.width);
+    query[i] = load_words<kAligned>(
+        p.query[at] + (int64_t{pair.query} * p.heads + pair.head) * p.key_width + column,
+        column < p.key_width);
   }
 
-  Values<float, 4> acc[kColumnTiles][4] = {};
-  float row_max = -INFINITY, row_sum = 0;  // Of head `row`.
+  Values<float, 4> acc[kValueTiles][4] = {};
+  auto softmax = DecodeSoftmax::empty();  // Of `row`. The sum is of this lane's keys.
   for (int first = begin + warp * kDecodeTile; first < end; first += kDecodeWarps * kDecodeTile) {
+    if (Config::kIsMasked && !__any_sync(kFullMask, seen_by(first + threadIdx.x % kDecodeTile))) {
+      continue;
+    }
     // The four keys whose scores and values this lane holds.
     const auto own_key = [&](int i) { return first + i / 2 * 8 + 2 * quad_lane + i % 2; };
-    Words k[2][2 * kColumnTiles], v[4][kColumnTiles];
+    Words k[2][2 * kKeyTiles], v[4][kValueTiles];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const int key = first + 8 * half + row;
 #pragma unroll
-      for (int i = 0; i < 2 * kColumnTiles; ++i) {
-        const int key = first + 8 * half + row, column = 32 * i + 8 * quad_lane;
-        k[half][i] =
-            load_words<kAligned>(keys + key * stride + column, is_visible(key) && column < p.width);
+      for (int i = 0; i < 2 * kKeyTiles; ++i) {
+        const int column = 32 * i + 8 * quad_lane;
+        k[half][i] = load_words<kAligned>(keys + key * key_stride + column,
+                                          seen_by(key) && column < p.key_width);
       }
     }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
 #pragma unroll
-      for (int i = 0; i < kColumnTiles; ++i) {
+      for (int i = 0; i < kValueTiles; ++i) {
         const int key = own_key(j), column = 64 * i + 8 * row;
-        v[j][i] = load_words<kAligned>(values + key * stride + column,
-                                       is_visible(key) && column < p.width);
+        v[j][i] = load_words<kAligned>(values + key * value_stride + column,
+                                       seen_by(key) && column < p.value_width);
       }
     }
 
     Values<float, 4> products[2] = {};
 #pragma unroll
-    for (int step = 0; step < 4 * kColumnTiles; ++step) {
+    for (int step = 0; step < 4 * kKeyTiles; ++step) {
       const int i = step / 2, word = step % 2 * 2;
       const Words left = {query[i][word], 0, query[i][word + 1], 0};
 #pragma unroll
@@ -121,37 +148,35 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
       }
     }
     Values<float, 4> scores;
-    float new_max = row_max;
+    float largest = -INFINITY;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      float score = products[j / 2][j % 2] * p.scale;
-      if (p.softcap != 0) score = p.softcap * tanh_approx(__fdividef(score, p.softcap));
-      scores[j] = is_visible(own_key(j)) ? score * kLog2E : -INFINITY;
-      new_max = fmaxf(new_max, scores[j]);
+      pair.key = min(own_key(j), end - 1);
+      const float bias = kHasScoreFunction<Config> ? bias_at<Config>(p.bias, pair) : 0;
+      const float z = score_of<Config>(p, pair, products[j / 2][j % 2] * scale, bias).value;
+      scores[j] = seen_by(own_key(j)) >> row & 1 ? z : -INFINITY;
+      largest = fmaxf(largest, scores[j]);
     }
-    new_max = quad_reduce(new_max, [](float a, float b) { return fmaxf(a, b); });
-    const float rescale = rescale_factor(row_max, new_max);
-    row_max = new_max;
-    row_sum *= rescale;
+    const float rescale = softmax.raise(quad_max(largest));
 #pragma unroll
     for (float& score : scores.at) {
-      score = exp2_approx(score - (row_max == -INFINITY ? 0 : row_max));
-      row_sum += score;
+      score = softmax.weight(score);
+      softmax.row_sum += score;
     }
     const auto probs = Pack<T, 4>::from_values(scores);
 
-    // A lane accumulates heads 2 * quad_lane and the next.
+    // A lane accumulates rows 2 * quad_lane and the next.
     const float rescales[2] = {__shfl_sync(kFullMask, rescale, 8 * quad_lane),
                                __shfl_sync(kFullMask, rescale, 8 * quad_lane + 4)};
 #pragma unroll
-    for (int i = 0; i < kColumnTiles; ++i) {
+    for (int i = 0; i < kValueTiles; ++i) {
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         Words left;
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const int pair = j / 2 * 2;
-          left[j] = __byte_perm(v[pair][i][word], v[pair + 1][i][word], j % 2 ? 0x7632 : 0x5410);
+          const int two = j / 2 * 2;
+          left[j] = __byte_perm(v[two][i][word], v[two + 1][i][word], j % 2 ? 0x7632 : 0x5410);
           acc[i][word][j] *= rescales[j % 2];
         }
         mma_sync<T>(acc[i][word], left, probs.words[0], probs.words[1]);
@@ -159,85 +184,81 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
     }
   }
 
-  row_sum = quad_reduce(row_sum, [](float a, float b) { return a + b; });
-  if (quad_lane == 0) warp_stats[warp][row] = {row_max, row_sum};
+  softmax.row_sum = quad_sum(softmax.row_sum);
+  if (quad_lane == 0) warp_stats[warp][row] = softmax;
 #pragma unroll
-  for (int i = 0; i < 16 * kColumnTiles; ++i) {
+  for (int i = 0; i < 16 * kValueTiles; ++i) {
     const int column = i / 16 * 64 + 8 * row + i % 16 / 2;
     warp_outs[warp][2 * quad_lane + i % 2][column] = acc[i / 16][i / 4 % 4][i % 4];
   }
   __syncthreads();
 
-  for (int i = threadIdx.x; i < group_size * kWidth; i += kDecodeThreads) {
-    const int head = i / kWidth, column = i % kWidth;
-    if (column >= p.width) continue;
-    SplitStats stats = {-INFINITY, 0};
-    for (const auto& of_warp : warp_stats) {
-      stats.row_max = fmaxf(stats.row_max, of_warp[head].row_max);
-    }
+  for (int i = threadIdx.x; i < rows * kWidth; i += kDecodeThreads) {
+    const int own_row = i / kWidth, column = i % kWidth;
+    if (column >= p.value_width) continue;
+    auto merged = DecodeSoftmax::empty();
     float out = 0;
 #pragma unroll
     for (int w = 0; w < kDecodeWarps; ++w) {
-      const float weight = rescale_factor(warp_stats[w][head].row_max, stats.row_max);
-      stats.row_sum += weight * warp_stats[w][head].row_sum;
-      out += weight * warp_outs[w][head][column];
+      const auto factors = merged.merge(warp_stats[w][own_row]);
+      out = factors.own * out + factors.other * warp_outs[w][own_row][column];
     }
+    const Pair own = pair_of(own_row, 0);
+    const int64_t in_item = int64_t{own.query} * p.heads + own.head;
     if (p.splits == 1) {
-      p.out[at][(first_head + head) * p.width + column] =
-          narrow<T>(out * normalizer(p, at, first_head + head, stats));
+      const Normalizer total = merged.finish(sink_of(p, at, own.head));
+      p.out[at][in_item * p.value_width + column] = narrow<T>(out * total.factor);
+      if (column == 0) store_logsumexp(p, at, own.head, own.query, total.logsumexp);
     } else {
-      const int64_t index = (item * p.heads + first_head + head) * p.splits + split;
-      p.split_outs[index * p.width + column] = out;
-      if (column == 0) p.split_stats[index] = stats;
+      const int64_t index = (int64_t{item} * p.queries() * p.heads + in_item) * p.splits + split;
+      p.split_outs[index * p.value_width + column] = out;
+      if (column == 0) reinterpret_cast<DecodeSoftmax*>(p.split_stats)[index] = merged;
     }
   }
 }
 
-constexpr int kMergeWidth = 4 * kWarpSize;
-static_assert(kMaxDecodeHeadSize <= kMergeWidth);
-
-// A block merges the splits of one head. Its warps take splits in turn, and a lane four columns.
+// A block merges the splits of one row. Its warps take splits in turn, and its lanes the columns.
 template <class Config>
 constexpr Block kMergeSplitsBlock = {.threads = kWarpSize * kWarpSize};
 
 template <class Config>
 JAXKERN_KERNEL merge_splits(const AttentionDecode<typename Config::T>& p) {
   using T = typename Config::T;
-  __shared__ Pack<float, 4> warp_outs[kWarpSize][kWarpSize];
-  __shared__ SplitStats warp_stats[kWarpSize];
-  const Position at = p.batch.locate(blockIdx.x / p.heads);
+  constexpr int kColumns = Config::kValueTiles * kTileSize <= 4 * kWarpSize ? 4 : 8;
+  using Columns = Values<float, kColumns>;
+  __shared__ Columns warp_outs[kWarpSize][kWarpSize];
+  __shared__ DecodeSoftmax warp_stats[kWarpSize];
+  const int rows = p.queries() * p.heads, row = blockIdx.x % rows;
+  const Position at = p.batch.locate(blockIdx.x / rows);
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warps = blockDim.x / kWarpSize;
-  const auto visible = p.visible(at);
-  const int splits = (visible.end + p.split_keys - 1) / p.split_keys;
+  const KeyRange range = p.keys_in(p.visibility.window(at));
+  const int splits = (range.end + p.split_keys - 1) / p.split_keys;
 
-  SplitStats stats = {-INFINITY, 0};
-  Pack<float, 4> out = {};
-  const auto merge = [&](SplitStats other, Pack<float, 4> other_out) {
-    const float new_max = fmaxf(stats.row_max, other.row_max);
-    const float own_weight = rescale_factor(stats.row_max, new_max);
-    const float weight = rescale_factor(other.row_max, new_max);
-    stats = {new_max, own_weight * stats.row_sum + weight * other.row_sum};
+  auto merged = DecodeSoftmax::empty();
+  Columns out = {};
+  const auto merge = [&](DecodeSoftmax other, const Columns& other_out) {
+    const auto factors = merged.merge(other);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      out.words[i] = own_weight * out.words[i] + weight * other_out.words[i];
-    }
+    for (int i = 0; i < kColumns; ++i) out[i] = factors.own * out[i] + factors.other * other_out[i];
   };
-  const int column = min(4 * lane, p.width - 4);
+  const int column = min(kColumns * lane, p.value_width - kColumns);
 #pragma unroll 4
-  for (int split = visible.begin / p.split_keys + warp; split < splits; split += warps) {
+  for (int split = range.begin / p.split_keys + warp; split < splits; split += warps) {
     const int64_t index = int64_t{blockIdx.x} * p.splits + split;
-    merge(p.split_stats[index], load<4>(p.split_outs + index * p.width + column));
+    merge(reinterpret_cast<const DecodeSoftmax*>(p.split_stats)[index],
+          load<kColumns>(p.split_outs + index * p.value_width + column).values());
   }
   warp_outs[warp][lane] = out;
-  if (lane == 0) warp_stats[warp] = stats;
+  if (lane == 0) warp_stats[warp] = merged;
   __syncthreads();
-  if (warp > 0 || 4 * lane >= p.width) return;
+  if (warp > 0 || kColumns * lane >= p.value_width) return;
   for (int w = 1; w < warps; ++w) merge(warp_stats[w], warp_outs[w][lane]);
-  T* const to = p.out[at] + blockIdx.x % p.heads * p.width + column;
-  const float factor = normalizer(p, at, blockIdx.x % p.heads, stats);
+  const Normalizer total = merged.finish(sink_of(p, at, row % p.heads));
+  T* const to = p.out[at] + int64_t{row} * p.value_width + column;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) to[i] = narrow<T>(out.words[i] * factor);
+  for (int i = 0; i < kColumns; ++i) to[i] = narrow<T>(out[i] * total.factor);
+  if (lane == 0) store_logsumexp(p, at, row % p.heads, row / p.heads, total.logsumexp);
 }
 
 }  // namespace jaxkern::attention

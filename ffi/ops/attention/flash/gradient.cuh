@@ -3,197 +3,214 @@
 //
 //   scores = first resident x score stream^T        S, or S^T
 //   d_scores = second resident x other stream^T     dO V^T, or its transpose
-//   first += dS x score stream                      dQ or dK
+//   first += C dZ x score stream                    dQ or dK
 //   second += P x other stream                      dV
 //
-// The exponentials overlap the GEMM of d_scores. A first kernel computes each query's QueryStats.
+// Without a score function, the exponentials overlap the GEMM of d_scores.
 #pragma once
 
-#include "ops/attention/flash/block.cuh"
+#include "ops/attention/flash/modified.cuh"
+#include "ops/attention/flash/stats.cuh"
 
 namespace jaxkern::attention {
 
-struct GradientTasks {
-  template <class T, class Tiling>
-  __device__ static void run(const Attention<T>& p, Consumer<Tiling>& block) {
-    using enum Pass;
-    using Warpgroup = Consumer<Tiling>;
-    using Scores = typename Warpgroup::Scores;
-    using Fragment = typename Warpgroup::Fragment;
-    constexpr bool kHasFirst = Tiling::kPass != kValueGradient;
-    constexpr bool kHasSecond = Tiling::kPass == kKeyValueGradient || !kHasFirst;
-    Accumulator<kTileSize * Tiling::kKeyTiles> first = {};
-    Accumulator<kTileSize * Tiling::kValueTiles> second = {};
+// Waits for a step's two stages, and starts its first two GEMMs. Returns when `scores` is ready.
+template <class Tiling, class Scores>
+__device__ Step<Tiling> start_step(Consumer<Tiling>& block, int position, int head, Scores& scores,
+                                   Scores& d_scores, int& stage, int& other) {
+  const auto multiply_scores = [&] { block.template multiply_resident<0>(scores, stage); };
+  const auto multiply_d_scores = [&] { block.template multiply_resident<1>(d_scores, other); };
+  constexpr bool kHasBoth = Tiling::kPass != Pass::kValueGradient;
+  if constexpr (kHasBoth) other = block.acquire();
+  if constexpr (kHasBoth && !kAreGemmsAsynchronous) {  // There may be only one stage.
+    multiply_d_scores();
+    if (Tiling::kPass != Pass::kKeyValueGradient) block.release(other);
+  }
+  stage = block.acquire();
+  gemm_commit(multiply_scores);
+  if constexpr (kHasBoth && kAreGemmsAsynchronous) gemm_commit(multiply_d_scores);
+  const Step<Tiling> step = block.step_at(position, head);
+  gemm_wait<kHasBoth ? 1 : 0>(scores);
+  return step;
+}
 
-    RowValues row_shift, row_delta;
-    if constexpr (!Tiling::kRowsAreKeys) {
-      const QueryStats& stats =
-          p.stats[(block.global_head() * padded_length(block.rows()) + block.row(0)) / kTileSize];
+// Adds to the gradients of the elements that a score function reads. A thread often reads one
+// element many times in a row, as with a slope for each head, so it sums such runs itself.
+template <class Tiling>
+class ReadGradients {
+ public:
+  __device__ explicit ReadGradients(const Consumer<Tiling>& block) : block_(block) {}
+
+  __device__ void add(int half, const Score<Tiling>& z, float weight, float d_weight) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        row_shift[half] = stats.shift[Scores::row_in_warpgroup(half)];
-        row_delta[half] = stats.delta[Scores::row_in_warpgroup(half)];
+    for (int read = 0; read < kReads<Tiling>; ++read) {
+      Run& run = runs_[read][half];
+      if (z.read_offsets[read] != run.offset) {
+        flush(read, run);
+        run = {z.read_offsets[read], 0};
       }
+      run.sum += weighted(weight, d_weight * z.read_slopes[read]);
     }
+  }
 
-    int column = block.task().begin;
-    for (int left = block.task().steps; left > 0; --left) {
-      Scores scores, d_scores;
-      int other, stage;
-      const auto multiply_scores = [&] { block.template multiply_resident<0>(scores, stage); };
-      const auto multiply_d_scores = [&] { block.template multiply_resident<1>(d_scores, other); };
-      if constexpr (!kHasFirst) {
-        stage = block.acquire();
-        gemm_commit(multiply_scores);
-        gemm_wait<0>(scores);
-      } else if constexpr (kAreGemmsAsynchronous) {
-        other = block.acquire();
-        stage = block.acquire();
-        gemm_commit(multiply_scores);
-        gemm_commit(multiply_d_scores);
-        gemm_wait<1>(scores);
-      } else {  // There may be only one stage.
-        other = block.acquire();
-        multiply_d_scores();
-        if (!kHasSecond) block.release(other);
-        stage = block.acquire();
-        multiply_scores();
-      }
-
-      // Calls visit(half, i, statistic of that element's query).
-      const auto with_stat = [&](auto member, const RowValues& of_rows, auto visit) {
+  __device__ void flush() const {
 #pragma unroll
-        for (int i = 0; i < Scores::kCount; i += 2) {
-          float2 pair;
-          if constexpr (Tiling::kRowsAreKeys) {
-            const float* const stats =
-                block.columns(stage).stats.at[Scores::offset(i) / kTileSize].*member;
-            pair = *reinterpret_cast<const float2*>(stats + Scores::offset(i) % kTileSize +
-                                                    Scores::first_column());
-          }
-#pragma unroll
-          for (int half = 0; half < 2; ++half) {
-            visit(half, i, Tiling::kRowsAreKeys ? pair.x : of_rows[half]);
-            visit(half, i + 1, Tiling::kRowsAreKeys ? pair.y : of_rows[half]);
-          }
-        }
-      };
+    for (int i = 0; i < 2 * kReads<Tiling>; ++i) flush(i / 2, runs_[i / 2][i % 2]);
+  }
 
-      // With a cap, delta is subtracted here, before the factor C.
-      if (block.has_softcap()) {
-        block.apply_softcap(scores);
+ private:
+  struct Run {
+    int offset;
+    float sum;
+  };
+
+  __device__ void flush(int read, Run run) const {
+    if constexpr (kReads<Tiling> > 0) {
+      if (run.sum == 0) return;
+      atomicAdd(
+          derivative_at<Tiling>(block_.operands.problem, block_.task().item, read, run.offset),
+          run.sum * block_.scales().weights);
+    }
+  }
+
+  const Consumer<Tiling>& block_;
+  Run runs_[kReads<Tiling> + 1][2] = {};
+};
+
+template <class Tiling>
+__device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block) {
+  using enum Pass;
+  using Scores = typename Consumer<Tiling>::Scores;
+  using Fragment = typename Consumer<Tiling>::Fragment;
+  constexpr bool kHasFirst = Tiling::kPass != kValueGradient;
+  constexpr bool kHasSecond = Tiling::kPass == kKeyValueGradient || !kHasFirst;
+  Accumulator<kTileSize * Tiling::kKeyTiles> first = {};
+  Accumulator<kTileSize * Tiling::kValueTiles> second = {};
+  const StatsReader<Tiling> stats(block);
+  ReadGradients<Tiling> read_gradients(block);
+
+  int position = block.task().begin;
+  int head = block.task().head * (Tiling::kRowsAreKeys ? p.group_size() / p.parts : 1);
+  for (int left = block.task().steps; left > 0; --left) {
+    Scores scores, d_scores;
+    int other, stage;
+    const Step<Tiling> step = start_step(block, position, head, scores, d_scores, stage, other);
+    const auto is_kept = block.dropout(step, stage);
+    // dZ, before the factor P.
+    const auto d_weight = [&](int half, int i) {
+      return fmaf(is_kept(half, i) ? d_scores.at(half, i) : 0, block.dropout_factor(),
+                  -stats.delta(stage, half, i));
+    };
+    const auto finish_d_scores = [&] {
+      if constexpr (kHasFirst) gemm_wait_here<0>(d_scores);
+      if (kAreGemmsAsynchronous && !kHasSecond) block.release(other);
+    };
+
+    if constexpr (Tiling::kIsModified) {
+      block.mask(scores, step, stage);
+      finish_d_scores();
+      const auto score = score_function(block, step);
+      for_each<Scores>([&](int half, int i) {
+        const Score<Tiling> z = score(half, i, scores.at(half, i));
+        const float weight =
+            probability_if_visible(scores.at(half, i), z.value, stats.logsumexp(stage, half, i));
+        scores.at(half, i) = weight;
         if constexpr (kHasFirst) {
-          fence_operands(scores);
-          gemm_wait<0>(d_scores);
-          with_stat(&QueryStats::delta, row_delta, [&](int half, int i, float delta) {
-            const float capped = scores.at(half, i);
-            d_scores.at(half, i) = (d_scores.at(half, i) - delta) * fmaf(-capped, capped, 1);
-          });
-          fence_operands(
-              d_scores);  // Or the capped scores would stay live beside their exponentials.
+          read_gradients.add(half, z, weight, d_weight(half, i));
+          d_scores.at(half, i) = weighted(weight, z.slope * d_weight(half, i));
         }
+      });
+    } else {
+      if constexpr (Tiling::kHasSoftcap) block.apply_softcap(scores);
+      if constexpr (Tiling::kHasSoftcap && kHasFirst) {
+        fence_operands(scores);
+        gemm_wait<0>(d_scores);
+        for_each<Scores>([&](int half, int i) {
+          const float capped = scores.at(half, i);
+          d_scores.at(half, i) = d_weight(half, i) * fmaf(-capped, capped, 1);
+        });
+        // Otherwise the capped scores would stay live beside their exponentials.
+        fence_operands(d_scores);
       }
-      block.mask(scores, column, stage);
+      block.mask(scores, step, stage);
       const float scale_log2 = block.scale_log2();
-      with_stat(&QueryStats::shift, row_shift, [&](int half, int i, float shift) {
-        scores.at(half, i) = exp2_approx(fmaf(scores.at(half, i), scale_log2, -shift));
+      for_each<Scores>([&](int half, int i) {
+        scores.at(half, i) =
+            exp2_approx(fmaf(scores.at(half, i), scale_log2, -stats.shift(stage, half, i)));
       });
       fence_operands(scores);
-
-      Fragment probabilities, weights;
+      finish_d_scores();
       if constexpr (kHasFirst) {
-        gemm_wait_here<0>(d_scores);
-        if (kAreGemmsAsynchronous && !kHasSecond) block.release(other);
-        with_stat(&QueryStats::delta, row_delta, [&](int half, int i, float delta) {
+        for_each<Scores>([&](int half, int i) {
           float& d_score = d_scores.at(half, i);
-          d_score = scores.at(half, i) * (block.has_softcap() ? d_score : d_score - delta);
+          d_score = scores.at(half, i) * (Tiling::kHasSoftcap ? d_score : d_weight(half, i));
         });
-        weights = Fragment::of([&](int half, int i) { return d_scores.at(half, i); });
       }
-      if (left == 1) block.release_residents();
-      if constexpr (kHasSecond) {
-        probabilities = Fragment::of([&](int half, int i) { return scores.at(half, i); });
-      }
-
-      if constexpr (kHasFirst && kHasSecond) {
-        gemm_sync(
-            [&] {
-              block.accumulate(second, probabilities, other);
-              block.accumulate(first, weights, stage);
-            },
-            first, second, probabilities, weights);
-        block.release(other);
-        block.release(stage);
-      } else if constexpr (kHasFirst) {
-        gemm_sync([&] { block.accumulate(first, weights, stage); }, first, weights);
-        block.release(stage);
-      } else {
-        block.release(stage);
-        other = block.acquire();
-        gemm_sync([&] { block.accumulate(second, probabilities, other); }, second, probabilities);
-        block.release(other);
-      }
-      column += Tiling::kColumns;
-      if (Tiling::kRowsAreKeys && column == block.task().end) column = block.task().begin;
     }
 
-    float check = 0;
+    Fragment probabilities, weights;
     if constexpr (kHasFirst) {
-      check += block.template store<kTileSize * Tiling::kKeyTiles>(
-          Tiling::kRowsAreKeys ? p.d_key : p.d_query, p.key_width,
-          [&](int half, int i) { return first.at(half, i) * p.scale; });
+      weights = Fragment::of([&](int half, int i) { return d_scores.at(half, i); });
     }
+    if constexpr (kHasSecond && Tiling::kHasDropout) {
+      for_each<Scores>([&](int half, int i) {
+        if (!is_kept(half, i)) scores.at(half, i) = 0;
+      });
+    }
+    if (left == 1) block.release_residents();
     if constexpr (kHasSecond) {
-      check += block.template store<kTileSize * Tiling::kValueTiles>(
-          p.d_value, p.value_width, [&](int half, int i) { return second.at(half, i); });
+      probabilities = Fragment::of([&](int half, int i) { return scores.at(half, i); });
     }
-    // The repair of an extreme row also gives the keys' repair its ExactStats.
-    if constexpr (!Tiling::kRowsAreKeys) check += isnan(row_shift[0]) || isnan(row_shift[1]);
-    block.flag_for_repair(check);
+
+    if constexpr (kHasFirst && kHasSecond) {
+      gemm_sync(
+          [&] {
+            block.accumulate(second, probabilities, other);
+            block.accumulate(first, weights, stage);
+          },
+          first, second, probabilities, weights);
+      block.release(other);
+      block.release(stage);
+    } else if constexpr (kHasFirst) {
+      gemm_sync([&] { block.accumulate(first, weights, stage); }, first, weights);
+      block.release(stage);
+    } else {
+      block.release(stage);
+      other = block.acquire();
+      gemm_sync([&] { block.accumulate(second, probabilities, other); }, second, probabilities);
+      block.release(other);
+    }
+    position += Tiling::kColumns;
+    if (Tiling::kRowsAreKeys && position == block.task().end) position = block.task().begin, ++head;
   }
-};
+
+  read_gradients.flush();
+  const HeadScales scales = block.scales();
+  float check = 0;
+  if constexpr (kHasFirst) {
+    const float factor = Tiling::kRowsAreKeys ? scales.d_key : scales.d_query;
+    check += block.template store<kTileSize * Tiling::kKeyTiles>(
+        Tiling::kRowsAreKeys ? p.d_key : p.d_query, p.key_width,
+        [&](int half, int i) { return first.at(half, i) * factor; });
+  }
+  if constexpr (kHasSecond) {
+    const float factor = scales.d_value * block.dropout_factor();
+    check += block.template store<kTileSize * Tiling::kValueTiles>(
+        p.d_value, p.value_width, [&](int half, int i) { return second.at(half, i) * factor; });
+  }
+  // The repair of an extreme row also gives the keys' repair its exact logsumexp.
+  if constexpr (!Tiling::kRowsAreKeys) check += stats.has_extreme_row();
+  block.flag_for_repair(check);
+}
 
 template <class Config>
 constexpr Block kFlashGradientBlock = kPassBlock<Config>;
 
 template <class Config>
-JAXKERN_KERNEL flash_gradient(const PassOperands<typename Config::T>& p) {
-  run_pass<Config, GradientTasks>(p);
-}
-
-// A block has 64 queries of one head, with eight lanes for each.
-template <class Config>
-constexpr Block kQueryStatsBlock = {.threads = kTileSize * kPacksPerTileRow};
-
-template <class Config>
-JAXKERN_KERNEL query_stats(const Attention<typename Config::T>& p) {
-  using T = typename Config::T;
-  constexpr int kSize = kPackSize<T>;
-  // Neighbouring blocks read neighbouring heads.
-  const int tiles = padded_length(p.queries()) / kTileSize, head = blockIdx.x % p.heads;
-  const int tile = blockIdx.x / p.heads % tiles, item = blockIdx.x / p.heads / tiles;
-  const int row = threadIdx.x / kPacksPerTileRow, query = tile * kTileSize + row;
-  const Position at = p.batch.locate(item);
-
-  float delta = 0, logsumexp = -INFINITY;
-  if (query < p.queries()) {
-    logsumexp = p.logsumexp[at][int64_t{head} * p.queries() + query];
-    const int64_t offset = (int64_t{query} * p.heads + head) * p.value_width;
-#pragma unroll 2
-    for (int column = threadIdx.x % kPacksPerTileRow * kSize; column < p.value_width;
-         column += kTileSize) {
-      const auto out = load<kSize, Reuse::kNone>(p.out[at] + offset + column).values();
-      const auto d_out = load<kSize>(p.d_out[at] + offset + column).values();
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) delta += weighted(out[i], d_out[i]);
-    }
-  }
-  delta = quad_sum(delta);
-  delta += __shfl_xor_sync(kFullMask, delta, 4);
-  if (threadIdx.x % kPacksPerTileRow > 0) return;
-  QueryStats& stats = p.stats[(int64_t{item} * p.heads + head) * tiles + tile];
-  stats.shift[row] = shift_for(logsumexp);
-  stats.delta[row] = delta;
+JAXKERN_KERNEL flash_gradient(const PassOperandsOf<Config>& operands) {
+  run_pass<Config>(operands, [](const auto& p, auto& block) {
+    while (block.start_task()) gradient_task(p, block);
+  });
 }
 
 }  // namespace jaxkern::attention

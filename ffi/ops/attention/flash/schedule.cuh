@@ -2,11 +2,12 @@
 //
 // With ids, a first kernel summarises each 64 of them. A tile of columns is outside the range only
 // if the summaries rule out a common id. That is exact for sorted ids, and safe for any.
+// Under a mask, the range then becomes a list of the steps that the mask does not hide.
 #pragma once
 
 #include "cuda/mma/ptx.cuh"
 #include "cuda/template.cuh"
-#include "ops/attention/flash/schedule.h"
+#include "ops/attention/flash/ranges.cuh"
 
 namespace jaxkern::attention {
 
@@ -42,19 +43,6 @@ JAXKERN_KERNEL summarize_ids(const SummarizeIds& p) {
 __device__ inline IdSummary summary_of(const IdSummary* summaries, int first, int count) {
   const IdSummary a = summaries[first / kTileSize], b = summaries[(first + count - 1) / kTileSize];
   return {min(a.low, b.low), max(a.high, b.high), a.residues | b.residues};
-}
-
-__device__ inline TileRange range_in_window(const Schedule& p, RowWindow window, int first_row) {
-  const int step = p.tile_columns, last_row = min(first_row + p.tile_rows, window.rows) - 1;
-  const int begin = window.begin(first_row), end = window.end(last_row);
-  if (last_row < first_row || begin >= end) return {.first_row = first_row, .window = window};
-  const bool is_full = first_row + p.tile_rows <= window.rows;
-  return {.first_row = first_row,
-          .begin = begin & -step,
-          .end = (end + step - 1) & -step,
-          .interior_begin = (window.begin(last_row) + step - 1) & -step,
-          .interior_end = is_full ? window.end(first_row) & -step : 0,
-          .window = window};
 }
 
 template <class Combine>
@@ -105,6 +93,26 @@ __device__ inline void narrow_by_ids(const Schedule& p, int64_t item, TileRange&
   tile.interior_end = is_contiguous ? min(tile.interior_end, interior_end) : 0;
 }
 
+// The lanes of a tile look at eight steps at a time, and keep their order.
+__device__ inline void list_visits(const Schedule& p, int item, int head, bool is_spare,
+                                   TileRange& tile) {
+  const int64_t row_tile =
+      (int64_t{item} * p.heads + head) * p.row_tiles() + tile.first_row / p.tile_rows;
+  Visit* const visits = p.visits + row_tile * p.column_tiles();
+  const int steps = (tile.end - tile.begin) / p.tile_columns, lane = threadIdx.x % kTileLanes;
+  const int most_steps = __reduce_max_sync(kFullMask, steps);
+  int count = 0;
+  for (int step = lane; step - lane < most_steps; step += kTileLanes) {
+    const int column = tile.begin + step * p.tile_columns;
+    const Visit visit = step < steps ? visit_of(p, item, head, tile.first_row, column) : Visit{};
+    const unsigned kept =
+        __ballot_sync(kFullMask, !visit.is_empty()) >> (threadIdx.x % kWarpSize - lane);
+    if (!visit.is_empty() && !is_spare) visits[count + __popc(kept & ((1 << lane) - 1))] = visit;
+    count += __popc(kept & ((1 << kTileLanes) - 1));
+  }
+  tile.begin = 0, tile.end = count * p.tile_columns, tile.visits = visits;
+}
+
 // Shared memory holds each tile's cost.
 template <class Config>
 constexpr Block kScheduleTilesBlock = {kSectionTiles * kTileLanes, kSectionTiles * sizeof(int)};
@@ -113,7 +121,8 @@ template <class Config>
 JAXKERN_KERNEL schedule_tiles(const Schedule& p) {
   int* const costs = dynamic_shared_memory<int>();
   const int tiles = p.row_tiles(), sections = (tiles + kSectionTiles - 1) / kSectionTiles;
-  const int item = blockIdx.x / sections, first = blockIdx.x % sections * kSectionTiles;
+  const int owner = blockIdx.x / sections, item = owner / p.heads;
+  const int first = blockIdx.x % sections * kSectionTiles;
   const int count = min(tiles - first, kSectionTiles), lane = threadIdx.x % kTileLanes;
   // Spare threads repeat the last tile, so that every lane takes part in the shuffles.
   const int own = min(int(threadIdx.x) / kTileLanes, count - 1);
@@ -125,6 +134,7 @@ JAXKERN_KERNEL schedule_tiles(const Schedule& p) {
   TileRange tile =
       range_in_window(p, p.visibility.window(p.batch.locate(item)), index * p.tile_rows);
   if (p.row_ids.ids) narrow_by_ids(p, item, tile);
+  if (p.mask.states) list_visits(p, item, owner % p.heads, threadIdx.x / kTileLanes != own, tile);
   const int cost = tile.end - tile.begin;
   if (writes) costs[own] = cost;
   __syncthreads();
@@ -133,7 +143,7 @@ JAXKERN_KERNEL schedule_tiles(const Schedule& p) {
     rank += costs[i] > cost || (costs[i] == cost && i < own);
   }
   rank = sum_across_lanes(rank);
-  if (writes) p.tiles[int64_t{item} * tiles + first + rank] = tile;
+  if (writes) p.tiles[int64_t{owner} * tiles + first + rank] = tile;
 }
 
 }  // namespace jaxkern::attention

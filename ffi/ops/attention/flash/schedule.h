@@ -1,14 +1,34 @@
-// Which columns each tile of rows must visit. It is the same for every head.
+// Attention with FlashAttention's tiling. Every pass keeps a tile of *rows* on chip and streams
+// *columns* past it. Rows are queries, except for the gradients of keys and values, which are
+// computed transposed. So each result is summed in one block, in a fixed order, with no atomics.
+//
+// A schedule says which columns each tile of rows must visit. All heads share it, unless a mask
+// varies from head to head.
 #pragma once
 
-#include "ops/attention/flash/problem.h"
+#include "cuda/mma/tile_array.h"
+#include "ops/attention/mask/problem.h"
+#include "ops/attention/problem.h"
 
 namespace jaxkern::attention {
 
-// All four are multiples of the tile's columns. In the interior, every pair is visible.
+// One step under a mask: its first column, and the TileState of up to 2 x 2 of the mask's tiles.
+struct Visit {
+  uint32_t word;
+
+  JAXKERN_INLINE int column() const { return (word >> 8) * kTileSize; }
+  JAXKERN_INLINE int state(int row_tile, int column_tile) const {
+    return word >> (4 * row_tile + 2 * column_tile) & 3;
+  }
+  JAXKERN_INLINE bool is_empty() const { return word % 256 == 0; }
+};
+
+// Each bound is a multiple of a step's columns. In the interior, only a mask can hide a pair. Under
+// a mask, `begin` is 0, and `end` counts only the columns of the steps in `visits`.
 struct TileRange {
   int first_row, begin, end, interior_begin, interior_end;
   RowWindow window;
+  const Visit* visits;
 };
 
 // The smallest and largest of 64 consecutive segment ids. Bit i of `residues` says that one of
@@ -34,38 +54,65 @@ struct SummarizeIds {
   IdSide queries, keys;
 };
 
-constexpr int kSectionTiles =
-    128;                       // One block finds the ranges of this many tiles, and sorts them.
+// One block finds the ranges of this many tiles, and sorts them.
+constexpr int kSectionTiles = 128;
 constexpr int kTileLanes = 8;  // They share a tile's searches, whose latency is all that they cost.
 
 struct Schedule {
   Batch batch;
   Visibility visibility;
+  int heads;  // 1, unless the mask varies from head to head.
   int tile_rows, tile_columns;
   PaddedIds row_ids, column_ids;  // Null if there are no ids.
-  TileRange* tiles;               // [batch, row_tiles()], with the costly ones first.
+  MaskTiles mask;                 // Null if there is no mask.
+  TileRange* tiles;               // [batch, heads, row_tiles()], with the costly ones first.
+  Visit* visits;                  // [batch, heads, row_tiles(), column_tiles()]
   int* next_ticket;
 
   JAXKERN_INLINE int row_tiles() const {
     return (visibility.rows.count + tile_rows - 1) / tile_rows;
   }
+  JAXKERN_INLINE int column_tiles() const {
+    return (visibility.columns.count + tile_columns - 1) / tile_columns;
+  }
+};
+
+// What the gradient needs of 64 queries of one head.
+struct alignas(16) QueryStats {
+  float shift[kTileSize];  // As shift_for gives it.
+  float delta[kTileSize];
+};
+
+// The bias's gradient is [parts, slices, heads, rows, columns]. A ticket is one of its tiles, and
+// sums one part of the tiles of dZ that the bias broadcasts to. Where the bias has no axis of
+// queries or keys, kMaxTileRows of them are left for XLA to sum.
+struct BiasGradient {
+  struct Axes {
+    unsigned items, heads, rows, columns;  // The last two count tiles.
+
+    JAXKERN_INLINE int64_t size() const { return int64_t{items} * heads * rows * columns; }
+  };
+
+  Axes kept, summed;  // A summed row or column is kMaxTileRows positions.
+  int parts;
+  const int32_t* items;  // [kept.items, summed.items]
+  void* result;
+  int rows, columns;
 };
 
 // What the kernel of one pass takes. block.cuh lists each pass's resident and streamed operands.
-template <class T>
+template <class T, class R>
 struct PassOperands {
   TileArray<T> residents[2], streams[4];  // One that has no rows is read as zeros.
-  Attention<T> problem;
+  Attention<T, R> problem;
   Schedule schedule;
-  int heads;  // How many the pass's results have.
+  int heads;          // How many the pass's results have.
+  QueryStats* stats;  // [batch, heads, padded queries / 64]
+  float* low_shifts;  // [batch, heads, padded queries], under a score function.
+  BiasGradient d_bias;
 };
 
-template <class T>
-struct RepairRows {
-  Attention<T> problem;
-  Visibility visibility;  // With the pass's own rows.
-  Pass pass;
-  int heads;
-};
+template <class Config>
+using PassOperandsOf = PassOperands<typename Config::T, typename Config::Result>;
 
 }  // namespace jaxkern::attention

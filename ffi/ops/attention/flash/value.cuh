@@ -4,108 +4,148 @@
 // the second of those GEMMs runs.
 #pragma once
 
-#include "ops/attention/flash/block.cuh"
+#include "ops/attention/flash/modified.cuh"
 
 namespace jaxkern::attention {
 
-struct ValueTasks {
-  // Past this, the rounding of a row's maximum could take all its probabilities out of range.
-  static constexpr float kMaxRowMax = 1 << 20;
+// Past this, rounding a row's maximum in base 2 could take all its probabilities out of range.
+constexpr float kMaxRowMax = 1 << 20;
 
-  template <class T, class Tiling>
-  __device__ static void run(const Attention<T>& p, Consumer<Tiling>& block) {
-    using Warpgroup = Consumer<Tiling>;
-    using Scores = typename Warpgroup::Scores;
-    using Out = Accumulator<kTileSize * Tiling::kValueTiles>;
-    Out out = {};
-    RowValues row_max = {-INFINITY, -INFINITY}, row_sum = {};  // The maximum is in base 2.
+template <class Tiling>
+__device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block) {
+  using Scores = typename Consumer<Tiling>::Scores;
+  using Fragment = typename Consumer<Tiling>::Fragment;
+  using Out = Accumulator<kTileSize * Tiling::kValueTiles>;
+  using Softmax = OnlineSoftmax<!Tiling::kIsModified>;
+  // What the values have in common passes into O exactly only if the probabilities that weight
+  // them, which are rounded, sum to 1.
+  constexpr bool kIsWide = std::is_same_v<typename Tiling::Result, float>;
+  constexpr bool kSumsRounded = (Tiling::kSavesOutLow || kIsWide) && !Tiling::kHasDropout;
+  Out out = {};
+  Softmax rows[2] = {Softmax::empty(), Softmax::empty()};  // Their sums are of this lane's keys.
+  RowValues rounded_sums = {};
 
-    // Turns scores into probabilities, and returns the factor for what came before.
-    const auto softmax = [&](Scores& scores, int column, int keys) {
-      if (block.has_softcap()) block.apply_softcap(scores);
-      block.mask(scores, column, keys);
-      block.release(keys);
-      if (column + Tiling::kColumns == block.task().end) block.release_residents();
-      const float scale_log2 = block.scale_log2();
-      RowValues rescale;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Values<float, 2> maxima = {scores.at(half, 0), scores.at(half, 1)};
-#pragma unroll
-        for (int i = 2; i < Scores::kCount; ++i)
-          maxima[i % 2] = fmaxf(maxima[i % 2], scores.at(half, i));
-        const float previous = row_max[half];
-        row_max[half] = fmaxf(previous, scale_log2 * quad_max(fmaxf(maxima[0], maxima[1])));
-        const float shift = row_max[half] == -INFINITY ? 0 : row_max[half];
-        rescale[half] = exp2_approx(previous - shift);
-        row_sum[half] *= rescale[half];
-#pragma unroll
-        for (int i = 0; i < Scores::kCount; ++i) {
-          scores.at(half, i) = exp2_approx(fmaf(scores.at(half, i), scale_log2, -shift));
-          row_sum[half] += scores.at(half, i);
-        }
-      }
-      return rescale;
-    };
-    const auto rounded = [](Scores& x) {
-      return Warpgroup::Fragment::of([&](int half, int i) { return x.at(half, i); });
-    };
-
-    if (block.task().steps) {
-      Scores scores;
-      int column = block.task().begin, keys = block.acquire();
-      gemm_commit([&] { block.template multiply_resident<0>(scores, keys); });
-      gemm_wait<0>(scores);
-      softmax(scores, column, keys);
-      typename Warpgroup::Fragment probabilities = rounded(scores);
-
-      while ((column += Tiling::kColumns) < block.task().end) {
-        const int values = block.acquire();
-        keys = block.acquire();
-        gemm_commit([&] { block.template multiply_resident<0>(scores, keys); }, out, probabilities);
-        gemm_commit([&] { block.accumulate(out, probabilities, values); });
-        gemm_wait<1>(scores);
-        const RowValues rescale = softmax(scores, column, keys);
-        fence_operands(scores);
-        gemm_wait_here<0>(out, probabilities);
-        block.release(values);
-        probabilities = rounded(scores);
-        Warpgroup::template for_each<Out>(
-            [&](int half, int i) { out.at(half, i) *= rescale[half]; });
-      }
-
-      const int values = block.acquire();
-      gemm_sync([&] { block.accumulate(out, probabilities, values); }, out, probabilities);
-      block.release(values);
+  // Turns products into probabilities, and returns the factor for what came before.
+  const auto softmax = [&](Scores& scores, const Step<Tiling>& step, int position, int keys) {
+    if constexpr (Tiling::kIsModified) {
+      const auto score = score_function(block, step);
+      for_each<Scores>(
+          [&](int half, int i) { scores.at(half, i) = score(half, i, scores.at(half, i)).value; });
     }
-
-    const Position at = block.item();
-    const int head = block.task().head;
-    const float sink = p.sinks ? p.sinks[at][head] * kLog2E : -INFINITY;
-    RowValues factors;
+    if (Tiling::kHasSoftcap) block.apply_softcap(scores);
+    block.mask(scores, step, keys);
+    const auto is_kept = block.dropout(step, keys);
+    if (!Tiling::kHasDropout) block.release(keys);
+    if (position + Tiling::kColumns == block.task().end) block.release_residents();
+    const float scale = Tiling::kIsModified ? 1 : block.scale_log2();
+    RowValues rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float largest = fmaxf(row_max[half], sink), shift = largest == -INFINITY ? 0 : largest;
-      const float rescale = exp2_approx(row_max[half] - shift);
-      const float total = quad_sum(row_sum[half]) * rescale + exp2_approx(sink - shift);
-      factors[half] = total == 0 ? 0 : __fdividef(rescale, total);
-      if (fabsf(row_max[half]) > kMaxRowMax && row_max[half] != -INFINITY) factors[half] = NAN;
-      if (p.logsumexp && threadIdx.x % 4 == 0 && block.row(half) < block.rows()) {
-        p.logsumexp[at][int64_t{head} * block.rows() + block.row(half)] =
-            (shift + __log2f(total)) * kLn2;
+      Values<float, 2> maxima = {scores.at(half, 0), scores.at(half, 1)};
+#pragma unroll
+      for (int i = 2; i < Scores::kCount; ++i) {
+        maxima[i % 2] = fmaxf(maxima[i % 2], scores.at(half, i));
       }
+      rescale[half] = rows[half].raise(scale * quad_max(fmaxf(maxima[0], maxima[1])));
+      const float shift = rows[half].shift();
+#pragma unroll
+      for (int i = 0; i < Scores::kCount; ++i) {
+        scores.at(half, i) = Softmax::power(fmaf(scores.at(half, i), scale, -shift));
+        rows[half].row_sum += scores.at(half, i);
+      }
+      rounded_sums[half] *= rescale[half];
     }
-    block.flag_for_repair(block.template store<4 * Out::kCount>(
-        p.out, p.value_width, [&](int half, int i) { return out.at(half, i) * factors[half]; }));
+    if constexpr (Tiling::kHasDropout) {
+      for_each<Scores>([&](int half, int i) {
+        if (!is_kept(half, i)) scores.at(half, i) = 0;
+      });
+      fence_operands(scores);
+      block.release(keys);
+    }
+    return rescale;
+  };
+  const auto rounded = [](Scores& x) {
+    return Fragment::of([&](int half, int i) { return x.at(half, i); });
+  };
+  // A GEMM may be reading the probabilities meanwhile.
+  const auto add_rounded = [&](const Fragment& probabilities) {
+    if constexpr (kSumsRounded) {
+      for_each<Scores>([&](int half, int i) { rounded_sums[half] += probabilities.at(half, i); });
+    }
+  };
+
+  const int head = block.task().head;
+  if (block.task().steps) {
+    Scores scores;
+    int position = block.task().begin, keys = block.acquire();
+    gemm_commit([&] { block.template multiply_resident<0>(scores, keys); });
+    const Step<Tiling> first_step = block.step_at(position, head);
+    gemm_wait<0>(scores);
+    softmax(scores, first_step, position, keys);
+    Fragment probabilities = rounded(scores);
+
+    while ((position += Tiling::kColumns) < block.task().end) {
+      const int values = block.acquire();
+      keys = block.acquire();
+      gemm_commit([&] { block.template multiply_resident<0>(scores, keys); }, out, probabilities);
+      gemm_commit([&] { block.accumulate(out, probabilities, values); });
+      const Step<Tiling> step = block.step_at(position, head);
+      add_rounded(probabilities);
+      gemm_wait<1>(scores);
+      const RowValues rescale = softmax(scores, step, position, keys);
+      fence_operands(scores);
+      gemm_wait_here<0>(out, probabilities);
+      block.release(values);
+      probabilities = rounded(scores);
+      for_each<Out>([&](int half, int i) { out.at(half, i) *= rescale[half]; });
+    }
+
+    const int values = block.acquire();
+    gemm_commit([&] { block.accumulate(out, probabilities, values); }, out, probabilities);
+    add_rounded(probabilities);
+    gemm_wait<0>(out, probabilities);
+    block.release(values);
   }
-};
+
+  const Position at = block.item();
+  const float sink = sink_of(p, at, head), scale = block.scales().out * block.dropout_factor();
+  RowValues factors, precise_factors;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float row_max = rows[half].row_max;
+    const Normalizer total = Softmax{row_max, quad_sum(rows[half].row_sum)}.finish(sink);
+    factors[half] = precise_factors[half] = scale * total.factor;
+    if constexpr (kSumsRounded) {
+      precise_factors[half] =
+          scale * Softmax{row_max, quad_sum(rounded_sums[half])}.finish(sink).factor;
+    }
+    if (kIsWide) factors[half] = precise_factors[half];
+    if (!Tiling::kIsModified && fabsf(row_max) > kMaxRowMax && row_max != -INFINITY) {
+      factors[half] = NAN;
+    }
+    if (threadIdx.x % 4 == 0 && block.row(half) < block.rows()) {
+      store_logsumexp(p, at, head, block.row(half), total.logsumexp);
+    }
+  }
+  const auto element = [&](int half, int i) { return out.at(half, i) * factors[half]; };
+  block.flag_for_repair(block.template store<4 * Out::kCount>(p.out, p.value_width, element));
+  if constexpr (Tiling::kSavesOutLow) {
+    fence_operands(out);  // Otherwise the first store's products would stay in registers.
+    block.template store<4 * Out::kCount>(p.out_low, p.value_width, [&](int half, int i) {
+      const float high = widen(narrow<typename Tiling::T>(element(half, i)));
+      return fmaf(out.at(half, i), precise_factors[half], -high);
+    });
+  }
+}
 
 template <class Config>
 constexpr Block kFlashValueBlock = kPassBlock<Config>;
 
 template <class Config>
-JAXKERN_KERNEL flash_value(const PassOperands<typename Config::T>& p) {
-  run_pass<Config, ValueTasks>(p);
+JAXKERN_KERNEL flash_value(const PassOperandsOf<Config>& operands) {
+  run_pass<Config>(operands, [](const auto& p, auto& block) {
+    while (block.start_task()) value_task(p, block);
+  });
 }
 
 }  // namespace jaxkern::attention

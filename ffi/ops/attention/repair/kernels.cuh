@@ -1,311 +1,270 @@
-// The repairs of problem.h.
+// Computes the flagged rows of a pass again. It is slow, and nearly always has nothing to do.
 //
-// A warp checks kRowsPerWarp rows of a result with one 16-byte load for each lane and row. That is
-// all that it does in the usual case. To recompute a row, it takes 32 partners at a time (keys for
-// a query, queries for a key). Each lane computes the weight of one pair, and then the lanes divide
-// the head's columns to add up the weighted rows. There is no shared memory.
+// A block takes the 16 rows of a flag, with a warp for each. A lane has eight elements of a vector.
 #pragma once
 
-#include "cuda/row_reduce.cuh"
+#include "ops/attention/pairs.cuh"
 #include "ops/attention/repair/problem.h"
+#include "ops/attention/softmax.cuh"
 
 namespace jaxkern::attention {
 
-constexpr int kRepairWarps = 8;  // The block is [kWarpSize, kRepairWarps].
-constexpr int kRowsPerWarp = 4;  // Enough loads in flight to approach the memory's bandwidth.
+template <class Config>
+class RowRepair {
+ public:
+  __device__ RowRepair(const AttentionOf<Config>& p, const Visibility& visibility, int item,
+                       int row)
+      : p_(p), visibility_(visibility), item_(item), at_(p.batch.locate(item)), row_(row) {}
 
-using RowPart = Values<float, kMaxHeadSize / kWarpSize>;  // Column lane + 32 i.
-
-__device__ inline bool is_extreme(float logsumexp) { return !(fabsf(logsumexp) < kMaxLogsumexp); }
-
-// One sequence.
-template <class T>
-struct Sequence {
-  const AttentionRepair<T>& p;
-  Position at;
-  int queries, keys;
-
-  __device__ Sequence(const AttentionRepair<T>& p, int64_t index) : p(p), at{index, 0} {
-    queries = p.query_length ? max(min(*p.query_length[at], p.queries), 0) : p.queries;
-    keys = p.key_length ? max(min(*p.key_length[at], p.keys), 0) : p.keys;
-  }
-
-  __device__ int key_head(int h) const { return h / (p.heads / p.key_heads); }
-  __device__ int first_key(int t) const { return max(t - p.left, 0); }
-  __device__ int end_key(int t) const { return t < queries ? min(t + p.right + 1, keys) : 0; }
-  __device__ int first_query(int s) const { return max(s - p.right, 0); }
-  __device__ int end_query(int s) const { return s < keys ? min(s + p.left + 1, queries) : 0; }
-
-  template <class U>
-  __device__ U* query_row(Items<U> x, int h, int t) const {
-    return x[at] + (int64_t{t} * p.heads + h) * p.width;
-  }
-  template <class U>
-  __device__ U* key_row(Items<U> x, int h, int s) const {
-    return x[at] + (int64_t{s} * p.key_heads + key_head(h)) * p.width;
-  }
-  __device__ float& logsumexp(int h, int t) const {
-    return p.logsumexp[at][int64_t{h} * p.queries + t];
-  }
-  __device__ RowStats& stats(int h, int t) const {
-    return p.stats[(at.group * p.heads + h) * p.queries + t];
-  }
-  __device__ RepairFlags& flags(int h) const {
-    return p.flags[at.group * p.key_heads + key_head(h)];
-  }
-
-  __device__ float dot(const T* a, const T* b) const {
-    float sum = 0;
-    for (int i = 0; i < p.width; ++i) sum += widen(a[i]) * widen(b[i]);
-    return sum;
-  }
-
-  __device__ bool is_visible(int h, int t, int s) const {
-    if (s < first_key(t) || s >= end_key(t)) return false;
-    if (p.mask && !p.mask[at][p.mask_strides(h, t, s)]) return false;
-    return p.bias.at(at.group, p.bias_strides(h, t, s)) != -INFINITY;
-  }
-
-  __device__ float score(int h, int t, int s) const {
-    return __fmaf_rn(p.scale, dot(query_row(p.query, h, t), key_row(p.key, h, s)),
-                     p.bias.at(at.group, p.bias_strides(h, t, s)));
-  }
-
-  // Called by a whole warp. A row that sees nothing has a sum of 0.
-  __device__ RowStats compute_stats(int h, int t) const {
-    float row_max = -INFINITY, row_sum = 0;
-    for (int s = first_key(t) + threadIdx.x; s < end_key(t); s += kWarpSize) {
-      if (!is_visible(h, t, s)) continue;
-      const float z = score(h, t, s), new_max = fmaxf(row_max, z);
-      if (z != -INFINITY) row_sum = row_sum * expf(row_max - new_max) + expf(z - new_max);
-      row_max = new_max;
+  __device__ void of_value(int head) const {
+    const Query query = query_of(head, row_);
+    const Logsumexp total = exact_logsumexp(query);
+    Vector out = {};
+    for_terms(query, total, [&](const Term& term) {
+      add(out, term.weight * term.dropout * query.scales.out, term.value);
+    });
+    write(p_.out, p_.heads, head, p_.value_width, out);
+    if (p_.out_low) {
+      for (float& x : out.at) x -= widen(narrow<typename Config::T>(x));
+      write(p_.out_low, p_.heads, head, p_.value_width, out);
     }
-    const float warp_max = row_reduce_max(row_max);
-    return {warp_max, row_reduce_sum(row_sum == 0 ? 0 : row_sum * expf(row_max - warp_max))};
+    if (lane() == 0) store_logsumexp(p_, at_, head, row_, total);
   }
 
-  __device__ RowStats saved_stats(int h, int t) const {
-    return is_extreme(logsumexp(h, t)) ? stats(h, t) : RowStats{logsumexp(h, t), 1};
-  }
-
-  __device__ float probability(int h, int t, int s, RowStats row) const {
-    return row.row_sum == 0 ? 0 : expf(score(h, t, s) - row.row_max) / row.row_sum;
-  }
-
-  __device__ float d_score(int h, int t, int s, RowStats row) const {
-    const T* const d_out = query_row(p.d_out, h, t);
-    const float mean = dot(d_out, query_row(p.out, h, t));
-    return probability(h, t, s, row) * (dot(d_out, key_row(p.value, h, s)) - mean);
-  }
-
-  // Called by a whole warp: sum += weight(i) * row(i), for each i in [first, end) that counts.
-  template <class Counts, class Weight, class Row>
-  __device__ void accumulate(RowPart& sum, int first, int end, Counts counts, Weight weight,
-                             Row row) const {
-    for (int base = first; base < end; base += kWarpSize) {
-      const int own = base + threadIdx.x;
-      const bool own_counts = own < end && counts(own);
-      const float own_weight = own_counts ? weight(own) : 0;
-      for (unsigned left = __ballot_sync(kFullMask, own_counts); left; left &= left - 1) {
-        const int lane = __ffs(left) - 1;
-        const float factor = __shfl_sync(kFullMask, own_weight, lane);
-        const T* const x = row(base + lane);
-        for_columns([&](int i, int column) { sum[i] += factor * widen(x[column]); });
-      }
+  __device__ void of_tangent(int head) const {
+    const Query query = query_of(head, row_);
+    const HeadScales& scales = query.scales;
+    const Logsumexp total = exact_logsumexp(query);
+    const Vector d_query = read(p_.tangents.query, row_, p_.heads, head, p_.key_width);
+    const float factor = scales.out * scales.weights;
+    Vector d_out = {};
+    float d_total = 0;
+    for_terms(query, total, [&](const Term& term) {
+      const int key = term.pair.key, key_head = head / p_.group_size();
+      const Vector d_key = read(p_.tangents.key, key, p_.key_heads, key_head, p_.key_width);
+      const float d_x = scales.d_products * (dot(d_query, term.key) + dot(query.vector, d_key)) +
+                        scales.d_scale * term.product;
+      const float d_bias = bias_at<Config>(p_.tangents.bias, term.pair);
+      const float d_z =
+          term.z.slope * d_x + direct_tangent<Config>(p_, item_, term.z, d_bias) / scales.weights;
+      const float weight = term.weight * term.dropout * factor;
+      add(d_out, weight * d_z, term.value);
+      add(d_out, weight, read(p_.tangents.value, key, p_.key_heads, key_head, p_.value_width));
+      d_total += term.weight * d_z;
+    });
+    d_total *= scales.weights;
+    if (p_.tangents.sinks && total.high != -INFINITY) {
+      d_total += weighted(probability(p_.sinks[at_][head], total), p_.tangents.sinks[at_][head]);
     }
+    add(d_out, -d_total, read(p_.out, row_, p_.heads, head, p_.value_width));
+    write(p_.tangents.out, p_.heads, head, p_.value_width, d_out);
+    if (lane() == 0 && p_.d_logsumexp) p_.d_logsumexp[at_][p_.query_index(head, row_)] = d_total;
   }
 
-  template <class Body>
-  __device__ void for_columns(Body body) const {
-#pragma unroll
-    for (int i = 0; i < kMaxHeadSize / kWarpSize; ++i) {
-      const int column = threadIdx.x + i * kWarpSize;
-      if (column < p.width) body(i, column);
+  __device__ void of_query_gradient(int head) const {
+    const Query query = query_of(head, row_);
+    const Logsumexp total = exact_logsumexp(query);
+    const Cotangent cotangent = cotangent_of(query);
+    Vector d_query = {};
+    for_terms(query, total, [&](const Term& term) {
+      add(d_query, d_product(term, cotangent) * query.scales.d_query, term.key);
+    });
+    write(p_.d_query, p_.heads, head, p_.key_width, d_query);
+    if (lane() == 0) saved_logsumexp(query) = total;
+  }
+
+  // `part` counts through the key heads and their parts.
+  __device__ void of_key_gradients(int part) const {
+    const int count = p_.group_size() / p_.parts;
+    Vector d_key = {}, d_value = {};
+    for (int head = part * count; head < (part + 1) * count; ++head) {
+      for_visible(head, [&](Pair pair) {
+        const Query query = query_of(head, pair.query);
+        Logsumexp total = load_logsumexp(p_, at_, head, pair.query);
+        if (!p_.logsumexp_low && total.high != INFINITY && is_extreme(total.high)) {
+          total = saved_logsumexp(query);
+        }
+        const Term term = term_of(query, pair, total);
+        if (term.z.value == -INFINITY) return;
+        const Cotangent cotangent = cotangent_of(query);
+        add(d_key, d_product(term, cotangent) * query.scales.d_key, query.vector);
+        add(d_value, term.weight * term.dropout * query.scales.d_value, cotangent.d_out);
+      });
     }
-  }
-
-  __device__ void write(T* row, const RowPart& sum, float factor) const {
-    for_columns([&](int i, int column) { row[column] = narrow<T>(factor * sum[i]); });
-  }
-};
-
-// The rows that one warp checks, of an array [sequences, positions, heads, width].
-struct WarpRows {
-  int64_t first, total;
-  int positions, heads, width;
-
-  __device__ WarpRows(int64_t sequences, int positions, int heads, int width)
-      : first(row_index() * kRowsPerWarp),
-        total(sequences * positions * heads),
-        positions(positions),
-        heads(heads),
-        width(width) {}
-
-  // Lane i < kRowsPerWarp evaluates test(sequence, head, position) for row i. Bit i is its answer.
-  template <class Test>
-  __device__ unsigned where(Test test) const {
-    const bool has_row = threadIdx.x < kRowsPerWarp && first + threadIdx.x < total;
-    return __ballot_sync(kFullMask, has_row && at_row(threadIdx.x, test));
-  }
-
-  // Bit i is set if row i has an infinity or a NaN.
-  template <class T>
-  __device__ unsigned not_finite(const T* x) const {
-    constexpr int kPack = kPackSize<T>;
-    Pack<T, kPack> packs[kRowsPerWarp] = {};
-#pragma unroll
-    for (int i = 0; i < kRowsPerWarp; ++i) {
-      if (first + i < total && threadIdx.x * kPack < width) {
-        const uint4* const row = reinterpret_cast<const uint4*>(x + (first + i) * width);
-        packs[i] = bit_cast<Pack<T, kPack>>(row[threadIdx.x]);
-      }
-    }
-    unsigned rows = 0;
-#pragma unroll
-    for (int i = 0; i < kRowsPerWarp; ++i) {
-      float zero_or_nan = 0;
-      for (const float value : packs[i].values().at) zero_or_nan = fmaf(value, 0, zero_or_nan);
-      rows |= unsigned(__any_sync(kFullMask, zero_or_nan != 0) != 0) << i;
-    }
-    return rows;
-  }
-
-  template <class Body>
-  __device__ void for_each(unsigned rows, Body body) const {
-    if (rows) out_of_line(*this, rows, body);
+    write(p_.d_key, p_.key_heads * p_.parts, part, p_.key_width, d_key);
+    write(p_.d_value, p_.key_heads * p_.parts, part, p_.value_width, d_value);
   }
 
  private:
-  // Inlined, the slow path would make the check spill too.
-  template <class Body>
-  __device__ __noinline__ static void out_of_line(WarpRows self, unsigned rows, Body body) {
-    for (; rows; rows &= rows - 1) self.at_row(__ffs(rows) - 1, body);
+  static constexpr int kSize = kPackSize<typename Config::T>;
+  static_assert(kSize * kWarpSize == kMaxHeadSize);
+  using Vector = Values<float, kSize>;
+
+  struct Query {
+    int head, position;
+    Vector vector;
+    HeadScales scales;
+  };
+
+  struct Cotangent {
+    Vector d_out;
+    float delta;
+  };
+
+  // What one key is to a query. Its weight is the probability, before dropout's factor.
+  struct Term {
+    Pair pair;
+    Vector key, value;
+    float product;
+    Score<Config> z;
+    float weight, dropout;
+  };
+
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+
+  __device__ Query query_of(int head, int position) const {
+    return {head, position, read(p_.query, position, p_.heads, head, p_.key_width),
+            scales_of<Config>(p_, item_, head / p_.group_size())};
   }
 
-  // cuDNN takes fewer than 2^31 elements, so the divisions are 32-bit.
-  template <class Body>
-  __device__ auto at_row(int i, Body body) const {
-    const unsigned row = first + i, position = row / heads;
-    return body(int64_t{position / positions}, int(row % heads), int(position % positions));
+  __device__ Cotangent cotangent_of(const Query& query) const {
+    const auto row = [&](const auto& array) {
+      return read(array, query.position, p_.heads, query.head, p_.value_width);
+    };
+    const Vector d_out = row(p_.d_out);
+    float delta = (dot(d_out, row(p_.out)) + dot(d_out, row(p_.out_low))) / query.scales.out;
+    if (p_.d_logsumexp) {
+      delta -=
+          p_.d_logsumexp[at_][p_.query_index(query.head, query.position)] / query.scales.weights;
+    }
+    return {d_out, delta};
   }
+
+  // It is out of line so that every loop gets the same bits for a score. A row's largest score
+  // must cancel its maximum exactly.
+  __device__ __noinline__ Term term_of(const Query& query, Pair pair, Logsumexp total) const {
+    const int key_head = pair.head / p_.group_size();
+    Term term = {pair, read(p_.key, pair.key, p_.key_heads, key_head, p_.key_width),
+                 read(p_.value, pair.key, p_.key_heads, key_head, p_.value_width)};
+    term.product = dot(query.vector, term.key);
+    term.z = score_of<Config>(p_, pair, __fmul_rn(query.scales.scores, term.product),
+                              bias_at<Config>(p_.bias, pair));
+    term.weight = probability(term.z.value, total);
+    const bool is_kept = !p_.dropout.query_words ||
+                         p_.dropout.keeps(dropout_words(p_, false, item_, pair.head)[pair.query],
+                                          dropout_words(p_, true, item_, pair.head)[pair.key]);
+    term.dropout = is_kept ? p_.dropout.factor : 0;
+    return term;
+  }
+
+  __device__ static float d_product(const Term& term, const Cotangent& cotangent) {
+    return term.weight * term.z.slope *
+           (term.dropout * dot(cotangent.d_out, term.value) - cotangent.delta);
+  }
+
+  __device__ Logsumexp exact_logsumexp(const Query& query) const {
+    auto softmax = OnlineSoftmax<false>::empty();
+    for_terms(query, {}, [&](const Term& term) { softmax.merge({term.z.value, 1}); });
+    return softmax.finish(sink_of(p_, at_, query.head)).logsumexp;
+  }
+
+  __device__ Logsumexp& saved_logsumexp(const Query& query) const {
+    return p_.exact_logsumexp[int64_t{item_} * p_.heads * p_.queries() +
+                              p_.query_index(query.head, query.position)];
+  }
+
+  // A score of -inf hides its key too.
+  template <class Visit>
+  __device__ void for_terms(const Query& query, Logsumexp total, Visit visit) const {
+    for_visible(query.head, [&](Pair pair) {
+      const Term term = term_of(query, pair, total);
+      if (term.z.value != -INFINITY) visit(term);
+    });
+  }
+
+  template <class Visit>
+  __device__ void for_visible(int head, Visit visit) const {
+    const RowWindow own = visibility_.window(at_), by_query = p_.visibility.window(at_);
+    const auto pair = [&](int column) {
+      return visibility_.is_transposed ? Pair{item_, head, column, row_}
+                                       : Pair{item_, head, row_, column};
+    };
+    for (int first = own.begin(row_), end = own.end(row_); first < end; first += kWarpSize) {
+      const int column = first + lane();
+      unsigned visible = __ballot_sync(
+          kFullMask, column < end && is_visible<Config>(p_, at_, by_query, pair(column)));
+      for (; visible; visible &= visible - 1) visit(pair(first + __ffs(visible) - 1));
+    }
+  }
+
+  // An array that is absent is zeros. The decoding kernel's operands may have any alignment.
+  __device__ Vector read(const auto& array, int position, int heads, int head, int width) const {
+    Vector x = {};
+    if (!array || lane() * kSize >= width) return x;
+    const auto* const from =
+        array[at_] + (int64_t{position} * heads + head) * width + lane() * kSize;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) x[i] = widen(from[i]);
+    return x;
+  }
+
+  __device__ void write(const auto& array, int heads, int head, int width, const Vector& x) const {
+    if (lane() * kSize >= width) return;
+    store(array[at_] + (int64_t{row_} * heads + head) * width + lane() * kSize, x);
+  }
+
+  __device__ static void add(Vector& sum, float weight, const Vector& x) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sum[i] += weight * x[i];
+  }
+
+  __device__ static float dot(const Vector& a, const Vector& b) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sum = fmaf(a[i], b[i], sum);
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      sum += __shfl_xor_sync(kFullMask, sum, distance);
+    }
+    return sum;
+  }
+
+  const AttentionOf<Config>& p_;
+  const Visibility& visibility_;
+  const int item_;
+  const Position at_;
+  const int row_;
 };
 
-// The slow paths spill, so that the check keeps its occupancy.
-#define JAXKERN_REPAIR_BOUNDS __launch_bounds__(kWarpSize* kRepairWarps, 6)
+template <class Config>
+constexpr Block kRepairRowsBlock = {.threads = kRowsPerFlag * kWarpSize};
 
-template <class T>
-__global__ void JAXKERN_REPAIR_BOUNDS
-repair_output_kernel(const __grid_constant__ AttentionRepair<T> p) {
-  const WarpRows rows(p.sequences, p.queries, p.heads, p.width);
-  const unsigned wrong = rows.not_finite(p.out.data) | rows.where([&](int64_t b, int h, int t) {
-    const Sequence<T> x(p, b);
-    return x.first_key(t) >= x.end_key(t) || (p.logsumexp && is_extreme(x.logsumexp(h, t)));
-  });
-  rows.for_each(wrong, [&](int64_t b, int h, int t) {
-    const Sequence<T> x(p, b);
-    const RowStats row = x.compute_stats(h, t);
-    RowPart out = {};
-    x.accumulate(
-        out, x.first_key(t), x.end_key(t), [&](int s) { return x.is_visible(h, t, s); },
-        [&](int s) { return x.probability(h, t, s, row); },
-        [&](int s) { return x.key_row(p.value, h, s); });
-    x.write(x.query_row(p.out, h, t), out, 1);
-    if (p.logsumexp && threadIdx.x == 0) x.logsumexp(h, t) = row.row_max + logf(row.row_sum);
-  });
-}
-
-template <class T>
-__global__ void JAXKERN_REPAIR_BOUNDS
-repair_d_query_kernel(const __grid_constant__ AttentionRepair<T> p) {
-  const WarpRows rows(p.sequences, p.queries, p.heads, p.width);
-  RepairFlags& all = p.flags[p.sequences * p.key_heads];
-  const unsigned not_finite = rows.not_finite(p.d_query.data);
-  if (not_finite && threadIdx.x == 0) atomicOr(&all.has_nan, 1);
-  const unsigned extreme = rows.where(
-      [&](int64_t b, int h, int t) { return is_extreme(Sequence<T>(p, b).logsumexp(h, t)); });
-  rows.for_each(not_finite | extreme, [&](int64_t b, int h, int t) {
-    const Sequence<T> x(p, b);
-    const float logsumexp = x.logsumexp(h, t);
-    bool has_cotangent = false;
-    x.for_columns([&](int, int i) { has_cotangent |= widen(x.query_row(p.d_out, h, t)[i]) != 0; });
-    // Padding is the usual extreme row, and it adds nothing to any gradient.
-    const bool counts = __any_sync(kFullMask, has_cotangent) && logsumexp != -INFINITY;
-    RowStats row = {logsumexp, 1};
-    if (is_extreme(logsumexp)) {
-      row = counts ? x.compute_stats(h, t) : RowStats{};
-      if (threadIdx.x == 0) x.stats(h, t) = row;
-      if (threadIdx.x == 0 && counts) {
-        atomicOr(&x.flags(h).has_extreme_row, 1);
-        atomicOr(&all.has_extreme_row, 1);
+// Config::kPass is the first of the handler's passes.
+template <class Config>
+JAXKERN_KERNEL repair_rows(
+    const RepairRows<typename Config::T, typename Config::Result>& operands) {
+  const auto& [p, visibility, pass, heads] = operands;
+  const int rows = visibility.rows.count, head_flags = operands.flags_per_head();
+  const int warp = threadIdx.x / kWarpSize;
+  const int64_t flags = p.batch.size() * heads * head_flags;
+  // The lanes read 32 of the block's flags at once.
+  for (int64_t first = blockIdx.x; first < flags; first += int64_t{gridDim.x} * kWarpSize) {
+    const int64_t own = first + int64_t{gridDim.x} * (threadIdx.x % kWarpSize);
+    unsigned flagged =
+        __ballot_sync(kFullMask, own < flags && own % head_flags * kRowsPerFlag + warp < rows &&
+                                     p.flags[own] >> warp & 1);
+    for (; flagged; flagged &= flagged - 1) {
+      const int64_t flag = first + int64_t{gridDim.x} * (__ffs(flagged) - 1);
+      const int row = flag % head_flags * kRowsPerFlag + warp, head = flag / head_flags % heads;
+      const RowRepair<Config> repair(p, visibility, flag / head_flags / heads, row);
+      if constexpr (Config::kPass == Pass::kValue) {
+        repair.of_value(head);
+      } else if constexpr (Config::kPass == Pass::kTangent) {
+        repair.of_tangent(head);
+      } else {
+        rows_are_keys(pass) ? repair.of_key_gradients(head) : repair.of_query_gradient(head);
       }
     }
-    RowPart d_query = {};
-    x.accumulate(
-        d_query, x.first_key(t), counts ? x.end_key(t) : 0,
-        [&](int s) { return x.is_visible(h, t, s); },
-        [&](int s) { return x.d_score(h, t, s, row); },
-        [&](int s) { return x.key_row(p.key, h, s); });
-    x.write(x.query_row(p.d_query, h, t), d_query, p.scale);
-  });
-}
-
-template <class T>
-__global__ void JAXKERN_REPAIR_BOUNDS
-repair_d_key_value_kernel(const __grid_constant__ AttentionRepair<T> p) {
-  const WarpRows rows(p.sequences, p.keys, p.key_heads, p.width);
-  const int group_size = p.heads / p.key_heads;
-  const unsigned wrong =
-      rows.not_finite(p.d_key.data) | rows.not_finite(p.d_value.data) |
-      rows.where([&](int64_t b, int key_head, int s) {
-        const Sequence<T> x(p, b);
-        return x.first_query(s) >= x.end_query(s) || x.flags(key_head * group_size).has_extreme_row;
-      });
-  rows.for_each(wrong, [&](int64_t b, int key_head, int s) {
-    const Sequence<T> x(p, b);
-    const int first_head = key_head * group_size;
-    RowPart d_key = {}, d_value = {};
-    for (int h = first_head; h < first_head + group_size; ++h) {
-      const auto counts = [&](int t) {
-        return x.is_visible(h, t, s) && x.saved_stats(h, t).row_sum != 0;
-      };
-      x.accumulate(
-          d_key, x.first_query(s), x.end_query(s), counts,
-          [&](int t) { return x.d_score(h, t, s, x.saved_stats(h, t)); },
-          [&](int t) { return x.query_row(p.query, h, t); });
-      x.accumulate(
-          d_value, x.first_query(s), x.end_query(s), counts,
-          [&](int t) { return x.probability(h, t, s, x.saved_stats(h, t)); },
-          [&](int t) { return x.query_row(p.d_out, h, t); });
-    }
-    x.write(x.key_row(p.d_key, first_head, s), d_key, p.scale);
-    x.write(x.key_row(p.d_value, first_head, s), d_value, 1);
-  });
-}
-
-// A thread for each element, in a grid-stride loop. A NaN in dS always shows in dQ, so if that had
-// none, this kernel reads nothing.
-template <class T>
-__global__ void repair_d_bias_kernel(const __grid_constant__ AttentionRepair<T> p) {
-  const RepairFlags all = p.flags[p.sequences * p.key_heads];
-  if (!all.has_nan && !all.has_extreme_row) return;
-  const int64_t bias_sequences = p.d_bias.group_stride ? p.sequences : 1;
-  const int64_t total = bias_sequences * p.bias_heads * p.queries * p.keys;
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < total;
-       i += int64_t{gridDim.x} * blockDim.x) {
-    if (!all.has_extreme_row && isfinite(widen(p.d_bias.data[i]))) continue;
-    const int s = i % p.keys, t = i / p.keys % p.queries;
-    const int64_t matrix = i / p.keys / p.queries;
-    float sum = 0;
-    // Along an axis that the bias lacks, the step is 1.
-    for (int64_t b = matrix / p.bias_heads; b < p.sequences; b += bias_sequences) {
-      const Sequence<T> x(p, b);
-      for (int h = matrix % p.bias_heads; h < p.heads; h += p.bias_heads) {
-        if (!x.is_visible(h, t, s)) continue;
-        const RowStats row = x.saved_stats(h, t);
-        if (row.row_sum != 0) sum += x.d_score(h, t, s, row);
-      }
-    }
-    p.d_bias.data[i] = narrow<T>(sum);
   }
 }
 

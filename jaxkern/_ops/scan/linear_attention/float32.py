@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._ops.powers_of_two import exponent_above, is_within, largest_of, log2_max, power_of_two
 from jaxkern._ops.scan.linear_attention.problem import Operands, Pass
 from jaxkern._primitive import Arrays
 
@@ -31,25 +32,11 @@ _HARMLESS_GROWTH = 8  # A cotangent of 1 may be summed over 2^8 steps before it 
 _IN_FLOAT16 = "query", "key", "value", "out"
 
 
-def _log2_max(x: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:
-    return jnp.log2(jnp.abs(x).max(axis))
-
-
 def _log2_by_head(name: str, x: jax.Array) -> jax.Array:
     """The logarithm of each head's largest element, as `[groups, items, heads]`."""
     if name.removeprefix("d_") in ("initial", "state"):
-        return _log2_max(x, (-2, -1))
-    return _log2_max(x.reshape(*x.shape[:4], -1)).max(2)
-
-
-def _exponent(log2: jax.Array) -> jax.Array:
-    """An integer above `log2`, or 0 for an array of zeros."""
-    return jnp.where(jnp.isfinite(log2), jnp.floor(log2) + 1, 0)
-
-
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    biased = exponent.clip(-126, 127).astype(jnp.int32) + 127
-    return lax.bitcast_convert_type(biased << 23, jnp.float32)
+        return log2_max(x, (-2, -1))
+    return log2_max(x.reshape(*x.shape[:4], -1)).max(2)
 
 
 def _scaled(name: str, x: jax.Array, exponent: jax.Array) -> jax.Array:
@@ -59,8 +46,8 @@ def _scaled(name: str, x: jax.Array, exponent: jax.Array) -> jax.Array:
     exponent = lax.expand_dims(exponent, range(exponent.ndim, x.ndim))
     half = exponent // 2
     # This rounds nothing, but keeps XLA from multiplying the two powers first.
-    partly = lax.reduce_precision(x * _power_of_two(half), 8, 23)
-    return partly * _power_of_two(exponent - half)
+    partly = lax.reduce_precision(x * power_of_two(half), 8, 23)
+    return partly * power_of_two(exponent - half)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,11 +67,11 @@ class _Scaling:
     @classmethod
     def of(cls, x: Operands) -> Self:
         arrays, group_size = x.arrays, x.heads // x.key_heads
-        query, key = (jnp.repeat(_log2_max(arrays[n]), group_size, -1) for n in ("query", "key"))
-        e_query, e_key = _exponent(query.max(2)), _exponent(key.max(2))
+        query, key = (jnp.repeat(log2_max(arrays[n]), group_size, -1) for n in ("query", "key"))
+        e_query, e_key = exponent_above(query.max(2)), exponent_above(key.max(2))
 
         # The size of each step's term of the state, and a bound on the state after that step.
-        terms = key + _log2_max(arrays["value"])
+        terms = key + log2_max(arrays["value"])
         if x.is_delta:
             terms += jnp.log2(jnp.abs(arrays["beta"]))
         log2_decay = (arrays["log_decay"].max(-1) / math.log(2)).clip(_MIN_LOG2_DECAY)
@@ -93,20 +80,20 @@ class _Scaling:
             states = lax.cummax(terms - decayed, 2)
         else:
             states = lax.cumlogsumexp((terms - decayed) * math.log(2), 2) / math.log(2)
-        growth = _exponent((states + decayed).max(2) - terms.max(2))
+        growth = exponent_above((states + decayed).max(2) - terms.max(2))
         if "initial" in arrays:
             states = jnp.maximum(states, _log2_by_head("initial", arrays["initial"])[:, :, None])
         states += decayed
         largest = states.max(2)
         if "initial" in arrays:  # The first step may forget it, but the kernels round it first.
             largest = jnp.maximum(largest, _log2_by_head("initial", arrays["initial"]))
-        e_state = _exponent(largest) - cls.state_top(x)
+        e_state = exponent_above(largest) - cls.state_top(x)
 
         # A step that adds nothing may let the state fade away.
         written_states = jnp.where(terms == -jnp.inf, terms, states)
         spans = (query, e_query), (key, e_key), (written_states, e_state)
         fits = jnp.stack(
-            [_is_within(rows, e[:, :, None] + _BOTTOM_EXPONENT) for rows, e in spans]
+            [is_within(rows, e[:, :, None] + _BOTTOM_EXPONENT) for rows, e in spans]
         ).all()
         exponents = {
             "query": e_query,
@@ -142,23 +129,23 @@ class _Scaling:
         tops = dict.fromkeys(("initial", "value"), self.state_top(self.x) - self.growth)
         tops["log_decay"] = -self.growth
         ratios = {n: size - self.exponents[n] - tops.get(n, 0) for n, size in sizes.items()}
-        shift = _exponent(self._group_max(_largest(list(ratios.values()))))
+        shift = exponent_above(self._group_max(largest_of(list(ratios.values()))))
         # The state's tangent owes nothing to the query's, which must not drown the others.
-        of_state = _largest([ratio for n, ratio in ratios.items() if n != "query"] or [shift])
+        of_state = largest_of([ratio for n, ratio in ratios.items() if n != "query"] or [shift])
         return dataclasses.replace(
             self,
             exponents={
                 **self.exponents,
                 **{f"d_{n}": e + shift for n, e in self.exponents.items()},
             },
-            fits=self.fits & _is_within(of_state, shift + _MIN_DERIVATIVE_EXPONENT),
+            fits=self.fits & is_within(of_state, shift + _MIN_DERIVATIVE_EXPONENT),
         )
 
     def _with_cotangents(self, sizes: Arrays) -> Self:
         terms = {name: size + self.exponents[name] for name, size in sizes.items()}
-        largest = _largest(list(terms.values()))
-        shift = _exponent(largest) + (self.growth - _HARMLESS_GROWTH).clip(0)
-        common = _exponent(self._group_max(largest))
+        largest = largest_of(list(terms.values()))
+        shift = exponent_above(largest) + (self.growth - _HARMLESS_GROWTH).clip(0)
+        common = exponent_above(self._group_max(largest))
         exponents = {
             f"d_{name}": (common if name in ("query", "key") else shift) - e
             for name, e in self.exponents.items()
@@ -167,9 +154,9 @@ class _Scaling:
         of_out = terms.get("out", largest)
         return dataclasses.replace(
             self,
-            x=dataclasses.replace(self.x, head_weights=_power_of_two(shift - common)),
+            x=dataclasses.replace(self.x, head_weights=power_of_two(shift - common)),
             exponents={**self.exponents, **exponents},
-            fits=self.fits & _is_within(of_out, _exponent(largest) + _MIN_DERIVATIVE_EXPONENT),
+            fits=self.fits & is_within(of_out, exponent_above(largest) + _MIN_DERIVATIVE_EXPONENT),
         )
 
     def _for_each_head(self, by_head: jax.Array) -> jax.Array:
@@ -179,15 +166,6 @@ class _Scaling:
         return self._for_each_head(
             by_head.reshape(*by_head.shape[:2], self.x.key_heads, -1).max(-1)
         )
-
-
-def _is_within(log2: jax.Array, bottom: jax.Array) -> jax.Array:
-    """Whether everything that is not 0 is at least `2^bottom`."""
-    return ((log2 == -jnp.inf) | (log2 >= bottom)).all()
-
-
-def _largest(arrays: list[jax.Array]) -> jax.Array:
-    return jnp.stack(jnp.broadcast_arrays(*arrays)).max(0)
 
 
 def in_float16(run: Pass, run_in_float32: Pass) -> Pass:

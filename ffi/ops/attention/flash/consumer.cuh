@@ -1,0 +1,296 @@
+// One consumer's view of the block of block.cuh: its tasks, its GEMMs, its masks and its stores.
+#pragma once
+
+#include "ops/attention/flash/producer.cuh"
+#include "ops/attention/softmax.cuh"
+
+namespace jaxkern::attention {
+
+using RowValues = Values<float, 2>;  // For this thread's two rows of an accumulator.
+
+// What a pass subtracts from a score. Without a score function it is in base 2, and has no low
+// part, so NaN sends an extreme row to the repair.
+template <bool kIsModified>
+__device__ float shift_for(Logsumexp total) {
+  if (kIsModified || total.high == INFINITY) return total.high;
+  return is_extreme(total.high) ? NAN : total.high * kLog2E;
+}
+
+// Calls visit(half, i) for each element of an accumulator.
+template <class Registers, class Visit>
+__device__ void for_each(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < 2 * Registers::kCount; ++i) visit(i / 2 % 2, i / 4 * 2 + i % 2);
+}
+
+// The entry of a vector in shared memory for the column of element i. Neighbours share one load.
+template <class T>
+__device__ T by_column(const T* vector, int i) {
+  using Layout = Accumulator<kTileSize>;
+  const T* const two = vector + Layout::first_column() + Layout::offset(i & -2);
+  return reinterpret_cast<const Pack<T, 2>*>(two)->values()[i % 2];
+}
+
+// One tile of columns, with a query head and this thread's bits of the mask.
+template <class Tiling>
+struct Step {
+  int column, head;
+  Values<uint32_t, Tiling::kColumnTiles> visible;
+  bool is_masked;
+};
+
+template <class Tiling>
+class Consumer {
+ public:
+  using T = typename Tiling::T;
+  using Tile = SquareTile<T>;
+  using Scores = Accumulator<Tiling::kColumns>;
+  using Fragment = FragmentA<T, Tiling::kColumns>;
+
+  __device__ Consumer(const PassOperandsOf<Tiling>& p, const BlockMemory<Tiling>& shared, int index)
+      : operands(p),
+        shared_(shared),
+        index_(index),
+        residents_(shared.control.residents, shared.kResidentStages),
+        ring_(shared.control.ring, shared.kStages) {}
+
+  // Waits for the next task, and returns whether there is one.
+  __device__ bool start_task() {
+    residents_.wait();
+    slot_ = (slot_ + 1) % kTaskSlots;
+    if (task().item < 0) return false;
+    if (task().steps == 0) release_residents();
+    if constexpr (Tiling::kHasIds) {
+      const int32_t* const ids =
+          operands.schedule.row_ids.ids + task().item * padded_length(rows());
+      row_ids_ = {ids[row(0)], ids[row(1)]};
+    }
+    if constexpr (Tiling::kHasScales) scale_ = scales().scores;
+    return true;
+  }
+
+  __device__ const Task& task() const { return shared_.control.tasks[slot_]; }
+  __device__ Position item() const { return {task().group, task().item_in_group}; }
+  __device__ int rows() const { return operands.schedule.visibility.rows.count; }
+  __device__ int row(int half) const { return task().first_row + Scores::row(half); }
+  // Counts through the batch and the results' heads.
+  __device__ int64_t global_head() const {
+    return int64_t{task().item} * operands.heads + task().head;
+  }
+  __device__ HeadScales scales() const {
+    return scales_of<Tiling>(operands.problem, task().item, task().key_head);
+  }
+  __device__ float scale() const { return Tiling::kHasScales ? scale_ : operands.problem.scale; }
+
+  // Waits for the next stage, and returns it.
+  __device__ int acquire() {
+    ring_.wait();
+    const int stage = ring_.stage();
+    ring_.advance();
+    return stage;
+  }
+  __device__ void release(int stage) { shared_.control.ring.stages[stage].empty.arrive(); }
+  // After the task's last GEMM on them, so that the next task's can load.
+  __device__ void release_residents() { residents_.release(); }
+  __device__ const ColumnData<Tiling>& columns(int stage) const {
+    return shared_.control.columns[stage];
+  }
+
+  // scores (+)= resident matrix `which`, times the stage's transposed.
+  template <int kWhich>
+  __device__ void multiply_resident(Scores& scores, int stage, bool accumulate = false) const {
+    const Tile* const left =
+        shared_.resident(residents_.stage(), index_) + kWhich * Tiling::kKeyTiles;
+    constexpr int kInnerTiles = kWhich ? Tiling::kSecondResidentTiles : Tiling::kKeyTiles;
+    gemm<Major::kK, Major::kK, kInnerTiles>(scores, left, shared_.stage(stage), accumulate);
+  }
+
+  // result += weights times the stage's matrix.
+  template <int kWidth>
+  __device__ void accumulate(Accumulator<kWidth>& result, const Fragment& weights,
+                             int stage) const {
+    using Matrix = SmemTile<T, Tiling::kColumns>[kWidth / kTileSize];
+    gemm_nn(result, weights, *reinterpret_cast<const Matrix*>(shared_.stage(stage)));
+  }
+
+  // It starts the loads of the mask's bits, so a pass calls it while a GEMM runs.
+  __device__ Step<Tiling> step_at(int position, int query_head) const {
+    Step<Tiling> step = {task().template column_at<Tiling>(position), query_head};
+    if constexpr (Tiling::kHasMask) {
+      const Visit visit = task().template visit_at<Tiling>(position);
+#pragma unroll
+      for (int tile = 0; tile < Tiling::kColumnTiles; ++tile) {
+        const int state = visit.state(index_, tile);
+        step.is_masked |= state != kFull;
+        step.visible[tile] = state == kMixed ? mixed_tile(step, tile) : state == kFull ? ~0u : 0;
+      }
+    }
+    return step;
+  }
+
+  // Its positions may be past the ends of the sequences.
+  __device__ Pair pair(const Step<Tiling>& step, int half, int i) const {
+    const int column = step.column + Scores::first_column() + Scores::offset(i);
+    return Tiling::kRowsAreKeys ? Pair{task().item, step.head, column, row(half)}
+                                : Pair{task().item, step.head, row(half), column};
+  }
+
+  // Z in base 2 is this times a product of Q and K, or times its apply_softcap.
+  __device__ float scale_log2() const {
+    return (Tiling::kHasSoftcap ? operands.problem.softcap : scale()) * kLog2E;
+  }
+
+  __device__ void apply_softcap(Scores& scores) const {
+    const float factor = __fdividef(scale(), operands.problem.softcap);
+    for_each<Scores>(
+        [&](int half, int i) { scores.at(half, i) = tanh_approx(factor * scores.at(half, i)); });
+  }
+
+  // Hidden pairs become -inf. `stage` is the score stream's.
+  __device__ void mask(Scores& scores, const Step<Tiling>& step, int stage) const {
+    const auto hide_unless = [&](auto is_visible) {
+      for_each<Scores>([&](int half, int i) {
+        if (!is_visible(half, i)) scores.at(half, i) = -INFINITY;
+      });
+    };
+    if (Tiling::kHasMask && step.is_masked) {
+      hide_unless([&](int half, int i) { return has_bit(step.visible, half, i); });
+    }
+    const int column = step.column;
+    if (task().is_interior(column)) return;
+    const RowWindow window = task().window;
+    Values<int, 2> low, span;
+    bool is_cut = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int begin = window.begin(row(half)), end = window.end(row(half));
+      is_cut |= begin > column || end < column + Tiling::kColumns;
+      low[half] = begin - column - Scores::first_column();
+      span[half] = max(end - begin, 0);
+    }
+    if (__any_sync(kFullMask, is_cut)) {
+      hide_unless(
+          [&](int half, int i) { return unsigned(Scores::offset(i) - low[half]) < span[half]; });
+    }
+    if constexpr (Tiling::kHasIds) {
+      const int32_t* const ids = columns(stage).ids.at;
+      hide_unless([&](int half, int i) { return by_column(ids, i) == row_ids_[half]; });
+    }
+  }
+
+  // Bits with the layout of a mask's.
+  __device__ static bool has_bit(const Values<uint32_t, Tiling::kColumnTiles>& words, int half,
+                                 int i) {
+    return words[i / kElementsPerTile] >> bit_of_element(half, i % kElementsPerTile) & 1;
+  }
+  static constexpr int kElementsPerTile = Accumulator<kTileSize>::kCount;
+
+  // A function of (half, i) that says whether dropout keeps that pair. It reads the score stream's
+  // stage.
+  __device__ auto dropout(const Step<Tiling>& step, int stage) const {
+    if constexpr (Tiling::kHasDropout) {
+      const auto& p = operands.problem;
+      const uint32_t* const rows = dropout_words(p, Tiling::kRowsAreKeys, task().item, step.head);
+      return [&p, own = Values<uint32_t, 2>{__ldg(rows + row(0)), __ldg(rows + row(1))},
+              others = columns(stage).dropout_words.at](int half, int i) {
+        return p.dropout.keeps(own[half], by_column(others, i));
+      };
+    } else {
+      return [](int, int) { return true; };
+    }
+  }
+  __device__ float dropout_factor() const {
+    return Tiling::kHasDropout ? operands.problem.dropout.factor : 1;
+  }
+
+  // Stores element(half, i) in rows of `width`. Returns 0, or NaN if any is not finite.
+  template <int kWidth, class Result, class Element>
+  __device__ float store(Items<Result> array, int width, Element element) const {
+    // In 16 bits, the four lanes of a row exchange pairs so that each stores a whole pack.
+    constexpr int kPairs = sizeof(Result) == 2 ? 4 : 1;
+    const int lane_column = threadIdx.x % 4 * 2 * kPairs;
+    float check = 0;
+    Result* const of_head = array[item()] + int64_t{task().head} * width + lane_column;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Result* const to = of_head + int64_t{row(half)} * operands.heads * width;
+      const int end = row(half) < rows() ? width - lane_column : 0;
+#pragma unroll
+      for (int first = 0; first < kWidth / 4; first += 2 * kPairs) {
+        Values<Pack<Result, 2>, kPairs> pairs;
+#pragma unroll
+        for (int j = 0; j < kPairs; ++j) {
+          const Values<float, 2> both = {element(half, first + 2 * j),
+                                         element(half, first + 2 * j + 1)};
+          check = fmaf(both[0] + both[1], 0, check);
+          pairs[j] = Pack<Result, 2>::from_values(both);
+        }
+        using Word = VectorWord<sizeof(pairs)>;
+        Word word = bit_cast<Word>(pairs);
+        if constexpr (kPairs > 1) {
+          word = bit_cast<Word>(quad_transpose(bit_cast<Values<uint32_t, 4>>(pairs)));
+        }
+        if (Scores::offset(first) < end)
+          *reinterpret_cast<Word*>(to + Scores::offset(first)) = word;
+      }
+    }
+    return check;
+  }
+
+  // Takes the sum of what `store` returned.
+  __device__ void flag_for_repair(float check) const {
+    const bool is_flagged = __any_sync(kFullMask, check != 0);
+    if (threadIdx.x % kWarpSize > 0) return;
+    const int64_t flag = (global_head() * padded_length(rows()) + row(0)) / kRowsPerFlag;
+    operands.problem.flags[flag] = is_flagged ? ~0 : 0;
+  }
+
+  const PassOperandsOf<Tiling>& operands;
+
+ private:
+  // If the bits would take too much memory, the mask is evaluated again.
+  __device__ uint32_t mixed_tile(const Step<Tiling>& step, int tile) const {
+    if constexpr (Tiling::kReadsMaskBits) {
+      const MaskTiles& tiles = operands.schedule.mask;
+      const TileBits& bits = tiles.bits.of<TileBits>(task().item)[tiles.tile_of(
+          step.head, task().first_row + index_ * kTileSize, step.column + tile * kTileSize)];
+      return __ldg((Tiling::kRowsAreKeys ? bits.by_key : bits.by_query) + thread_in_warpgroup());
+    } else {
+      const auto& p = operands.problem;
+      uint32_t word = 0;
+#pragma unroll 2
+      for (int i = 0; i < 2 * kElementsPerTile; ++i) {
+        Pair at = pair(step, i % 2, tile * kElementsPerTile + i / 2);
+        at.query = min(at.query, p.queries() - 1), at.key = min(at.key, p.keys() - 1);
+        word |= uint32_t{mask_shows<Tiling>(p.mask, at)} << bit_of_element(i % 2, i / 2);
+      }
+      return word;
+    }
+  }
+
+  const BlockMemory<Tiling>& shared_;
+  const int index_;
+  Pipeline residents_, ring_;
+  unsigned slot_ = ~0u;
+  Values<int, 2> row_ids_;
+  float scale_;
+};
+
+// `run_tasks(problem, consumer)` computes and stores tasks until none is left.
+template <class Config, class RunTasks>
+__device__ __forceinline__ void run_pass(const PassOperandsOf<Config>& p, RunTasks run_tasks) {
+  using Tiling = PassTiling<Config>;
+  const BlockMemory<Tiling> shared;
+  if (threadIdx.x == 0) {
+    shared.control.ring.init(Tiling::kConsumers);
+    shared.control.residents.init(kProducerThreads + 1, Tiling::kConsumers * kWarpgroupSize);
+  }
+  __syncthreads();
+  specialize_warps([&] { Producer<Tiling>(p, shared).run(); },
+                   [&](int index) {
+                     Consumer<Tiling> consumer(p, shared, index);
+                     run_tasks(p.problem, consumer);
+                   });
+}
+
+}  // namespace jaxkern::attention
