@@ -48,6 +48,7 @@ def _passes(
     }
     for mode in modes.split():
         transform, plain, count, matmuls = table[mode]
+        has_peer = is_causal and dtype == bf16 and mode != "jvp"
         yield Workload(
             op="attention",
             mode=f"{mode} causal" if is_causal else mode,
@@ -58,6 +59,7 @@ def _passes(
             arguments=arguments(count),
             flops=matmuls * matmul_flops,
             tolerance=TF32_TOLERANCE if dtype == jnp.float32 else None,
+            peers=[jax_libraries.CAUSAL_ATTENTION.transformed(transform)] * has_peer,
         )
 
 

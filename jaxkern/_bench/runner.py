@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jaxkern as jk
 from jaxkern._bench import (
     attention,
+    attention_variants,
     cluster,
     derived,
     experts,
@@ -46,6 +47,7 @@ def fixed_workloads() -> list[Workload]:
         sparse,
         cluster,
         attention,
+        attention_variants,
         fuse,
         fused_models,
         derived,

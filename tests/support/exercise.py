@@ -88,10 +88,25 @@ def other_paths(name):
         ]
 
     def repaired(*args):
-        """Rows that see nothing, and so take the repair kernels' slow paths."""
-        attend = partial(jk.dot_product_attention, mask=np.arange(65)[:, None] % 7 != 0)
-        out, pull = jax.vjp(attend, *args)
+        """A hidden NaN takes the slow path of cuDNN's repair."""
+        out, pull = jax.vjp(partial(jk.dot_product_attention, is_causal=True), *args)
         return pull(out)
+
+    def modified(queries, dtype):
+        """A mask, a bias and both functions. With many queries, dropout and derivatives too."""
+
+        def attend(q, k, v, bias, table):
+            return jk.dot_product_attention(
+                *(q, k, v, bias, np.arange(201) % 130 < 70),
+                mask_mod=lambda b, h, i, j: (i + j + h) // 90 != 2,
+                score_mod=lambda x, b, h, i, j: x + table[h, jnp.clip(i - j, 0, 8)],
+                dropout_rate=0.1 * (queries > 8),
+                dropout_key=jax.random.key(0),
+            )
+
+        shapes = (2, queries, 4, 40), *[(2, 201, 2, 40)] * 2, (4, queries, 201), (4, 9)
+        args = [normal(*shape, dtype=dtype) for shape in shapes]
+        return partial(passes, attend) if queries > 8 else attend, args
 
     def iterate(x):
         return jax.vmap(lambda x: jk.fixed_point(jk.softmax, x, max_steps=20))(x)
@@ -121,7 +136,8 @@ def other_paths(name):
                 partial(jk.dot_product_attention, key_value_seq_lengths=np.array([0, 999])),
                 attention(1, 1001, 72)[1],
             ),
-            (repaired, attention(65, 391, 40)[1] + [normal(4, 65, 391)]),
+            (repaired, [x.at[0, 50].set(np.nan) for x in attention(65, 391, 40)[1]]),
+            *map(modified, (3, 133, 133), ("float16", "bfloat16", "float32")),
         ]
     if name == "linear_attention":  # Whole tiles, a reset to repair, and a sequence that is split.
         entries = [entry for entry in OPS if entry.target_name == "recurrent_attention"]

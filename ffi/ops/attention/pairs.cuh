@@ -13,32 +13,56 @@ constexpr bool kHasMaskFunction = requires { typename Config::MaskFunction; };
 template <class Config>
 constexpr bool kHasScoreFunction = requires { typename Config::ScoreFunction; };
 
-// One item's arrays, as a generated function asks for them.
-struct CapturedItem {
-  const Captured& captured;
-  int item;
+// One item's arrays, as a generated function asks for them. Finding a slice takes a conditional
+// load, which the compiler would repeat for each pair, and with it all that depends on the slice.
+class CapturedItem {
+ public:
+  __device__ CapturedItem(const Captured& captured, int item) {
+#pragma unroll
+    for (int i = 0; i < kMaxCaptured; ++i) arrays_[i] = captured.arrays[i].of<char>(item);
+  }
 
   template <class T>
-  __device__ const T* get(int array) const {
-    return captured.arrays[array].of<T>(item);
+  __device__ T* get(int array) const {
+    return static_cast<T*>(arrays_[array]);
   }
+
+ private:
+  void* arrays_[kMaxCaptured];
 };
 
 template <class Config>
-__device__ bool mask_shows(const Mask& mask, Pair pair) {
-  bool is_shown = true;
-  if constexpr (kHasMaskFunction<Config>) {
-    Config::MaskFunction::run(CapturedItem{mask.captured, pair.item}, nullptr, nullptr, pair.head,
-                              pair.query, pair.key, is_shown);
-  }
-  return mask.array ? is_shown & *mask.array.at<bool>(pair) : is_shown;
-}
+class ItemMask {
+ public:
+  __device__ ItemMask(const Mask& mask, int item)
+      : array_(mask.array),
+        bools_(mask.array.slices.of<bool>(item)),
+        inputs_(mask.captured, item) {}
 
-// `window` is that of the pair's item, with queries as the rows.
+  __device__ bool shows(Pair pair) const {
+    bool is_shown = true;
+    if constexpr (kHasMaskFunction<Config>) {
+      Config::MaskFunction::run(inputs_, nullptr, nullptr, pair.head, pair.query, pair.key,
+                                is_shown);
+    }
+    return array_ ? is_shown & bools_[array_.offset_in_slice(pair)] : is_shown;
+  }
+
+ private:
+  const PairArray& array_;
+  const bool* bools_;
+  CapturedItem inputs_;
+};
+
+// A function from one item's Pair to whether it is visible.
 template <class Config>
-__device__ bool is_visible(const AttentionOf<Config>& p, Position at, RowWindow window, Pair pair) {
-  return window.begin(pair.query) <= pair.key && pair.key < window.end(pair.query) &&
-         p.visibility.have_same_id(at, pair.query, pair.key) && mask_shows<Config>(p.mask, pair);
+__device__ auto visibility_rule(const AttentionOf<Config>& p, int item) {
+  const Position at = p.batch.locate(item);
+  return
+      [&p, at, window = p.visibility.window(at), mask = ItemMask<Config>(p.mask, item)](Pair pair) {
+        return window.begin(pair.query) <= pair.key && pair.key < window.end(pair.query) &&
+               p.visibility.have_same_id(at, pair.query, pair.key) && mask.shows(pair);
+      };
 }
 
 template <class Config>
@@ -69,48 +93,52 @@ struct Score {
   int read_offsets[kReads<Config> + 1];
 };
 
-// The compiler removes whatever the caller does not use.
+// One item's score function. The compiler removes whatever the caller does not use.
 template <class Config>
-__device__ __forceinline__ Score<Config> score_of(const AttentionOf<Config>& p, Pair pair, float x,
-                                                  float bias) {
-  Score<Config> z = {x, 1};
-  if constexpr (kHasScoreFunction<Config>) {
-#pragma unroll
-    for (int read = kReads<Config>; read >= 0; --read) {
-      float tangents[kReads<Config> + 1] = {};
-      tangents[read] = 1;
-      Config::ScoreFunction::run(CapturedItem{p.captured, pair.item}, tangents, z.read_offsets,
-                                 pair.head, pair.query, pair.key, x, bias, z.value, z.slope,
-                                 z.bias_slope, z.read_slopes[read]);
-    }
-  } else if (p.softcap != 0) {
-    const float capped = tanhf(x / p.softcap);
-    z = {__fmul_rn(p.softcap, capped), 1 - capped * capped};
-  }
-  return z;
-}
+class ItemScores {
+ public:
+  __device__ ItemScores(const AttentionOf<Config>& p, int item)
+      : softcap_(p.softcap), inputs_(p.captured, item), derivatives_(p.d_captured, item) {}
 
-// The tangent or the gradient of the element that a read loaded.
-template <class Config>
-__device__ float* derivative_at(const AttentionOf<Config>& p, int item, int read, int offset) {
-  return p.d_captured.arrays[Config::ScoreFunction::array_of(read)].template of<float>(item) +
-         offset;
-}
-
-// The part of dZ that does not come through X.
-template <class Config>
-__device__ float direct_tangent(const AttentionOf<Config>& p, int item, const Score<Config>& z,
-                                float d_bias) {
-  float sum = Config::kHasBiasTangent ? z.bias_slope * d_bias : -0.f;
-  if constexpr (kReads<Config> > 0) {
+  __device__ __forceinline__ Score<Config> of(Pair pair, float x, float bias) const {
+    Score<Config> z = {x, 1};
+    if constexpr (kHasScoreFunction<Config>) {
 #pragma unroll
-    for (int read = 0; read < kReads<Config>; ++read) {
-      sum +=
-          z.read_slopes[read] * __ldg(derivative_at<Config>(p, item, read, z.read_offsets[read]));
+      for (int read = kReads<Config>; read >= 0; --read) {
+        float tangents[kReads<Config> + 1] = {};
+        tangents[read] = 1;
+        Config::ScoreFunction::run(inputs_, tangents, z.read_offsets, pair.head, pair.query,
+                                   pair.key, x, bias, z.value, z.slope, z.bias_slope,
+                                   z.read_slopes[read]);
+      }
+    } else if (softcap_ != 0) {
+      const float capped = tanhf(x / softcap_);
+      z = {__fmul_rn(softcap_, capped), 1 - capped * capped};
     }
+    return z;
   }
-  return sum;
-}
+
+  // The tangent or the gradient of the element that a read loaded.
+  __device__ float* derivative_at(int read, int offset) const {
+    return derivatives_.get<float>(Config::ScoreFunction::array_of(read)) + offset;
+  }
+
+  // The part of dZ that does not come through X.
+  __device__ float direct_tangent(const Score<Config>& z, float d_bias) const {
+    float sum = Config::kHasBiasTangent ? z.bias_slope * d_bias : -0.f;
+    if constexpr (kReads<Config> > 0) {
+#pragma unroll
+      for (int read = 0; read < kReads<Config>; ++read) {
+        sum += z.read_slopes[read] * __ldg(derivative_at(read, z.read_offsets[read]));
+      }
+    }
+    return sum;
+  }
+
+ private:
+  float softcap_;
+  CapturedItem inputs_, derivatives_;
+};
 
 // The bias, or its tangent. An array that is absent is 0.
 template <class Config>

@@ -35,10 +35,12 @@ struct PairArray {
 
   JAXKERN_INLINE explicit operator bool() const { return bool(slices); }
 
+  JAXKERN_INLINE int64_t offset_in_slice(Pair pair) const {
+    return pair.head * head_stride + pair.query * query_stride + pair.key * key_stride;
+  }
   template <class T>
   JAXKERN_INLINE const T* at(Pair pair) const {
-    return slices.of<T>(pair.item) + pair.head * head_stride + pair.query * query_stride +
-           pair.key * key_stride;
+    return slices.of<T>(pair.item) + offset_in_slice(pair);
   }
 };
 

@@ -1,4 +1,4 @@
-"""jax-linear-attention's Hopper kernels."""
+"""The Hopper kernels of jax-linear-attention and of FlashAttention-3."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +30,15 @@ def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array) -
     from jla.ops.mosaic_gpu.attention import flash_attention
 
     return flash_attention(q, k, v, segment_ids=ids)
+
+
+def _flash_attention_3(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
+    from flash_attn3_jax import flash_mha
+
+    return flash_mha(q, k, v, is_causal=True)
+
+
+CAUSAL_ATTENTION = Peer("FlashAttention-3", "flash_attn3_jax", _flash_attention_3, uses_torch=False)
 
 
 def ragged_dot(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> Any:

@@ -56,31 +56,42 @@ GROUPED_MATMUL = Peer("PyTorch", "torch", _grouped_matmul)
 
 
 def _flex_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None = None, *, softcap: float
+    mask_mod: Callable[..., Any], score_mod: Callable[..., Any] | None, *operands: jax.Array
 ) -> Any:
-    import torch
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention import flex_attention as flex
 
-    batch, length = q.shape[:2]
-    documents = to_torch(jnp.zeros((batch, length), int) if ids is None else ids)
-
-    def is_visible(b: Any, head: Any, i: Any, j: Any) -> Any:
-        return i >= j if ids is None else (i >= j) & (documents[b, i] == documents[b, j])
-
-    def capped(score: Any, b: Any, head: Any, i: Any, j: Any) -> Any:
-        return softcap * torch.tanh(score / softcap)
-
+    batch, length = operands[0].shape[:2]
+    device = to_torch(jnp.zeros(1)).device
     attend = partial(
-        _compiled(flex_attention),
-        score_mod=capped if softcap else None,
-        block_mask=create_block_mask(is_visible, batch, None, length, length, documents.device),
+        _compiled(flex.flex_attention),
+        score_mod=score_mod,
+        block_mask=flex.create_block_mask(mask_mod, batch, None, length, length, device),
     )
-    return call(attend, *(x.swapaxes(1, 2) for x in (q, k, v))).swapaxes(1, 2)
+    return call(attend, *(x.swapaxes(1, 2) for x in operands[:3])).swapaxes(1, 2)
+
+
+def flex_attention(
+    mask_mod: Callable[..., Any], score_mod: Callable[..., Any] | None = None
+) -> Peer:
+    """It takes the first three arguments of the workload."""
+    return Peer("FlexAttention", "torch", partial(_flex_attention, mask_mod, score_mod))
 
 
 def causal_attention(softcap: float = 0.0) -> Peer:
     """A fourth argument, if there is one, holds the documents' ids."""
-    return Peer("FlexAttention", "torch", partial(_flex_attention, softcap=softcap))
+
+    def capped(score: Any, b: Any, head: Any, i: Any, j: Any) -> Any:
+        return softcap * (score / softcap).tanh()
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None = None) -> Any:
+        documents = None if ids is None else to_torch(ids)
+
+        def is_visible(b: Any, head: Any, i: Any, j: Any) -> Any:
+            return i >= j if documents is None else (i >= j) & (documents[b, i] == documents[b, j])
+
+        return _flex_attention(is_visible, capped if softcap else None, q, k, v)
+
+    return Peer("FlexAttention", "torch", attend)
 
 
 def _kmeans_step(x: jax.Array, centroids: jax.Array) -> Any:

@@ -20,14 +20,30 @@ def _jax_nn(
     v: jax.Array,
     mask: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
+    mask_mod: Function | None = None,
+    score_mod: Function | None = None,
     **options: Any,
 ) -> jax.Array:
+    """The score function must only add to a score."""
+    indices = jnp.ix_(*map(jnp.arange, (1, q.shape[2], q.shape[1], k.shape[1])))
+    if mask_mod:
+        mask = mask_mod(*indices)
+    if score_mod:
+        options["bias"] = score_mod(options.get("bias", 0), *indices).astype(q.dtype)
     if segment_ids is not None:
         is_same = segment_ids[:, None, :, None] == segment_ids[:, None, None]
         mask = is_same if mask is None else mask & is_same
     return jax.nn.dot_product_attention(
         q, k, v, mask=mask, implementation=implementation, **options
     )
+
+
+def _in_blocks(b: Any, head: Any, i: Any, j: Any) -> Any:
+    return (i // 96 >= j // 96) | (j % 64 == 0)
+
+
+def _by_distance(score: Any, b: Any, head: Any, i: Any, j: Any) -> Any:
+    return score - jnp.minimum(abs(i - j), 32) * (head % 4) / 16
 
 
 def _attention(draw: Draw) -> Call:
@@ -63,6 +79,9 @@ def _attention(draw: Draw) -> Call:
     if not is_decoding and draw.chance(0.6):
         window = {} if optional else draw.some(local_window_size=(keys // 4, 0))
         options = {"is_causal": True} | window
+    elif not optional:
+        options |= draw.some(mask_mod=_in_blocks)
+    options |= draw.some(score_mod=_by_distance)
     optional |= draw.some(bias=partial(normal, (1, heads, queries, keys), dtype))
 
     call = Call(

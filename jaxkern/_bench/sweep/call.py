@@ -76,7 +76,7 @@ class Call:
                 else self.view(result, *args)
             )
 
-        options = [k if v is True else f"{k}={v}" for k, v in self.options.items()]
+        options = [k if v is True or callable(v) else f"{k}={v}" for k, v in self.options.items()]
         supported = [f for f in map(side, self.plain_if_supported) if _accepts(f, arguments)]
         uses_tf32 = self.flops and self.dtype == f32
         return Workload(

@@ -89,8 +89,10 @@ def _pass(flat: FlatCall, operands: Arrays, results: Types, name: str, card: Car
     key_tiles, value_tiles = _key_tiles(problem), _tiles(problem, "v")
     rows_are_keys = name in ("key_value_gradient", "key_gradient", "value_gradient")
     result_tiles = key_tiles + value_tiles * (name == "key_value_gradient")
-    # In a derivative, a score function holds a pair's value and slope at once.
+    # A derivative holds a score function's value and slope at once, and the tangent holds its
+    # probabilities both before and after dropout.
     is_crowded = is_modified(problem) and name != "value"
+    is_crowded |= problem.has("seeds") and name == "tangent"
     is_wide = result_tiles + is_crowded <= _MAX_TILES_BESIDE_WIDE_SCORES and name != "bias_gradient"
     columns = 2 * _TILE if is_wide else _TILE
     # With large stages, what comes with each must fit in the 3 KiB that whole tiles leave over.

@@ -62,8 +62,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
   const int key_head = heads % p.key_heads, split = heads / p.key_heads % p.splits;
   const int item = heads / p.key_heads / p.splits;
   const Position at = p.batch.locate(item);
-  const RowWindow window = p.visibility.window(at);
-  const KeyRange range = p.keys_in(window);
+  const KeyRange range = p.keys_in(p.visibility.window(at));
   const int begin = max(split * p.split_keys, range.begin);
   const int end = min((split + 1) * p.split_keys, range.end);
   if (begin >= end && p.splits > 1) return;
@@ -76,11 +75,12 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
     return Pair{item, key_head * group_size + index % group_size, index / group_size, key};
   };
   if constexpr (Config::kIsMasked) {
+    const auto is_visible = visibility_rule<Config>(p, item);
 #pragma unroll 4
     for (int key = begin + threadIdx.x; key < end; key += kDecodeThreads) {
       unsigned bits = 0;
       for (int row = 0; row < (Config::kRowsDiffer ? rows : 1); ++row) {
-        bits |= is_visible<Config>(p, at, window, pair_of(row, key)) << row;
+        bits |= is_visible(pair_of(row, key)) << row;
       }
       rows_that_see[key - begin] = Config::kRowsDiffer ? bits : -bits;
     }
@@ -97,6 +97,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
   const T* const keys = p.key[at] + key_head * p.key_width;
   const T* const values = p.value[at] + key_head * p.value_width;
   const float scale = scales_of<Config>(p, item, key_head).scores;
+  const ItemScores<Config> item_scores(p, item);
   Pair pair = pair_of(row, 0);
 
   Words query[2 * kKeyTiles];
@@ -153,7 +154,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
     for (int j = 0; j < 4; ++j) {
       pair.key = min(own_key(j), end - 1);
       const float bias = kHasScoreFunction<Config> ? bias_at<Config>(p.bias, pair) : 0;
-      const float z = score_of<Config>(p, pair, products[j / 2][j % 2] * scale, bias).value;
+      const float z = item_scores.of(pair, products[j / 2][j % 2] * scale, bias).value;
       scores[j] = seen_by(own_key(j)) >> row & 1 ? z : -INFINITY;
       largest = fmaxf(largest, scores[j]);
     }

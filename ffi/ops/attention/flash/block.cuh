@@ -80,9 +80,10 @@ struct alignas(16) Array {
   T at[kCount];
 };
 
-struct Absent {};
+template <class T>
+struct Absent {};  // Empty members take no room only if their types differ.
 template <bool kIsPresent, class T, int kCount>
-using ArrayIf = std::conditional_t<kIsPresent, Array<T, kCount>, Absent>;
+using ArrayIf = std::conditional_t<kIsPresent, Array<T, kCount>, Absent<T>>;
 
 // What comes with a stage of the score stream.
 template <class Tiling>

@@ -257,12 +257,13 @@ class Consumer {
       return __ldg((Tiling::kRowsAreKeys ? bits.by_key : bits.by_query) + thread_in_warpgroup());
     } else {
       const auto& p = operands.problem;
+      const ItemMask<Tiling> mask(p.mask, task().item);
       uint32_t word = 0;
 #pragma unroll 2
       for (int i = 0; i < 2 * kElementsPerTile; ++i) {
         Pair at = pair(step, i % 2, tile * kElementsPerTile + i / 2);
         at.query = min(at.query, p.queries() - 1), at.key = min(at.key, p.keys() - 1);
-        word |= uint32_t{mask_shows<Tiling>(p.mask, at)} << bit_of_element(i % 2, i / 2);
+        word |= uint32_t{mask.shows(at)} << bit_of_element(i % 2, i / 2);
       }
       return word;
     }

@@ -39,7 +39,8 @@ __device__ Step<Tiling> start_step(Consumer<Tiling>& block, int position, int he
 template <class Tiling>
 class ReadGradients {
  public:
-  __device__ explicit ReadGradients(const Consumer<Tiling>& block) : block_(block) {}
+  __device__ explicit ReadGradients(const Consumer<Tiling>& block)
+      : scores_(block.operands.problem, block.task().item), factor_(block.scales().weights) {}
 
   __device__ void add(int half, const Score<Tiling>& z, float weight, float d_weight) {
 #pragma unroll
@@ -67,13 +68,12 @@ class ReadGradients {
   __device__ void flush(int read, Run run) const {
     if constexpr (kReads<Tiling> > 0) {
       if (run.sum == 0) return;
-      atomicAdd(
-          derivative_at<Tiling>(block_.operands.problem, block_.task().item, read, run.offset),
-          run.sum * block_.scales().weights);
+      atomicAdd(scores_.derivative_at(read, run.offset), run.sum * factor_);
     }
   }
 
-  const Consumer<Tiling>& block_;
+  const ItemScores<Tiling> scores_;
+  const float factor_;
   Run runs_[kReads<Tiling> + 1][2] = {};
 };
 

@@ -6,7 +6,8 @@
 
 namespace jaxkern::attention {
 
-// This thread's part of one tile of the bias, or of its tangent. Past the last column it is 0.
+// This thread's part of one tile of the bias, or of its tangent. Positions past the end, which are
+// masked, repeat the last ones: under a condition, each load would compute its whole address again.
 template <class Tiling, bool kIsPresent>
 class BiasTile {
  public:
@@ -32,9 +33,9 @@ class BiasTile {
       return load<1>(rows_[half]).values()[0];
     } else {
       constexpr int kCount = Tiling::kBiasHasEvenKeys && !Tiling::kRowsAreKeys ? 2 : 1;
-      const int offset = Scores::offset(i - i % kCount);
+      const int offset = min(Scores::offset(i - i % kCount), remaining_ - kCount);
       const Bias* const from = rows_[half] + int64_t{offset} * (Tiling::kRowsAreKeys ? stride_ : 1);
-      return (offset < remaining_ ? load<kCount>(from) : Pack<Bias, kCount>{}).values()[i % kCount];
+      return load<kCount>(from).values()[i % kCount];
     }
   }
 
@@ -52,13 +53,13 @@ class BiasTile {
 template <class Tiling>
 __device__ auto score_function(const Consumer<Tiling>& block, const Step<Tiling>& step) {
   const auto& p = block.operands.problem;
-  return [&p, first = block.pair(step, 0, 0), scale = block.scale(),
-          bias = BiasTile<Tiling, Tiling::kHasBias>(p.bias, block, step)](int half, int i,
-                                                                          float product) {
+  return [scores = ItemScores<Tiling>(p, block.task().item), first = block.pair(step, 0, 0),
+          scale = block.scale(), bias = BiasTile<Tiling, Tiling::kHasBias>(p.bias, block, step)](
+             int half, int i, float product) {
     const int down = 8 * half, across = Consumer<Tiling>::Scores::offset(i);
     const Pair pair = {first.item, first.head, first.query + (Tiling::kRowsAreKeys ? across : down),
                        first.key + (Tiling::kRowsAreKeys ? down : across)};
-    return score_of<Tiling>(p, pair, __fmul_rn(scale, product), bias.at(half, i));
+    return scores.of(pair, __fmul_rn(scale, product), bias.at(half, i));
   };
 }
 

@@ -171,7 +171,7 @@ class Producer {
 
   __device__ void copy_column_data(const Task& task, int query_head, int column, MBarrier& full) {
     const auto copy = [&]<class Data>(Data& to, const auto* from) {
-      if constexpr (!std::is_same_v<Data, Absent>) {
+      if constexpr (requires { to.at; }) {
         load_struct(to, *reinterpret_cast<const Data*>(from), full);
       }
     };

@@ -22,14 +22,14 @@ __device__ auto modified_tangents(const Consumer<Tiling>& block, const Step<Tili
   const float inverse_weights = __fdividef(1, scales.weights);
   const auto score = score_function(block, step);
   const BiasTile<Tiling, Tiling::kHasBiasTangent> d_bias(p.tangents.bias, block, step);
-  const int item = block.task().item;
+  const ItemScores<Tiling> item_scores(p, block.task().item);
   return Consumer<Tiling>::Fragment::of([&](int half, int i) {
     const float product = products.at(half, i);
     const Score<Tiling> z = score(half, i, product);
     const float weight = probability_if_visible(product, z.value, totals[half]);
     float d_x = scales.d_products * d_scores.at(half, i);
     if (Tiling::kHasScales) d_x = fmaf(scales.d_scale, product, d_x);
-    const float direct = inverse_weights * direct_tangent<Tiling>(p, item, z, d_bias.at(half, i));
+    const float direct = inverse_weights * item_scores.direct_tangent(z, d_bias.at(half, i));
     d_scores.at(half, i) = weight == 0 ? 0 : fmaf(z.slope, d_x, direct);
     return weight;
   });

@@ -127,14 +127,19 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
       store_logsumexp(p, at, head, block.row(half), total.logsumexp);
     }
   }
-  const auto element = [&](int half, int i) { return out.at(half, i) * factors[half]; };
+  // Each sum gives way to its low part at once, since there are no registers for both.
+  const auto element = [&](int half, int i) {
+    const float high = out.at(half, i) * factors[half];
+    if constexpr (Tiling::kSavesOutLow) {
+      const float stored = widen(narrow<typename Tiling::T>(high));
+      out.at(half, i) = fmaf(out.at(half, i), precise_factors[half], -stored);
+    }
+    return high;
+  };
   block.flag_for_repair(block.template store<4 * Out::kCount>(p.out, p.value_width, element));
   if constexpr (Tiling::kSavesOutLow) {
-    fence_operands(out);  // Otherwise the first store's products would stay in registers.
-    block.template store<4 * Out::kCount>(p.out_low, p.value_width, [&](int half, int i) {
-      const float high = widen(narrow<typename Tiling::T>(element(half, i)));
-      return fmaf(out.at(half, i), precise_factors[half], -high);
-    });
+    block.template store<4 * Out::kCount>(p.out_low, p.value_width,
+                                          [&](int half, int i) { return out.at(half, i); });
   }
 }
 

@@ -35,6 +35,7 @@ JAXKERN_KERNEL classify_tiles(const ClassifyTiles& p) {
   const int slice = matrix / p.heads, head = matrix % p.heads;
   const int first_query = tile_row % p.query_tiles * kTileSize;
   const int first_key = tile % p.key_tiles * kTileSize + lane;
+  const ItemMask<Config> mask(p.mask, slice);
 
   // Each is for two keys, and for the first and the last 32 queries.
   uint32_t of_keys[2][2] = {};
@@ -46,7 +47,7 @@ JAXKERN_KERNEL classify_tiles(const ClassifyTiles& p) {
 #pragma unroll
       for (int k = 0; k < 2; ++k) {
         const int key = min(first_key + k * kWarpSize, p.keys - 1);
-        of_keys[k][half] |= uint32_t{mask_shows<Config>(p.mask, {slice, head, query, key})} << i;
+        of_keys[k][half] |= uint32_t{mask.shows({slice, head, query, key})} << i;
       }
     }
   }

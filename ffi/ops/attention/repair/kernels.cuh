@@ -45,8 +45,8 @@ class RowRepair {
       const float d_x = scales.d_products * (dot(d_query, term.key) + dot(query.vector, d_key)) +
                         scales.d_scale * term.product;
       const float d_bias = bias_at<Config>(p_.tangents.bias, term.pair);
-      const float d_z =
-          term.z.slope * d_x + direct_tangent<Config>(p_, item_, term.z, d_bias) / scales.weights;
+      const float direct = ItemScores<Config>(p_, item_).direct_tangent(term.z, d_bias);
+      const float d_z = term.z.slope * d_x + direct / scales.weights;
       const float weight = term.weight * term.dropout * factor;
       add(d_out, weight * d_z, term.value);
       add(d_out, weight, read(p_.tangents.value, key, p_.key_heads, key_head, p_.value_width));
@@ -147,8 +147,8 @@ class RowRepair {
     Term term = {pair, read(p_.key, pair.key, p_.key_heads, key_head, p_.key_width),
                  read(p_.value, pair.key, p_.key_heads, key_head, p_.value_width)};
     term.product = dot(query.vector, term.key);
-    term.z = score_of<Config>(p_, pair, __fmul_rn(query.scales.scores, term.product),
-                              bias_at<Config>(p_.bias, pair));
+    term.z = ItemScores<Config>(p_, item_).of(pair, __fmul_rn(query.scales.scores, term.product),
+                                              bias_at<Config>(p_.bias, pair));
     term.weight = probability(term.z.value, total);
     const bool is_kept = !p_.dropout.query_words ||
                          p_.dropout.keeps(dropout_words(p_, false, item_, pair.head)[pair.query],
@@ -184,15 +184,15 @@ class RowRepair {
 
   template <class Visit>
   __device__ void for_visible(int head, Visit visit) const {
-    const RowWindow own = visibility_.window(at_), by_query = p_.visibility.window(at_);
+    const RowWindow own = visibility_.window(at_);
+    const auto is_visible = visibility_rule<Config>(p_, item_);
     const auto pair = [&](int column) {
       return visibility_.is_transposed ? Pair{item_, head, column, row_}
                                        : Pair{item_, head, row_, column};
     };
     for (int first = own.begin(row_), end = own.end(row_); first < end; first += kWarpSize) {
       const int column = first + lane();
-      unsigned visible = __ballot_sync(
-          kFullMask, column < end && is_visible<Config>(p_, at_, by_query, pair(column)));
+      unsigned visible = __ballot_sync(kFullMask, column < end && is_visible(pair(column)));
       for (; visible; visible &= visible - 1) visit(pair(first + __ffs(visible) - 1));
     }
   }
