@@ -17,7 +17,7 @@ def main() -> None:
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     masks, positions = names["masks"], jnp.arange(LENGTH)
 
-    figure = Figure(figsize=(2 * len(masks), 2.2), layout="constrained")
+    figure = Figure(figsize=(2 * len(masks), 2.3), layout="constrained")
     for index, (name, mask_mod) in enumerate(masks.items(), 1):
         axes = figure.add_subplot(1, len(masks), index, title=name, xticks=[], yticks=[])
         axes.imshow(mask_mod(0, 0, positions[:, None], positions), "Blues", vmax=1.2)

@@ -52,7 +52,7 @@ def _row(
 ) -> Workload:
     """With the gradients of all floats. `more` make the arguments after the first three."""
     dtype = fields.pop("dtype", bf16)
-    makers = *[partial(normal, shape, dtype)] * 3, *more
+    makers: list[Function] = [*[partial(normal, shape, dtype)] * 3, *more]
     return Workload(
         op="attention",
         mode=f"fwd {name}",

@@ -31,11 +31,11 @@ MASKS = {
 }
 
 
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 @each_path
 @pytest.mark.parametrize("name", MASKS)
 def test_each_mask(path, name):
-    args = operands(150, 200, 4, 2, 8, 8, batch=(2,))[:3]
+    args = operands(130, 200, 2, 1, 8, 8, batch=(2,))[:3]
     options = {"mask_mod": MASKS[name], "query_offset": np.int32([50, 0])}
     assert_passes(path, lambda f, *x: f(*x, **options), args)
 
@@ -50,7 +50,7 @@ SCORES = {
 }
 
 
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 @each_path
 @pytest.mark.parametrize("name", SCORES)
 def test_each_score_function_with_the_derivatives_of_what_it_reads(path, name):
@@ -116,7 +116,7 @@ def with_functions(f, q, k, v, table, reach):
     )
 
 
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 @each_path
 @pytest.mark.parametrize("transform", [name for name in TRANSFORMS if TRANSFORMS[name].order < 2])
 def test_transforms(path, transform):

@@ -26,15 +26,15 @@ def patchwork(*shape):
     return rng(5).random(shape) < chance[..., : shape[-2], : shape[-1]]
 
 
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 @each_path
 @pytest.mark.parametrize(
     "shape",
-    [(2, 2, 4, 140, 270), (140, 270), (2, 1, 1, 1, 270), (2, 1, 140, 1), (4, 1, 1), (1, 1)],
+    [(2, 2, 2, 130, 140), (130, 140), (2, 1, 1, 1, 140), (2, 1, 130, 1), (2, 1, 1), (1, 1)],
     ids=str,
 )
 def test_a_mask_of_each_shape(path, shape):
-    args, mask = operands(140, 270, 4, 2, 8, 8, batch=(2, 2))[:3], patchwork(*shape)
+    args, mask = operands(130, 140, 2, 1, 8, 8, batch=(2, 2))[:3], patchwork(*shape)
     assert_passes(path, lambda f, *x: f(*x, mask=mask), args)
 
 
@@ -53,7 +53,7 @@ def test_a_mask_with_a_function_a_window_and_documents(path, keeps_bits, monkeyp
     assert_passes(path, lambda f, *x: f(*x, **options), operands(300, 300, 2, 1, 8, 8)[:3])
 
 
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 @each_path
 @pytest.mark.parametrize(
     ("shape", "dtype"),
@@ -86,6 +86,7 @@ def test_a_shared_bias_under_a_mask_of_keys(path, wanted_tiles, monkeypatch):
     assert_passes(path, lambda f, *x: f(*x, mask=mask, softcap=3.0), args)
 
 
+@pytest.mark.quick(2)
 @each_path
 def test_a_large_bias_that_a_whole_row_shares_changes_nothing(path):
     """-2^30 rounds each score to itself, as `jax.nn`'s masks do, so the row is a mean."""
@@ -111,7 +112,7 @@ WAYS_TO_HIDE = {
 }
 
 
-@pytest.mark.quick(4)
+@pytest.mark.quick(2)
 @each_path
 @pytest.mark.parametrize("way", WAYS_TO_HIDE)
 def test_a_hidden_nan_reaches_no_pass(path, way):

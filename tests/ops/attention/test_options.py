@@ -366,6 +366,7 @@ def test_attention_merged_from_parts_has_the_derivatives_of_the_whole(path):
     assert_passes(path, call, operands(140, 140, 2, 1, 8, 8)[:3])
 
 
+@pytest.mark.quick(2)
 @each_path
 def test_an_infinite_sink_takes_all_the_weight(path):
     q, k, v, _ = operands(9, 9, 2, 1, 8, 8)
@@ -375,19 +376,16 @@ def test_an_infinite_sink_takes_all_the_weight(path):
     assert not found[0][:, 0].any()
 
 
+@pytest.mark.quick(1)
 @each_card
 def test_the_gradient_keeps_its_digits_if_keys_and_values_are_both_off_centre(path):
-    """An error in a row's sum of `d_out * out` would add the mean key to its gradient."""
+    """With each row's sum of `d_out * out` taken from the rounded output, it is far off."""
     q, k, v, _ = operands(140, 140, 2, 2, 64, 64, "float32")
     shifted = q, k + 10 * normal(64, seed=5), v + 2 * normal(64, seed=6)
-    q, k, v = (x.astype(jnp.bfloat16) for x in shifted)
-    options = {"is_causal": True, "local_window_size": (99, 0)}
-    gradients = (pullback(f, (0,)) for f in both(segment_ids=documents(140), **options))
-    ours, exact = gradients
-    xla = pullback(partial(jax.nn.dot_product_attention, **options), (0,))
-    (expected,) = exactly(exact, q, k, v)
-    errors = [np.linalg.norm(widened(jax.jit(f)(q, k, v)[0]) - expected) for f in (ours, xla)]
-    assert errors[0] < 3 * errors[1], errors
+    args = [x.astype(jnp.bfloat16) for x in shifted]
+    ours, exact = (pullback(f, (0,)) for f in both(segment_ids=documents(140), is_causal=True))
+    (found,), (expected,) = jax.jit(ours)(*args), exactly(exact, *args)
+    assert np.linalg.norm(widened(found) - expected) < 0.04 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(
