@@ -223,7 +223,7 @@ def _attend_block(
             masking.split, (query, key, value)
         )
 
-    scores = einsum("tkgd,skd->kgts", query, key)
+    scores = einsum("kgtd,skd->kgts", query.transpose(1, 2, 0, 3), key)
     if plan.is_careful:
         by_query = query_rest.sum(-1, dtype).transpose(1, 2, 0)[..., None]
         scores += 0 * (by_query + _by_key(key_rest, dtype))  # 0, or else NaN, in every pass.
@@ -241,7 +241,8 @@ def _attend_block(
             probabilities, arrays["seeds"], positions, columns, options.dropout_rate
         )
 
-    out = einsum("kgts,skd->tkgd", probabilities.astype(value.dtype), value)
+    # With the probabilities first in the result, XLA need not transpose them.
+    out = einsum("kgts,skd->kgtd", probabilities.astype(value.dtype), value).transpose(2, 0, 1, 3)
     if plan.is_careful:
         spoiled = jnp.where(is_visible, probabilities * _by_key(value_rest, dtype), 0).sum(-1)
         out = masking.join(out, spoiled.transpose(2, 0, 1)[..., None])
