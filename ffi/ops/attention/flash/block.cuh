@@ -80,24 +80,26 @@ struct alignas(16) Array {
   T at[kCount];
 };
 
-template <class T>
-struct Absent {};  // Empty members take no room only if their types differ.
-template <bool kIsPresent, class T, int kCount>
-using ArrayIf = std::conditional_t<kIsPresent, Array<T, kCount>, Absent<T>>;
+// NVRTC 13.0 gives the members after a [[no_unique_address]] one offsets that sizeof does not count.
+struct Absent {};
+template <bool kIsPresent, class T>
+using PresentIf = std::conditional_t<kIsPresent, T, Absent>;
 
-// What comes with a stage of the score stream.
+// What comes with each stage of the score stream.
 template <class Tiling>
 struct ColumnData {
-  [[no_unique_address]] ArrayIf<Tiling::kRowsAreKeys, QueryStats, Tiling::kColumnTiles> stats;
-  [[no_unique_address]] ArrayIf<Tiling::kRowsAreKeys && Tiling::kIsModified, float,
-                                Tiling::kColumns> low_shifts;
-  [[no_unique_address]] ArrayIf<Tiling::kHasIds, int32_t, Tiling::kColumns> ids;
-  [[no_unique_address]] ArrayIf<Tiling::kHasDropout, uint32_t, Tiling::kColumns> dropout_words;
+  template <class T, int kCount = Tiling::kColumns>
+  using ByStage = Array<T, kCount>[Tiling::kMaxStages];
+
+  PresentIf<Tiling::kRowsAreKeys, ByStage<QueryStats, Tiling::kColumnTiles>> stats;
+  PresentIf<Tiling::kRowsAreKeys && Tiling::kIsModified, ByStage<float>> low_shifts;
+  PresentIf<Tiling::kHasDropout, ByStage<uint32_t>> dropout_words;
+  PresentIf<Tiling::kHasIds, ByStage<int32_t>> ids;
 };
 
 template <class Tiling>
 struct alignas(alignof(SquareTile<BFloat16>)) BlockControl {
-  ColumnData<Tiling> columns[Tiling::kMaxStages];
+  ColumnData<Tiling> columns;
   PipelineBarriers<Tiling::kMaxStages> ring;
   PipelineBarriers<kMaxResidentStages> residents;
   Task tasks[kTaskSlots];

@@ -92,9 +92,7 @@ class Consumer {
   __device__ void release(int stage) { shared_.control.ring.stages[stage].empty.arrive(); }
   // After the task's last GEMM on them, so that the next task's can load.
   __device__ void release_residents() { residents_.release(); }
-  __device__ const ColumnData<Tiling>& columns(int stage) const {
-    return shared_.control.columns[stage];
-  }
+  __device__ const ColumnData<Tiling>& columns() const { return shared_.control.columns; }
 
   // scores (+)= resident matrix `which`, times the stage's transposed.
   template <int kWhich>
@@ -173,7 +171,7 @@ class Consumer {
           [&](int half, int i) { return unsigned(Scores::offset(i) - low[half]) < span[half]; });
     }
     if constexpr (Tiling::kHasIds) {
-      const int32_t* const ids = columns(stage).ids.at;
+      const int32_t* const ids = columns().ids[stage].at;
       hide_unless([&](int half, int i) { return by_column(ids, i) == row_ids_[half]; });
     }
   }
@@ -192,7 +190,7 @@ class Consumer {
       const auto& p = operands.problem;
       const uint32_t* const rows = dropout_words(p, Tiling::kRowsAreKeys, task().item, step.head);
       return [&p, own = Values<uint32_t, 2>{__ldg(rows + row(0)), __ldg(rows + row(1))},
-              others = columns(stage).dropout_words.at](int half, int i) {
+              others = columns().dropout_words[stage].at](int half, int i) {
         return p.dropout.keeps(own[half], by_column(others, i));
       };
     } else {

@@ -170,12 +170,12 @@ class Producer {
   }
 
   __device__ void copy_column_data(const Task& task, int query_head, int column, MBarrier& full) {
-    const auto copy = [&]<class Data>(Data& to, const auto* from) {
-      if constexpr (requires { to.at; }) {
-        load_struct(to, *reinterpret_cast<const Data*>(from), full);
+    const auto copy = [&]<class ByStage>(ByStage& stages, const auto* from) {
+      if constexpr (!std::is_same_v<ByStage, Absent>) {
+        load_struct(stages[ring_.stage()], (*reinterpret_cast<const ByStage*>(from))[0], full);
       }
     };
-    ColumnData<Tiling>& data = shared_.control.columns[ring_.stage()];
+    ColumnData<Tiling>& data = shared_.control.columns;
     const int columns = padded_length(p_.schedule.visibility.columns.count);
     if (!task.is_interior(column)) {
       copy(data.ids, p_.schedule.column_ids.ids + int64_t{task.item} * columns + column);

@@ -74,7 +74,7 @@ class StatsReader {
   }
   __device__ Logsumexp logsumexp(int stage, int half, int i) const {
     if constexpr (Tiling::kRowsAreKeys) {
-      return {shift(stage, half, i), by_column(block_.columns(stage).low_shifts.at, i)};
+      return {shift(stage, half, i), by_column(block_.columns().low_shifts[stage].at, i)};
     } else {
       return {shifts_[half], low_shifts_[half]};
     }
@@ -85,7 +85,7 @@ class StatsReader {
   __device__ float read(auto member, const RowValues& of_rows, int stage, int half, int i) const {
     if constexpr (Tiling::kRowsAreKeys) {
       constexpr int kCount = Consumer<Tiling>::kElementsPerTile;
-      return by_column(block_.columns(stage).stats.at[i / kCount].*member, i % kCount);
+      return by_column(block_.columns().stats[stage].at[i / kCount].*member, i % kCount);
     } else {
       return of_rows[half];
     }
