@@ -6,6 +6,7 @@ set(JAXKERN_CUDA_ARCHITECTURES AUTO CACHE STRING "For example 80;90. AUTO: the G
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O1 -DNDEBUG") # For host code. Kernels are always optimised.
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 if(NOT CMAKE_BUILD_TYPE)
@@ -33,7 +34,13 @@ target_link_libraries(_ffi PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_ffi SYSTEM PRIVATE "${jaxlib_dir}/include")
 # The two math flags let loops with selects and square roots vectorise; no result changes.
 target_compile_options(_ffi PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-fopenmp-simd;-fno-math-errno;-fno-trapping-math>")
+
+# Only the CPU kernels and the emulator gain from -O3. The rest reads arguments and launches kernels.
+set(launchers ${cpu_sources})
+list(FILTER launchers EXCLUDE REGEX "/(cpu|scheduler|fiber)\\.cc$")
+set_source_files_properties(${launchers} PROPERTIES COMPILE_OPTIONS -O1)
+target_precompile_headers(_ffi PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/ffi/xla/handler.h>")
 
 option(JAXKERN_SANITIZE "Check the CPU handlers with AddressSanitizer and UBSan" OFF)
 if(JAXKERN_SANITIZE)

@@ -15,31 +15,49 @@ namespace jaxkern {
 constexpr int64_t kTaskElements = 1 << 15;
 
 #if defined(__x86_64__)
-template <class Body>
-[[gnu::target("avx2,fma"), gnu::flatten]] void run_with_avx2(const Body& body, int64_t task) {
-  body(task);
+// Few processors lack AVX2, so this copy is optimised for size, which compiles sooner.
+template <class Body, class... Indices>
+[[gnu::cold, gnu::flatten]] void run_with_sse2(const Body& body, Indices... indices) {
+  body(indices...);
 }
 
-template <class Body>
+template <class Body, class... Indices>
+[[gnu::target("avx2,fma"), gnu::flatten]] void run_with_avx2(const Body& body, Indices... indices) {
+  body(indices...);
+}
+
+template <class Body, class... Indices>
 [[gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma"), gnu::flatten]] void run_with_avx512(
-    const Body& body, int64_t task) {
-  body(task);
+    const Body& body, Indices... indices) {
+  body(indices...);
 }
 #endif
 
-// A stage whose tasks use the widest vectors that the processor has, so one binary runs anywhere.
+// `body` with the widest vectors that the processor has, so that one binary runs anywhere.
+template <class... Indices, class Body>
+std::function<void(Indices...)> vectorized(Body body) {
+#if defined(__x86_64__)
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const auto run = has_avx512 ? run_with_avx512<Body, Indices...>
+                   : has_avx2 ? run_with_avx2<Body, Indices...>
+                              : run_with_sse2<Body, Indices...>;
+  return [=](Indices... indices) { run(body, indices...); };
+#else
+  return body;
+#endif
+}
+
+// Keeps a rare path out of the vectorised copies of its caller.
+template <class Body>
+[[gnu::cold, gnu::noinline]] void run_rarely(const Body& body) {
+  body();
+}
+
 template <class Body>
 Stage simd_stage(int64_t tasks, Body body) {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512vl")) {
-    return {tasks, [body](int64_t task) { run_with_avx512(body, task); }};
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return {tasks, [body](int64_t task) { run_with_avx2(body, task); }};
-  }
-#endif
-  return {tasks, body};
+  return {tasks, vectorized<int64_t>(body)};
 }
 
 // Calls `body(begin, end)` on runs of `count` units of work that have `elements` elements each.

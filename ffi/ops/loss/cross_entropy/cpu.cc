@@ -65,14 +65,20 @@ void gradient_rows(const CrossEntropy<T>& p, int64_t begin, int64_t end) {
   }
 }
 
+// One pass over a range of rows. Both handlers share its code.
+template <Pass kPass, bool kCapped, class T>
+auto pass_over_rows(const CrossEntropy<T>& p) {
+  return vectorized<int64_t, int64_t>([p](int64_t begin, int64_t end) {
+    if constexpr (kPass == Pass::kValue) value_rows<kCapped>(p, begin, end);
+    if constexpr (kPass == Pass::kTangent) tangent_rows<kCapped>(p, begin, end);
+    if constexpr (kPass == Pass::kGradient) gradient_rows<kCapped>(p, begin, end);
+  });
+}
+
 template <Pass kPass>
 Job handle(const Call& call) {
   return dispatch_cross_entropy(call, kPass, []<bool kCapped>(const auto& p) -> Job {
-    return {range_stage(p.batch.size(), p.width, [p](int64_t begin, int64_t end) {
-      if constexpr (kPass == Pass::kValue) value_rows<kCapped>(p, begin, end);
-      if constexpr (kPass == Pass::kTangent) tangent_rows<kCapped>(p, begin, end);
-      if constexpr (kPass == Pass::kGradient) gradient_rows<kCapped>(p, begin, end);
-    })};
+    return {range_stage(p.batch.size(), p.width, pass_over_rows<kPass, kCapped>(p))};
   });
 }
 
@@ -80,10 +86,11 @@ Job handle(const Call& call) {
 template <Pass kPass>
 Job handle_chunk(const Call& call) {
   return dispatch_chunk(call, kPass, []<bool kCapped>(const auto& value, const auto& p) -> Job {
-    return {range_stage(p.batch.size(), p.width, [value, p](int64_t begin, int64_t end) {
-      value_rows<kCapped>(value, begin, end);
-      if constexpr (kPass == Pass::kTangent) tangent_rows<kCapped>(p, begin, end);
-      if constexpr (kPass == Pass::kGradient) gradient_rows<kCapped>(p, begin, end);
+    const auto first = pass_over_rows<Pass::kValue, kCapped>(value);
+    const auto second = pass_over_rows<kPass, kCapped>(p);
+    return {range_stage(p.batch.size(), p.width, [=](int64_t begin, int64_t end) {
+      first(begin, end);
+      if constexpr (kPass != Pass::kValue) second(begin, end);
     })};
   });
 }

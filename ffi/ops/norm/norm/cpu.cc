@@ -23,9 +23,11 @@ void with_row_norm(const Norm<T>& p, const A* x, Tangent v, Body body) {
   const A center = kCentered ? mean([=](int i) { return x[i]; }) : 0;
   const Moments<A> means = moments([=](A value) { return kCentered ? value - center : value; });
   if (means.are_in_range(p.eps)) return body(RowNorm<A, kCentered>({center}, means, p.eps));
-  const auto [low, high] = std::minmax_element(x, x + p.width);
-  const Frame<A> frame = fitted_frame<kCentered>(*low, *high, p.eps, mean_in);
-  body(RowNorm<A, kCentered, true>(frame, moments(frame), p.eps));
+  run_rarely([=] {
+    const auto [low, high] = std::minmax_element(x, x + p.width);
+    const Frame<A> frame = fitted_frame<kCentered>(*low, *high, p.eps, mean_in);
+    body(RowNorm<A, kCentered, true>(frame, moments(frame), p.eps));
+  });
 }
 
 template <class T, bool kCentered>
