@@ -32,6 +32,7 @@ std::map<std::string, int64_t> constants() {
       {"emulator_shared_bytes", kMaxSharedBytes},
       {"attention_max_captured", attention::kMaxCaptured},
       {"attention_max_head_size", attention::kMaxHeadSize},
+      {"attention_max_slice_width", attention::kMaxSliceWidth},
       {"attention_max_length", attention::kMaxSequenceLength},
       {"attention_max_logsumexp", attention::kMaxLogsumexp},
       {"attention_tile_rows", attention::kMaxTileRows},

@@ -64,6 +64,7 @@ PROGRAMS = {
     "attention of 128": lambda: attention(128, 128, softcap=9.0, segment_ids=jnp.zeros(256, int)),
     "attention of 192": lambda: attention(192, 128),
     "attention of 256": lambda: attention(256, 256),
+    "attention of 576": lambda: attention(576, 512),
     "attention with functions": lambda: modified_attention(128),
     "attention with dropout": lambda: attention(
         64, 64, dropout_rate=0.1, dropout_key=jax.random.key(0)

@@ -10,12 +10,18 @@
 //   specialize_warps_with_helper<kConsumers>(produce, help, consume)
 //                                        The same with one more warpgroup before the producer,
 //                                        which calls help() to compute a part of each stage.
+//   specialize_warps_with_spares<kConsumers>(produce, spare, consume)
+//                                        The same with three warps that call spare(index). They add
+//                                        kSpareThreads to the block, and have few registers.
 //   load_tile(tile, array, index, full)  The producer starts a copy that `full` will wait for.
 //   load_struct(to, from, full)          The same for an object of whole packs.
 //   commit_loads(full)                   The producer has started all of a stage's copies.
 //   store_tiles(issue)                   A warpgroup stores tiles that it has just written. issue()
 //   store_tile(tile, array, index)       calls store_tile for each.
 //   wait_for_stores()                    Those tiles may be written again, or the block may end.
+//   add_floats(to, from, reuse)          A warp adds a struct of floats in shared memory to one in
+//                                        global memory, which no one else is writing. It calls
+//                                        reuse() once `from` is read, and returns when all is done.
 //
 // The blocks of a cluster can share tiles, and then release each stage to one another:
 //
@@ -81,6 +87,7 @@ class Pipeline {
       : barriers_(barriers.stages), stages_(stages) {}
 
   __device__ int stage() const { return stage_; }
+  __device__ int parity() const { return parity_; }
 
   // The producer waits for the stage to be free, and load(full) starts its copies.
   template <class Load>

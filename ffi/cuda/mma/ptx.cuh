@@ -67,6 +67,16 @@ __device__ void named_barrier_sync(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
+// A block that reads a word with the first sees all that preceded the second's store of it.
+__device__ inline unsigned load_acquire(const unsigned* word) {
+  unsigned value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+__device__ inline void store_release(unsigned* word, unsigned value) {
+  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+
 // A barrier in shared memory. A phase ends when `count` arrivals have come, and the next begins.
 struct MBarrier {
   uint64_t word;

@@ -25,6 +25,15 @@ __device__ void specialize_warps_with_helper(Produce produce, Help help, Consume
   });
 }
 
+constexpr int kSpareThreads = kWarpgroupSize;
+template <int kConsumers, class Produce, class Spare, class Consume>
+__device__ void specialize_warps_with_spares(Produce produce, Spare spare, Consume consume) {
+  const auto help = [&] {
+    if (const int warp = thread_in_warpgroup() / kWarpSize) spare(warp - 1);
+  };
+  specialize_warps_with_helper<kConsumers>(produce, help, consume);
+}
+
 template <class T>
 __device__ void load_tile(SquareTile<T>& tile, const TileArray<T>& array, TileIndex index,
                           MBarrier&) {
@@ -73,5 +82,14 @@ __device__ void store_tile(const SquareTile<T>& tile, const TileArray<T>& array,
 }
 
 __device__ inline void wait_for_stores() { warpgroup_sync(); }
+
+template <class Floats, class Reuse>
+__device__ void add_floats(Floats& to, const Floats& from, Reuse reuse) {
+  for (int i = threadIdx.x % kWarpSize; i < sizeof(Floats) / sizeof(float); i += kWarpSize) {
+    atomicAdd(reinterpret_cast<float*>(&to) + i, reinterpret_cast<const float*>(&from)[i]);
+  }
+  reuse();
+  __syncwarp();
+}
 
 }  // namespace jaxkern

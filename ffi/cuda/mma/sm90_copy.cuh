@@ -22,6 +22,18 @@ __device__ void specialize_warps(Produce produce, Consume consume, bool all_prod
   }
 }
 
+// The spare warps are the rest of the producer's warpgroup.
+constexpr int kSpareThreads = 0;
+template <int kConsumers, class Produce, class Spare, class Consume>
+__device__ void specialize_warps_with_spares(Produce produce, Spare spare, Consume consume) {
+  const auto produce_or_spare = [&] {
+    const int warp = __shfl_sync(kFullMask, thread_in_warpgroup() / kWarpSize, 0);
+    if (warp > 0) return spare(warp - 1);
+    if (thread_in_warpgroup() == 0) produce();
+  };
+  specialize_warps(produce_or_spare, consume, true);
+}
+
 // Four warpgroups start with 128 registers a thread, and three with 168.
 template <int kConsumers, class Produce, class Help, class Consume>
 __device__ void specialize_warps_with_helper(Produce produce, Help help, Consume consume) {
@@ -121,6 +133,21 @@ __device__ void store_tiles(Issue issue) {
     issue();
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
+  __syncwarp();
+}
+
+template <class Floats, class Reuse>
+__device__ void add_floats(Floats& to, const Floats& from, Reuse reuse) {
+  if (threadIdx.x % kWarpSize == 0) {
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+        "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(&to),
+        "r"(shared_address(&from)), "n"(sizeof(Floats))
+        : "memory");
+  }
+  __syncwarp();
+  reuse();
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   __syncwarp();
 }
 

@@ -12,7 +12,8 @@ JAXKERN_INLINE int64_t clamp_window(int64_t side) {
   return clamped(side, -kUnboundedWindow, kUnboundedWindow);
 }
 
-constexpr int kMaxHeadSize = 256;            // A warpgroup's registers hold 64 rows of this width.
+constexpr int kMaxSliceWidth = 256;          // A warpgroup's registers hold 64 rows of this width.
+constexpr int kMaxHeadSize = 576;            // Shared memory holds three tiles of 64 such rows.
 constexpr int kMaxSequenceLength = 1 << 29;  // A position plus a window must fit an int.
 // The most rows that a block takes at once. Arrays that are copied in tiles are padded to it.
 constexpr int kMaxTileRows = 128;

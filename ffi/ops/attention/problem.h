@@ -65,7 +65,8 @@ JAXKERN_INLINE bool is_extreme(float logsumexp) {
   return !(fabsf(logsumexp) < kMaxLogsumexp) && logsumexp != -INFINITY;
 }
 
-constexpr int kRowsPerFlag = 16;  // A flag has a bit for each of these rows, which one warp holds.
+// Each half of a flag has a bit for each of these rows, which one warp holds.
+constexpr int kRowsPerFlag = 16;
 
 JAXKERN_INLINE int64_t padded_length(int64_t length) {
   return ceil_div(length, kMaxTileRows) * kMaxTileRows;

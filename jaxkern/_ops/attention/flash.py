@@ -19,6 +19,8 @@ from jaxkern._ops.attention import (
     scaling,
 )
 from jaxkern._ops.attention.problem import (
+    MAX_HEAD_SIZE,
+    MAX_SLICE_WIDTH,
     PACK_SIZE,
     TILE_ROWS,
     axes_of,
@@ -65,7 +67,9 @@ def _pairs(problem: Problem) -> int:
 
 
 def _check(problem: Problem) -> Rejection | None:
-    if rejection := check_tensor_cores(problem, _target(problem)):
+    has_slices = all(card.consumers == 2 for card in templates.cards_of(problem))
+    max_width = MAX_HEAD_SIZE if has_slices else MAX_SLICE_WIDTH
+    if rejection := check_tensor_cores(problem, _target(problem), max_width):
         return rejection
     precision = problem.options["precision"]
     if problem.dtype == np.float32 and not arguments.allows_tf32(precision):
@@ -97,7 +101,7 @@ def _in_whole_packs(width: int) -> int:
     return width + -width % PACK_SIZE
 
 
-def _call(flat: FlatCall, operands: Arrays, results: Types, **options: int) -> Arrays:
+def _call(flat: FlatCall, operands: Arrays, results: Types, parts: int = 1) -> Arrays:
     """Zeros fill up each head to whole packs. A result with an operand's name adds to it."""
     problem, operands, padded = flat.problem, dict(operands), dict(results)
 
@@ -120,11 +124,13 @@ def _call(flat: FlatCall, operands: Arrays, results: Types, **options: int) -> A
     if has_mask(problem):
         operands |= mask_tiles.classified(flat)
         mask_heads = operands["mask_states"].shape[2]
-    settings = {**handler_options(problem), **options}
+    has_sums = any(plan.sums_queries(problem, card) for card in templates.cards_of(problem))
+    wave = plan.heads_per_wave(problem, parts, has_sums)
+    settings = {**handler_options(problem), "parts": parts, "heads_per_wave": wave}
     if rate := problem.options["dropout_rate"]:
         settings |= {"dropout_threshold": dropout.threshold(rate), "dropout_factor": 1 / (1 - rate)}
     needs = {"has_ids": problem.has("query_ids"), "is_modified": is_modified(problem)}
-    sizes = {**flat.sizes, **needs, "mask_heads": mask_heads}
+    sizes = {**flat.sizes, **needs, "mask_heads": mask_heads, "sums_queries": has_sums}
     found = templates.call_templates(
         problem,
         _target(problem),
@@ -179,7 +185,7 @@ def _gradient(flat: FlatCall, operands: Arrays, scaled: Scaling | None) -> Array
         )
         types[name] = Type(operands[name].shape, np.float32)
 
-    results = dict(_call(flat, operands, types, parts=parts))
+    results = dict(_call(flat, operands, types, parts))
     for name in by_key if parts > 1 else ():
         by_part = results[name].reshape(*batch, sizes["s"], sizes["k"], parts, -1)
         results[name] = by_part.sum(-2, jnp.float32)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxkern._jit.cards import Card
 from jaxkern._jit.instances import Instance, Setting
 from jaxkern._ops.attention import generated, layout, scaling
-from jaxkern._ops.attention.problem import axes_of, has_mask, is_modified
+from jaxkern._ops.attention.problem import MAX_SLICE_WIDTH, axes_of, has_mask, is_modified
 from jaxkern._ops.templates import by_name
 from jaxkern._primitive import Arrays, FlatCall, Problem, Sizes
 from jaxkern._primitive.handler import Types
@@ -16,6 +16,9 @@ from jaxkern._primitive.handler import Types
 _TILE = 64
 # A consumer's registers hold results of this many tiles beside 128 columns of scores.
 _MAX_TILES_BESIDE_WIDE_SCORES = 2
+# A query that sees fewer keys saves less in GEMMs than its float32 sums cost in memory traffic.
+_MIN_KEYS_TO_SUM_QUERIES = 384
+_MAX_WAVE_HEADS, _L2_BYTES = 8, 2**25
 _FIRST_PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "query_gradient"}
 
 
@@ -44,6 +47,7 @@ def repair(
         card,
         **_common(problem),
         pass_=_FIRST_PASSES[problem.call.kind],
+        slices=_slices(problem),
         **generated.mask_function(problem, sizes),
         **generated.score_function(problem, sizes, with_reads=problem.call.kind == "jvp"),
     )
@@ -71,12 +75,47 @@ def flash(flat: FlatCall, operands: Arrays, results: Types, card: Card) -> dict[
     if "d_key" in results:  # Wide heads have no registers for both gradients at once.
         is_narrow = _key_tiles(problem) <= _MAX_TILES_BESIDE_WIDE_SCORES
         passes += ["key_value_gradient"] if is_narrow else ["key_gradient", "value_gradient"]
+    if sums_queries(problem, card):
+        passes.remove("query_gradient")
+        settings = {key: _common(problem)[key] for key in ("t", "result", "has_scales")}
+        settings["key_tiles"] = _tiles(problem, "d")
+        helpers.append(
+            Instance.of("attention/flash/round_sums.cuh", "round_sums", card, **settings)
+        )
     kernels = {name: _pass(flat, operands, results, name, card) for name in passes}
     return kernels | by_name(*helpers) | repair(problem, flat.sizes, card, finds_rows=False)
 
 
+def sums_queries(problem: Problem, card: Card) -> bool:
+    """Whether the pass over the keys gives the queries' gradient too, as in query_sums.cuh."""
+    sizes, left, right = problem.sizes, problem.options["left"], problem.options["right"]
+    is_triangular = min(left, right) < sizes["s"]
+    visible = min(sizes["s"] - is_triangular * min(sizes["t"], sizes["s"]) // 2, left + right + 1)
+    return (
+        problem.call.kind == "vjp"
+        and (problem.wants("d_key") or problem.wants("d_value"))
+        and card.consumers == 2
+        and _key_tiles(problem) == _tiles(problem, "d") <= _MAX_TILES_BESIDE_WIDE_SCORES
+        and visible >= _MIN_KEYS_TO_SUM_QUERIES
+    )
+
+
+def heads_per_wave(problem: Problem, parts: int, has_sums: bool) -> int:
+    """How many heads run together. With more, tasks that add to the same sums wait less."""
+    if not has_sums:
+        return _MAX_WAVE_HEADS
+    # A query's two operands and its sums take 8 bytes for each channel.
+    sizes = problem.sizes
+    return max(_L2_BYTES // (8 * sizes["t"] * sizes["g"] // parts * _key_tiles(problem) * _TILE), 1)
+
+
+def _slices(problem: Problem) -> int:
+    return math.ceil(max(problem.sizes["d"], problem.sizes["v"]) / MAX_SLICE_WIDTH)
+
+
 def _tiles(problem: Problem, width: str) -> int:
-    return math.ceil(problem.sizes[width] / _TILE)
+    """In each slice."""
+    return math.ceil(problem.sizes[width] / _TILE / _slices(problem))
 
 
 def _key_tiles(problem: Problem) -> int:
@@ -97,13 +136,20 @@ def _pass(flat: FlatCall, operands: Arrays, results: Types, name: str, card: Car
     columns = 2 * _TILE if is_wide else _TILE
     # With large stages, what comes with each must fit in the 3 KiB that whole tiles leave over.
     max_stages = 6 if key_tiles * columns <= 2 * _TILE else 3 if rows_are_keys else 5
+    if (slices := _slices(problem)) > 1 and not rows_are_keys:
+        max_stages = max(max_stages, 2 * slices)
+    elif slices > 1 and name == "value_gradient":
+        max_stages += 1
+    has_sums = name == "key_value_gradient" and sums_queries(problem, card)
     bias_axes, reads_bits = axes_of(problem, "bias"), "mask_bits" in operands
     settings = {
         **_common(problem),
         "pass_": name,
         "key_tiles": key_tiles,
         "value_tiles": value_tiles,
+        "slices": slices,
         "columns": columns,
+        "sums_queries": has_sums,
         "consumers": card.consumers,
         "max_stages": max_stages,
         "has_softcap": problem.options["softcap"] != 0 and not is_modified(problem),
@@ -117,7 +163,9 @@ def _pass(flat: FlatCall, operands: Arrays, results: Types, name: str, card: Car
         "bias_has_even_keys": "key" in bias_axes and flat.sizes["s"] % 2 == 0,
         "saves_out_low": "out_low" in results,
         **({} if reads_bits else generated.mask_function(problem, flat.sizes)),
-        **generated.score_function(problem, flat.sizes, name in ("tangent", "query_gradient")),
+        **generated.score_function(
+            problem, flat.sizes, has_sums or name in ("tangent", "query_gradient")
+        ),
     }
     kind = name.rpartition("_")[2]
     if name == "bias_gradient":

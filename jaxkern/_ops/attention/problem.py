@@ -10,6 +10,8 @@ from jaxkern._primitive import Problem, Rejection, unsupported
 
 MAX_LENGTH = _native.CONSTANTS["attention_max_length"]
 MAX_HEAD_SIZE = _native.CONSTANTS["attention_max_head_size"]
+# A wider head is cut into slices, which only the flash kernels do.
+MAX_SLICE_WIDTH = _native.CONSTANTS["attention_max_slice_width"]
 TILE_ROWS = _native.CONSTANTS["attention_tile_rows"]
 PACK_SIZE = 8  # The kernels copy 16 bytes at a time.
 SCORE_AXES = "kgts"  # Key heads, the query heads of each, queries and keys.
@@ -28,15 +30,17 @@ class Options:
     score_mod: PairFunction | None
 
 
-def check_tensor_cores(problem: Problem, target: str) -> Rejection | None:
+def check_tensor_cores(
+    problem: Problem, target: str, max_width: int = MAX_SLICE_WIDTH
+) -> Rejection | None:
     """The limits that the kernels and cuDNN share, apart from whether `target` can run."""
     sizes = problem.sizes
     if problem.platform != "cuda" and (problem.platform, target) not in _native.TARGETS:
         return unsupported("the attention kernels need a GPU")
     if problem.dtype.itemsize > 4:
         return unsupported(f"tensor cores do not take {problem.dtype}")
-    if max(sizes["d"], sizes["v"]) > MAX_HEAD_SIZE:
-        return unsupported(f"a head has over {MAX_HEAD_SIZE} channels")
+    if max(sizes["d"], sizes["v"]) > max_width:
+        return unsupported(f"a head has over {max_width} channels")
     if max(sizes["t"], sizes["s"]) > MAX_LENGTH:
         return unsupported(f"a sequence is longer than {MAX_LENGTH}")
     return None

@@ -11,7 +11,7 @@ from support.attention import assert_passes, normal, operands, oracle
 from support.emulation import each_path
 
 import jaxkern as jk
-from jaxkern._ops.attention import blockwise
+from jaxkern._ops.attention import blockwise, plan
 from jaxkern.testing._compare import assert_close
 from jaxkern.testing._transforms import pullback
 
@@ -54,7 +54,9 @@ def test_rows_columns_and_rectangles_look_independent():
 @pytest.mark.quick(3)
 @each_path
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_every_pass_drops_the_same_pairs(path, has_bias):
+@pytest.mark.parametrize("gemms", [5, 7])
+def test_every_pass_drops_the_same_pairs(path, has_bias, gemms, monkeypatch):
+    monkeypatch.setattr(plan, "_MIN_KEYS_TO_SUM_QUERIES", 0 if gemms == 5 else 999)
     kept = kept_pairs(150, query_offset=10).round().swapaxes(1, 2) / 0.75
     dropout = {"dropout_rate": 0.25, "dropout_key": jax.random.key(0)}
 

@@ -13,11 +13,11 @@ template <class Tiling, class Scores>
 __device__ void add_bias_terms(Consumer<Tiling>& block, Scores& sums) {
   const StatsReader<Tiling> stats(block);
   Scores scores, d_scores;
-  int other, stage;
+  Stage other, stage;
   const Step<Tiling> step = start_step(block, 0, block.task().head, scores, d_scores, stage, other);
   block.mask(scores, step, stage);
   gemm_wait<0>(d_scores);
-  if (kAreGemmsAsynchronous) block.release(other);
+  if (Tiling::kOverlapsGemms) block.release(other);
   block.release_residents();
 
   const auto is_kept = block.dropout(step, stage);
@@ -39,14 +39,14 @@ template <class Tiling, class Scores>
 __device__ void store_bias_gradient(const BiasGradient& p, unsigned ticket, Scores& sums) {
   using Result = typename Tiling::BiasResult;
   const unsigned tile_row = ticket / p.kept.columns;
-  const int first_row = tile_row % p.kept.rows * Tiling::kConsumers * kTileSize;
+  const int first_row = tile_row % p.kept.rows * Tiling::kRows;
   const int column = ticket % p.kept.columns * Tiling::kColumns + Scores::first_column();
   Result* const matrix =
       static_cast<Result*>(p.result) + int64_t{tile_row / p.kept.rows} * p.rows * p.columns;
   constexpr int kCount = Tiling::kBiasHasEvenKeys ? 2 : 1;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = first_row + Scores::row(half);
+    const int row = first_row + Consumer<Tiling>::row_in_task(half);
     Result* const to = matrix + int64_t{row} * p.columns + column;
     const int end = row < p.rows ? p.columns - column : 0;
 #pragma unroll
@@ -68,7 +68,9 @@ JAXKERN_KERNEL flash_bias_gradient(const PassOperandsOf<Config>& operands) {
     while (block.start_task()) {
       if (block.task().steps) add_bias_terms(block, sums);
       if (block.task().finished_ticket < 0) continue;
-      store_bias_gradient<Tiling>(operands.d_bias, block.task().finished_ticket, sums);
+      if (block.slice() == 0) {
+        store_bias_gradient<Tiling>(operands.d_bias, block.task().finished_ticket, sums);
+      }
       sums = {};
     }
   });

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "ops/attention/flash/producer.cuh"
+#include "ops/attention/flash/query_sums.cuh"
+#include "ops/attention/flash/results.cuh"
 #include "ops/attention/softmax.cuh"
 
 namespace jaxkern::attention {
@@ -39,6 +41,11 @@ struct Step {
   bool is_masked;
 };
 
+// Where a streamed matrix starts in the ring.
+struct Stage {
+  int index, parity;
+};
+
 template <class Tiling>
 class Consumer {
  public:
@@ -51,14 +58,12 @@ class Consumer {
       : operands(p),
         shared_(shared),
         index_(index),
-        residents_(shared.control.residents, shared.kResidentStages),
+        tasks_(shared),
         ring_(shared.control.ring, shared.kStages) {}
 
   // Waits for the next task, and returns whether there is one.
   __device__ bool start_task() {
-    residents_.wait();
-    slot_ = (slot_ + 1) % kTaskSlots;
-    if (task().item < 0) return false;
+    if (!tasks_.next()) return false;
     if (task().steps == 0) release_residents();
     if constexpr (Tiling::kHasIds) {
       const int32_t* const ids =
@@ -69,10 +74,17 @@ class Consumer {
     return true;
   }
 
-  __device__ const Task& task() const { return shared_.control.tasks[slot_]; }
+  __device__ const Task& task() const { return tasks_.task(); }
   __device__ Position item() const { return {task().group, task().item_in_group}; }
   __device__ int rows() const { return operands.schedule.visibility.rows.count; }
-  __device__ int row(int half) const { return task().first_row + Scores::row(half); }
+  __device__ static int row_in_task(int half) {
+    return Tiling::kIsSliced ? Scores::row_in_warpgroup(half) : Scores::row(half);
+  }
+  __device__ int row(int half) const { return task().first_row + row_in_task(half); }
+  // With an odd number of slices, both consumers compute the last.
+  __device__ int slice() const {
+    return Tiling::kIsSliced ? min(operands.first_slice + index_, Tiling::kSlices - 1) : 0;
+  }
   // Counts through the batch and the results' heads.
   __device__ int64_t global_head() const {
     return int64_t{task().item} * operands.heads + task().head;
@@ -82,34 +94,56 @@ class Consumer {
   }
   __device__ float scale() const { return Tiling::kHasScales ? scale_ : operands.problem.scale; }
 
-  // Waits for the next stage, and returns it.
-  __device__ int acquire() {
-    ring_.wait();
-    const int stage = ring_.stage();
-    ring_.advance();
+  // Waits for the next matrix, unless it is sliced.
+  __device__ Stage acquire() {
+    if (!Tiling::kIsSliced) ring_.wait();
+    const Stage stage = {ring_.stage(), ring_.parity()};
+#pragma unroll
+    for (int slice = 0; slice < Tiling::kSlices; ++slice) ring_.advance();
     return stage;
   }
-  __device__ void release(int stage) { shared_.control.ring.stages[stage].empty.arrive(); }
+  __device__ void release(Stage stage) {
+#pragma unroll
+    for (int slice = 0; slice < Tiling::kSlices; ++slice) release_slice(await(stage, slice));
+  }
   // After the task's last GEMM on them, so that the next task's can load.
-  __device__ void release_residents() { residents_.release(); }
+  __device__ void release_residents() { tasks_.release_residents(); }
   __device__ const ColumnData<Tiling>& columns() const { return shared_.control.columns; }
 
   // scores (+)= resident matrix `which`, times the stage's transposed.
   template <int kWhich>
-  __device__ void multiply_resident(Scores& scores, int stage, bool accumulate = false) const {
-    const Tile* const left =
-        shared_.resident(residents_.stage(), index_) + kWhich * Tiling::kKeyTiles;
-    constexpr int kInnerTiles = kWhich ? Tiling::kSecondResidentTiles : Tiling::kKeyTiles;
-    gemm<Major::kK, Major::kK, kInnerTiles>(scores, left, shared_.stage(stage), accumulate);
+  __device__ void multiply_resident(Scores& scores, Stage stage, bool accumulate = false) const {
+#pragma unroll
+    for (int slice = 0; slice < Tiling::kSlices; ++slice) {
+      multiply_slice<kWhich>(scores, slice, await(stage, slice), accumulate || slice);
+    }
   }
 
-  // result += weights times the stage's matrix.
+  // The same product, but it waits for the result, and releases each slice as early as it can.
+  template <int kWhich>
+  __device__ void multiply_and_release(Scores& scores, Stage stage) {
+    int previous;
+#pragma unroll
+    for (int slice = 0; slice < Tiling::kSlices; ++slice) {
+      const int index = await(stage, slice);
+      gemm_commit([&] { multiply_slice<kWhich>(scores, slice, index, slice); });
+      if (slice > 0) gemm_wait<1>(), release_slice(previous);
+      previous = index;
+    }
+    gemm_wait<0>(scores);
+    release_slice(previous);
+  }
+
+  // result += weights times this consumer's slice of the stage's matrix.
   template <int kWidth>
   __device__ void accumulate(Accumulator<kWidth>& result, const Fragment& weights,
-                             int stage) const {
+                             Stage stage) const {
     using Matrix = SmemTile<T, Tiling::kColumns>[kWidth / kTileSize];
-    gemm_nn(result, weights, *reinterpret_cast<const Matrix*>(shared_.stage(stage)));
+    gemm_nn(result, weights,
+            *reinterpret_cast<const Matrix*>(shared_.stage(await(stage, slice()))));
   }
+
+  __device__ QueryTerms<Tiling> query_terms() const { return {shared_, tasks_, index_}; }
 
   // It starts the loads of the mask's bits, so a pass calls it while a GEMM runs.
   __device__ Step<Tiling> step_at(int position, int query_head) const {
@@ -118,7 +152,7 @@ class Consumer {
       const Visit visit = task().template visit_at<Tiling>(position);
 #pragma unroll
       for (int tile = 0; tile < Tiling::kColumnTiles; ++tile) {
-        const int state = visit.state(index_, tile);
+        const int state = visit.state(row_tile(), tile);
         step.is_masked |= state != kFull;
         step.visible[tile] = state == kMixed ? mixed_tile(step, tile) : state == kFull ? ~0u : 0;
       }
@@ -145,7 +179,7 @@ class Consumer {
   }
 
   // Hidden pairs become -inf. `stage` is the score stream's.
-  __device__ void mask(Scores& scores, const Step<Tiling>& step, int stage) const {
+  __device__ void mask(Scores& scores, const Step<Tiling>& step, Stage stage) const {
     const auto hide_unless = [&](auto is_visible) {
       for_each<Scores>([&](int half, int i) {
         if (!is_visible(half, i)) scores.at(half, i) = -INFINITY;
@@ -171,7 +205,7 @@ class Consumer {
           [&](int half, int i) { return unsigned(Scores::offset(i) - low[half]) < span[half]; });
     }
     if constexpr (Tiling::kHasIds) {
-      const int32_t* const ids = columns().ids[stage].at;
+      const int32_t* const ids = columns().ids[stage.index].at;
       hide_unless([&](int half, int i) { return by_column(ids, i) == row_ids_[half]; });
     }
   }
@@ -185,12 +219,12 @@ class Consumer {
 
   // A function of (half, i) that says whether dropout keeps that pair. It reads the score stream's
   // stage.
-  __device__ auto dropout(const Step<Tiling>& step, int stage) const {
+  __device__ auto dropout(const Step<Tiling>& step, Stage stage) const {
     if constexpr (Tiling::kHasDropout) {
       const auto& p = operands.problem;
       const uint32_t* const rows = dropout_words(p, Tiling::kRowsAreKeys, task().item, step.head);
       return [&p, own = Values<uint32_t, 2>{__ldg(rows + row(0)), __ldg(rows + row(1))},
-              others = columns().dropout_words[stage].at](int half, int i) {
+              others = columns().dropout_words[stage.index].at](int half, int i) {
         return p.dropout.keeps(own[half], by_column(others, i));
       };
     } else {
@@ -201,57 +235,51 @@ class Consumer {
     return Tiling::kHasDropout ? operands.problem.dropout.factor : 1;
   }
 
-  // Stores element(half, i) in rows of `width`. Returns 0, or NaN if any is not finite.
+  // These two are ResultRows's, for this consumer's slice.
   template <int kWidth, class Result, class Element>
   __device__ float store(Items<Result> array, int width, Element element) const {
-    // In 16 bits, the four lanes of a row exchange pairs so that each stores a whole pack.
-    constexpr int kPairs = sizeof(Result) == 2 ? 4 : 1;
-    const int lane_column = threadIdx.x % 4 * 2 * kPairs;
-    float check = 0;
-    Result* const of_head = array[item()] + int64_t{task().head} * width + lane_column;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Result* const to = of_head + int64_t{row(half)} * operands.heads * width;
-      const int end = row(half) < rows() ? width - lane_column : 0;
-#pragma unroll
-      for (int first = 0; first < kWidth / 4; first += 2 * kPairs) {
-        Values<Pack<Result, 2>, kPairs> pairs;
-#pragma unroll
-        for (int j = 0; j < kPairs; ++j) {
-          const Values<float, 2> both = {element(half, first + 2 * j),
-                                         element(half, first + 2 * j + 1)};
-          check = fmaf(both[0] + both[1], 0, check);
-          pairs[j] = Pack<Result, 2>::from_values(both);
-        }
-        using Word = VectorWord<sizeof(pairs)>;
-        Word word = bit_cast<Word>(pairs);
-        if constexpr (kPairs > 1) {
-          word = bit_cast<Word>(quad_transpose(bit_cast<Values<uint32_t, 4>>(pairs)));
-        }
-        if (Scores::offset(first) < end)
-          *reinterpret_cast<Word*>(to + Scores::offset(first)) = word;
-      }
-    }
-    return check;
+    return result_rows().template store<kWidth>(array, width, slice() * kWidth, element);
   }
-
-  // Takes the sum of what `store` returned.
   __device__ void flag_for_repair(float check) const {
-    const bool is_flagged = __any_sync(kFullMask, check != 0);
-    if (threadIdx.x % kWarpSize > 0) return;
-    const int64_t flag = (global_head() * padded_length(rows()) + row(0)) / kRowsPerFlag;
-    operands.problem.flags[flag] = is_flagged ? ~0 : 0;
+    using Flag = std::conditional_t<Tiling::kIsSliced, int16_t, int32_t>;
+    result_rows().template flag_for_repair<Flag>(operands.problem.flags, check,
+                                                 index_ - row_tile());
   }
 
   const PassOperandsOf<Tiling>& operands;
 
  private:
+  __device__ int row_tile() const { return Tiling::kIsSliced ? 0 : index_; }
+
+  __device__ ResultRows result_rows() const {
+    return {item(), global_head(), task().head, operands.heads, rows(), row(0)};
+  }
+
+  // The stage of one slice of a matrix. The ring may not hold all of them, so each is awaited only
+  // when it is needed.
+  __device__ int await(Stage first, int slice) const {
+    if constexpr (!Tiling::kIsSliced) return first.index;
+    const bool wraps = first.index + slice >= shared_.kStages;
+    const int index = first.index + slice - wraps * shared_.kStages;
+    shared_.control.ring.stages[index].full.wait(first.parity ^ wraps);
+    return index;
+  }
+  __device__ void release_slice(int index) { shared_.control.ring.stages[index].empty.arrive(); }
+
+  template <int kWhich>
+  __device__ void multiply_slice(Scores& scores, int slice, int index, bool accumulate) const {
+    const Tile* const part = shared_.resident(tasks_.resident_stage(), slice + row_tile());
+    constexpr int kInnerTiles = kWhich ? Tiling::kSecondResidentTiles : Tiling::kKeyTiles;
+    gemm<Major::kK, Major::kK, kInnerTiles>(scores, part + kWhich * Tiling::kKeyTiles,
+                                            shared_.stage(index), accumulate);
+  }
+
   // If the bits would take too much memory, the mask is evaluated again.
   __device__ uint32_t mixed_tile(const Step<Tiling>& step, int tile) const {
     if constexpr (Tiling::kReadsMaskBits) {
       const MaskTiles& tiles = operands.schedule.mask;
       const TileBits& bits = tiles.bits.of<TileBits>(task().item)[tiles.tile_of(
-          step.head, task().first_row + index_ * kTileSize, step.column + tile * kTileSize)];
+          step.head, task().first_row + row_tile() * kTileSize, step.column + tile * kTileSize)];
       return __ldg((Tiling::kRowsAreKeys ? bits.by_key : bits.by_query) + thread_in_warpgroup());
     } else {
       const auto& p = operands.problem;
@@ -269,8 +297,8 @@ class Consumer {
 
   const BlockMemory<Tiling>& shared_;
   const int index_;
-  Pipeline residents_, ring_;
-  unsigned slot_ = ~0u;
+  TaskQueue<Tiling> tasks_;
+  Pipeline ring_;
   Values<int, 2> row_ids_;
   float scale_;
 };
@@ -282,14 +310,24 @@ __device__ __forceinline__ void run_pass(const PassOperandsOf<Config>& p, RunTas
   const BlockMemory<Tiling> shared;
   if (threadIdx.x == 0) {
     shared.control.ring.init(Tiling::kConsumers);
-    shared.control.residents.init(kProducerThreads + 1, Tiling::kConsumers * kWarpgroupSize);
+    shared.control.residents.init(
+        kProducerThreads + 1, Tiling::kConsumers * kWarpgroupSize + Tiling::kAdders * kWarpSize);
+    if constexpr (Tiling::kSumsQueries) init_query_sums(shared);
   }
   __syncthreads();
-  specialize_warps([&] { Producer<Tiling>(p, shared).run(); },
-                   [&](int index) {
-                     Consumer<Tiling> consumer(p, shared, index);
-                     run_tasks(p.problem, consumer);
-                   });
+  const auto produce = [&] { Producer<Tiling>(p, shared).run(); };
+  const auto consume = [&](int index) {
+    Consumer<Tiling> consumer(p, shared, index);
+    run_tasks(p.problem, consumer);
+  };
+  if constexpr (Tiling::kSumsQueries) {
+    const auto add = [&](int index) {
+      if (index < Tiling::kAdders) add_query_terms(p, shared, index);
+    };
+    specialize_warps_with_spares<Tiling::kConsumers>(produce, add, consume);
+  } else {
+    specialize_warps(produce, consume);
+  }
 }
 
 }  // namespace jaxkern::attention

@@ -6,6 +6,7 @@
 //   first += C dZ x score stream                    dQ or dK
 //   second += P x other stream                      dV
 //
+// The pass that has both results may give dQ too, as query_sums.cuh describes.
 // Without a score function, the exponentials overlap the GEMM of d_scores.
 #pragma once
 
@@ -17,20 +18,19 @@ namespace jaxkern::attention {
 // Waits for a step's two stages, and starts its first two GEMMs. Returns when `scores` is ready.
 template <class Tiling, class Scores>
 __device__ Step<Tiling> start_step(Consumer<Tiling>& block, int position, int head, Scores& scores,
-                                   Scores& d_scores, int& stage, int& other) {
+                                   Scores& d_scores, Stage& stage, Stage& other) {
   const auto multiply_scores = [&] { block.template multiply_resident<0>(scores, stage); };
   const auto multiply_d_scores = [&] { block.template multiply_resident<1>(d_scores, other); };
   constexpr bool kHasBoth = Tiling::kPass != Pass::kValueGradient;
+  constexpr bool kStartsBoth =
+      Tiling::kPass == Pass::kKeyValueGradient || (kHasBoth && Tiling::kOverlapsGemms);
   if constexpr (kHasBoth) other = block.acquire();
-  if constexpr (kHasBoth && !kAreGemmsAsynchronous) {  // There may be only one stage.
-    multiply_d_scores();
-    if (Tiling::kPass != Pass::kKeyValueGradient) block.release(other);
-  }
+  if constexpr (kHasBoth && !kStartsBoth) block.template multiply_and_release<1>(d_scores, other);
   stage = block.acquire();
   gemm_commit(multiply_scores);
-  if constexpr (kHasBoth && kAreGemmsAsynchronous) gemm_commit(multiply_d_scores);
+  if constexpr (kStartsBoth) gemm_commit(multiply_d_scores);
   const Step<Tiling> step = block.step_at(position, head);
-  gemm_wait<kHasBoth ? 1 : 0>(scores);
+  gemm_wait<kStartsBoth ? 1 : 0>(scores);
   return step;
 }
 
@@ -40,7 +40,9 @@ template <class Tiling>
 class ReadGradients {
  public:
   __device__ explicit ReadGradients(const Consumer<Tiling>& block)
-      : scores_(block.operands.problem, block.task().item), factor_(block.scales().weights) {}
+      : scores_(block.operands.problem, block.task().item),
+        factor_(block.scales().weights),
+        adds_(block.slice() == 0) {}
 
   __device__ void add(int half, const Score<Tiling>& z, float weight, float d_weight) {
 #pragma unroll
@@ -67,18 +69,20 @@ class ReadGradients {
 
   __device__ void flush(int read, Run run) const {
     if constexpr (kReads<Tiling> > 0) {
-      if (run.sum == 0) return;
+      if (run.sum == 0 || !adds_) return;
       atomicAdd(scores_.derivative_at(read, run.offset), run.sum * factor_);
     }
   }
 
   const ItemScores<Tiling> scores_;
   const float factor_;
+  const bool adds_;  // Every slice finds the same sums.
   Run runs_[kReads<Tiling> + 1][2] = {};
 };
 
 template <class Tiling>
-__device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block) {
+__device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block,
+                              QueryTerms<Tiling>& query_terms) {
   using enum Pass;
   using Scores = typename Consumer<Tiling>::Scores;
   using Fragment = typename Consumer<Tiling>::Fragment;
@@ -89,12 +93,12 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
   const StatsReader<Tiling> stats(block);
   ReadGradients<Tiling> read_gradients(block);
 
-  int position = block.task().begin;
-  int head = block.task().head * (Tiling::kRowsAreKeys ? p.group_size() / p.parts : 1);
-  for (int left = block.task().steps; left > 0; --left) {
+  Walk<Tiling> walk(p, block.task());
+  for (int left = block.task().steps; left > 0; --left, walk.advance()) {
     Scores scores, d_scores;
-    int other, stage;
-    const Step<Tiling> step = start_step(block, position, head, scores, d_scores, stage, other);
+    Stage other, stage;
+    const Step<Tiling> step = start_step(block, walk.position, walk.query_head(block.task()),
+                                         scores, d_scores, stage, other);
     const auto is_kept = block.dropout(step, stage);
     // dZ, before the factor P.
     const auto d_weight = [&](int half, int i) {
@@ -103,7 +107,7 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
     };
     const auto finish_d_scores = [&] {
       if constexpr (kHasFirst) gemm_wait_here<0>(d_scores);
-      if (kAreGemmsAsynchronous && !kHasSecond) block.release(other);
+      if (Tiling::kOverlapsGemms && !kHasSecond) block.release(other);
     };
 
     if constexpr (Tiling::kIsModified) {
@@ -157,20 +161,30 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
         if (!is_kept(half, i)) scores.at(half, i) = 0;
       });
     }
-    if (left == 1) block.release_residents();
+    if (left == 1 && !Tiling::kSumsQueries) block.release_residents();
     if constexpr (kHasSecond) {
       probabilities = Fragment::of([&](int half, int i) { return scores.at(half, i); });
     }
 
     if constexpr (kHasFirst && kHasSecond) {
-      gemm_sync(
+      if constexpr (Tiling::kSumsQueries) query_terms.share(weights);
+      gemm_commit(
           [&] {
             block.accumulate(second, probabilities, other);
             block.accumulate(first, weights, stage);
           },
           first, second, probabilities, weights);
+      // Those GEMMs give the other consumer time to finish its part of dZ.
+      typename QueryTerms<Tiling>::Term term;
+      if constexpr (Tiling::kSumsQueries) query_terms.multiply(term);
+      gemm_wait<Tiling::kSumsQueries ? 1 : 0>(first, second, probabilities, weights);
       block.release(other);
       block.release(stage);
+      if constexpr (Tiling::kSumsQueries) {
+        gemm_wait<0>(term);
+        if (left == 1) block.release_residents();
+        query_terms.hand_over(term);
+      }
     } else if constexpr (kHasFirst) {
       gemm_sync([&] { block.accumulate(first, weights, stage); }, first, weights);
       block.release(stage);
@@ -180,8 +194,6 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
       gemm_sync([&] { block.accumulate(second, probabilities, other); }, second, probabilities);
       block.release(other);
     }
-    position += Tiling::kColumns;
-    if (Tiling::kRowsAreKeys && position == block.task().end) position = block.task().begin, ++head;
   }
 
   read_gradients.flush();
@@ -209,7 +221,8 @@ constexpr Block kFlashGradientBlock = kPassBlock<Config>;
 template <class Config>
 JAXKERN_KERNEL flash_gradient(const PassOperandsOf<Config>& operands) {
   run_pass<Config>(operands, [](const auto& p, auto& block) {
-    while (block.start_task()) gradient_task(p, block);
+    auto query_terms = block.query_terms();
+    while (block.start_task()) gradient_task(p, block, query_terms);
   });
 }
 

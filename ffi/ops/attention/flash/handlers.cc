@@ -8,10 +8,11 @@
 namespace jaxkern::attention {
 namespace {
 
-// Which of its optional parts a workspace has. `mask_heads` is 0 without a mask.
+// Which of its optional parts a workspace has. `mask_heads` is 0 without a mask, and
+// `summed_width` is the keys' width if there are QuerySums, or else 0.
 struct Needs {
   bool has_ids, has_low_shifts, is_gradient;
-  int64_t mask_heads;
+  int64_t mask_heads, summed_width;
 };
 
 struct PassMemory {
@@ -21,6 +22,8 @@ struct PassMemory {
   Visit* visits;
   int* next_ticket;
   float* low_shifts;
+  QuerySums query_sums = {};
+  int32_t* query_flags = nullptr;  // The keys' flags are still in use when these are set.
 
   PassMemory(Scratch& scratch, Extent n, Needs needs) : repair(scratch, n, needs.is_gradient) {
     const int64_t queries = padded_length(n.queries), keys = padded_length(n.keys);
@@ -36,15 +39,22 @@ struct PassMemory {
                                  (keys / kTileSize));
     next_ticket = scratch.take<int>(1);
     low_shifts = scratch.take<float>(needs.has_low_shifts * n.items * n.heads * queries);
+    if (!needs.summed_width) return;
+    const int64_t heads = n.items * n.heads, first_word = scratch.words();
+    query_sums.tiles = scratch.take<SumTile>(heads * queries / kTileSize *
+                                             ceil_div(needs.summed_width, kTileSize));
+    query_sums.progress = scratch.take<unsigned>(heads * kMaxAdders * (1 + keys / kMaxTileRows));
+    query_sums.packs = (scratch.words() - first_word) / kPackSize<int32_t>;
+    query_flags = scratch.take<int32_t>(heads * queries / kRowsPerFlag);
   }
 };
 
 template <bool kIsGradient>
 int64_t workspace(const Sizes& n) {
   Scratch scratch;
-  PassMemory(
-      scratch, Extent::of(n),
-      {n.at("has_ids") != 0, kIsGradient && n.at("is_modified"), kIsGradient, n.at("mask_heads")});
+  PassMemory(scratch, Extent::of(n),
+             {n.at("has_ids") != 0, kIsGradient && n.at("is_modified"), kIsGradient,
+              n.at("mask_heads"), n.at("sums_queries") * n.at("d")});
   return scratch.words();
 }
 
@@ -133,7 +143,7 @@ class Passes {
         scratch_(call),
         memory_(scratch_, Extent::of(p),
                 {bool(p.visibility.rows.ids), stats && p.logsumexp_low, stats != nullptr,
-                 mask_.states ? mask_heads() : 0}) {
+                 mask_.states ? mask_heads() : 0, instances.has("round_sums") ? p.key_width : 0}) {
     memory_.repair.give_to(p_);
     if (!are_pack_aligned(p.out.data, p.out_low.data, p.tangents.out.data, p.d_query.data,
                           p.d_key.data, p.d_value.data, p.bias.slices.data,
@@ -151,22 +161,47 @@ class Passes {
         SummarizeIds{p.batch, {sides.rows, memory_.query_ids}, {sides.columns, memory_.key_ids}});
   }
 
-  void compute_stats() const {
-    instances["query_stats"].launch(
-        {p_.batch.size() * p_.heads * padded_length(p_.queries()) / kTileSize},
-        PassOperands<T, R>{.problem = p_, .stats = stats_, .low_shifts = memory_.low_shifts});
-  }
+  void compute_stats() const { launch_by_query_tile("query_stats", p_); }
 
   void run(Pass pass, std::string_view role) const {
     const Instance kernel = instances[role];
+    const int slices = pass == Pass::kBiasGradient ? 1 : kernel.setting("slices");
+    for (int slice = 0; slice < slices; slice += kernel.setting("consumers")) {
+      launch(pass, kernel, slice);
+      if (kernel.setting("sums_queries")) {
+        Attention<T, R> for_queries = p_;
+        for_queries.flags = memory_.query_flags;
+        launch_by_query_tile("round_sums", for_queries);
+        repair(instances, for_queries, Pass::kQueryGradient);
+      }
+      if (pass != Pass::kBiasGradient) repair(instances, p_, pass);
+    }
+  }
+
+  const Instances instances;
+
+ private:
+  int mask_heads() const { return mask_.head_stride ? p_.heads : 1; }
+
+  void launch_by_query_tile(std::string_view role, const Attention<T, R>& p) const {
+    instances[role].launch({p.batch.size() * p.heads * padded_length(p.queries()) / kTileSize},
+                           PassOperands<T, R>{.problem = p,
+                                              .stats = stats_,
+                                              .low_shifts = memory_.low_shifts,
+                                              .query_sums = memory_.query_sums});
+  }
+
+  void launch(Pass pass, const Instance& kernel, int first_slice) const {
+    const int row_tiles = kernel.setting("slices") > 1 ? 1 : kernel.setting("consumers");
     const bool by_key = rows_are_keys(pass);
     PassOperands<T, R> operands = {
         .problem = p_,
         .schedule = {.batch = p_.batch,
                      .visibility = by_key ? p_.visibility.transposed() : p_.visibility,
                      .heads = mask_heads(),
-                     .tile_rows = kernel.setting("consumers") * kTileSize,
+                     .tile_rows = row_tiles * kTileSize,
                      .tile_columns = kernel.setting("columns"),
+                     .is_sorted = !kernel.setting("sums_queries"),
                      .row_ids = by_key ? memory_.key_ids : memory_.query_ids,
                      .column_ids = by_key ? memory_.query_ids : memory_.key_ids,
                      .mask = by_key ? mask_.transposed() : mask_,
@@ -174,8 +209,11 @@ class Passes {
                      .visits = memory_.visits,
                      .next_ticket = memory_.next_ticket},
         .heads = by_key ? p_.key_heads * p_.parts : p_.heads,
+        .heads_per_wave = int(std::max<int64_t>(call_.option<int64_t>("heads_per_wave"), 1)),
+        .first_slice = first_slice,
         .stats = stats_,
-        .low_shifts = memory_.low_shifts};
+        .low_shifts = memory_.low_shifts,
+        .query_sums = memory_.query_sums};
     set_tile_arrays(operands, pass, Tiler(instances, p_.batch));
     const Schedule& schedule = operands.schedule;
     int64_t tasks = p_.batch.size() * operands.heads * schedule.row_tiles();
@@ -197,13 +235,7 @@ class Passes {
       tasks = operands.d_bias.parts * operands.d_bias.kept.size();
     }
     kernel.launch({std::min<int64_t>(tasks, instances.device.multiprocessors)}, operands);
-    if (!is_for_bias) repair(instances, p_, pass);
   }
-
-  const Instances instances;
-
- private:
-  int mask_heads() const { return mask_.head_stride ? p_.heads : 1; }
 
   const Call& call_;
   Attention<T, R> p_;
@@ -253,7 +285,7 @@ void gradient(const Call& call, Stream stream) {
     float* const stats = call.output<float>("stats", {p.heads, tiles, 2, kTileSize}).data;
     const Passes passes(call, stream, p, reinterpret_cast<QueryStats*>(stats));
     passes.compute_stats();
-    passes.run(Pass::kQueryGradient, "query_gradient");
+    if (!passes.instances.has("round_sums")) passes.run(Pass::kQueryGradient, "query_gradient");
     if (call.buffer("d_bias")) passes.run(Pass::kBiasGradient, "bias_gradient");
     if (!p.d_key) return;
     if (passes.instances.has("key_value_gradient")) {

@@ -6,9 +6,6 @@
 
 namespace jaxkern::attention {
 
-// The columns of this many heads fit in L2. Among those heads, the costliest tasks start first.
-constexpr int kHeadsPerWave = 8;
-
 // The last of the axes counts fastest.
 __device__ inline BiasGradient::Axes unravel(unsigned index, BiasGradient::Axes sizes) {
   const unsigned row = index / sizes.columns, head = row / sizes.rows;
@@ -31,7 +28,7 @@ class Producer {
         copy_bias_tile(ticket);
       copy_residents({.item = -1});
     } else {
-      for (int ticket = blockIdx.x;; ticket = next_ticket()) {
+      for (int ticket = kOwnsFirstTicket ? blockIdx.x : next_ticket();; ticket = next_ticket()) {
         const Task task = task_for(ticket);
         copy_residents(task);
         if (task.item < 0) return;
@@ -43,16 +40,14 @@ class Producer {
  private:
   using Tile = typename BlockMemory<Tiling>::Tile;
 
-  __device__ static bool is_first() { return thread_in_warpgroup() == 0; }
+  // If tasks wait for earlier tickets, those must belong to blocks that have started.
+  static constexpr bool kOwnsFirstTicket = !Tiling::kSumsQueries;
 
-  // The query heads whose columns one task streams.
-  __device__ int column_heads() const {
-    return Tiling::kRowsAreKeys ? p_.problem.group_size() / p_.problem.parts : 1;
-  }
+  __device__ static bool is_first() { return thread_in_warpgroup() == 0; }
 
   __device__ int next_ticket() const {
     int ticket;
-    if (is_first()) ticket = gridDim.x + atomicAdd(p_.schedule.next_ticket, 1);
+    if (is_first()) ticket = kOwnsFirstTicket * gridDim.x + atomicAdd(p_.schedule.next_ticket, 1);
     if constexpr (kProducerThreads > 1) {
       if (is_first()) shared_.control.ticket = ticket;
       named_barrier_sync<3>(kProducerThreads);
@@ -69,7 +64,7 @@ class Producer {
             head,
             int(item / items),
             int(item % items),
-            (range.end - range.begin) / Tiling::kColumns * column_heads(),
+            (range.end - range.begin) / Tiling::kColumns * Walk<Tiling>::heads_of_task(p_.problem),
             head / (Tiling::kRowsAreKeys ? p_.problem.parts : p_.problem.group_size())};
   }
 
@@ -77,8 +72,8 @@ class Producer {
     const Schedule& schedule = p_.schedule;
     const unsigned tiles = schedule.row_tiles(), all_heads = schedule.batch.size() * p_.heads;
     if (ticket >= all_heads * tiles) return {.item = -1};
-    const unsigned first_head = ticket / tiles / kHeadsPerWave * kHeadsPerWave;
-    const unsigned wave_heads = min(all_heads - first_head, unsigned{kHeadsPerWave});
+    const unsigned first_head = ticket / tiles / p_.heads_per_wave * p_.heads_per_wave;
+    const unsigned wave_heads = min(all_heads - first_head, unsigned(p_.heads_per_wave));
     const unsigned in_wave = ticket - first_head * tiles, head = first_head + in_wave % wave_heads;
     const unsigned item = head / p_.heads, owner = schedule.heads > 1 ? head : item;
     return task_of(schedule.tiles[owner * tiles + in_wave / wave_heads], item, head % p_.heads);
@@ -120,18 +115,20 @@ class Producer {
     const int head = Tiling::kRowsAreKeys ? task.key_head : task.head;
     residents_.produce([&](MBarrier& full) {
       if (task.steps) {
-        expect_bytes(full, Tiling::kConsumers * Tiling::kResidentTiles * sizeof(Tile));
+        expect_bytes(full, Tiling::kParts * Tiling::kResidentTiles * sizeof(Tile));
       }
 #pragma unroll 1
-      for (int c = 0; c < Tiling::kConsumers && task.steps; ++c) {
-        Tile* const tiles = shared_.resident(residents_.stage(), c);
+      for (int part = 0; part < Tiling::kParts && task.steps; ++part) {
+        Tile* const tiles = shared_.resident(residents_.stage(), part);
+        const int slice = Tiling::kIsSliced ? part : 0, row_tile = part - slice;
 #pragma unroll
         for (int i = 0; i < Tiling::kResidentTiles; ++i) {
           const bool is_second = i >= Tiling::kKeyTiles;
-          const int column = (is_second ? i - Tiling::kKeyTiles : i) * kTileSize;
+          const int tile = is_second ? slice * Tiling::kSecondResidentTiles + i - Tiling::kKeyTiles
+                                     : slice * Tiling::kKeyTiles + i;
           const auto& from = p_.residents[is_second];
-          const int row = from.rows ? task.first_row + c * kTileSize : -kTileSize;
-          copy_tile(tiles[i], from, {at, head, row, column}, full);
+          const int row = from.rows ? task.first_row + row_tile * kTileSize : -kTileSize;
+          copy_tile(tiles[i], from, {at, head, row, tile * kTileSize}, full);
         }
       }
       if (!is_first()) return;
@@ -142,31 +139,39 @@ class Producer {
   }
 
   __device__ void copy_columns(const Task& task) {
-    const Position at = {task.group, task.item_in_group};
-    const int first_head = Tiling::kRowsAreKeys ? task.head * column_heads() : task.key_head;
-    for (int head = first_head; head < first_head + column_heads(); ++head) {
-      for (int position = task.begin; position < task.end; position += Tiling::kColumns) {
-        const int column = task.column_at<Tiling>(position);
+    Walk<Tiling> walk(p_.problem, task);
+    for (int left = task.steps; left > 0; --left, walk.advance()) {
+      const int column = task.column_at<Tiling>(walk.position);
 #pragma unroll
-        for (int stream = 0; stream < Tiling::kStreams; ++stream) {
-          ring_.produce([&](MBarrier& full) {
-            const auto& from = p_.streams[stream];
-            const int count = Tiling::width_tiles(stream) * Tiling::kColumnTiles;
-            const int first =
-                Tiling::kPass != Pass::kTangent || from.rows ? column : -Tiling::kColumns;
-            expect_bytes(full, count * sizeof(Tile));
-#pragma unroll
-            for (int i = 0; i < count; ++i) {
-              const TileIndex index = {at, head, first + i % Tiling::kColumnTiles * kTileSize,
-                                       i / Tiling::kColumnTiles * kTileSize};
-              copy_tile(shared_.stage(ring_.stage())[i], from, index, full);
-            }
-            if (stream != Tiling::kScoreStream) return;
-            copy_column_data(task, Tiling::kRowsAreKeys ? head : task.head, column, full);
-          });
+      for (int stream = 0; stream < Tiling::kStreams; ++stream) {
+#pragma unroll 1
+        for (int slice = 0; slice < Tiling::kSlices; ++slice) {
+          copy_stage(task, walk.query_head(task), column, stream, slice);
         }
       }
     }
+  }
+
+  __device__ __forceinline__ void copy_stage(const Task& task, int query_head, int column,
+                                             int stream, int slice) {
+    ring_.produce([&](MBarrier& full) {
+      const auto& from = p_.streams[stream];
+      const int head = Tiling::kRowsAreKeys ? query_head : task.key_head;
+      const int first = Tiling::kPass != Pass::kTangent || from.rows ? column : -Tiling::kColumns;
+      const int width_tiles = Tiling::width_tiles(stream);
+      expect_bytes(full, width_tiles * Tiling::kColumnTiles * sizeof(Tile));
+#pragma unroll
+      for (int i = 0; i < width_tiles * Tiling::kColumnTiles; ++i) {
+        const TileIndex index = {{task.group, task.item_in_group},
+                                 head,
+                                 first + i % Tiling::kColumnTiles * kTileSize,
+                                 (slice * width_tiles + i / Tiling::kColumnTiles) * kTileSize};
+        copy_tile(shared_.stage(ring_.stage())[i], from, index, full);
+      }
+      if (stream == Tiling::kScoreStream && slice == 0) {
+        copy_column_data(task, query_head, column, full);
+      }
+    });
   }
 
   __device__ void copy_column_data(const Task& task, int query_head, int column, MBarrier& full) {

@@ -143,7 +143,7 @@ JAXKERN_KERNEL schedule_tiles(const Schedule& p) {
     rank += costs[i] > cost || (costs[i] == cost && i < own);
   }
   rank = sum_across_lanes(rank);
-  if (writes) p.tiles[int64_t{owner} * tiles + first + rank] = tile;
+  if (writes) p.tiles[int64_t{owner} * tiles + first + (p.is_sorted ? rank : own)] = tile;
 }
 
 }  // namespace jaxkern::attention

@@ -1,6 +1,7 @@
 // Attention with FlashAttention's tiling. Every pass keeps a tile of *rows* on chip and streams
 // *columns* past it. Rows are queries, except for the gradients of keys and values, which are
-// computed transposed. So each result is summed in one block, in a fixed order, with no atomics.
+// computed transposed. So each result is summed in one block, in a fixed order. Only
+// query_sums.cuh sums across blocks, and it too keeps a fixed order.
 //
 // A schedule says which columns each tile of rows must visit. All heads share it, unless a mask
 // varies from head to head.
@@ -63,9 +64,10 @@ struct Schedule {
   Visibility visibility;
   int heads;  // 1, unless the mask varies from head to head.
   int tile_rows, tile_columns;
+  bool is_sorted;  // Whether the costly tiles come first. Otherwise they are in order.
   PaddedIds row_ids, column_ids;  // Null if there are no ids.
   MaskTiles mask;                 // Null if there is no mask.
-  TileRange* tiles;               // [batch, heads, row_tiles()], with the costly ones first.
+  TileRange* tiles;               // [batch, heads, row_tiles()]
   Visit* visits;                  // [batch, heads, row_tiles(), column_tiles()]
   int* next_ticket;
 
@@ -81,6 +83,19 @@ struct Schedule {
 struct alignas(16) QueryStats {
   float shift[kTileSize];  // As shift_for gives it.
   float delta[kTileSize];
+};
+
+// 64 queries of one head. `index` counts through [batch, heads, padded queries / 64].
+struct QueryTile {
+  int item, head, tile;
+  int64_t index;
+
+  // Neighbouring blocks have neighbouring heads.
+  JAXKERN_INLINE static QueryTile of_block(const auto& p, unsigned block) {
+    const unsigned tiles = padded_length(p.queries()) / kTileSize, heads = p.heads;
+    const int head = block % heads, tile = block / heads % tiles, item = block / heads / tiles;
+    return {item, head, tile, (int64_t{item} * heads + head) * tiles + tile};
+  }
 };
 
 // The bias's gradient is [parts, slices, heads, rows, columns]. A ticket is one of its tiles, and
@@ -100,15 +115,32 @@ struct BiasGradient {
   int rows, columns;
 };
 
+// 64 x 64 sums of the queries' gradient, with the layout that a warpgroup's threads have them in.
+struct alignas(16) SumTile {
+  float groups[kTileSize / 8][kWarpgroupSize][4];
+};
+
+constexpr int kMaxAdders = 2;  // Warps of a block that add to the sums.
+
+// The memory of query_sums.cuh. It is `packs` packs from `tiles` on, which start as zeros.
+struct QuerySums {
+  SumTile* tiles;      // [batch, heads, padded queries / 64, key tiles]
+  unsigned* progress;  // [batch, the pass's heads, kMaxAdders, 1 + row_tiles()]
+  int64_t packs;
+};
+
 // What the kernel of one pass takes. block.cuh lists each pass's resident and streamed operands.
 template <class T, class R>
 struct PassOperands {
   TileArray<T> residents[2], streams[4];  // One that has no rows is read as zeros.
   Attention<T, R> problem;
   Schedule schedule;
-  int heads;          // How many the pass's results have.
+  int heads;           // How many the pass's results have.
+  int heads_per_wave;  // These run together, so their columns should fit in L2.
+  int first_slice;
   QueryStats* stats;  // [batch, heads, padded queries / 64]
   float* low_shifts;  // [batch, heads, padded queries], under a score function.
+  QuerySums query_sums;
   BiasGradient d_bias;
 };
 

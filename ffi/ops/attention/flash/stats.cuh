@@ -5,7 +5,7 @@
 
 namespace jaxkern::attention {
 
-// A block has 64 queries of one head, with eight lanes for each.
+// A block has 64 queries of one head, with eight lanes for each. It also clears the QuerySums.
 template <class Config>
 constexpr Block kQueryStatsBlock = {.threads = kTileSize * kPacksPerTileRow};
 
@@ -13,9 +13,7 @@ template <class Config>
 JAXKERN_KERNEL query_stats(const PassOperandsOf<Config>& operands) {
   const auto& p = operands.problem;
   constexpr int kSize = kPackSize<typename Config::T>;
-  // Neighbouring blocks read neighbouring heads.
-  const int tiles = padded_length(p.queries()) / kTileSize, head = blockIdx.x % p.heads;
-  const int tile = blockIdx.x / p.heads % tiles, item = blockIdx.x / p.heads / tiles;
+  const auto [item, head, tile, index] = QueryTile::of_block(p, blockIdx.x);
   const int row = threadIdx.x / kPacksPerTileRow, query = tile * kTileSize + row;
   const Position at = p.batch.locate(item);
   const Logsumexp total = load_logsumexp(p, at, head, query);
@@ -35,6 +33,10 @@ JAXKERN_KERNEL query_stats(const PassOperandsOf<Config>& operands) {
       for (int i = 0; i < kSize; ++i) delta += weighted(out[i] + low[i], d_out[i]);
     }
   }
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < operands.query_sums.packs;
+       i += int64_t{gridDim.x} * blockDim.x) {
+    reinterpret_cast<uint4*>(operands.query_sums.tiles)[i] = {};
+  }
   delta = quad_sum(delta);
   delta += __shfl_xor_sync(kFullMask, delta, 4);
   if (threadIdx.x % kPacksPerTileRow > 0) return;
@@ -43,7 +45,6 @@ JAXKERN_KERNEL query_stats(const PassOperandsOf<Config>& operands) {
   if (p.d_logsumexp && total.high != INFINITY) {
     delta -= p.d_logsumexp[at][p.query_index(head, query)] / scales.weights;
   }
-  const int64_t index = (int64_t{item} * p.heads + head) * tiles + tile;
   operands.stats[index].shift[row] = shift_for<Config::kIsModified>(total);
   operands.stats[index].delta[row] = delta;
   if (Config::kIsModified) operands.low_shifts[index * kTileSize + row] = total.low;
@@ -66,15 +67,15 @@ class StatsReader {
     }
   }
 
-  __device__ float shift(int stage, int half, int i) const {
+  __device__ float shift(Stage stage, int half, int i) const {
     return read(&QueryStats::shift, shifts_, stage, half, i);
   }
-  __device__ float delta(int stage, int half, int i) const {
+  __device__ float delta(Stage stage, int half, int i) const {
     return read(&QueryStats::delta, deltas_, stage, half, i);
   }
-  __device__ Logsumexp logsumexp(int stage, int half, int i) const {
+  __device__ Logsumexp logsumexp(Stage stage, int half, int i) const {
     if constexpr (Tiling::kRowsAreKeys) {
-      return {shift(stage, half, i), by_column(block_.columns().low_shifts[stage].at, i)};
+      return {shift(stage, half, i), by_column(block_.columns().low_shifts[stage.index].at, i)};
     } else {
       return {shifts_[half], low_shifts_[half]};
     }
@@ -82,10 +83,10 @@ class StatsReader {
   __device__ bool has_extreme_row() const { return isnan(shifts_[0]) || isnan(shifts_[1]); }
 
  private:
-  __device__ float read(auto member, const RowValues& of_rows, int stage, int half, int i) const {
+  __device__ float read(auto member, const RowValues& of_rows, Stage stage, int half, int i) const {
     if constexpr (Tiling::kRowsAreKeys) {
       constexpr int kCount = Consumer<Tiling>::kElementsPerTile;
-      return by_column(block_.columns().stats[stage].at[i / kCount].*member, i % kCount);
+      return by_column(block_.columns().stats[stage.index].at[i / kCount].*member, i % kCount);
     } else {
       return of_rows[half];
     }

@@ -56,15 +56,12 @@ __device__ void tangent_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& blo
   for (int position = block.task().begin; position < block.task().end;
        position += Tiling::kColumns) {
     Scores scores, d_scores;
-    const int d_keys = block.acquire();
-    if constexpr (!kAreGemmsAsynchronous) {  // There may be only one stage.
-      block.template multiply_resident<0>(d_scores, d_keys);
-      block.release(d_keys);
-    }
-    const int keys = block.acquire();
+    const Stage d_keys = block.acquire();
+    if constexpr (!Tiling::kOverlapsGemms) block.template multiply_and_release<0>(d_scores, d_keys);
+    const Stage keys = block.acquire();
     gemm_commit([&] { block.template multiply_resident<0>(scores, keys); });
     gemm_commit([&] {
-      if (kAreGemmsAsynchronous) block.template multiply_resident<0>(d_scores, d_keys);
+      if (Tiling::kOverlapsGemms) block.template multiply_resident<0>(d_scores, d_keys);
       block.template multiply_resident<1>(d_scores, keys, true);
     });
     const Step<Tiling> step = block.step_at(position, head);
@@ -125,7 +122,7 @@ __device__ void tangent_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& blo
     }
     gemm_wait<0>(d_scores);
     if (!__all_sync(kFullMask, has_offset[0] && has_offset[1])) find_offsets();
-    if (kAreGemmsAsynchronous) block.release(d_keys);
+    if (Tiling::kOverlapsGemms) block.release(d_keys);
     block.release(keys);
     if (position + Tiling::kColumns == block.task().end) block.release_residents();
 
@@ -135,19 +132,19 @@ __device__ void tangent_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& blo
           [&](int half, int i) { return if_kept(half, i, probabilities.at(half, i)); });
     }
     Fragment& of_d_values = Tiling::kHasDropout ? dropped : probabilities;
-    const int d_values = block.acquire();
+    const Stage d_values = block.acquire();
     gemm_commit([&] { block.accumulate(d_out, of_d_values, d_values); }, d_out, of_d_values);
-    if (!kAreGemmsAsynchronous) block.release(d_values);
+    if (!Tiling::kOverlapsGemms) gemm_wait<0>(d_out, of_d_values), block.release(d_values);
     Fragment weights = Fragment::of([&](int half, int i) {
       const float weight =
           probabilities.at(half, i) * fmaf(d_scores.at(half, i), to_d_z, -offset[half]);
       d_row_sum[half] += weight;
       return if_kept(half, i, weight);
     });
-    const int values = block.acquire();
+    const Stage values = block.acquire();
     gemm_commit([&] { block.accumulate(d_out, weights, values); }, weights);
     gemm_wait<0>(d_out, of_d_values, weights);
-    if (kAreGemmsAsynchronous) block.release(d_values);
+    if (Tiling::kOverlapsGemms) block.release(d_values);
     block.release(values);
   }
 
@@ -175,7 +172,8 @@ __device__ void tangent_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& blo
   Values<Pack<Result, 2>, kWidth / 8> out[2];
 #pragma unroll
   for (int i = 0; i < kWidth / 4; ++i) {
-    out[i % 2][i / 2] = load<2>(outs[i % 2] + (i / 2 * 8 < p.value_width ? i / 2 * 8 : 0));
+    const int column = block.slice() * kWidth + i / 2 * 8;
+    out[i % 2][i / 2] = load<2>(outs[i % 2] + (column < p.value_width ? column : 0));
   }
   const float factor = scales.out * scales.weights * block.dropout_factor();
   block.flag_for_repair(

@@ -26,7 +26,7 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
   RowValues rounded_sums = {};
 
   // Turns products into probabilities, and returns the factor for what came before.
-  const auto softmax = [&](Scores& scores, const Step<Tiling>& step, int position, int keys) {
+  const auto softmax = [&](Scores& scores, const Step<Tiling>& step, int position, Stage keys) {
     if constexpr (Tiling::kIsModified) {
       const auto score = score_function(block, step);
       for_each<Scores>(
@@ -77,7 +77,8 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
   const int head = block.task().head;
   if (block.task().steps) {
     Scores scores;
-    int position = block.task().begin, keys = block.acquire();
+    int position = block.task().begin;
+    Stage keys = block.acquire();
     gemm_commit([&] { block.template multiply_resident<0>(scores, keys); });
     const Step<Tiling> first_step = block.step_at(position, head);
     gemm_wait<0>(scores);
@@ -85,7 +86,7 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
     Fragment probabilities = rounded(scores);
 
     while ((position += Tiling::kColumns) < block.task().end) {
-      const int values = block.acquire();
+      const Stage values = block.acquire();
       keys = block.acquire();
       gemm_commit([&] { block.template multiply_resident<0>(scores, keys); }, out, probabilities);
       gemm_commit([&] { block.accumulate(out, probabilities, values); });
@@ -100,7 +101,7 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
       for_each<Out>([&](int half, int i) { out.at(half, i) *= rescale[half]; });
     }
 
-    const int values = block.acquire();
+    const Stage values = block.acquire();
     gemm_commit([&] { block.accumulate(out, probabilities, values); }, out, probabilities);
     add_rounded(probabilities);
     gemm_wait<0>(out, probabilities);

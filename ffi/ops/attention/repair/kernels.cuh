@@ -1,6 +1,6 @@
 // Computes the flagged rows of a pass again. It is slow, and nearly always has nothing to do.
 //
-// A block takes the 16 rows of a flag, with a warp for each. A lane has eight elements of a vector.
+// A block takes the 16 rows of a flag, with a warp for each. The lanes share each vector, in packs.
 #pragma once
 
 #include "ops/attention/pairs.cuh"
@@ -96,8 +96,8 @@ class RowRepair {
   }
 
  private:
-  static constexpr int kSize = kPackSize<typename Config::T>;
-  static_assert(kSize * kWarpSize == kMaxHeadSize);
+  static constexpr int kPack = kPackSize<typename Config::T>, kSize = kPack * Config::kSlices;
+  static_assert(kPack * kWarpSize == kMaxSliceWidth);
   using Vector = Values<float, kSize>;
 
   struct Query {
@@ -200,17 +200,25 @@ class RowRepair {
   // An array that is absent is zeros. The decoding kernel's operands may have any alignment.
   __device__ Vector read(const auto& array, int position, int heads, int head, int width) const {
     Vector x = {};
-    if (!array || lane() * kSize >= width) return x;
-    const auto* const from =
-        array[at_] + (int64_t{position} * heads + head) * width + lane() * kSize;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) x[i] = widen(from[i]);
+    if (!array) return x;
+    const auto* const row = array[at_] + (int64_t{position} * heads + head) * width;
+    for_elements(width, [&](int i, int column) { x[i] = widen(row[column]); });
     return x;
   }
 
-  __device__ void write(const auto& array, int heads, int head, int width, const Vector& x) const {
-    if (lane() * kSize >= width) return;
-    store(array[at_] + (int64_t{row_} * heads + head) * width + lane() * kSize, x);
+  template <class T>
+  __device__ void write(Items<T> array, int heads, int head, int width, const Vector& x) const {
+    T* const row = array[at_] + (int64_t{row_} * heads + head) * width;
+    for_elements(width, [&](int i, int column) { row[column] = narrow<T>(x[i]); });
+  }
+
+  template <class Visit>
+  __device__ static void for_elements(int width, Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      const int first = (i / kPack * kWarpSize + lane()) * kPack;
+      if (first < width) visit(i, first + i % kPack);
+    }
   }
 
   __device__ static void add(Vector& sum, float weight, const Vector& x) {
@@ -245,6 +253,7 @@ JAXKERN_KERNEL repair_rows(
     const RepairRows<typename Config::T, typename Config::Result>& operands) {
   const auto& [p, visibility, pass, heads] = operands;
   const int rows = visibility.rows.count, head_flags = operands.flags_per_head();
+  constexpr int kBothHalves = 1 | 1 << kRowsPerFlag;
   const int warp = threadIdx.x / kWarpSize;
   const int64_t flags = p.batch.size() * heads * head_flags;
   // The lanes read 32 of the block's flags at once.
@@ -252,7 +261,7 @@ JAXKERN_KERNEL repair_rows(
     const int64_t own = first + int64_t{gridDim.x} * (threadIdx.x % kWarpSize);
     unsigned flagged =
         __ballot_sync(kFullMask, own < flags && own % head_flags * kRowsPerFlag + warp < rows &&
-                                     p.flags[own] >> warp & 1);
+                                     p.flags[own] >> warp & kBothHalves);
     for (; flagged; flagged &= flagged - 1) {
       const int64_t flag = first + int64_t{gridDim.x} * (__ffs(flagged) - 1);
       const int row = flag % head_flags * kRowsPerFlag + warp, head = flag / head_flags % heads;

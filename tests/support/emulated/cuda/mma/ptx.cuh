@@ -67,6 +67,13 @@ __device__ void named_barrier_sync(int threads) {
   spin_until([&] { return phase != own_phase; });
 }
 
+__device__ inline unsigned load_acquire(const unsigned* word) {
+  return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+}
+__device__ inline void store_release(unsigned* word, unsigned value) {
+  __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
+
 struct alignas(8) MBarrier {
   uint16_t count, pending, parity;
 
