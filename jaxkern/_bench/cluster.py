@@ -13,7 +13,7 @@ from jaxkern._ops.cluster.kmeans import lloyd_step
 
 def nearest(x: jax.Array, centroids: jax.Array) -> jax.Array:
     dots = jnp.dot(x, centroids.astype(x.dtype).T, preferred_element_type=centroids.dtype)
-    return jnp.argmin(jnp.sum(centroids**2, -1) - 2 * dots, -1)
+    return jax.lax.argmin(jnp.sum(centroids**2, -1) - 2 * dots, 1, jnp.int32)
 
 
 def plain_step(x: jax.Array, centroids: jax.Array) -> tuple[jax.Array, jax.Array]:

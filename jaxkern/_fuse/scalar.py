@@ -6,7 +6,7 @@ The result is a struct:
     static constexpr int array_of(int read);
     static void run(arrays, const float* tangents, int* offsets, scalars..., results&...);
 
-`arrays.get<T>(i)` must give the i-th array that the function indexes. To differentiate in such an
+`arrays.get<T>(i)` must give the i-th array that the function indexes with `[]`. To differentiate in such an
 array, the function is also given a tangent of it, which is never stored. Each place that loads from
 that tangent is a *read*. Read r loads `tangents[r]`, and reports its element in `offsets[r]`.
 """
@@ -145,7 +145,7 @@ def _struct(
     yield f"      Arrays arrays, const float* tangents, int* offsets, {', '.join(parameters)}) {{"
     for i, x in enumerate(tables):
         element = cpp.stored_type(x.dtype)
-        yield f"    const {element}* __restrict__ array{i} = arrays.template get<{element}>({i});"
+        yield f"    const auto array{i} = arrays.template get<{element}>({i});"
     yield from (f"    {line}" for line in Renderer(code, names, {}).lines(code.body))
     yield "  }"
     yield "};"

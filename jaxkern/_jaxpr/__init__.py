@@ -13,6 +13,7 @@ from jaxkern._jaxpr.reading import (
     inputs_used_by,
     is_same_program,
     is_view,
+    may_loop,
     open_jaxpr,
     tag_of,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "is_same_program",
     "is_view",
     "jaxpr_as_fun",
+    "may_loop",
     "on_current_mesh",
     "open_jaxpr",
     "tag_of",

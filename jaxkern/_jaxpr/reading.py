@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, subjaxprs
 from jax.interpreters import partial_eval
 
 
@@ -73,6 +73,17 @@ def is_view(eqn: JaxprEqn) -> bool:
     long_axes = [axis for axis in order or () if before.shape[axis] != 1]
     keeps_order = long_axes == sorted(long_axes)
     return keeps_order and before.size == after.size and before.dtype == after.dtype
+
+
+_LOOPING_PRIMITIVES = {
+    *("while", "scan", "cond", "sort", "ffi_call", "pure_callback", "pallas_call"),
+    *(x.name for x in vars(jax.lax.linalg).values() if isinstance(x, Primitive)),
+}
+
+
+def may_loop(eqn: JaxprEqn) -> bool:
+    """Whether it may take far longer than a pass over its arrays."""
+    return eqn.primitive.name in _LOOPING_PRIMITIVES or "call" in eqn.params
 
 
 def ffi_call_of(eqn: JaxprEqn) -> tuple[str, Mapping[str, Any], Mapping[int, int]] | None:

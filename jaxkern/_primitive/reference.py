@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxkern._primitive import settings
 from jaxkern._primitive.op import Arrays, Call, Implementation, Problem, Rejection, unsupported
@@ -49,6 +50,22 @@ def as_implementation(name: str, if_finite: Callable[..., Any] | None = None) ->
         return None
 
     return Implementation(run if if_finite else run_on_shard, check, name)
+
+
+def usually(
+    is_usual: jax.Array, usual: Callable[[], _Tree], rare: Callable[[_Tree], _Tree], operands: _Tree
+) -> _Tree:
+    """`usual()`, or else `rare(operands)`, which has no say in the layouts of either's arrays.
+
+    XLA would otherwise transpose them to suit the rare branch, whichever runs.
+    """
+
+    def row_major(x: jax.Array) -> jax.Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+    return lax.cond(
+        is_usual, usual, lambda: jax.tree.map(row_major, rare(jax.tree.map(row_major, operands)))
+    )
 
 
 def finite_or(results: _Tree, compute_again: Callable[[], _Tree]) -> _Tree:

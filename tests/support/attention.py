@@ -35,7 +35,10 @@ def assert_passes(path, call, args, tolerance=None):
     """Compares all three passes of `call(attend, *args)` for the op and for its oracle."""
     ours, exact = (three_passes(partial(call, f)) for f in (jk.dot_product_attention, oracle))
     compiled = jax.jit(ours).lower(*args).compile()
-    targets = set(all_kernel_calls(compiled.as_text())) - {"attention_mask_tiles"}
+    targets = set(all_kernel_calls(compiled.as_text())) - {
+        "attention_mask_tiles",
+        "cudnn_repair_fwd",
+    }
     assert targets == (set() if path == "jax" else KERNELS)
     # The gradient of a query with few keys cancels, after its terms were rounded.
     assert_close(compiled(*args), exactly(exact, *args), tolerance or 3 * tolerance_for(args))

@@ -13,6 +13,17 @@ constexpr bool kHasMaskFunction = requires { typename Config::MaskFunction; };
 template <class Config>
 constexpr bool kHasScoreFunction = requires { typename Config::ScoreFunction; };
 
+// The compiler can share such loads between pairs, and move them past barriers.
+template <class T>
+struct ReadOnly {
+  const T* data;
+
+  __device__ T operator[](int64_t i) const {
+    using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, VectorWord<sizeof(T)>>;
+    return bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(data + i)));
+  }
+};
+
 // One item's arrays, as a generated function asks for them. Finding a slice takes a conditional
 // load, which the compiler would repeat for each pair, and with it all that depends on the slice.
 class CapturedItem {
@@ -23,8 +34,12 @@ class CapturedItem {
   }
 
   template <class T>
-  __device__ T* get(int array) const {
+  __device__ T* pointer(int array) const {
     return static_cast<T*>(arrays_[array]);
+  }
+  template <class T>
+  __device__ ReadOnly<T> get(int array) const {
+    return {pointer<T>(array)};
   }
 
  private:
@@ -120,7 +135,7 @@ class ItemScores {
 
   // The tangent or the gradient of the element that a read loaded.
   __device__ float* derivative_at(int read, int offset) const {
-    return derivatives_.get<float>(Config::ScoreFunction::array_of(read)) + offset;
+    return derivatives_.pointer<float>(Config::ScoreFunction::array_of(read)) + offset;
   }
 
   // The part of dZ that does not come through X.

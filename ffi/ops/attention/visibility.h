@@ -21,6 +21,10 @@ struct Slices {
 
   JAXKERN_INLINE explicit operator bool() const { return data != nullptr; }
 
+  JAXKERN_INLINE int index_of(int item) const {
+    return index ? index[item] : slice_bytes ? item : 0;
+  }
+
   template <class T>
   JAXKERN_INLINE T* of(int item) const {
     return reinterpret_cast<T*>(static_cast<char*>(data) +

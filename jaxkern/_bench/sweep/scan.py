@@ -111,7 +111,9 @@ def _step_by_step(*args: jax.Array, scale: int, initial: jax.Array | None = None
     q, _, v = args[:3]
 
     def step(state: jax.Array, inputs: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        q, k, value, log_decay, *beta = (widened(x).reshape(*x.shape[:2], -1, 1) for x in inputs)
+        q, k, value, log_decay, *beta = (
+            x.astype(state.dtype).reshape(*x.shape[:2], -1, 1) for x in inputs
+        )
         q, k = (jnp.repeat(x, v.shape[2] // x.shape[1], 1) for x in (q, k))
         state, value = jnp.exp(log_decay) * state, value.mT
         if beta:

@@ -206,13 +206,13 @@ def _attend_block(
     query, key, value, options = arrays["query"], arrays["key"], arrays["value"], plan.options
     dtype = accum_dtype(query.dtype)
 
-    def einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    def einsum(spec: str, a: jax.Array, b: jax.Array, result: np.dtype = dtype) -> jax.Array:
         precision: Any = options.precision
         if query.dtype.itemsize == 2 and jax.default_backend() == "cpu":
-            a, b = a.astype(dtype), b.astype(dtype)  # XLA lacks most matmuls from 16 bits there.
+            a, b, result = a.astype(dtype), b.astype(dtype), dtype  # It lacks most 16-bit matmuls.
         elif query.dtype == jnp.bfloat16 and precision == "default":
             precision = "BF16_BF16_F32"  # Otherwise the gradient's matmuls would be float32.
-        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
+        return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=result)
 
     heads = jnp.arange(math.prod(query.shape[1:3]), dtype=jnp.int32).reshape(
         *query.shape[1:3], 1, 1
@@ -232,13 +232,9 @@ def _attend_block(
     scores = _scores(arrays, scores, (heads, rows, columns), is_visible, plan)
     if plan.is_careful and options.score_mod:
         is_visible &= scores != -jnp.inf
-    probabilities, row_sum, logsumexp = _unnormalized_softmax(
+    probabilities, logsumexp = _softmax(
         jnp.where(is_visible, scores, -jnp.inf), arrays.get("sinks")
     )
-    # Dividing after the matmul saves passes over the scores. But it would spread a row's NaN to
-    # the gradients of hidden values, and could take a cotangent out of float16's range.
-    if plan.is_careful or query.dtype == jnp.float16:
-        probabilities, row_sum = probabilities / row_sum, jnp.ones_like(row_sum)
     if plan.is_careful:  # A row of NaN stays out of the gradients of the keys that it does not see.
         probabilities = jnp.where(is_visible, probabilities, 0)
     if "seeds" in arrays:
@@ -248,7 +244,7 @@ def _attend_block(
         )
 
     # With the probabilities first in the result, XLA need not transpose them.
-    out = einsum("kgts,skd->kgtd", probabilities.astype(value.dtype), value) / row_sum
+    out = einsum("kgts,skd->kgtd", probabilities.astype(value.dtype), value, value.dtype)
     out = out.transpose(2, 0, 1, 3)
     if plan.is_careful:
         spoiled = jnp.where(is_visible, probabilities * _by_key(value_rest, dtype), 0).sum(-1)
@@ -298,8 +294,8 @@ def _for_each_pair(
     return reference.map_over_batch(lambda *x: [function(inputs, *x)], shapes, *expanded)[0]
 
 
-def _unnormalized_softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, ...]:
-    """The exponentials, which are 0 in a row of -inf, their divisor, and the logsumexp."""
+def _softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """The probabilities, which are 0 in a row of -inf, and the logsumexp."""
     row_max = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
     if sinks is not None:
         row_max = jnp.maximum(row_max, lax.stop_gradient(sinks)[..., None, None])
@@ -311,7 +307,7 @@ def _unnormalized_softmax(scores: jax.Array, sinks: jax.Array | None) -> tuple[j
         row_sum += jnp.exp(sinks[..., None, None] - shift)
     row_sum = jnp.where(sees_nothing, 1, row_sum)
     logsumexp = jnp.where(sees_nothing, EMPTY_LOGSUMEXP, shift + jnp.log(row_sum))
-    return exponentials, row_sum, logsumexp[..., 0]
+    return exponentials / row_sum, logsumexp[..., 0]
 
 
 def _by_key(x: jax.Array, dtype: np.dtype) -> jax.Array:

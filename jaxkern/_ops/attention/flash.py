@@ -228,10 +228,11 @@ def implementation(fallback: Implementation) -> Implementation:
         on_kernels = flattened(functools.partial(_run_flat, scaled), keeps_batch=layout.is_sliced)
         if not scaled or problem.dtype != np.float32:
             return on_kernels(problem, split, *operands)
-        return lax.cond(
+        return reference.usually(
             scaled.fits,
             lambda: reference.finalize(call, on_kernels(problem, split, *scaled.arrays.values())),
-            lambda: reference.finalize(call, fallback.run(problem, split, *operands)),
+            lambda arrays: reference.finalize(call, fallback.run(problem, split, *arrays)),
+            list(operands),
         )
 
     return Implementation(run, _check, "the attention kernels")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _native
+from jaxkern import _jaxpr, _native
 from jaxkern._fuse import scalar
 from jaxkern._jit.instances import Code
 from jaxkern._ops.attention.functions import PairFunction, modified
@@ -57,6 +57,27 @@ def score_function(problem: Problem, sizes: Sizes, with_reads: bool = True) -> M
         problem.call.kind != "fwd",
     )
     return {"score_function": code}
+
+
+def needs_slopes(problem: Problem, sizes: Sizes, with_reads: bool) -> bool:
+    """Whether a gradient needs more of the score function than its value and a constant slope."""
+    if not is_modified(problem):
+        return False
+    function = problem.options["score_mod"]
+    if problem.options["softcap"] or not function:
+        return bool(problem.options["softcap"])
+    has_reads = with_reads and any(problem.wants(f"d_{name}") for name in function.names)
+    return has_reads or _slope_varies(function, _input_types(problem, sizes, function))
+
+
+@functools.lru_cache(maxsize=64)
+@with_standard_promotion
+def _slope_varies(function: PairFunction, types: Sequence[Type]) -> bool:
+    def slope(inputs: list[jax.Array], x: jax.Array, *indices: jax.Array) -> jax.Array:
+        return jax.jvp(functools.partial(function, inputs, *indices), (x,), (jnp.float32(1),))[1]
+
+    closed = jax.make_jaxpr(slope)(list(types), _FLOAT, *_INDICES)
+    return any(_jaxpr.inputs_used_by(_jaxpr.open_jaxpr(closed), 0))
 
 
 def _input_types(problem: Problem, sizes: Sizes, function: PairFunction) -> tuple[Type, ...]:

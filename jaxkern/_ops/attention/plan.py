@@ -8,7 +8,13 @@ import numpy as np
 from jaxkern._jit.cards import Card
 from jaxkern._jit.instances import Instance, Setting
 from jaxkern._ops.attention import generated, layout, scaling
-from jaxkern._ops.attention.problem import MAX_SLICE_WIDTH, axes_of, has_mask, is_modified
+from jaxkern._ops.attention.problem import (
+    MAX_SLICE_WIDTH,
+    PACK_SIZE,
+    axes_of,
+    has_mask,
+    is_modified,
+)
 from jaxkern._ops.templates import by_name
 from jaxkern._primitive import Arrays, FlatCall, Problem, Sizes
 from jaxkern._primitive.handler import Types
@@ -16,9 +22,10 @@ from jaxkern._primitive.handler import Types
 _TILE = 64
 # A consumer's registers hold results of this many tiles beside 128 columns of scores.
 _MAX_TILES_BESIDE_WIDE_SCORES = 2
+_MAX_RESULT_TILES = 5
 # A query that sees fewer keys saves less in GEMMs than its float32 sums cost in memory traffic.
-_MIN_KEYS_TO_SUM_QUERIES = 384
-_MAX_WAVE_HEADS, _L2_BYTES = 8, 2**25
+_MIN_KEYS_TO_SUM_QUERIES = 768
+_MIN_WAVE_HEADS, _L2_BYTES = 8, 2**25
 _FIRST_PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "query_gradient"}
 
 
@@ -72,9 +79,9 @@ def flash(flat: FlatCall, operands: Arrays, results: Types, card: Card) -> dict[
         settings["is_modified"] = is_modified(problem)
         helpers.append(Instance.of("attention/flash/stats.cuh", "query_stats", card, **settings))
         passes += ["bias_gradient"] * ("d_bias" in results)
-    if "d_key" in results:  # Wide heads have no registers for both gradients at once.
-        is_narrow = _key_tiles(problem) <= _MAX_TILES_BESIDE_WIDE_SCORES
-        passes += ["key_value_gradient"] if is_narrow else ["key_gradient", "value_gradient"]
+    if "d_key" in results:
+        has_room = _holds_both_key_results(problem, card)
+        passes += ["key_value_gradient"] if has_room else ["key_gradient", "value_gradient"]
     if sums_queries(problem, card):
         passes.remove("query_gradient")
         settings = {key: _common(problem)[key] for key in ("t", "result", "has_scales")}
@@ -86,6 +93,15 @@ def flash(flat: FlatCall, operands: Arrays, results: Types, card: Card) -> dict[
     return kernels | by_name(*helpers) | repair(problem, flat.sizes, card, finds_rows=False)
 
 
+def _holds_both_key_results(problem: Problem, card: Card) -> bool:
+    """Whether a consumer has registers for the gradients of both the keys and the values."""
+    if _key_tiles(problem) <= _MAX_TILES_BESIDE_WIDE_SCORES:
+        return True
+    is_plain = not (is_modified(problem) or problem.options["softcap"] or problem.has("seeds"))
+    tiles = _key_tiles(problem) + _tiles(problem, "v")
+    return is_plain and card.consumers == 2 and _slices(problem) == 1 and tiles <= _MAX_RESULT_TILES
+
+
 def sums_queries(problem: Problem, card: Card) -> bool:
     """Whether the pass over the keys gives the queries' gradient too, as in query_sums.cuh."""
     sizes, left, right = problem.sizes, problem.options["left"], problem.options["right"]
@@ -94,6 +110,7 @@ def sums_queries(problem: Problem, card: Card) -> bool:
     return (
         problem.call.kind == "vjp"
         and (problem.wants("d_key") or problem.wants("d_value"))
+        and not problem.has("query_ids")  # Packed documents are short.
         and card.consumers == 2
         and _key_tiles(problem) == _tiles(problem, "d") <= _MAX_TILES_BESIDE_WIDE_SCORES
         and visible >= _MIN_KEYS_TO_SUM_QUERIES
@@ -102,11 +119,9 @@ def sums_queries(problem: Problem, card: Card) -> bool:
 
 def heads_per_wave(problem: Problem, parts: int, has_sums: bool) -> int:
     """How many heads run together. With more, tasks that add to the same sums wait less."""
-    if not has_sums:
-        return _MAX_WAVE_HEADS
     # A query's two operands and its sums take 8 bytes for each channel.
-    sizes = problem.sizes
-    return max(_L2_BYTES // (8 * sizes["t"] * sizes["g"] // parts * _key_tiles(problem) * _TILE), 1)
+    head_bytes = 8 * problem.sizes["t"] * problem.sizes["g"] // parts * _key_tiles(problem) * _TILE
+    return max(_MIN_WAVE_HEADS, has_sums * _L2_BYTES // head_bytes)
 
 
 def _slices(problem: Problem) -> int:
@@ -123,24 +138,43 @@ def _key_tiles(problem: Problem) -> int:
     return max(_tiles(problem, "d"), _tiles(problem, "v"))
 
 
+def _stages_bias(flat: FlatCall, operands: Arrays, card: Card) -> bool:
+    """Whether the bias comes through shared memory: in 16-bit tiles, if there is room for them."""
+    return (
+        {"query", "key"} <= axes_of(flat.problem, "bias")
+        and operands["bias"].dtype.itemsize == 2
+        and flat.sizes["s"] % PACK_SIZE == 0
+        and card.consumers == 2
+        and _key_tiles(flat.problem) <= _MAX_TILES_BESIDE_WIDE_SCORES
+    )
+
+
 def _pass(flat: FlatCall, operands: Arrays, results: Types, name: str, card: Card) -> Instance:
     problem = flat.problem
-    key_tiles, value_tiles = _key_tiles(problem), _tiles(problem, "v")
-    rows_are_keys = name in ("key_value_gradient", "key_gradient", "value_gradient")
-    result_tiles = key_tiles + value_tiles * (name == "key_value_gradient")
-    # A derivative holds a score function's value and slope at once, and the tangent holds its
-    # probabilities both before and after dropout.
-    is_crowded = is_modified(problem) and name != "value"
-    is_crowded |= problem.has("seeds") and name == "tangent"
-    is_wide = result_tiles + is_crowded <= _MAX_TILES_BESIDE_WIDE_SCORES and name != "bias_gradient"
-    columns = 2 * _TILE if is_wide else _TILE
-    # With large stages, what comes with each must fit in the 3 KiB that whole tiles leave over.
-    max_stages = 6 if key_tiles * columns <= 2 * _TILE else 3 if rows_are_keys else 5
-    if (slices := _slices(problem)) > 1 and not rows_are_keys:
-        max_stages = max(max_stages, 2 * slices)
-    elif slices > 1 and name == "value_gradient":
-        max_stages += 1
+    key_tiles, value_tiles, slices = _key_tiles(problem), _tiles(problem, "v"), _slices(problem)
     has_sums = name == "key_value_gradient" and sums_queries(problem, card)
+    with_reads = has_sums or name in ("tangent", "query_gradient")
+    has_d_scores = name in ("query_gradient", "key_gradient", "key_value_gradient")
+    needs_slopes = has_d_scores and generated.needs_slopes(problem, flat.sizes, with_reads)
+    stages_bias = _stages_bias(flat, operands, card)
+
+    # Registers hold the results, and in some passes more of each pair than a score and its
+    # derivative. Wide steps of a bias also take too much shared memory beside the queries' sums.
+    result_tiles = key_tiles + value_tiles * (name == "key_value_gradient")
+    is_crowded = needs_slopes or name == "bias_gradient" or (stages_bias and has_sums)
+    is_crowded |= name != "value" and problem.has("bias") and not (stages_bias and key_tiles == 1)
+    is_crowded |= name == "tangent" and (is_modified(problem) or problem.has("seeds"))
+    is_wide = result_tiles + is_crowded <= _MAX_TILES_BESIDE_WIDE_SCORES
+    columns = 2 * _TILE if is_wide else _TILE
+
+    # With large stages, what comes with each must fit in the 3 KiB that whole tiles leave over.
+    if key_tiles * columns <= 2 * _TILE:
+        max_stages = 6
+    elif name in ("key_gradient", "value_gradient"):
+        max_stages = 3 + (slices > 1 and name == "value_gradient")
+    else:
+        max_stages = max(5, 2 * slices)
+
     bias_axes, reads_bits = axes_of(problem, "bias"), "mask_bits" in operands
     settings = {
         **_common(problem),
@@ -158,14 +192,14 @@ def _pass(flat: FlatCall, operands: Arrays, results: Types, name: str, card: Car
         "has_mask": has_mask(problem),
         "reads_mask_bits": reads_bits,
         "has_bias": problem.has("bias"),
+        "stages_bias": stages_bias,
+        "needs_slopes": needs_slopes,
         "bias_has_queries": "query" in bias_axes,
         "bias_has_keys": "key" in bias_axes,
         "bias_has_even_keys": "key" in bias_axes and flat.sizes["s"] % 2 == 0,
         "saves_out_low": "out_low" in results,
         **({} if reads_bits else generated.mask_function(problem, flat.sizes)),
-        **generated.score_function(
-            problem, flat.sizes, has_sums or name in ("tangent", "query_gradient")
-        ),
+        **generated.score_function(problem, flat.sizes, with_reads),
     }
     kind = name.rpartition("_")[2]
     if name == "bias_gradient":

@@ -22,6 +22,7 @@ from jaxkern._primitive import (
     arguments,
     call_target,
     check_handler,
+    slower,
     unsupported,
 )
 
@@ -35,6 +36,8 @@ _CHUNK_BYTES = _native.CONSTANTS["centroid_chunk_bytes"]
 _INPUT_BITS = {"float16": (5, 10), "bfloat16": (8, 7), "float32": (8, 10)}
 _BLOCK_SCORES = {"cpu": 2**19, "cuda": 2**25}  # What fits a CPU's cache, and what fills a GPU.
 _MIN_BLOCK_POINTS = 64
+# XLA is faster with fewer points than this, if the centroids have more elements than this.
+_IDLE_NARROW_SEARCH, _IDLE_WIDE_SEARCH = (2**16, 2**8), (2**13, 2**17)
 
 
 def best_match(
@@ -53,6 +56,21 @@ def best_match(
 
 
 def check_kernel(problem: Problem) -> Rejection | None:
+    return _check_support(problem) or _check_speed(problem)
+
+
+def _check_speed(problem: Problem) -> Rejection | None:
+    """A block takes its points through all of the centroids, so few points leave the card idle."""
+    sizes = problem.sizes
+    is_narrow = sizes["d"] <= _MAX_NARROW_WIDTH
+    points, elements = _IDLE_NARROW_SEARCH if is_narrow else _IDLE_WIDE_SEARCH
+    has_few_points = problem.elements < points * sizes["d"]
+    if problem.platform == "cuda" and has_few_points and sizes["k"] * sizes["d"] > elements:
+        return slower("few points do not fill the card")
+    return None
+
+
+def _check_support(problem: Problem) -> Rejection | None:
     points, centroids = problem.avals[:2]
     precision = problem.options["precision"]
     if problem.sizes["d"] <= _MAX_NARROW_WIDTH:

@@ -14,12 +14,14 @@ from jaxkern._primitive import (
     Rejection,
     aligned,
     arguments,
+    slower,
     unsupported,
     with_workspace,
 )
 
 PACK_SIZE = 8  # Elements in 16 bytes. The kernels copy whole packs.
 GATED_ACTIVATIONS = "swiglu", "geglu"
+_MIN_FLOAT32_ROWS = 2  # For each group. With fewer, many groups are empty and need not be read.
 
 
 def check_kernel(problem: Problem) -> Rejection | None:
@@ -29,6 +31,12 @@ def check_kernel(problem: Problem) -> Rejection | None:
     if problem.dtype.itemsize == 4 and not arguments.allows_tf32(precision):
         return unsupported(f"TF32 is less exact than the precision {precision!r}")
     return templates.check_target(problem, "jaxkern_grouped_gemm_out")
+
+
+def check_rows(problem: Problem, rows: int, groups: int) -> Rejection | None:
+    if problem.dtype == np.float32 and rows < _MIN_FLOAT32_ROWS * groups:
+        return slower("few rows do not pay for transposing the weights")
+    return None
 
 
 def grouped_gemm(
@@ -43,7 +51,8 @@ def grouped_gemm(
     """`operands` has "a", "b" and "bounds", and may have "sources" and "destinations"."""
     present: Arrays = {name: x for name, x in operands.items() if x is not None}
     if present["a"].dtype == np.float32:
-        form, present = tf32.with_inner_axis_last(form, present)
+        form, present = tf32.with_inner_axis_last(problem, form, present, transpose_result)
+        transpose_result = False
     groups, items, experts, _ = present["bounds"].shape
     is_transposed = form == "rhs" and present["a"].dtype == np.float32
     rows = present.get("sources", present["a"]).shape[3 if is_transposed else 2]

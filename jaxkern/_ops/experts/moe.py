@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxkern import _native
 from jaxkern._ops.experts import fused_layer
 from jaxkern._ops.experts.batching import Batching
-from jaxkern._ops.experts.grouped_gemm import GATED_ACTIVATIONS, PACK_SIZE, check_kernel
+from jaxkern._ops.experts.grouped_gemm import GATED_ACTIVATIONS, PACK_SIZE, check_kernel, check_rows
 from jaxkern._ops.experts.ragged_dot import grouped_matmul
 from jaxkern._primitive import (
     Arrays,
@@ -176,6 +176,24 @@ def _layer(
     return by_slot.sum(1, gates.dtype).astype(dtype)
 
 
+def _gathered_layer(
+    x: jax.Array,
+    w_in: jax.Array,
+    w_out: jax.Array,
+    ids: jax.Array,
+    gates: jax.Array,
+    *,
+    activation: str,
+    precision: str,
+) -> jax.Array:
+    """The value for few tokens, with no sort. XLA reads each choice's weights where they are."""
+    einsum = functools.partial(jnp.einsum, precision=precision)
+    is_used = ((ids >= 0) & (ids < len(w_in)) & (gates != 0))[..., None]
+    first, second = (w.at[ids].get(mode="clip") for w in (lax.collapse(w_in, 2), w_out))
+    weighted = activate(einsum("td,tjdf->tjf", x, first), activation) * gates[..., None]
+    return jnp.where(is_used, einsum("tjf,tjfd->tjd", weighted, second), 0).sum(1)
+
+
 def _pair_halves(hidden: jax.Array, axis: ShardedAxis) -> jax.Array:
     """Shard i of n has the column blocks 2i and 2i + 1, and needs the blocks i and n + i."""
     n, blocks = axis.num_shards, jnp.split(hidden, 2, -1)
@@ -219,7 +237,12 @@ def _run(is_fused: bool, problem: Problem, split: Split, *operands: jax.Array) -
         # Devices would have to add up their parts of the residual, so they compute it again.
         results = fused_layer.run(problem, arrays, has_residual=not split["e"].is_split)
     else:
-        layer = functools.partial(_layer, width_axis=split["f"])
+        layer: Callable[..., jax.Array] = functools.partial(_layer, width_axis=split["f"])
+        has_few_tokens = (
+            math.prod(arrays["ids"].shape[1:]) <= sizes["e"] and problem.dtype.itemsize > 2
+        )
+        if call.kind == "fwd" and has_few_tokens and not split["f"].is_split:
+            layer = _gathered_layer
         unfused = dataclasses.replace(call, op=dataclasses.replace(_OP, definition=layer))
         with settings.choice(call.choice):
             results = reference.per_item(unfused, *arrays.values())
@@ -235,15 +258,14 @@ def _check_fused(problem: Problem) -> Rejection | None:
     sizes = problem.sizes
     if rejection := check_kernel(problem):
         return rejection
-    if problem.dtype.itemsize != 2:
-        return unsupported("the fused layer takes 16-bit tokens")
     if sizes["d"] % PACK_SIZE or sizes["f"] % PACK_SIZE:
         return unsupported(f"a width is not a multiple of {PACK_SIZE}")
     if sizes["e"] > _MAX_EXPERTS:
         return unsupported(f"there are over {_MAX_EXPERTS} experts")
     if math.prod(problem.avals[3].shape) > _MAX_SLOTS:
         return unsupported(f"there are over {_MAX_SLOTS} ids")
-    return None
+    # A vmap may enlarge a derivative's batch, so only one item's sizes can decide for all passes.
+    return check_rows(problem, sizes["t"] * sizes["j"], sizes["e"])
 
 
 _FUSED = Implementation(functools.partial(_run, True), _check_fused, "the expert kernels")

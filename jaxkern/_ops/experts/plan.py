@@ -36,6 +36,10 @@ def grouped_gemm(
     )
 
 
+def transpose(card: Card) -> dict[str, Instance]:
+    return by_name(Instance.of("experts/grouped_gemm/transpose.cuh", "transpose_rows", card))
+
+
 def sort(card: Card) -> dict[str, Instance]:
     template = functools.partial(Instance.of, "experts/moe/sort.cuh", card=card)
     return by_name(template("count_slots"), template("place_slots"))

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._ops.experts import blocked
 from jaxkern._ops.experts.batching import Batching
-from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, grouped_gemm
+from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows, grouped_gemm
 from jaxkern._primitive import (
     Arrays,
     Implementation,
@@ -36,13 +36,11 @@ from jaxkern._primitive import (
     reference,
     settings,
     sharding,
-    slower,
     with_standard_promotion,
 )
 from jaxkern._primitive.explain import note
 
 _CORES = {"lhs": ("m", "k"), "rhs": ("g", "k", "n"), "out": ("m", "n")}
-_MIN_FLOAT32_ROWS = 2  # For each group. With fewer, many groups are empty and need not be read.
 
 # From a result's name and the other two arrays, with "bounds", to that result.
 Contract = Callable[[str, Arrays], jax.Array]
@@ -292,9 +290,7 @@ def _by_kernel(
 
 def _check_kernel(problem: Problem) -> Rejection | None:
     rows = problem.sizes["m"] * math.prod(problem.batch_shape)
-    if problem.dtype == jnp.float32 and rows < _MIN_FLOAT32_ROWS * problem.sizes["g"]:
-        return check_kernel(problem) or slower("few rows do not pay for transposing the weights")
-    return check_kernel(problem)
+    return check_kernel(problem) or check_rows(problem, rows, problem.sizes["g"])
 
 
 _KERNEL = Implementation(functools.partial(_run, _by_kernel), _check_kernel, "the grouped GEMM")

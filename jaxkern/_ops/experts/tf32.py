@@ -5,27 +5,48 @@ Arrays are in the handlers' layout.
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxkern import _native
-from jaxkern._primitive import Arrays
+from jaxkern._ops.experts import plan
+from jaxkern._ops.templates import call_templates
+from jaxkern._primitive import Arrays, Problem, aligned
 
 _STEP = _native.CONSTANTS["gemm_float32_step"]
 
 
-def with_inner_axis_last(form: str, operands: Arrays) -> tuple[str, Arrays]:
-    """The form and the operands that give the same result."""
-    if form == "lhs":
-        return form, operands
-    if form == "out":
-        return "lhs", {**operands, "b": operands["b"].mT}
-    sources, bounds = jax.vmap(jax.vmap(_in_whole_tiles, (0, None)), (0, None))(
-        operands["bounds"], operands["a"].shape[-2]
+def with_inner_axis_last(
+    problem: Problem, form: str, operands: Arrays, transposes_result: bool
+) -> tuple[str, Arrays]:
+    """The form and the operands that give the same result, with no need to transpose it."""
+    if form != "rhs":
+        a, b = operands["a"], operands["b"]
+        if "sources" in operands:  # Only TMA rounds what it copies. Tensor cores would truncate.
+            a = lax.reduce_precision(a, exponent_bits=8, mantissa_bits=10)
+        return "lhs", {**operands, "a": a, "b": b.mT if form == "out" else b}
+    rows, bounds = jax.vmap(jax.vmap(_in_whole_tiles, (0, None)), (0, None))(
+        operands["bounds"], operands["b"].shape[-2]
     )
+    rows_of_a = rows
+    if "sources" in operands:
+        rows_of_a = jnp.take_along_axis(operands["sources"], rows, 2, mode="fill", fill_value=-1)
+    a, b = _transposed(problem, operands["a"], rows_of_a), _transposed(problem, operands["b"], rows)
+    return form, {
+        "a": b if transposes_result else a,
+        "b": a if transposes_result else b,
+        "bounds": bounds,
+    }
 
-    def transposed(rows: jax.Array) -> jax.Array:
-        return jnp.take_along_axis(rows, sources[..., None], 2, mode="fill", fill_value=0).mT
 
-    return form, {"a": transposed(operands["a"]), "b": transposed(operands["b"]), "bounds": bounds}
+def _transposed(problem: Problem, rows: jax.Array, sources: jax.Array) -> jax.Array:
+    """`rows[sources].mT`. XLA would fuse the two, and read a column at a time."""
+    batch = jnp.broadcast_shapes(rows.shape[:2], sources.shape[:2])
+    result = jax.ShapeDtypeStruct((*batch, rows.shape[-1], sources.shape[-1]), rows.dtype)
+    operands = {"rows": aligned(rows), "sources": sources}
+    target = "jaxkern_grouped_gemm_transpose"
+    return call_templates(problem, target, plan.transpose, operands, {"result": result}, {})[
+        "result"
+    ]
 
 
 def _in_whole_tiles(bounds: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:

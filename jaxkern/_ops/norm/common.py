@@ -10,10 +10,14 @@ from jaxkern._primitive import Problem, Rejection, accum_dtype, slower
 
 # About what stays in L2. XLA's kernels make better use of the cache, and fuse with neighbours.
 _MIN_GPU_ELEMENTS = 2**23
+_MAX_FUSED_WIDTH = 16384  # XLA makes one kernel of a pass over rows up to about this wide.
 
 
 def check_fills_gpu(problem: Problem) -> Rejection | None:
-    if problem.platform == "cuda" and problem.elements < _MIN_GPU_ELEMENTS:
+    width = problem.sizes["n"]
+    # XLA takes several kernels for a single row too.
+    is_one_kernel = width <= _MAX_FUSED_WIDTH and problem.elements > width
+    if problem.platform == "cuda" and problem.elements < _MIN_GPU_ELEMENTS and is_one_kernel:
         return slower(f"XLA is faster under {_MIN_GPU_ELEMENTS} elements")
     return None
 
@@ -23,13 +27,13 @@ def normalized(
 ) -> jax.Array:
     """`x / sqrt(reduce(x**2) + eps)` over the last axis, in float32 or wider.
 
-    Each row is first scaled to about 1, so that neither its squares nor their derivatives leave the
-    range of floats.
+    Each row is first scaled, so that neither its squares nor their derivatives leave the range of
+    floats. Rows for which `eps` matters all get the same factor. So `eps` stays a constant, which
+    XLA needs to make one kernel of all this.
     """
     y = x.astype(accum_dtype(x.dtype))
-    factor: jax.Array | float = 1.0
     if x.dtype != jnp.float16:
-        row = lax.stop_gradient(y)
+        row, limits = lax.stop_gradient(y), jnp.finfo(y.dtype)
         if centered:  # A row on one side of 0 moves to it, so that its spread sets the scale.
             low, high = (
                 row.min(-1, keepdims=True, initial=jnp.inf),
@@ -39,10 +43,13 @@ def normalized(
             y, size = y - shift, jnp.maximum(high - shift, shift - low)
         else:
             size = jnp.abs(row).max(-1, keepdims=True, initial=0)
-        limits = jnp.finfo(y.dtype)
-        factor = 1 / jnp.clip(size, max(eps**0.5, float(limits.tiny)), float(limits.max) / 64)
+        # Beside a row of this size, eps is far under the rounding of the sum.
+        top = 2.0 ** (limits.bits // 3) if eps else 1.0
+        least = max(eps**0.5 * top**2, top * float(limits.tiny))
+        factor = top / jnp.clip(size, least, max(least, float(limits.max) / 64))
         # This rounds nothing, but keeps XLA from squaring a constant `x` before it is scaled.
         y = lax.reduce_precision(y * factor, limits.nexp, limits.nmant)
+        eps = (eps**0.5 * top / least) ** 2
     if centered:
         y -= jnp.mean(y, -1, keepdims=True)
-    return y * lax.rsqrt(reduce(y * y, -1, keepdims=True) + (eps**0.5 * factor) ** 2)
+    return y * lax.rsqrt(reduce(y * y, -1, keepdims=True) + eps)

@@ -29,6 +29,7 @@ from jaxkern._primitive import (
     handler,
     reference,
     settings,
+    slower,
     unsupported,
     with_standard_promotion,
     with_workspace,
@@ -180,9 +181,15 @@ def _run_unfused(flat: FlatCall) -> Arrays:
         return jax.vmap(one_group)(inputs, tangents)
 
 
+def _check_unfused(problem: Problem) -> Rejection | None:
+    if problem.platform == "cuda" and problem.call.kind == "fwd":
+        return slower("XLA fuses the whole value where the kernel does not take the rows")
+    return check_fills_gpu(problem)
+
+
 def _op(name: str, signature: Callable[..., Signature]) -> Op:
     kernel = handler(_run_kernel, check=_check_kernel)
-    unfused = Implementation(flattened(_run_unfused), check_fills_gpu, "rms_norm and JAX")
+    unfused = Implementation(flattened(_run_unfused), _check_unfused, "rms_norm and JAX")
     return Op(
         name=name,
         signature=signature(parameters=["weight"]),

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxkern._ops.norm.common import check_fills_gpu, normalized
 from jaxkern._primitive import (
     Op,
+    Problem,
     Rejection,
     Signature,
     Sizes,
@@ -102,11 +103,20 @@ def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
     return slower(f"rows are wider than {_MAX_WIDTH}") if sizes["n"] > _MAX_WIDTH else None
 
 
+def _check_speed(problem: Problem) -> Rejection | None:
+    is_value = problem.platform == "cuda" and problem.call.kind == "fwd"
+    if is_value and (
+        problem.dtype == np.float64 or (problem.dtype == np.float32 and problem.sizes["n"] % 4)
+    ):
+        return slower("the kernel would read these rows one element at a time")
+    return check_fills_gpu(problem)
+
+
 _RMS_NORM = Op(
     name="rms_norm",
     signature=Signature("x(n), weight(n) -> y(n)", parameters=["weight"]),
     definition=functools.partial(_definition, centered=False),
-    implementations=every_pass(handler(check=check_fills_gpu)),
+    implementations=every_pass(handler(check=_check_speed)),
     linear_inputs=lambda options: [{"weight"}],
     limits=_limits,
 )
@@ -114,7 +124,7 @@ _LAYER_NORM = Op(
     name="layer_norm",
     signature=Signature("x(n), weight(n), bias(n) -> y(n)", parameters=["weight", "bias"]),
     definition=functools.partial(_definition, centered=True),
-    implementations=every_pass(handler(check=check_fills_gpu)),
+    implementations=every_pass(handler(check=_check_speed)),
     linear_inputs=lambda options: [{"weight", "bias"}],
     limits=_limits,
 )

@@ -13,6 +13,7 @@ from jaxkern._ops.scan import packing
 from jaxkern._ops.scan.sequence_parallel import TimeShards
 from jaxkern._primitive import (
     Op,
+    Problem,
     Rejection,
     ShardedAxis,
     Signature,
@@ -163,6 +164,7 @@ def _time_shard(
 
 
 _MAX_TAPS = _native.CONSTANTS["conv_max_taps"]
+_MIN_GPU_ELEMENTS = 2**20
 
 
 def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
@@ -170,6 +172,13 @@ def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
         return unsupported(f"the weight has over {_MAX_TAPS} taps")
     if sizes["t"] == 1:
         return slower("XLA fuses a single step with its neighbours")
+    return None
+
+
+def _check_speed(problem: Problem) -> Rejection | None:
+    is_value = problem.platform == "cuda" and problem.call.kind == "fwd"
+    if is_value and problem.elements < _MIN_GPU_ELEMENTS:
+        return slower(f"XLA is faster under {_MIN_GPU_ELEMENTS} elements")
     return None
 
 
@@ -181,7 +190,7 @@ _CAUSAL_CONV1D = Op(
         splittable=["c", "t"],
     ),
     definition=_definition,
-    implementations=every_pass(handler()),
+    implementations=every_pass(handler(check=_check_speed)),
     limits=_limits,
     shard_definitions={"t": _time_shard},
     linear_inputs=lambda options: (

@@ -25,6 +25,7 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
+    compat,
     named,
     reference,
     rules,
@@ -38,6 +39,7 @@ from jaxkern._primitive.signature import signature_for
 
 _DERIVATIVE_SLACK = 100  # How far above its tolerance a derivative's own iteration may end.
 _MAX_SOLVERS_PER_STEP = 16
+_MAX_CHEAP_EQUATIONS, _MAX_CHEAP_ELEMENTS = 64, 2**19
 # By the id of a step, which need not be hashable.
 _SOLVERS: dict[int, collections.deque[tuple[TracedFunction, Callable[..., Solution]]]] = {}
 
@@ -136,10 +138,25 @@ def _describe_types(leaves: Leaves) -> list[str]:
     return [f"{jnp.result_type(x)}{list(jnp.shape(x))}" for x in leaves]
 
 
+def _is_cheap(step: _jaxpr.Jaxpr) -> bool:
+    """Whether a step takes a GPU less time than the host's look at a loop's condition does."""
+    equations = list(_jaxpr.equations(step))
+    types = [x for eqn in equations for side in _jaxpr.equation_types(eqn) for x in side]
+    return (
+        not step.effects
+        and len(equations) <= _MAX_CHEAP_EQUATIONS
+        and all(x.size <= _MAX_CHEAP_ELEMENTS for x in types)
+        and not any(map(_jaxpr.may_loop, equations))
+    )
+
+
 def _by_while_loop(
-    step: Step, tol: float, max_steps: int, consts: Leaves, leaves: Leaves
+    step: TracedFunction, tol: float, max_steps: int, consts: Leaves, leaves: Leaves
 ) -> Solution:
-    last = iteration.iterate(functools.partial(step, consts), leaves, tol, max_steps)
+    is_unrolled = compat.platform_of() == "cuda" and _is_cheap(step.jaxpr)
+    last = iteration.iterate(
+        functools.partial(step, consts), leaves, tol, max_steps, is_unrolled=is_unrolled
+    )
     return Solution(last.value, last.changes.max(), last.steps, last.converged)
 
 

@@ -9,6 +9,7 @@ window before, a leaf's error is taken to be the least of these that applies, an
     c                 at a window's end, if the steps cancel. The iterate then only jitters.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -34,9 +35,15 @@ class State(NamedTuple):
 
 
 def max_norms(leaves: Leaves) -> jax.Array:
-    """One for each leaf. XLA's maximum may drop a NaN, so NaN counts as infinite."""
-    magnitudes = (jnp.nan_to_num(jnp.abs(x), nan=jnp.inf, posinf=jnp.inf) for x in _widened(leaves))
-    return jnp.stack([x.max(initial=0) for x in magnitudes])
+    """One for each leaf. NaN counts as infinite.
+
+    XLA's maximum of floats may drop a NaN. As integers, magnitudes keep their order with NaN last.
+    """
+    magnitudes = map(jnp.abs, _widened(leaves))
+    norms = jnp.stack(
+        [x.view(f"int{8 * x.itemsize}").max(initial=0).view(x.dtype) for x in magnitudes]
+    )
+    return jnp.where(jnp.isnan(norms), jnp.inf, norms)
 
 
 def iterate(
@@ -45,11 +52,13 @@ def iterate(
     tol: float,
     max_steps: int,
     is_relative: bool = False,
+    is_unrolled: bool = False,
 ) -> State:
     """Repeats `step` until each leaf's error is at most `tol` times its scale.
 
     The scale is `1 + max|x|` or, if `is_relative`, the largest `max|x|` so far. The latest alone
-    would never let a leaf converge to 0.
+    would never let a leaf converge to 0. If `is_unrolled`, every step of a window runs, and those
+    after the last are discarded.
     """
     zeros = jnp.zeros_like(max_norms(leaves))
     epsilons = np.array([jnp.finfo(x.dtype).eps for x in leaves], zeros.dtype)
@@ -65,12 +74,21 @@ def iterate(
         is_near = (2 * changes <= state.changes) & (_WINDOW * changes <= tol * scales)
         return State(value, changes, sizes, scales, state.steps + 1, is_near.all()), is_near
 
+    def advance_unless_done(_: int, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+        choose = functools.partial(jnp.where, should_continue(carry[0]))
+        return jax.tree.map(choose, advance(*carry), carry)
+
     def run_window(first: State, last_drifts: jax.Array) -> tuple[State, jax.Array]:
-        state, is_near = lax.while_loop(
-            lambda carry: should_continue(carry[0]) & (carry[0].steps - first.steps < _WINDOW),
-            lambda carry: advance(*carry),
-            (first, zeros > 0),
-        )
+        if is_unrolled:
+            state, is_near = lax.fori_loop(
+                0, _WINDOW, advance_unless_done, (first, zeros > 0), unroll=True
+            )
+        else:
+            state, is_near = lax.while_loop(
+                lambda carry: should_continue(carry[0]) & (carry[0].steps - first.steps < _WINDOW),
+                lambda carry: advance(*carry),
+                (first, zeros > 0),
+            )
         drifts, allowed = _distances(state.value, first.value), tol * state.scales
         fall = last_drifts - drifts - _WINDOW * epsilons * state.sizes
         contracts = (fall > 0) & (drifts * (last_drifts / jnp.where(fall > 0, fall, 1)) <= allowed)

@@ -1,6 +1,7 @@
 """Gathers each node's neighbours and reduces them."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxkern._primitive import (
     Arrays,
     FlatCall,
     Op,
+    Problem,
+    Rejection,
     Signature,
     accum_dtype,
     apply,
@@ -19,8 +22,11 @@ from jaxkern._primitive import (
     finite_if,
     handler,
     sharding,
+    slower,
     with_standard_promotion,
 )
+
+_MIN_GPU_MAX_ELEMENTS = 2**22
 
 
 @with_standard_promotion
@@ -211,6 +217,15 @@ def _gradient(flat: FlatCall) -> Arrays:
     return {name: jnp.broadcast_to(gradients[name], t.shape) for name, t in flat.results.items()}
 
 
+def _check_value(problem: Problem) -> Rejection | None:
+    """Of XLA's scatters, only the maximum repeats bit for bit."""
+    messages = math.prod(problem.batch_shape) * problem.sizes["e"] * problem.sizes["f"]
+    is_max = problem.options["reduce"] == "max"
+    if problem.platform == "cuda" and is_max and messages < _MIN_GPU_MAX_ELEMENTS:
+        return slower(f"XLA is faster if the messages have under {_MIN_GPU_MAX_ELEMENTS} elements")
+    return None
+
+
 @functools.cache
 def _op(saves_output: bool) -> Op:
     return Op(
@@ -225,7 +240,7 @@ def _op(saves_output: bool) -> Op:
         definition=_definition,
         linear_inputs=lambda options: [] if saves_output else [{"features"}, {"weights"}],
         implementations={
-            "fwd": [handler(_value)],
+            "fwd": [handler(_value, check=_check_value)],
             "jvp": [handler(_tangent)],
             "vjp": [handler(_gradient)],
         },

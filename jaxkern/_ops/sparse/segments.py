@@ -198,7 +198,7 @@ def _segment_op(
 
 def means_and_counts(data: jax.Array, ids: jax.Array, segments: int) -> list[jax.Array]:
     """For k-means: deterministic means that are not rounded. They have no derivatives."""
-    op = _op("mean", segments, 1, returns_counts=True)
+    op = _op("mean", segments, 1, is_rounded=False)
     return apply(op, {"data": data, "ids": ids}, is_sorted=False, deterministic=True)
 
 
@@ -216,8 +216,7 @@ def _reduce(
     def reduce(data: jax.Array) -> jax.Array:
         op = _op(reduction, max(segments, 1), data.ndim - 1)
         inputs = {"data": data, "ids": ids}
-        (out,) = apply(op, inputs, is_sorted=is_sorted, deterministic=deterministic)
-        return out[:segments]
+        return apply(op, inputs, is_sorted=is_sorted, deterministic=deterministic)[0][:segments]
 
     dtype = data.dtype
     if dtype.kind == "c":
@@ -239,7 +238,7 @@ def _reduce(
 
 
 def _definition(
-    reduction: str, segments: int, returns_counts: bool, data: jax.Array, ids: jax.Array, **_: bool
+    reduction: str, segments: int, is_rounded: bool, data: jax.Array, ids: jax.Array, **_: bool
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     def scatter(reduce: Callable[..., jax.Array], data: jax.Array) -> jax.Array:
         spec = (None, *jax.typeof(data).sharding.spec[1:])
@@ -248,10 +247,11 @@ def _definition(
         )
 
     out = scatter(XLA_SEGMENT_OPS[_REDUCTIONS[reduction]], data.astype(accum_dtype(data.dtype)))
-    if reduction == "mean":
-        counts = scatter(XLA_SEGMENT_OPS["sum"], jnp.ones_like(ids))
-        out = divide_by_counts(out, lax.expand_dims(counts, range(1, out.ndim)))
-    return (out, counts) if returns_counts else out.astype(data.dtype)
+    if reduction != "mean":
+        return out.astype(data.dtype)
+    counts = scatter(XLA_SEGMENT_OPS["sum"], jnp.ones_like(ids))
+    out = divide_by_counts(out, lax.expand_dims(counts, range(1, out.ndim)))
+    return out.astype(data.dtype) if is_rounded else out, counts
 
 
 def _run(reduction: str, flat: FlatCall) -> Arrays:
@@ -273,9 +273,14 @@ def _run(reduction: str, flat: FlatCall) -> Arrays:
     results = {}
     if reduction == "sum":
         out = _sum_pass(flat.kind, scatter, operands, dtype, None)
+    elif reduction == "mean" and flat.kind != "fwd":
+        out = _sum_pass(flat.kind, scatter, operands, dtype, flat.operands["counts"])
     elif reduction == "mean":
-        results["counts"] = scatter.counts()
-        out = _sum_pass(flat.kind, scatter, operands, dtype, rows.all_reduce(results["counts"]))
+        counts = scatter.counts()
+        out = _sum_pass(flat.kind, scatter, operands, dtype, rows.all_reduce(counts))
+        # The devices that share rows have the same counts, which would be summed.
+        columns = [axis for name, axis in flat.split.items() if name != "n" and axis.is_split]
+        results["counts"] = jnp.where(sum(axis.index for axis in columns) == 0, counts, 0)
     elif flat.kind == "fwd":
         out = scatter.reduce(dtype, {"values": operands["data"]}, _REDUCTIONS[reduction])
     else:
@@ -313,14 +318,20 @@ def _extremum_derivative(
 
 # XLA's scatter of fewer rows ends before our launches do, unless most go to one segment.
 _MIN_GPU_ROWS = 2**16
-_MIN_GPU_ELEMENTS = 2**23
+_MIN_GPU_SUM_ELEMENTS = 2**23
+_MIN_GPU_EXTREMUM_ELEMENTS = 2**19
 
 
-def _check_speed(problem: Problem) -> Rejection | None:
-    if any(problem.options.values()):  # XLA honours neither option.
+def _check_speed(reduction: str, problem: Problem) -> Rejection | None:
+    is_sum = _REDUCTIONS[reduction] == "sum"
+    if is_sum and any(problem.options.values()):  # With either, sums must repeat bit for bit.
         return None
-    rows = problem.sizes["n"]
-    if problem.platform == "cuda" and rows < _MIN_GPU_ROWS and problem.elements < _MIN_GPU_ELEMENTS:
+    least = _MIN_GPU_SUM_ELEMENTS if is_sum else _MIN_GPU_EXTREMUM_ELEMENTS
+    if (
+        problem.platform == "cuda"
+        and problem.sizes["n"] < _MIN_GPU_ROWS
+        and problem.elements < least
+    ):
         return slower(f"XLA is faster under {_MIN_GPU_ROWS} rows")
     return None
 
@@ -341,20 +352,25 @@ _REDUCTIONS: dict[str, Reduction] = {"sum": "sum", "mean": "sum", "max": "max", 
 
 
 @functools.lru_cache(maxsize=1024)
-def _op(reduction: str, segments: int, feature_axes: int, returns_counts: bool = False) -> Op:
+def _op(reduction: str, segments: int, feature_axes: int, is_rounded: bool = True) -> Op:
     axes = [f"f{i}" for i in range(feature_axes)]
     f = " ".join(axes)
-    outputs = f"out(k {f}):accum, counts(k):int32" if returns_counts else f"out(k {f})"
+    out, counts = f"out(k {f}){'' if is_rounded else ':accum'}", "counts(k):int32"
+    outputs = f"{out}, {counts}" if reduction == "mean" else out
     return Op(
         name=f"segment_{reduction}",
         signature=Signature(
             f"data(n {f}), ids(n):int32 -> {outputs}",
-            residuals=outputs if reduction in ("max", "min") else "",
+            residuals={"sum": "", "mean": counts}.get(reduction, out),
             splittable=["n", *axes],
             reductions={"out": _REDUCTIONS[reduction]},
         ),
-        definition=functools.partial(_definition, reduction, segments, returns_counts),
-        implementations=every_pass(handler(functools.partial(_run, reduction), check=_check_speed)),
+        definition=functools.partial(_definition, reduction, segments, is_rounded),
+        implementations=every_pass(
+            handler(
+                functools.partial(_run, reduction), check=functools.partial(_check_speed, reduction)
+            )
+        ),
         limits=_limits,
         derived_sizes=lambda _: {"k": segments},
         linear_inputs=lambda options: [{"data"}] if reduction in ("sum", "mean") else [],

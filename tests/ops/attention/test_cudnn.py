@@ -112,7 +112,7 @@ def test_only_hopper_has_the_gradient_of_wide_heads(card, monkeypatch):
 
 def test_more_sequences_than_one_call_takes(monkeypatch):
     monkeypatch.setattr(cudnn, "_MAX_ELEMENTS", 2 * 17 * 4 * 16 - 1)
-    assert_right_by_cudnn(operands(8, 16))
+    assert_right_by_cudnn(operands(9, 16))
 
 
 def test_a_later_nan_does_not_reach_earlier_queries():

@@ -48,7 +48,7 @@ def test_a_bias_a_traced_scale_and_a_table(path):
 @each_card
 def test_operands_and_heads_of_any_size_stay_on_the_kernels(path, monkeypatch):
     """The fallback would hide a wrong scale, so it is made to give NaN."""
-    monkeypatch.setattr(blockwise, "_scores", lambda _, products, *__: products * np.nan)
+    monkeypatch.setattr(blockwise, "_scores", lambda _, products, *__: products + np.nan)
     q, k, v, _ = operands(70, 70, 2, 2, 8, 8, "float32")
     heads = np.float32([1, 1e-9])[:, None]
     run = jax.jit(partial(passes, partial(jk.dot_product_attention, local_window_size=30)))

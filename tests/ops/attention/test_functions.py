@@ -123,7 +123,9 @@ def test_transforms(path, transform):
     args = *map(jnp.asarray, [*operands(9, 9, 2, 1, 8, 8)[:3], normal(2, 9)]), jnp.int32(2)
     ours, exact = (partial(with_functions, f) for f in (jk.dot_product_attention, oracle))
     tolerance = 3 * tolerance_for(args)
-    jk.testing.check(ours, *args, reference=exact, transforms=[transform], tolerance=tolerance)
+    # The table's gradient is summed by atomics, in XLA too.
+    options = {"tolerance": tolerance, "deterministic": False}
+    jk.testing.check(ours, *args, reference=exact, transforms=[transform], **options)
 
 
 @pytest.mark.on_cpu

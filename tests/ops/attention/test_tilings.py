@@ -39,7 +39,12 @@ def modified(f, q, k, v, bias, table):
 SUMS = {
     "causal": (128, 128, "bfloat16", {"is_causal": True}),
     "narrow values": (72, 40, "float16", {"local_window_size": (100, 150), "softcap": 3.0}),
-    "documents": (64, 16, "float16", {"segment_ids": documents(270, 9, 128, 140)}),
+    "documents": (
+        64,
+        16,
+        "float16",
+        {"mask": documents(270, 9, 128, 140)[:, None] == documents(270, 9, 128, 140)},
+    ),
     "float32": (8, 8, "float32", {"key_value_seq_lengths": np.int32(130), "is_causal": True}),
 }
 
@@ -69,9 +74,28 @@ def test_the_pass_over_the_keys_sums_the_queries_gradient(path, short_sums, name
     ("width", "kernel"), [(8, "round_sums"), pytest.param(264, "slices=2", marks=pytest.mark.slow)]
 )
 def test_a_mask_a_bias_and_a_score_function(path, short_sums, width, kernel):
-    args = *operands(140, 270, 2, 1, width, width)[:3], normal(140, 270), normal(2, 3)
+    args = (
+        *operands(140, 272, 2, 1, width, width)[:3],
+        normal(140, 272, dtype="float16"),
+        normal(2, 3),
+    )
     assert_runs(kernel, modified, args)
     assert_passes(path, modified, args)
+
+
+@pytest.mark.quick(1)
+@on_hopper
+@pytest.mark.parametrize("width", [8, 72])
+@pytest.mark.parametrize("shape", [(2, 1, 2, 70, 136), (70, 136)], ids=str)
+def test_a_bias_that_comes_through_shared_memory(path, width, shape):
+    def call(f, *args):
+        return f(*args, score_mod=lambda x, b, h, i, j: 2 * x + 0.01 * h * (i - j))
+
+    bias = normal(*shape, dtype="bfloat16")
+    bias[..., 9:, 64:70] = -np.inf
+    args = *operands(70, 136, 2, 1, width, width, "bfloat16", (2, 2))[:3], bias
+    assert_runs("stages_bias", call, args)
+    assert_passes(path, call, args)
 
 
 @pytest.mark.quick(1)
@@ -113,10 +137,10 @@ def test_hidden_nans_and_huge_scores_are_repaired(path, short_sums, width, chann
 def test_long_sequences_agree_with_blockwise_jax_and_repeat_bit_for_bit(width, options):
     args = operands(4500, 4500, 4, 2, width, width, "bfloat16", (2,))
     ours, blockwise = (
-        jax.jit(pullback(lambda *x, i=i: i(*x[:3], sinks=x[3], **options)))
-        for i in (jk.dot_product_attention, partial(jk.dot_product_attention, implementation="xla"))
+        jax.jit(pullback(lambda *x, f=f: f(*x[:3], sinks=x[3], **options)))
+        for f in (jk.dot_product_attention, partial(jk.dot_product_attention, implementation="xla"))
     )
     first = ours(*args)
-    assert_close(first, blockwise(*args), 3 * tolerance_for(args))
+    assert_close(first, blockwise(*map(np.float32, args)), 3 * tolerance_for(args))
     for _ in range(20):
         assert all(map(np.array_equal, ours(*args), first))

@@ -128,6 +128,31 @@ def test_a_float32_layer_runs_on_tensor_cores_under_vmap(path):
     assert_close(compiled(*args), exactly(oracle, *args), 5e-3)
 
 
+@pytest.mark.quick(2)
+@each_card
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+@pytest.mark.parametrize("width", [136, 264])
+def test_a_float32_layer_is_fused_and_rounds_its_operands(path, activation, width):
+    args = layer_operands(50, 72, width, 2, 3, "float32", activation)
+    ours, oracle = (lambda *x, f=f: (f(*x), pullback(f)(*x)) for f in layers(activation))
+    compiled = jax.jit(ours).lower(*args).compile()
+    assert all_kernel_calls(compiled.as_text())["moe_activation_gradient"] == 1
+    found, expected = map(jax.tree.leaves, (compiled(*args), exactly(oracle, *args)))
+    assert_close(found, expected, 5e-3)
+    # Truncating one operand would shrink the result by 3e-4 or more.
+    assert np.vdot(found[0], expected[0]) / np.vdot(*expected[:1] * 2) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.on_cpu
+def test_few_float32_tokens_need_no_sort_and_keep_garbage_out():
+    x, w_in, w_out, gates, ids = args = layer_operands(2, 8, 8, 9, 3, "float32")
+    ids[:], gates[0, 1] = [[0, 1, -1], [9, 2, 2]], 0
+    expected = exactly(layers()[1], *args)
+    w_in[[1, 8]], w_out[3:], gates[1, 0] = np.nan, np.inf, np.nan
+    assert "stablehlo.sort" not in jax.jit(layers()[0]).lower(*args).as_text()
+    assert_close(layers()[0](x, w_in, w_out, gates, ids), expected, 1e-5)
+
+
 def test_a_higher_precision_keeps_float32_off_the_tensor_cores(monkeypatch):
     if not ON_GPU:
         emulation.emulate(monkeypatch, HANDLERS)

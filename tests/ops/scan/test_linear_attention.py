@@ -324,6 +324,17 @@ def test_pieces_decoding_and_separate_documents_agree_with_one_pass(path, kind):
     assert_close(found, expected, 2 * tolerance_for(args))
 
 
+@pytest.mark.quick(2)
+@each_kind
+def test_a_single_step_is_plain_jax_and_can_forget_a_nan(kind):
+    args = operands(kind, (1, 2, 4, 5, 3))
+    with jk.implementation("auto"):
+        assert_right(kind, args)
+        args[3][:] = -np.inf
+        expected = exactly(both(kind)[1], *args)
+        assert_close(both(kind)[0](*args[:-1], args[-1] * np.nan), expected, 1e-5)
+
+
 @pytest.mark.gpu
 def test_a_step_of_decoding_updates_a_donated_state_in_place():
     *series, state = operands("delta", (1, 2, 2, 64, 64), "bfloat16", (3,))

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from support.helpers import ON_GPU, collectives, kernel_calls
 
 import jaxkern as jk
+from jaxkern._primitive import compat
 from jaxkern.testing._compare import assert_close
 
 rng = np.random.default_rng
@@ -223,3 +224,18 @@ def test_a_profile_shows_no_return_to_the_host(tmp_path):
     assert found.steps == 500
     assert any("GraphLaunch" in name or "fixed_point" in name for name in names)
     assert not [name for name in names if "MemcpyD2H" in name or "DtoH" in name]
+
+
+@pytest.mark.on_cpu
+@pytest.mark.parametrize("max_steps", [3, 16, 1000])
+def test_a_cheap_step_is_unrolled_on_a_gpu_and_stops_where_the_loop_does(max_steps, monkeypatch):
+    def solve_on(platform, step):
+        monkeypatch.setattr(compat, "platform_of", lambda *_: platform)
+        solve = jax.jit(lambda b: jk.fixed_point(lambda *x: step(*x), b, b, max_steps=max_steps))
+        b = np.float32(rng(0).normal(size=9))
+        return solve(b), solve.lower(b).as_text().count("stablehlo.while")
+
+    (unrolled, loops), (looped, more_loops) = (solve_on(x, plain_relax) for x in ("cuda", "cpu"))
+    assert loops < more_loops and unrolled.steps == looped.steps
+    assert_close(unrolled.value, looped.value, 1e-6)
+    assert solve_on("cuda", lambda x, b: plain_relax(jnp.sort(x), b))[1] == more_loops

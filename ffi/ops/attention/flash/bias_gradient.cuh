@@ -15,16 +15,16 @@ __device__ void add_bias_terms(Consumer<Tiling>& block, Scores& sums) {
   Scores scores, d_scores;
   Stage other, stage;
   const Step<Tiling> step = start_step(block, 0, block.task().head, scores, d_scores, stage, other);
+  const StepScores modified(block, step);
+  gemm_wait<kStartsBoth<Tiling>>(scores);
   block.mask(scores, step, stage);
   gemm_wait<0>(d_scores);
   if (Tiling::kOverlapsGemms) block.release(other);
   block.release_residents();
 
   const auto is_kept = block.dropout(step, stage);
-  const auto score = score_function(block, step);
   const float factor = block.scales().weights;
-  for_each<Scores>([&](int half, int i) {
-    const Score<Tiling> z = score(half, i, scores.at(half, i));
+  modified.for_each(scores, [&](int half, int i, const Score<Tiling>& z) {
     const float weight =
         probability_if_visible(scores.at(half, i), z.value, stats.logsumexp(stage, half, i));
     const float d_weight = fmaf(is_kept(half, i) ? d_scores.at(half, i) : 0, block.dropout_factor(),

@@ -15,7 +15,8 @@
 // and a matrix takes a stage for each slice. Both consumers compute all of the scores, and each
 // sums one slice of the result. A third slice takes a second launch.
 //
-// Shared memory: BlockControl, the stages, the resident tiles, and the tiles of query_sums.cuh.
+// Shared memory: BlockControl, the stages, the resident tiles, a ring for the bias, and the tiles
+// of query_sums.cuh.
 #pragma once
 
 #include "cuda/mma/pipeline.cuh"
@@ -24,7 +25,7 @@
 
 namespace jaxkern::attention {
 
-constexpr int kMaxResidentStages = 2;
+constexpr int kMaxResidentStages = 2, kBiasStages = 2;
 // A consumer may still be in the task before those whose tiles are resident.
 constexpr int kTaskSlots = kMaxResidentStages + 2;
 
@@ -48,11 +49,15 @@ struct PassTiling : Config {
   static constexpr int kAdders = Config::kSumsQueries ? kKeyTiles * kColumnTiles : 0;
   static_assert(kAdders <= kMaxAdders);
 
+  // The two results take so many registers that the producer gives up all that it can.
+  static constexpr bool kHasFewRegisters = kPass == kKeyValueGradient && kKeyTiles > 2;
+
   static constexpr bool kHasOneResident = kPass == kValue || kPass == kValueGradient;
   static constexpr int kSecondResidentTiles = kHasOneResident     ? 0
                                               : kPass == kTangent ? kKeyTiles
                                                                   : kValueTiles;
   static constexpr int kResidentTiles = kKeyTiles + kSecondResidentTiles;  // In each part.
+  static constexpr int kBiasTiles = Config::kStagesBias ? kRows / kTileSize * kColumnTiles : 0;
   static constexpr int kStreams = kPass == kTangent ? 4 : 2;
   static constexpr int kScoreStream = kHasOneResident ? 0 : 1;  // The other factor of S.
   static constexpr int kStageTiles = kKeyTiles * kColumnTiles;
@@ -144,6 +149,7 @@ struct alignas(alignof(SquareTile<BFloat16>)) BlockControl {
   ColumnData<Tiling> columns;
   PipelineBarriers<Tiling::kMaxStages> ring;
   PipelineBarriers<kMaxResidentStages> residents;
+  PipelineBarriers<kBiasStages> bias;
   PipelineBarriers<1> weights, sums[kMaxAdders];  // For query_sums.cuh.
   Task tasks[kTaskSlots];
   int ticket;
@@ -153,7 +159,8 @@ template <class Tiling>
 struct BlockLayout {
   static constexpr size_t bytes(int stages, int resident_stages) {
     const int tiles = stages * Tiling::kStageTiles +
-                      resident_stages * Tiling::kParts * Tiling::kResidentTiles + kWeightTiles;
+                      resident_stages * Tiling::kParts * Tiling::kResidentTiles +
+                      kBiasStages * Tiling::kBiasTiles + kWeightTiles;
     return sizeof(BlockControl<Tiling>) + tiles * kTileBytes + Tiling::kAdders * sizeof(SumTile);
   }
 
@@ -188,8 +195,12 @@ struct BlockMemory : BlockLayout<Tiling> {
   __device__ Tile* resident(int index, int part) const {
     return stage(this->kStages) + (index * Tiling::kParts + part) * Tiling::kResidentTiles;
   }
+  // [row tiles][column tiles], each with the queries as its rows.
+  __device__ Tile* bias(int index) const {
+    return resident(this->kResidentStages, 0) + index * Tiling::kBiasTiles;
+  }
   __device__ Tile* weights(int consumer) const {
-    return resident(this->kResidentStages, 0) + consumer * Tiling::kColumnTiles;
+    return bias(kBiasStages) + consumer * Tiling::kColumnTiles;
   }
   __device__ SumTile& sums(int adder) const {
     return reinterpret_cast<SumTile*>(weights(Tiling::kConsumers))[adder];

@@ -59,7 +59,8 @@ class Consumer {
         shared_(shared),
         index_(index),
         tasks_(shared),
-        ring_(shared.control.ring, shared.kStages) {}
+        ring_(shared.control.ring, shared.kStages),
+        bias_(shared.control.bias, kBiasStages) {}
 
   // Waits for the next task, and returns whether there is one.
   __device__ bool start_task() {
@@ -141,6 +142,17 @@ class Consumer {
     using Matrix = SmemTile<T, Tiling::kColumns>[kWidth / kTileSize];
     gemm_nn(result, weights,
             *reinterpret_cast<const Matrix*>(shared_.stage(await(stage, slice()))));
+  }
+
+  // A step takes each of its tiles of a staged bias, in order.
+  __device__ auto load_bias(int tile) {
+    if (tile == 0) bias_.wait();
+    const auto* const tiles =
+        reinterpret_cast<const SquareTile<typename Tiling::Bias>*>(shared_.bias(bias_.stage()));
+    const auto fragment =
+        load_fragment<Tiling::kRowsAreKeys>(tiles[row_tile() * Tiling::kColumnTiles + tile]);
+    if (tile + 1 == Tiling::kColumnTiles) bias_.release();
+    return fragment;
   }
 
   __device__ QueryTerms<Tiling> query_terms() const { return {shared_, tasks_, index_}; }
@@ -298,7 +310,7 @@ class Consumer {
   const BlockMemory<Tiling>& shared_;
   const int index_;
   TaskQueue<Tiling> tasks_;
-  Pipeline ring_;
+  Pipeline ring_, bias_;
   Values<int, 2> row_ids_;
   float scale_;
 };
@@ -312,6 +324,7 @@ __device__ __forceinline__ void run_pass(const PassOperandsOf<Config>& p, RunTas
     shared.control.ring.init(Tiling::kConsumers);
     shared.control.residents.init(
         kProducerThreads + 1, Tiling::kConsumers * kWarpgroupSize + Tiling::kAdders * kWarpSize);
+    if constexpr (Tiling::kStagesBias) shared.control.bias.init(Tiling::kConsumers);
     if constexpr (Tiling::kSumsQueries) init_query_sums(shared);
   }
   __syncthreads();
@@ -326,7 +339,7 @@ __device__ __forceinline__ void run_pass(const PassOperandsOf<Config>& p, RunTas
     };
     specialize_warps_with_spares<Tiling::kConsumers>(produce, add, consume);
   } else {
-    specialize_warps(produce, consume);
+    specialize_warps<Tiling::kHasFewRegisters ? 24 : 40>(produce, consume);
   }
 }
 

@@ -7,7 +7,7 @@
 //   second += P x other stream                      dV
 //
 // The pass that has both results may give dQ too, as query_sums.cuh describes.
-// Without a score function, the exponentials overlap the GEMM of d_scores.
+// Unless each pair needs its own slope C, the exponentials overlap the GEMM of d_scores.
 #pragma once
 
 #include "ops/attention/flash/modified.cuh"
@@ -15,23 +15,25 @@
 
 namespace jaxkern::attention {
 
-// Waits for a step's two stages, and starts its first two GEMMs. Returns when `scores` is ready.
+// Whether the GEMM of d_scores is still running when `scores` is ready.
+template <class Tiling>
+constexpr bool kStartsBoth = Tiling::kPass == Pass::kKeyValueGradient ||
+                             (Tiling::kPass != Pass::kValueGradient && Tiling::kOverlapsGemms);
+
+// Waits for a step's two stages, and starts its first two GEMMs.
 template <class Tiling, class Scores>
 __device__ Step<Tiling> start_step(Consumer<Tiling>& block, int position, int head, Scores& scores,
                                    Scores& d_scores, Stage& stage, Stage& other) {
   const auto multiply_scores = [&] { block.template multiply_resident<0>(scores, stage); };
   const auto multiply_d_scores = [&] { block.template multiply_resident<1>(d_scores, other); };
   constexpr bool kHasBoth = Tiling::kPass != Pass::kValueGradient;
-  constexpr bool kStartsBoth =
-      Tiling::kPass == Pass::kKeyValueGradient || (kHasBoth && Tiling::kOverlapsGemms);
   if constexpr (kHasBoth) other = block.acquire();
-  if constexpr (kHasBoth && !kStartsBoth) block.template multiply_and_release<1>(d_scores, other);
+  if constexpr (kHasBoth && !kStartsBoth<Tiling>)
+    block.template multiply_and_release<1>(d_scores, other);
   stage = block.acquire();
   gemm_commit(multiply_scores);
-  if constexpr (kStartsBoth) gemm_commit(multiply_d_scores);
-  const Step<Tiling> step = block.step_at(position, head);
-  gemm_wait<kStartsBoth ? 1 : 0>(scores);
-  return step;
+  if constexpr (kStartsBoth<Tiling>) gemm_commit(multiply_d_scores);
+  return block.step_at(position, head);
 }
 
 // Adds to the gradients of the elements that a score function reads. A thread often reads one
@@ -80,6 +82,42 @@ class ReadGradients {
   Run runs_[kReads<Tiling> + 1][2] = {};
 };
 
+// A step for keys of 192 and values of 128, whose two results leave no registers for `scores` and
+// `d_scores` at once. It has no score function, softcap or dropout.
+template <class Tiling>
+__device__ void step_in_few_registers(Consumer<Tiling>& block, const Walk<Tiling>& walk,
+                                      bool is_last, auto& d_key, auto& d_value) {
+  using Fragment = typename Consumer<Tiling>::Fragment;
+  const StatsReader<Tiling> stats(block);
+  typename Consumer<Tiling>::Scores scores, d_scores;
+  const Stage d_out = block.acquire(), queries = block.acquire();
+  gemm_commit([&] { block.template multiply_resident<0>(scores, queries); });
+  const Step<Tiling> step = block.step_at(walk.position, walk.query_head(block.task()));
+  gemm_wait<0>(scores);
+  block.mask(scores, step, queries);
+  const float scale_log2 = block.scale_log2();
+  for_each<decltype(scores)>([&](int half, int i) {
+    float& x = scores.at(half, i);
+    x = exp2_approx(fmaf(x, scale_log2, -stats.shift(queries, half, i)));
+  });
+  fence_operands(scores);
+  Fragment probabilities = Fragment::of([&](int half, int i) { return scores.at(half, i); });
+  gemm_commit([&] { block.template multiply_resident<1>(d_scores, d_out); }, probabilities);
+  gemm_commit([&] { block.accumulate(d_value, probabilities, d_out); }, d_value);
+  gemm_wait<1>(d_scores);
+  if (is_last) block.release_residents();
+  for_each<decltype(scores)>([&](int half, int i) {
+    float& d_score = d_scores.at(half, i);
+    d_score = probabilities.at(half, i) * (d_score - stats.delta(queries, half, i));
+  });
+  fence_operands(d_scores);
+  gemm_wait_here<0>(d_value, probabilities);
+  block.release(d_out);
+  Fragment weights = Fragment::of([&](int half, int i) { return d_scores.at(half, i); });
+  gemm_sync([&] { block.accumulate(d_key, weights, queries); }, d_key, weights);
+  block.release(queries);
+}
+
 template <class Tiling>
 __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block,
                               QueryTerms<Tiling>& query_terms) {
@@ -95,11 +133,17 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
 
   Walk<Tiling> walk(p, block.task());
   for (int left = block.task().steps; left > 0; --left, walk.advance()) {
+    if constexpr (Tiling::kHasFewRegisters) {
+      step_in_few_registers(block, walk, left == 1, first, second);
+      continue;
+    }
     Scores scores, d_scores;
     Stage other, stage;
     const Step<Tiling> step = start_step(block, walk.position, walk.query_head(block.task()),
                                          scores, d_scores, stage, other);
+    const StepScores modified(block, step);
     const auto is_kept = block.dropout(step, stage);
+    gemm_wait<kStartsBoth<Tiling>>(scores);
     // dZ, before the factor P.
     const auto d_weight = [&](int half, int i) {
       return fmaf(is_kept(half, i) ? d_scores.at(half, i) : 0, block.dropout_factor(),
@@ -110,21 +154,18 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
       if (Tiling::kOverlapsGemms && !kHasSecond) block.release(other);
     };
 
-    if constexpr (Tiling::kIsModified) {
+    if constexpr (Tiling::kNeedsSlopes) {
       block.mask(scores, step, stage);
       finish_d_scores();
-      const auto score = score_function(block, step);
-      for_each<Scores>([&](int half, int i) {
-        const Score<Tiling> z = score(half, i, scores.at(half, i));
+      modified.for_each(scores, [&](int half, int i, const Score<Tiling>& z) {
         const float weight =
             probability_if_visible(scores.at(half, i), z.value, stats.logsumexp(stage, half, i));
         scores.at(half, i) = weight;
-        if constexpr (kHasFirst) {
-          read_gradients.add(half, z, weight, d_weight(half, i));
-          d_scores.at(half, i) = weighted(weight, z.slope * d_weight(half, i));
-        }
+        read_gradients.add(half, z, weight, d_weight(half, i));
+        d_scores.at(half, i) = weighted(weight, z.slope * d_weight(half, i));
       });
     } else {
+      if constexpr (Tiling::kIsModified) modified.apply(scores);
       if constexpr (Tiling::kHasSoftcap) block.apply_softcap(scores);
       if constexpr (Tiling::kHasSoftcap && kHasFirst) {
         fence_operands(scores);
@@ -139,15 +180,18 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
       block.mask(scores, step, stage);
       const float scale_log2 = block.scale_log2();
       for_each<Scores>([&](int half, int i) {
-        scores.at(half, i) =
-            exp2_approx(fmaf(scores.at(half, i), scale_log2, -stats.shift(stage, half, i)));
+        float& x = scores.at(half, i);
+        x = Tiling::kIsModified ? probability(x, stats.logsumexp(stage, half, i))
+                                : exp2_approx(fmaf(x, scale_log2, -stats.shift(stage, half, i)));
       });
       fence_operands(scores);
       finish_d_scores();
       if constexpr (kHasFirst) {
+        const float slope = Tiling::kIsModified ? modified.constant_slope() : 1;
         for_each<Scores>([&](int half, int i) {
           float& d_score = d_scores.at(half, i);
-          d_score = scores.at(half, i) * (Tiling::kHasSoftcap ? d_score : d_weight(half, i));
+          d_score =
+              scores.at(half, i) * (Tiling::kHasSoftcap ? d_score : slope * d_weight(half, i));
         });
       }
     }

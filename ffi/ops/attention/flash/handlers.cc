@@ -183,6 +183,16 @@ class Passes {
  private:
   int mask_heads() const { return mask_.head_stride ? p_.heads : 1; }
 
+  TileArray<T> bias_tiles() const {
+    const int slices = call_.buffer("bias")->shape[1], heads = call_.size("bias", -3);
+    const int64_t elements = int64_t{heads} * p_.queries() * p_.keys();
+    if (call_.buffer("bias")->bytes != slices * elements * sizeof(T)) {
+      throw std::invalid_argument("a staged bias must have 16 bits for every pair");
+    }
+    const Items<T> items = {static_cast<T*>(p_.bias.slices.data), 0, elements};
+    return Tiler(instances, {1, slices}).heads_first(items, heads, p_.queries(), p_.keys());
+  }
+
   void launch_by_query_tile(std::string_view role, const Attention<T, R>& p) const {
     instances[role].launch({p.batch.size() * p.heads * padded_length(p.queries()) / kTileSize},
                            PassOperands<T, R>{.problem = p,
@@ -215,6 +225,7 @@ class Passes {
         .low_shifts = memory_.low_shifts,
         .query_sums = memory_.query_sums};
     set_tile_arrays(operands, pass, Tiler(instances, p_.batch));
+    if (kernel.setting("stages_bias")) operands.bias = bias_tiles();
     const Schedule& schedule = operands.schedule;
     int64_t tasks = p_.batch.size() * operands.heads * schedule.row_tiles();
     if (tasks > INT32_MAX / 2) throw std::invalid_argument("the batch is too large; split it");

@@ -1,5 +1,5 @@
-// A step's scores under a score function, with the bias read from global memory in the
-// accumulator's own layout.
+// A step's scores under a score function. A bias that the producer cannot copy in tiles is read
+// from global memory, in the accumulator's own layout.
 #pragma once
 
 #include "ops/attention/flash/consumer.cuh"
@@ -49,23 +49,61 @@ class BiasTile {
   int stride_, remaining_;
 };
 
-// A function from (half, i, product of Q and K) to that pair's Score.
+// The scores of one step. A pass makes it while the GEMM of the products runs.
 template <class Tiling>
-__device__ auto score_function(const Consumer<Tiling>& block, const Step<Tiling>& step) {
-  const auto& p = block.operands.problem;
-  return [scores = ItemScores<Tiling>(p, block.task().item), first = block.pair(step, 0, 0),
-          scale = block.scale(), bias = BiasTile<Tiling, Tiling::kHasBias>(p.bias, block, step)](
-             int half, int i, float product) {
-    const int down = 8 * half, across = Consumer<Tiling>::Scores::offset(i);
-    const Pair pair = {first.item, first.head, first.query + (Tiling::kRowsAreKeys ? across : down),
-                       first.key + (Tiling::kRowsAreKeys ? down : across)};
-    return scores.of(pair, __fmul_rn(scale, product), bias.at(half, i));
-  };
-}
+class StepScores {
+ public:
+  __device__ StepScores(Consumer<Tiling>& block, const Step<Tiling>& step)
+      : block_(block),
+        scores_(block.operands.problem, block.task().item),
+        first_(block.pair(step, 0, 0)),
+        scale_(block.scale()),
+        bias_(block.operands.problem.bias, block, step) {
+    // This has the compiler start now on what all pairs share, such as a head's slope.
+    if constexpr (Tiling::kIsModified) asm volatile("" ::"f"(scores_.of(first_, 0, 0).value));
+  }
 
-// The derivatives mask the products, and not the scores, since they need both of a pair at once.
+  // If it is the same for all pairs.
+  __device__ float constant_slope() const { return scores_.of(first_, 0, 0).slope; }
+
+  // Calls visit(half, i, that pair's Score). A step must call it once.
+  template <class Scores, class Visit>
+  __device__ void for_each(Scores& products, Visit visit) const {
+    constexpr int kCount = Consumer<Tiling>::kElementsPerTile;
+#pragma unroll
+    for (int tile = 0; tile < Tiling::kColumnTiles; ++tile) {
+      FragmentA<typename Tiling::Bias, kTileSize> staged;
+      if constexpr (Tiling::kStagesBias) staged = block_.load_bias(tile);
+      attention::for_each<Accumulator<kTileSize>>([&](int half, int in_tile) {
+        const int i = tile * kCount + in_tile, down = 8 * half, across = Scores::offset(i);
+        const Pair pair = {first_.item, first_.head,
+                           first_.query + (Tiling::kRowsAreKeys ? across : down),
+                           first_.key + (Tiling::kRowsAreKeys ? down : across)};
+        float bias = bias_.at(half, i);
+        if constexpr (Tiling::kStagesBias) bias = staged.at(half, in_tile);
+        visit(half, i, scores_.of(pair, __fmul_rn(scale_, products.at(half, i)), bias));
+      });
+    }
+  }
+
+  // Turns the products into scores.
+  template <class Scores>
+  __device__ void apply(Scores& products) const {
+    for_each(products, [&](int half, int i, const auto& z) { products.at(half, i) = z.value; });
+  }
+
+ private:
+  Consumer<Tiling>& block_;
+  const ItemScores<Tiling> scores_;
+  const Pair first_;
+  const float scale_;
+  const BiasTile<Tiling, Tiling::kHasBias && !Tiling::kStagesBias> bias_;
+};
+
+// For a pass that masks the products and not the scores, since it needs both of a pair at once.
 __device__ inline float probability_if_visible(float product, float score, Logsumexp total) {
-  return product == -INFINITY ? 0 : probability(score, total);
+  const float weight = probability(score, total);
+  return product == -INFINITY ? 0 : weight;
 }
 
 }  // namespace jaxkern::attention

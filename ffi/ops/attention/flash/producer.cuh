@@ -19,7 +19,8 @@ class Producer {
       : p_(p),
         shared_(shared),
         residents_(shared.control.residents, shared.kResidentStages),
-        ring_(shared.control.ring, shared.kStages) {}
+        ring_(shared.control.ring, shared.kStages),
+        bias_(shared.control.bias, kBiasStages) {}
 
   __device__ void run() {
     if constexpr (Tiling::kPass == Pass::kBiasGradient) {
@@ -148,6 +149,9 @@ class Producer {
         for (int slice = 0; slice < Tiling::kSlices; ++slice) {
           copy_stage(task, walk.query_head(task), column, stream, slice);
         }
+        if (Tiling::kStagesBias && stream == Tiling::kScoreStream) {
+          copy_bias(task, walk.query_head(task), column);
+        }
       }
     }
   }
@@ -174,6 +178,23 @@ class Producer {
     });
   }
 
+  __device__ void copy_bias(const Task& task, int query_head, int column) {
+    const PairArray& bias = p_.problem.bias;
+    const Position at = {0, bias.slices.index_of(task.item)};
+    bias_.produce([&](MBarrier& full) {
+      expect_bytes(full, Tiling::kBiasTiles * sizeof(Tile));
+#pragma unroll
+      for (int i = 0; i < Tiling::kBiasTiles; ++i) {
+        const int down = task.first_row + i / Tiling::kColumnTiles * kTileSize;
+        const int across = column + i % Tiling::kColumnTiles * kTileSize;
+        const TileIndex index = {at, bias.head_stride ? query_head : 0,
+                                 Tiling::kRowsAreKeys ? across : down,
+                                 Tiling::kRowsAreKeys ? down : across};
+        copy_tile(shared_.bias(bias_.stage())[i], p_.bias, index, full);
+      }
+    });
+  }
+
   __device__ void copy_column_data(const Task& task, int query_head, int column, MBarrier& full) {
     const auto copy = [&]<class ByStage>(ByStage& stages, const auto* from) {
       if constexpr (!std::is_same_v<ByStage, Absent>) {
@@ -194,7 +215,7 @@ class Producer {
 
   const PassOperandsOf<Tiling>& p_;
   const BlockMemory<Tiling>& shared_;
-  Pipeline residents_, ring_;
+  Pipeline residents_, ring_, bias_;
   unsigned round_ = 0;
 };
 

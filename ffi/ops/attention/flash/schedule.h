@@ -133,6 +133,7 @@ struct QuerySums {
 template <class T, class R>
 struct PassOperands {
   TileArray<T> residents[2], streams[4];  // One that has no rows is read as zeros.
+  TileArray<T> bias;  // If it is staged. Its items are the bias's slices, and only T's size counts.
   Attention<T, R> problem;
   Schedule schedule;
   int heads;           // How many the pass's results have.

@@ -74,7 +74,7 @@ class StatsReader {
     return read(&QueryStats::delta, deltas_, stage, half, i);
   }
   __device__ Logsumexp logsumexp(Stage stage, int half, int i) const {
-    if constexpr (Tiling::kRowsAreKeys) {
+    if constexpr (Tiling::kRowsAreKeys && Tiling::kIsModified) {
       return {shift(stage, half, i), by_column(block_.columns().low_shifts[stage.index].at, i)};
     } else {
       return {shifts_[half], low_shifts_[half]};

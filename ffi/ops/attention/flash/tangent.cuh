@@ -12,26 +12,24 @@ namespace jaxkern::attention {
 // A tile whose probabilities sum to less adds nothing, and has no mean to speak of.
 constexpr float kNegligibleProbability = 1e-20f;
 
-// Turns the tangents of the products into dZ, and returns the probabilities.
+// Turns the products into probabilities, and their tangents into dZ.
 template <class Tiling, class Scores>
-__device__ auto modified_tangents(const Consumer<Tiling>& block, const Step<Tiling>& step,
-                                  const Logsumexp (&totals)[2], Scores& products,
-                                  Scores& d_scores) {
+__device__ void modify_tangents(const Consumer<Tiling>& block, const Step<Tiling>& step,
+                                const StepScores<Tiling>& modified, const Logsumexp (&totals)[2],
+                                Scores& products, Scores& d_scores) {
   const auto& p = block.operands.problem;
   const HeadScales scales = block.scales();
   const float inverse_weights = __fdividef(1, scales.weights);
-  const auto score = score_function(block, step);
   const BiasTile<Tiling, Tiling::kHasBiasTangent> d_bias(p.tangents.bias, block, step);
   const ItemScores<Tiling> item_scores(p, block.task().item);
-  return Consumer<Tiling>::Fragment::of([&](int half, int i) {
+  modified.for_each(products, [&](int half, int i, const Score<Tiling>& z) {
     const float product = products.at(half, i);
-    const Score<Tiling> z = score(half, i, product);
     const float weight = probability_if_visible(product, z.value, totals[half]);
     float d_x = scales.d_products * d_scores.at(half, i);
     if (Tiling::kHasScales) d_x = fmaf(scales.d_scale, product, d_x);
     const float direct = inverse_weights * item_scores.direct_tangent(z, d_bias.at(half, i));
     d_scores.at(half, i) = weight == 0 ? 0 : fmaf(z.slope, d_x, direct);
-    return weight;
+    products.at(half, i) = weight;
   });
 }
 
@@ -75,6 +73,7 @@ __device__ void tangent_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& blo
     const auto if_kept = [&](int half, int i, float x) {
       return !Tiling::kHasDropout || block.has_bit(kept, half, i) ? x : 0;
     };
+    const StepScores modified(block, step);
     gemm_wait<1>(scores);
 
     if constexpr (Tiling::kHasSoftcap) {
@@ -89,7 +88,8 @@ __device__ void tangent_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& blo
     Fragment probabilities;
     if constexpr (Tiling::kIsModified) {
       gemm_wait<0>(d_scores);
-      probabilities = modified_tangents(block, step, totals, scores, d_scores);
+      modify_tangents(block, step, modified, totals, scores, d_scores);
+      probabilities = Fragment::of([&](int half, int i) { return scores.at(half, i); });
     } else {
       const float scale_log2 = block.scale_log2();
       probabilities = Fragment::of([&](int half, int i) {

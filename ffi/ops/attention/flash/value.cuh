@@ -26,12 +26,9 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
   RowValues rounded_sums = {};
 
   // Turns products into probabilities, and returns the factor for what came before.
-  const auto softmax = [&](Scores& scores, const Step<Tiling>& step, int position, Stage keys) {
-    if constexpr (Tiling::kIsModified) {
-      const auto score = score_function(block, step);
-      for_each<Scores>(
-          [&](int half, int i) { scores.at(half, i) = score(half, i, scores.at(half, i)).value; });
-    }
+  const auto softmax = [&](Scores& scores, const Step<Tiling>& step,
+                           const StepScores<Tiling>& modified, int position, Stage keys) {
+    if constexpr (Tiling::kIsModified) modified.apply(scores);
     if (Tiling::kHasSoftcap) block.apply_softcap(scores);
     block.mask(scores, step, keys);
     const auto is_kept = block.dropout(step, keys);
@@ -81,8 +78,9 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
     Stage keys = block.acquire();
     gemm_commit([&] { block.template multiply_resident<0>(scores, keys); });
     const Step<Tiling> first_step = block.step_at(position, head);
+    const StepScores first_scores(block, first_step);
     gemm_wait<0>(scores);
-    softmax(scores, first_step, position, keys);
+    softmax(scores, first_step, first_scores, position, keys);
     Fragment probabilities = rounded(scores);
 
     while ((position += Tiling::kColumns) < block.task().end) {
@@ -91,9 +89,10 @@ __device__ void value_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& block
       gemm_commit([&] { block.template multiply_resident<0>(scores, keys); }, out, probabilities);
       gemm_commit([&] { block.accumulate(out, probabilities, values); });
       const Step<Tiling> step = block.step_at(position, head);
+      const StepScores modified(block, step);
       add_rounded(probabilities);
       gemm_wait<1>(scores);
-      const RowValues rescale = softmax(scores, step, position, keys);
+      const RowValues rescale = softmax(scores, step, modified, position, keys);
       fence_operands(scores);
       gemm_wait_here<0>(out, probabilities);
       block.release(values);

@@ -150,21 +150,45 @@ class Epilogue<Config> {
   using T = typename Config::T;
 
  public:
-  __device__ Epilogue(const GemmOutput<T>& out, Batch, SquareTile<T>*) : out_(out) {}
+  __device__ Epilogue(const GemmOutput<T>& out, Batch batch, SquareTile<T>*)
+      : out_(out), batch_(batch) {}
 
   __device__ void start(Accumulator<kBlockColumns>& result, ResultTile tile) const {
+    constexpr bool kIsGated = is_gated(Config::kActivation);
+    constexpr int kHalfCount = Accumulator<kHalfColumns>::kCount;
     const int column = tile.column + result.first_column();
+    const int half_stride = half_stride_of<Config>(out_);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = tile.row + result.row_in_warpgroup(half);
-      const int width = row < tile.first_row || row >= out_.rows ? 0 : out_.columns - column;
-      float* const to =
-          out_.wide + (int64_t{tile.matrix} * out_.rows + row) * out_.columns + column;
+      if (row < tile.first_row || row >= out_.rows) continue;
+      // Stores element(i) for a half of the block's columns, from `first` up to `end`.
+      const auto store_half = [&](float* array, int row, int width, int first, int end,
+                                  auto element) {
+        float* const to = array + (int64_t{tile.matrix} * out_.rows + row) * width + first;
 #pragma unroll
-      for (int i = 0; i < result.kCount; i += 2) {
-        if (result.offset(i) >= width) continue;
-        *reinterpret_cast<float2*>(to + result.offset(i)) = {result.at(half, i),
-                                                             result.at(half, i + 1)};
+        for (int i = 0; i < kHalfCount; i += 2) {
+          if (result.offset(i) >= end - first) continue;
+          *reinterpret_cast<float2*>(to + result.offset(i)) = {element(i), element(i + 1)};
+        }
+      };
+      const auto store_both = [&](float* array, int row, auto finish) {
+        const int width = out_.columns;
+        store_half(array, row, width, column, kIsGated ? half_stride : width,
+                   [&](int i) { return finish(result.at(half, i)); });
+        store_half(array, row, width, column + half_stride, width,
+                   [&](int i) { return finish(result.at(half, kHalfCount + i)); });
+      };
+      const unsigned to =
+          Config::kScattersRows ? out_.destinations[batch_.locate(tile.matrix)][row] : row;
+      if (out_.wide && to < out_.rows) store_both(out_.wide, to, [](float x) { return x; });
+      const auto activated = [](float x) { return activate<Config::kActivation>(x).value; };
+      if constexpr (kIsGated) {
+        store_half(out_.activated, row, half_stride, column, half_stride, [&](int i) {
+          return activated(result.at(half, i)) * result.at(half, kHalfCount + i);
+        });
+      } else if constexpr (Config::kActivation != Activation::kNone) {
+        store_both(out_.activated, row, activated);
       }
     }
   }
@@ -174,6 +198,7 @@ class Epilogue<Config> {
 
  private:
   const GemmOutput<T>& out_;
+  const Batch batch_;
 };
 
 }  // namespace jaxkern::experts

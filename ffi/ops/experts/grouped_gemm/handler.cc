@@ -119,7 +119,7 @@ void run(const Call& call, const Instances& instances, Form form) {
     p.b = Tiler(instances, {batch.groups, 1}).heads_first(matrices, groups, b_rows, b_columns);
     out.destinations = call.input<int32_t>("destinations", {rows}, kOptional);
     out.activated = call.output<T>("activated", {rows, out.columns / halves}, kOptional).data;
-    if (!out.activated && !out.destinations && call.dtype("result") == DType::kFloat32) {
+    if (call.buffer("result") && call.dtype("result") == DType::kFloat32) {
       out.wide = call.output<float>("result", {rows, out.columns}).data;
     } else {
       out.narrow = call.output<T>("result", {rows, out.columns}, kOptional).data;
@@ -146,6 +146,22 @@ void grouped_gemm(const Call& call, Stream stream) {
   dispatch<Float16, BFloat16>(call.dtype("a"), [&]<class T>() { run<T>(call, instances, kForm); });
 }
 
+void transpose_rows(const Call& call, Stream stream) {
+  const int rows = call.size("rows", -2), columns = call.size("rows", -1);
+  const int places = call.size("sources", -1);
+  if (places % TransposeRows::kPlaces) throw std::invalid_argument("sources must be whole tiles");
+  const TransposeRows p = {call.batch(),
+                           call.input<float>("rows", {rows, columns}),
+                           call.input<int32_t>("sources", {places}),
+                           call.output<float>("result", {columns, places}),
+                           rows,
+                           columns,
+                           places};
+  const int64_t tiles = places / p.kPlaces * ceil_div(columns, p.kColumns);
+  Instances(call, stream)["transpose_rows"].launch({p.batch.size() * tiles}, p);
+}
+
+const Registration<transpose_rows> kTranspose("jaxkern_grouped_gemm_transpose");
 const Registration<grouped_gemm<Form::kOut>> kOut("jaxkern_grouped_gemm_out", workspace_size);
 const Registration<grouped_gemm<Form::kLhs>> kLhs("jaxkern_grouped_gemm_lhs", workspace_size);
 const Registration<grouped_gemm<Form::kRhs>> kRhs("jaxkern_grouped_gemm_rhs", workspace_size);

@@ -50,9 +50,21 @@ template <class T>
 struct GemmOutput {
   T* narrow;
   float* wide;                        // In place of `narrow`.
-  T* activated;                       // The activation of the rounded result, for kOut.
-  Items<const int32_t> destinations;  // Optional: the row of `narrow` that each row goes to.
+  T* activated;                       // The activation of the rounded result.
+  Items<const int32_t> destinations;  // Optional: the row of the result that each row goes to.
   int rows, columns;
+};
+
+// out[item, column, place] = rows[item, sources[item, place], column], or 0 for a source that is
+// out of range. This lays out a float32 operand of the last form.
+struct TransposeRows {
+  static constexpr int kPlaces = kTileColumns<float>, kColumns = 128;  // For each block.
+
+  Batch batch;
+  Items<const float> rows;
+  Items<const int32_t> sources;
+  Items<float> out;
+  int row_count, columns, places;
 };
 
 }  // namespace jaxkern::experts

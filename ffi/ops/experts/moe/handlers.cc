@@ -70,7 +70,7 @@ void sort_slots(const Call& call, Stream stream) {
 void combine(const Call& call, Stream stream) {
   const int top = call.size("ids", -1), slots = read_slots(call), tokens = slots / top;
   const int width = call.size("terms", -1);
-  dispatch<Float16, BFloat16>(call.dtype("terms"), [&]<class T>() {
+  dispatch<Float16, BFloat16, float>(call.dtype("terms"), [&]<class T>() {
     const Combine<T> p = {.tokens = call.batch().size() * tokens,
                           .top = top,
                           .experts = read_experts(call),
@@ -89,7 +89,7 @@ void activation_gradient(const Call& call, Stream stream) {
   const int top = call.size("ids", -1), slots = read_slots(call), tokens = slots / top;
   const int width = call.size("u", -1);
   const int64_t hidden_width = int64_t{width} * (call.option<bool>("is_gated") ? 2 : 1);
-  dispatch<Float16, BFloat16>(call.dtype("u"), [&]<class T>() {
+  dispatch<Float16, BFloat16, float>(call.dtype("u"), [&]<class T>() {
     const ActivationGradient<T> p = {
         .items = call.batch().size(),
         .slots = slots,

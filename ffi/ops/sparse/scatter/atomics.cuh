@@ -35,6 +35,7 @@ struct ExtremumCells {
   Cell* cells;
   Extremum<A> extremum_op;
   bool of_magnitudes;
+  bool reads_first;  // In a long segment, few entries are a new extremum.
 
   __device__ Cell encode(A value, int64_t) const {
     if (value != value) return ~0u;
@@ -71,8 +72,13 @@ struct ExactCells {
 
 // From sm_90 on, one atomic in global memory adds four floats for the price of one.
 template <class Cells, int N>
-__device__ void add_in_global_memory(typename Cells::Cell* to,
+__device__ void add_in_global_memory(const Cells& kind, typename Cells::Cell* to,
                                      const Values<typename Cells::Cell, N>& cells) {
+  if constexpr (requires { kind.reads_first; }) {
+    // A cell only grows, so a stale copy of it costs at most a needless atomic.
+    static_assert(N == 1);
+    if (kind.reads_first && __ldca(to) >= cells[0]) return;
+  }
 #if __CUDA_ARCH__ >= 900
   if constexpr (N == 4 && std::is_same_v<Cells, SumCells<float>>) {
     atomicAdd(reinterpret_cast<float4*>(to), bit_cast<float4>(cells));
@@ -126,7 +132,7 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
       terms[i] = cells.encode(total[i], first + uint64_t{id} * width + i);
     }
     if (tags[slot] != id) {
-      return add_in_global_memory<Cells>(local_cells + uint64_t{id} * width, terms);
+      return add_in_global_memory(cells, local_cells + uint64_t{id} * width, terms);
     }
 #pragma unroll
     for (int i = 0; i < Lane::kCount; ++i) {
@@ -163,8 +169,8 @@ __global__ void __launch_bounds__(kAtomicThreads, 2)
     bool is_used = false;
     for (const Cell total : totals.at) is_used |= total != 0;
     if (is_used) {
-      add_in_global_memory<Cells>(local_cells + int64_t{tags[tiling.subwarp_of(i)]} * width,
-                                  totals);
+      add_in_global_memory(cells, local_cells + int64_t{tags[tiling.subwarp_of(i)]} * width,
+                           totals);
     }
   }
 }

@@ -99,12 +99,18 @@ __global__ void segment_gaps_kernel(const Totals<A> totals, const RunState<A> st
   const unsigned unsorted = __ballot_sync(kFullMask, is_unsorted);
   const unsigned wanted = unsorted | __ballot_sync(kFullMask, exists && !state.is_written[local]);
   if (!wanted) return;
-  for (int i = lane; i < kWarpSize * columns; i += kWarpSize) {
-    const int row = i / columns;
-    if (wanted >> row & 1) {
-      totals.put((first + row) * width + column + i % columns,
-                 unsorted >> row & 1 ? std::numeric_limits<A>::quiet_NaN() : totals.empty);
+  const auto fill = [&](int row, int i) {
+    totals.put((first + row) * width + column + i,
+               unsorted >> row & 1 ? std::numeric_limits<A>::quiet_NaN() : totals.empty);
+  };
+  if (columns < kWarpSize) {
+    for (int i = lane; i < kWarpSize * columns; i += kWarpSize) {
+      if (wanted >> i / columns & 1) fill(i / columns, i % columns);
     }
+    return;
+  }
+  for (unsigned rows = wanted; rows; rows &= rows - 1) {
+    for (int i = lane; i < columns; i += kWarpSize) fill(__ffs(rows) - 1, i);
   }
 }
 

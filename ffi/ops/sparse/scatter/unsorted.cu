@@ -7,6 +7,7 @@ namespace {
 constexpr int64_t kMaxTableBlocks = 1024;
 constexpr int64_t kCacheCells = 4096;
 constexpr int kElementwiseThreads = 256;
+constexpr int kLongSegment = 64;  // Entries, on average.
 
 bool fits_tables(int64_t segments, int64_t accum_bytes) {
   return segments * accum_bytes <= kTableBytes;
@@ -75,6 +76,7 @@ template <bool kMasked, class T, class Combine>
 void by_atomics(const Reduce<T>& p, Combine combine, const Call& call, cudaStream_t stream) {
   using A = Accum<T>;
   const int64_t elements = p.batch.size() * p.segments * p.width;
+  const bool is_long = p.count / p.segments >= kLongSegment;
   const auto reduce_into = [&]<class Cells>(Cells cells) {
     add_to_cells<kMasked>(p, combine, cells, stream);
     if (std::is_same_v<Cells, SumCells<A>> && cells.cells == p.totals.data && !p.totals.divisors) {
@@ -91,14 +93,14 @@ void by_atomics(const Reduce<T>& p, Combine combine, const Call& call, cudaStrea
   if constexpr (!std::is_same_v<Combine, Sum<A>>) {
     if constexpr (sizeof(A) == 4) {
       return reduce_into(
-          ExtremumCells<A>{reinterpret_cast<uint32_t*>(accum_totals()), combine, false});
+          ExtremumCells<A>{reinterpret_cast<uint32_t*>(accum_totals()), combine, false, is_long});
     }
   } else if (!p.is_deterministic || std::is_integral_v<A>) {
     return reduce_into(SumCells<A>{accum_totals()});
   } else if constexpr (std::is_same_v<A, float> && !kMasked) {
     double* const sums = reinterpret_cast<double*>(call.workspace<A>(3 * elements).data());
     uint32_t* const magnitudes = reinterpret_cast<uint32_t*>(sums + elements);
-    add_to_cells<false>(p, combine, ExtremumCells<A>{magnitudes, {false}, true}, stream);
+    add_to_cells<false>(p, combine, ExtremumCells<A>{magnitudes, {false}, true, is_long}, stream);
     return reduce_into(ExactCells{sums, magnitudes, int(std::bit_width(unsigned(p.count))) + 1});
   }
   throw std::invalid_argument("these entries must be sorted first");

@@ -66,6 +66,8 @@ def chunked(
         initial = jnp.zeros_like(outer, accum_dtype(value.dtype))
 
     length = value.shape[0]
+    if isinstance(length, int) and length == 1:
+        return _one_step(scale, initial, jax.tree.map(lambda x: x[0], steps))
     size = _CHUNK_STEPS if log_decay.shape[-1] == 1 else _CHANNEL_CHUNK_STEPS
     if isinstance(length, int):
         size = min(size, 1 << max(length - 1, 0).bit_length())
@@ -81,6 +83,21 @@ def chunked(
     )
     state, out = lax.scan(advance, initial, jax.tree.map(in_chunks, steps))
     return lax.collapse(out, 0, 2)[:length], state
+
+
+@with_standard_promotion
+def _one_step(scale: float, state: jax.Array, step: _Steps) -> tuple[jax.Array, jax.Array]:
+    """With sums in place of matmuls, XLA fuses each pass over the state."""
+    query, key = (x.astype(state.dtype)[:, None, :, None] for x in (step.query, step.key))
+    log_decay = step.log_decay[..., None]
+    resets = (log_decay <= reset_marker(log_decay.dtype)).all(-2, keepdims=True)
+    decay = jnp.exp(jnp.where(log_decay < _MIN_LOG_DECAY, _MIN_LOG_DECAY, log_decay))
+    state = decay * jnp.where(resets, 0, state)
+    update = step.value.astype(state.dtype)
+    if step.beta is not None:
+        update = step.beta * (update - jnp.sum(key * state, -2))
+    state += key * update[..., None, :]
+    return (scale * jnp.sum(query * state, -2)).astype(step.value.dtype)[None], state
 
 
 @with_standard_promotion

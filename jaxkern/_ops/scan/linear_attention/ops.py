@@ -26,6 +26,7 @@ from jaxkern._primitive import (
     arguments,
     compat,
     sharding,
+    slower,
     unsupported,
     with_standard_promotion,
 )
@@ -224,7 +225,9 @@ def _time_shard(
 
 
 def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
-    return unsupported("there is no kernel for float64") if dtype == np.float64 else None
+    if dtype == np.float64:
+        return unsupported("there is no kernel for float64")
+    return slower("XLA fuses a single step with its neighbours") if sizes["t"] == 1 else None
 
 
 @functools.cache
