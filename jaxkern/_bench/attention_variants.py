@@ -28,8 +28,9 @@ def _prefix(b: Any, head: Any, i: Any, j: Any) -> Any:
 
 
 def _neighbours(b: Any, head: Any, i: Any, j: Any) -> Any:
-    """17 x 17 of them, in an image that is 128 wide."""
-    return (abs(i // 128 - j // 128) <= 8) & (abs(i % 128 - j % 128) <= 8)
+    """17 x 17 of them, in an image 128 wide. On a GPU, jax 0.11.2 miscompiles `abs` here."""
+    down, across = i // 128 - j // 128, i % 128 - j % 128
+    return (down * down <= 64) & (across * across <= 64)
 
 
 def _alibi(score: Any, b: Any, head: Any, i: Any, j: Any) -> Any:

@@ -6,9 +6,10 @@ The result is a struct:
     static constexpr int array_of(int read);
     static void run(arrays, const float* tangents, int* offsets, scalars..., results&...);
 
-`arrays.get<T>(i)` must give the i-th array that the function indexes with `[]`. To differentiate in such an
-array, the function is also given a tangent of it, which is never stored. Each place that loads from
-that tangent is a *read*. Read r loads `tangents[r]`, and reports its element in `offsets[r]`.
+`arrays.get<T>(i)` must give the i-th array that the function indexes with `[]`. To differentiate in
+such an array, the function is also given a tangent of it, which is never stored. Each place that
+loads from that tangent is a *read*. Read r loads `tangents[r]`, and reports its element in
+`offsets[r]`.
 """
 
 import dataclasses

@@ -15,6 +15,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray, Tracer
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.extend.core.primitives import name_p
@@ -238,6 +239,11 @@ def devices_hint() -> object:
 
 
 # Names for checkpoint policies
+
+
+def row_major(arrays: _T) -> _T:
+    """The same arrays, which XLA must lay out in row-major order here."""
+    return jax.tree.map(lambda x: with_layout_constraint(x, Layout(tuple(range(x.ndim)))), arrays)
 
 
 def tag(arrays: _T, label: str) -> _T:

@@ -7,9 +7,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
-from jaxkern._primitive import settings
+from jaxkern._primitive import compat, settings
 from jaxkern._primitive.op import Arrays, Call, Implementation, Problem, Rejection, unsupported
 from jaxkern._primitive.sharded_axis import Split
 from jaxkern._primitive.signature import accum_dtype
@@ -59,13 +58,7 @@ def usually(
 
     XLA would otherwise transpose them to suit the rare branch, whichever runs.
     """
-
-    def row_major(x: jax.Array) -> jax.Array:
-        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
-
-    return lax.cond(
-        is_usual, usual, lambda: jax.tree.map(row_major, rare(jax.tree.map(row_major, operands)))
-    )
+    return lax.cond(is_usual, usual, lambda: compat.row_major(rare(compat.row_major(operands))))
 
 
 def finite_or(results: _Tree, compute_again: Callable[[], _Tree]) -> _Tree:

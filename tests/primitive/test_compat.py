@@ -138,6 +138,13 @@ def test_nested_equations_dead_code_and_tags():
     assert [_jaxpr.inputs_used_by(jaxpr, i) for i in (0, 1)] == [[True, False], [False, True]]
 
 
+def test_row_major_constrains_a_layout_and_keeps_the_values():
+    x = np.arange(6.0, dtype=np.float32).reshape(2, 3)
+    transpose = jax.jit(lambda x: compat.row_major({"x": x.T}))
+    assert "LayoutConstraint" in transpose.lower(x).as_text()
+    np.testing.assert_array_equal(transpose(x)["x"], x.T)
+
+
 def test_a_tag_can_be_transposed():
     assert jax.linear_transpose(lambda x: compat.tag(2 * x, "here"), 1.0)(3.0) == (6,)
 

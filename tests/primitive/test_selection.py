@@ -50,7 +50,7 @@ def test_a_gpu_leaves_small_norms_to_xla(monkeypatch):
             assert ("custom_call" in text) == has_kernel
 
 
-@pytest.mark.parametrize(("platform", "rows", "segments"), [("cuda", 2**16 - 1, 64)])
+@pytest.mark.parametrize(("platform", "rows", "segments"), [("cuda", 2**16 - 1, 128)])
 def test_xla_keeps_the_segment_sums_that_it_wins(monkeypatch, platform, rows, segments):
     monkeypatch.setitem(_native.TARGETS, ("cuda", "jaxkern_segment_sum_fwd"), lambda sizes: 0)
 
@@ -62,6 +62,7 @@ def test_xla_keeps_the_segment_sums_that_it_wins(monkeypatch, platform, rows, se
     with jk.implementation("auto"):
         assert not has_kernel(rows)
         assert has_kernel(16 * rows) and has_kernel(rows, deterministic=True)
+        assert not has_kernel(rows // 16, deterministic=True)
 
 
 def test_a_pullback_keeps_the_choice_that_it_was_made_under():

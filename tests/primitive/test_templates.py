@@ -234,8 +234,8 @@ def test_explain_prints_each_configuration_and_compiles_none(builds, monkeypatch
     attend = partial(jk.dot_product_attention, softcap=9.0)
     lines = jk.explain(attend, narrow(256, 2, 192), narrow(256, 2, 192), narrow(256, 2, 64))
     assert lines.splitlines()[1] == (
-        "  flash_value for sm_90a: pass=value, key_tiles=3, value_tiles=1, columns=64, "
-        "consumers=2, max_stages=5, has_softcap"
+        "  flash_value for sm_90a: pass=value, key_tiles=3, value_tiles=1, slices=1, "
+        "columns=64, consumers=2, max_stages=5, has_softcap"
     )
     assert not builds
 

@@ -127,7 +127,16 @@ def other_paths(name):
         return fused_programs()
     if name == "dot_product_attention":
         return [
-            *(packed(*widths) for widths in [(128, 128), (136, 72), (256, 200)]),
+            *(packed(*widths) for widths in [(128, 128), (136, 72), (256, 200), (520, 264)]),
+            # On Hopper, these have the gradient in five GEMMs, and the second a staged bias.
+            (
+                partial(passes, partial(jk.dot_product_attention, sinks=np.zeros(4))),
+                attention(133, 777, 72)[1],
+            ),
+            (
+                partial(passes, jk.dot_product_attention),
+                [*attention(133, 776, 40)[1], normal(133, 776)],
+            ),
             attention(
                 257, 131, 72, local_window_size=(200, 0), key_value_seq_lengths=np.array([0, 99])
             ),
@@ -151,7 +160,9 @@ def other_paths(name):
     if name in ("ragged_dot", "moe"):
         (entry,) = (entry for entry in OPS if entry.name == name)
         large = (700, 136, 264, 5) if name == "ragged_dot" else (600, 72, 136, 5, 2)
-        return [
+        # The table's own functions ask for a precision that keeps float32 off the tensor cores.
+        op = jk.ragged_dot if name == "ragged_dot" else lambda *x: jk.moe(*x[:3], x[4], x[3])
+        return [(partial(passes, op), entry.arguments((), large, "float32"))] + [
             (partial(passes, entry.op), entry.arguments((2,), core, "bfloat16"))
             for core in [*entry.ragged, large]
         ]

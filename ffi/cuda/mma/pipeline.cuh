@@ -19,9 +19,10 @@
 //   store_tiles(issue)                   A warpgroup stores tiles that it has just written. issue()
 //   store_tile(tile, array, index)       calls store_tile for each.
 //   wait_for_stores()                    Those tiles may be written again, or the block may end.
-//   add_floats(to, from, reuse)          A warp adds a struct of floats in shared memory to one in
-//                                        global memory, which no one else is writing. It calls
-//                                        reuse() once `from` is read, and returns when all is done.
+//   add_floats(to, from, bytes, is_first, reuse)
+//                                        A warp adds floats in shared memory to those in global
+//                                        memory, or if `is_first` stores them. No one else may be
+//                                        writing there. It calls reuse() once `from` is read.
 //
 // The blocks of a cluster can share tiles, and then release each stage to one another:
 //

@@ -67,6 +67,29 @@ __device__ void named_barrier_sync(int threads) {
   asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
 }
 
+// One of the first two warpgroups waits until the other has given it the turn. These use the named
+// barriers 4 and 5. An MBarrier's loop would cost ptxas registers between GEMMs.
+__device__ inline void take_turn(int warpgroup) {
+  asm volatile("bar.sync %0, 256;" ::"r"(4 + warpgroup) : "memory");
+}
+__device__ inline void give_turn(int warpgroup) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(4 + warpgroup) : "memory");
+}
+
+// From memory that no one writes meanwhile. Unlike __ldg, the compiler may merge and move these.
+template <class T>
+__device__ T load_invariant(const T* from) {
+  if constexpr (sizeof(T) == 8) {
+    uint64_t bits;
+    asm("ld.global.nc.b64 %0, [%1];" : "=l"(bits) : "l"(from));
+    return bit_cast<T>(bits);
+  } else {
+    uint32_t bits;
+    asm("ld.global.nc.u%2 %0, [%1];" : "=r"(bits) : "l"(from), "n"(int(8 * sizeof(T))));
+    return bit_cast<Values<T, 4 / sizeof(T)>>(bits)[0];
+  }
+}
+
 // A block that reads a word with the first sees all that preceded the second's store of it.
 __device__ inline unsigned load_acquire(const unsigned* word) {
   unsigned value;

@@ -83,10 +83,11 @@ __device__ void store_tile(const SquareTile<T>& tile, const TileArray<T>& array,
 
 __device__ inline void wait_for_stores() { warpgroup_sync(); }
 
-template <class Floats, class Reuse>
-__device__ void add_floats(Floats& to, const Floats& from, Reuse reuse) {
-  for (int i = threadIdx.x % kWarpSize; i < sizeof(Floats) / sizeof(float); i += kWarpSize) {
-    atomicAdd(reinterpret_cast<float*>(&to) + i, reinterpret_cast<const float*>(&from)[i]);
+template <class Reuse>
+__device__ void add_floats(void* to, const void* from, int bytes, bool is_first, Reuse reuse) {
+  for (int i = threadIdx.x % kWarpSize; i < bytes / sizeof(float); i += kWarpSize) {
+    float* const sum = static_cast<float*>(to) + i;
+    *sum = (is_first ? 0 : __ldcg(sum)) + static_cast<const float*>(from)[i];
   }
   reuse();
   __syncwarp();

@@ -136,15 +136,20 @@ __device__ void store_tiles(Issue issue) {
   __syncwarp();
 }
 
-template <class Floats, class Reuse>
-__device__ void add_floats(Floats& to, const Floats& from, Reuse reuse) {
+template <class Reuse>
+__device__ void add_floats(void* to, const void* from, int bytes, bool is_first, Reuse reuse) {
+#define JAXKERN_BULK(instruction)                                                              \
+  asm volatile(instruction " [%0], [%1], %2;" ::"l"(to), "r"(shared_address(from)), "r"(bytes) \
+               : "memory")
   if (threadIdx.x % kWarpSize == 0) {
-    asm volatile(
-        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
-        "cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::"l"(&to),
-        "r"(shared_address(&from)), "n"(sizeof(Floats))
-        : "memory");
+    if (is_first) {
+      JAXKERN_BULK("cp.async.bulk.global.shared::cta.bulk_group");
+    } else {
+      JAXKERN_BULK("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32");
+    }
+    asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
   }
+#undef JAXKERN_BULK
   __syncwarp();
   reuse();
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");

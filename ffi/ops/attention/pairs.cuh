@@ -3,6 +3,7 @@
 // A Config may have the types MaskFunction and ScoreFunction, which _fuse/scalar.py generates.
 #pragma once
 
+#include "cuda/mma/ptx.cuh"
 #include "cuda/template.cuh"
 #include "ops/attention/problem.h"
 
@@ -13,15 +14,11 @@ constexpr bool kHasMaskFunction = requires { typename Config::MaskFunction; };
 template <class Config>
 constexpr bool kHasScoreFunction = requires { typename Config::ScoreFunction; };
 
-// The compiler can share such loads between pairs, and move them past barriers.
 template <class T>
 struct ReadOnly {
   const T* data;
 
-  __device__ T operator[](int64_t i) const {
-    using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, VectorWord<sizeof(T)>>;
-    return bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(data + i)));
-  }
+  __device__ T operator[](int64_t i) const { return load_invariant(data + i); }
 };
 
 // One item's arrays, as a generated function asks for them. Finding a slice takes a conditional

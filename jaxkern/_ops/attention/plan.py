@@ -25,7 +25,7 @@ _MAX_TILES_BESIDE_WIDE_SCORES = 2
 _MAX_RESULT_TILES = 5
 # A query that sees fewer keys saves less in GEMMs than its float32 sums cost in memory traffic.
 _MIN_KEYS_TO_SUM_QUERIES = 768
-_MIN_WAVE_HEADS, _L2_BYTES = 8, 2**25
+_MIN_WAVE_HEADS, _WAVE_BYTES = 8, 2**26
 _FIRST_PASSES = {"fwd": "value", "jvp": "tangent", "vjp": "query_gradient"}
 
 
@@ -121,7 +121,7 @@ def heads_per_wave(problem: Problem, parts: int, has_sums: bool) -> int:
     """How many heads run together. With more, tasks that add to the same sums wait less."""
     # A query's two operands and its sums take 8 bytes for each channel.
     head_bytes = 8 * problem.sizes["t"] * problem.sizes["g"] // parts * _key_tiles(problem) * _TILE
-    return max(_MIN_WAVE_HEADS, has_sums * _L2_BYTES // head_bytes)
+    return max(_MIN_WAVE_HEADS, has_sums * _WAVE_BYTES // head_bytes)
 
 
 def _slices(problem: Problem) -> int:

@@ -132,6 +132,8 @@ def _pad(x: jax.Array, axis: int, multiple: int, value: float) -> jax.Array:
 
 def by_blocks(problem: Problem, points: jax.Array, centroids: jax.Array) -> jax.Array:
     max_scores = _BLOCK_SCORES[problem.platform] // max(len(points), len(centroids))
+    if problem.platform == "cuda" and problem.sizes["d"] <= _MAX_NARROW_WIDTH:
+        max_scores = points.size * centroids.size  # XLA fuses these scores, and stores none.
     search = functools.partial(_search_in_blocks, max_scores, problem.options["precision"])
     widened = centroids.astype(accum_dtype(points.dtype))
     labels = jnp.vectorize(search, signature="(n,d),(k,d)->(n)")(points, widened)

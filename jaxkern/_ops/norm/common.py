@@ -11,12 +11,14 @@ from jaxkern._primitive import Problem, Rejection, accum_dtype, slower
 # About what stays in L2. XLA's kernels make better use of the cache, and fuse with neighbours.
 _MIN_GPU_ELEMENTS = 2**23
 _MAX_FUSED_WIDTH = 16384  # XLA makes one kernel of a pass over rows up to about this wide.
+_MIN_SINGLE_ROW = 1024
 
 
 def check_fills_gpu(problem: Problem) -> Rejection | None:
     width = problem.sizes["n"]
     # XLA takes several kernels for a single row too.
-    is_one_kernel = width <= _MAX_FUSED_WIDTH and problem.elements > width
+    is_one_row = problem.call.kind == "fwd" and problem.elements == width >= _MIN_SINGLE_ROW
+    is_one_kernel = width <= _MAX_FUSED_WIDTH and not is_one_row
     if problem.platform == "cuda" and problem.elements < _MIN_GPU_ELEMENTS and is_one_kernel:
         return slower(f"XLA is faster under {_MIN_GPU_ELEMENTS} elements")
     return None

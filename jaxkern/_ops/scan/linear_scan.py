@@ -21,6 +21,7 @@ from jaxkern._primitive import (
     every_pass,
     finite_if,
     handler,
+    slower,
     unsupported,
     with_standard_promotion,
 )
@@ -133,7 +134,9 @@ def _time_shard(
 
 
 def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
-    return unsupported("there is no kernel for complex128") if dtype == np.complex128 else None
+    if dtype == np.complex128:
+        return unsupported("there is no kernel for complex128")
+    return slower("XLA fuses a single step with its neighbours") if sizes["t"] == 1 else None
 
 
 @functools.cache

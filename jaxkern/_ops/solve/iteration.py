@@ -76,7 +76,8 @@ def iterate(
 
     def advance_unless_done(_: int, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         choose = functools.partial(jnp.where, should_continue(carry[0]))
-        return jax.tree.map(choose, advance(*carry), carry)
+        # XLA would otherwise compute a step again inside the next one.
+        return lax.optimization_barrier(jax.tree.map(choose, advance(*carry), carry))
 
     def run_window(first: State, last_drifts: jax.Array) -> tuple[State, jax.Array]:
         if is_unrolled:

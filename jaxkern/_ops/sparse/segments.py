@@ -155,6 +155,7 @@ _OTHER_KINDS: dict[str, list[arguments.Kind]] = {
     "min": ["integers", "bools"],
 }
 _MAX_SIZE = _native.CONSTANTS["max_axis_length"]
+_MAX_MASKED_PAIRS = 2**22
 
 
 @with_standard_promotion
@@ -237,8 +238,25 @@ def _reduce(
     return out.astype(dtype)
 
 
+def _is_few_pairs(pairs: int) -> bool:
+    """Whether this many pairs of a segment and an element take less time than a few launches."""
+    return not jax.export.is_symbolic_dim(pairs) and pairs <= _MAX_MASKED_PAIRS
+
+
+def _masked_sum(data: jax.Array, ids: jax.Array, num_segments: int) -> jax.Array:
+    """Each segment looks at every row. Unlike XLA's scatter, this repeats bit for bit."""
+    is_member = ids == lax.iota(jnp.int32, num_segments)[:, None]
+    is_member = lax.expand_dims(is_member, range(2, data.ndim + 1))
+    return jnp.where(is_member, data[None], 0).sum(1, data.dtype)
+
+
 def _definition(
-    reduction: str, segments: int, is_rounded: bool, data: jax.Array, ids: jax.Array, **_: bool
+    reduction: str,
+    segments: int,
+    is_rounded: bool,
+    data: jax.Array,
+    ids: jax.Array,
+    **options: bool,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     def scatter(reduce: Callable[..., jax.Array], data: jax.Array) -> jax.Array:
         spec = (None, *jax.typeof(data).sharding.spec[1:])
@@ -246,10 +264,13 @@ def _definition(
             data, ids
         )
 
-    out = scatter(XLA_SEGMENT_OPS[_REDUCTIONS[reduction]], data.astype(accum_dtype(data.dtype)))
+    reducers: dict[str, Callable[..., jax.Array]] = dict(XLA_SEGMENT_OPS)
+    if any(options.values()) and _is_few_pairs(data.size * segments):
+        reducers["sum"] = _masked_sum
+    out = scatter(reducers[_REDUCTIONS[reduction]], data.astype(accum_dtype(data.dtype)))
     if reduction != "mean":
         return out.astype(data.dtype)
-    counts = scatter(XLA_SEGMENT_OPS["sum"], jnp.ones_like(ids))
+    counts = scatter(reducers["sum"], jnp.ones_like(ids))
     out = divide_by_counts(out, lax.expand_dims(counts, range(1, out.ndim)))
     return out.astype(data.dtype) if is_rounded else out, counts
 
@@ -325,7 +346,10 @@ _MIN_GPU_EXTREMUM_ELEMENTS = 2**19
 def _check_speed(reduction: str, problem: Problem) -> Rejection | None:
     is_sum = _REDUCTIONS[reduction] == "sum"
     if is_sum and any(problem.options.values()):  # With either, sums must repeat bit for bit.
-        return None
+        is_small = problem.platform == "cuda" and _is_few_pairs(
+            problem.elements * problem.sizes["k"]
+        )
+        return slower("XLA is faster for so few rows and segments") if is_small else None
     least = _MIN_GPU_SUM_ELEMENTS if is_sum else _MIN_GPU_EXTREMUM_ELEMENTS
     if (
         problem.platform == "cuda"

@@ -45,6 +45,7 @@ SUMS = {
         "float16",
         {"mask": documents(270, 9, 128, 140)[:, None] == documents(270, 9, 128, 140)},
     ),
+    "queries that see nothing": (96, 96, "float16", {"query_offset": -140, "is_causal": True}),
     "float32": (8, 8, "float32", {"key_value_seq_lengths": np.int32(130), "is_causal": True}),
 }
 

@@ -136,6 +136,17 @@ def test_deterministic_sums_repeat_and_are_exact_at_every_scale(width, segments)
     assert all(np.array_equal(run(data, ids), first) for _ in range(20))
 
 
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_small_deterministic_sum_in_plain_jax_has_no_scatter(reduction):
+    ids, data = skewed_ids(500, 20), rng(0).normal(size=(500, 3)).astype(np.float32)
+    data[ids == -1] = np.nan
+    with jk.implementation("reference"):
+        run = partial(ours(reduction), num_segments=20, deterministic=True)
+        assert "scatter" not in str(jax.make_jaxpr(run)(data, ids))
+        expected = oracles.segment(np, np.float64(data), ids, 20, reduction)
+        assert_close(run(data, ids), expected, 1e-6, reduction)
+
+
 def test_a_broken_promise_of_order_is_never_silent():
     ids, data = np.arange(5000) % 40, np.ones((5000, 2), np.float32)
     found = jk.segment_sum(data, ids, 40, indices_are_sorted=True)

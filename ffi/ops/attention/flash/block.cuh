@@ -25,6 +25,8 @@
 
 namespace jaxkern::attention {
 
+using SumTile = SumGroup[kTileSize / 8];
+
 constexpr int kMaxResidentStages = 2, kBiasStages = 2;
 // A consumer may still be in the task before those whose tiles are resident.
 constexpr int kTaskSlots = kMaxResidentStages + 2;

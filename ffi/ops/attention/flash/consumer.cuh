@@ -144,6 +144,15 @@ class Consumer {
             *reinterpret_cast<const Matrix*>(shared_.stage(await(stage, slice()))));
   }
 
+  // Consumers that exchange dZ would fall into lockstep, and leave the tensor cores idle together.
+  // So they take turns to start their GEMMs.
+  template <class Issue>
+  __device__ void in_turn(Issue issue) const {
+    if (Tiling::kSumsQueries) take_turn(index_);
+    issue();
+    if (Tiling::kSumsQueries) give_turn(1 - index_);
+  }
+
   // A step takes each of its tiles of a staged bias, in order.
   __device__ auto load_bias(int tile) {
     if (tile == 0) bias_.wait();
@@ -331,7 +340,9 @@ __device__ __forceinline__ void run_pass(const PassOperandsOf<Config>& p, RunTas
   const auto produce = [&] { Producer<Tiling>(p, shared).run(); };
   const auto consume = [&](int index) {
     Consumer<Tiling> consumer(p, shared, index);
+    if (Tiling::kSumsQueries && index == 1) give_turn(0);
     run_tasks(p.problem, consumer);
+    if (Tiling::kSumsQueries && index == 0) take_turn(0);
   };
   if constexpr (Tiling::kSumsQueries) {
     const auto add = [&](int index) {

@@ -31,8 +31,10 @@ __device__ Step<Tiling> start_step(Consumer<Tiling>& block, int position, int he
   if constexpr (kHasBoth && !kStartsBoth<Tiling>)
     block.template multiply_and_release<1>(d_scores, other);
   stage = block.acquire();
-  gemm_commit(multiply_scores);
-  if constexpr (kStartsBoth<Tiling>) gemm_commit(multiply_d_scores);
+  block.in_turn([&] {
+    gemm_commit(multiply_scores);
+    if constexpr (kStartsBoth<Tiling>) gemm_commit(multiply_d_scores);
+  });
   return block.step_at(position, head);
 }
 
@@ -212,15 +214,17 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
 
     if constexpr (kHasFirst && kHasSecond) {
       if constexpr (Tiling::kSumsQueries) query_terms.share(weights);
-      gemm_commit(
-          [&] {
-            block.accumulate(second, probabilities, other);
-            block.accumulate(first, weights, stage);
-          },
-          first, second, probabilities, weights);
-      // Those GEMMs give the other consumer time to finish its part of dZ.
       typename QueryTerms<Tiling>::Term term;
-      if constexpr (Tiling::kSumsQueries) query_terms.multiply(term);
+      block.in_turn([&] {
+        gemm_commit(
+            [&] {
+              block.accumulate(second, probabilities, other);
+              block.accumulate(first, weights, stage);
+            },
+            first, second, probabilities, weights);
+        // Those GEMMs give the other consumer time to finish its part of dZ.
+        if constexpr (Tiling::kSumsQueries) query_terms.multiply(term);
+      });
       gemm_wait<Tiling::kSumsQueries ? 1 : 0>(first, second, probabilities, weights);
       block.release(other);
       block.release(stage);

@@ -40,11 +40,16 @@ struct PassMemory {
     next_ticket = scratch.take<int>(1);
     low_shifts = scratch.take<float>(needs.has_low_shifts * n.items * n.heads * queries);
     if (!needs.summed_width) return;
-    const int64_t heads = n.items * n.heads, first_word = scratch.words();
-    query_sums.tiles = scratch.take<SumTile>(heads * queries / kTileSize *
-                                             ceil_div(needs.summed_width, kTileSize));
-    query_sums.progress = scratch.take<unsigned>(heads * kMaxAdders * (1 + keys / kMaxTileRows));
-    query_sums.packs = (scratch.words() - first_word) / kPackSize<int32_t>;
+    const int64_t heads = n.items * n.heads;
+    query_sums.groups =
+        scratch.take<SumGroup>(heads * queries / kTileSize * ceil_div(needs.summed_width, 8));
+    const int64_t words = heads * kMaxAdders * (1 + keys / kMaxTileRows);
+    query_sums.progress = scratch.take<unsigned>(words);
+    query_sums.cleared =
+        needs.mask_heads ? static_cast<void*>(query_sums.groups) : query_sums.progress;
+    query_sums.cleared_packs =
+        ceil_div(query_sums.progress - static_cast<unsigned*>(query_sums.cleared) + words,
+                 kPackSize<unsigned>);
     query_flags = scratch.take<int32_t>(heads * queries / kRowsPerFlag);
   }
 };

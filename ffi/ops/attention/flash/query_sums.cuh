@@ -4,10 +4,13 @@
 // The consumers exchange their parts of dZ, and each computes one SumTile of the term. A spare
 // warp, the adder, takes it from there. The tasks of a head add in the order of their tickets, so
 // the sums repeat bit for bit: every task walks the queries in the same direction and publishes how
-// far it has come, and an adder waits until all earlier tasks are past its place.
+// far it has come, and an adder waits until all earlier tasks are past its place. Without a mask, a
+// task knows when it is the first to come to a tile, and stores its term, so the sums need no
+// clearing.
 #pragma once
 
 #include "ops/attention/flash/block.cuh"
+#include "ops/attention/flash/ranges.cuh"
 
 namespace jaxkern::attention {
 
@@ -64,7 +67,7 @@ class QueryTerms {
     MBarrier& full = sums_.acquire();
 #pragma unroll
     for (int i = 0; i < kTileSize / 8; ++i) {
-      *reinterpret_cast<float4*>(shared_.sums(index_).groups[i][thread_in_warpgroup()]) =
+      *reinterpret_cast<float4*>(shared_.sums(index_)[i].of_thread[thread_in_warpgroup()]) =
           bit_cast<float4>(term.groups[i]);
     }
     fence_async_proxy();
@@ -122,13 +125,22 @@ class Turns {
 template <class Tiling>
 __device__ void add_query_terms(const PassOperandsOf<Tiling>& p, const BlockMemory<Tiling>& shared,
                                 int index) {
+  static_assert(!Tiling::kHasIds, "a task could not tell whether it is the first");
   Pipeline sums(shared.control.sums[index], 1);
+  const int query_tile = index % Tiling::kColumnTiles, row_groups = p.problem.key_width / 8;
+  const int first_group = index % Tiling::kKeyTiles * kTileSize / 8;
+  const int bytes = min(row_groups - first_group, kTileSize / 8) * sizeof(SumGroup);
   for (TaskQueue<Tiling> tasks(shared); tasks.next();) {
     const Task& task = tasks.task();
     tasks.release_residents();
     const int64_t chain = (int64_t{task.item} * p.heads + task.head) * kMaxAdders + index;
     Turns turns(p.query_sums.progress + chain * (1 + p.schedule.row_tiles()),
                 task.first_row / Tiling::kRows);
+    const int first_untouched =
+        Tiling::kHasMask ? task.end
+        : task.first_row
+            ? range_in_window(p.schedule, task.window, task.first_row - Tiling::kRows).end
+            : 0;
     Walk<Tiling> walk(p.problem, task);
     for (int left = task.steps; left > 0; --left, walk.advance()) {
       const int tiles = padded_length(p.problem.queries()) / kTileSize;
@@ -136,8 +148,9 @@ __device__ void add_query_terms(const PassOperandsOf<Tiling>& p, const BlockMemo
       turns.wait_for((tiles - tile) * walk.heads + walk.head_in_task);
       const int64_t head = int64_t{task.item} * p.problem.heads + walk.query_head(task);
       sums.wait();
-      add_floats(p.query_sums.tiles[(head * tiles + tile) * Tiling::kKeyTiles + index],
-                 shared.sums(index), [&] { sums.release(); });
+      add_floats(
+          p.query_sums.groups + (head * tiles + tile + query_tile) * row_groups + first_group,
+          shared.sums(index), bytes, walk.position >= first_untouched, [&] { sums.release(); });
     }
     turns.finish();
   }

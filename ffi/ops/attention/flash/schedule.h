@@ -115,18 +115,20 @@ struct BiasGradient {
   int rows, columns;
 };
 
-// 64 x 64 sums of the queries' gradient, with the layout that a warpgroup's threads have them in.
-struct alignas(16) SumTile {
-  float groups[kTileSize / 8][kWarpgroupSize][4];
+// 64 x 8 sums of the queries' gradient, with the layout that a warpgroup's threads have them in.
+struct alignas(16) SumGroup {
+  float of_thread[kWarpgroupSize][4];
 };
 
 constexpr int kMaxAdders = 2;  // Warps of a block that add to the sums.
 
-// The memory of query_sums.cuh. It is `packs` packs from `tiles` on, which start as zeros.
+// The memory of query_sums.cuh.
 struct QuerySums {
-  SumTile* tiles;      // [batch, heads, padded queries / 64, key tiles]
+  SumGroup* groups;    // [batch, heads, padded queries / 64, the keys' width / 8]
   unsigned* progress;  // [batch, the pass's heads, kMaxAdders, 1 + row_tiles()]
-  int64_t packs;
+  // What must start as zeros: `progress`, and under a mask the sums too.
+  void* cleared;
+  int64_t cleared_packs;
 };
 
 // What the kernel of one pass takes. block.cuh lists each pass's resident and streamed operands.

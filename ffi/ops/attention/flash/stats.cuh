@@ -33,9 +33,9 @@ JAXKERN_KERNEL query_stats(const PassOperandsOf<Config>& operands) {
       for (int i = 0; i < kSize; ++i) delta += weighted(out[i] + low[i], d_out[i]);
     }
   }
-  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < operands.query_sums.packs;
-       i += int64_t{gridDim.x} * blockDim.x) {
-    reinterpret_cast<uint4*>(operands.query_sums.tiles)[i] = {};
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+       i < operands.query_sums.cleared_packs; i += int64_t{gridDim.x} * blockDim.x) {
+    reinterpret_cast<uint4*>(operands.query_sums.cleared)[i] = {};
   }
   delta = quad_sum(delta);
   delta += __shfl_xor_sync(kFullMask, delta, 4);

@@ -3,6 +3,8 @@
 They also repair the chunked kernels' results, in place, for the key heads in `needs_repair`.
 """
 
+import math
+
 import jax
 
 from jaxkern._ops.scan.linear_attention import plan
@@ -16,6 +18,9 @@ from jaxkern._ops.scan.linear_attention.problem import (
     implementation,
 )
 from jaxkern._primitive import Arrays, Problem, Rejection, slower
+
+# Elements. Up to here, the kernels' steps take less time than plain JAX's launches for a chunk.
+_MAX_LATENCY_BOUND_STATE = 2**20
 
 
 def _call(
@@ -90,7 +95,10 @@ def gradient(x: Operands) -> Arrays:
 
 def _check(problem: Problem) -> Rejection | None:
     sizes = problem.sizes
-    if sizes["d"] > plan.NARROW_KEY_WIDTH and sizes["t"] > CHUNK_STEPS:
+    state = math.prod(problem.batch_shape) * math.prod(sizes[axis] for axis in "kgdv")
+    has_head_decay = all("d" not in x.core for x in problem.call.inputs if x.name == "log_decay")
+    is_wide = sizes["d"] > plan.NARROW_KEY_WIDTH and state > _MAX_LATENCY_BOUND_STATE
+    if is_wide and has_head_decay and sizes["t"] > CHUNK_STEPS:
         return check_kernels(problem) or slower("matmuls are faster than steps on a wide state")
     return check_kernels(problem)
 

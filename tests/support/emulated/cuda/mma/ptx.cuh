@@ -67,6 +67,19 @@ __device__ void named_barrier_sync(int threads) {
   spin_until([&] { return phase != own_phase; });
 }
 
+inline thread_local unsigned turn_arrivals[2];
+
+__device__ inline void give_turn(int warpgroup) { ++turn_arrivals[warpgroup]; }
+__device__ inline void take_turn(int warpgroup) {
+  const unsigned phase = turn_arrivals[warpgroup]++ / 256;
+  spin_until([&] { return turn_arrivals[warpgroup] / 256 != phase; });
+}
+
+template <class T>
+__device__ T load_invariant(const T* from) {
+  return *from;
+}
+
 __device__ inline unsigned load_acquire(const unsigned* word) {
   return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
