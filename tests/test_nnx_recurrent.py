@@ -99,6 +99,7 @@ def test_prompts_of_unequal_length_and_then_single_steps(kind):
     assert_close(*decode(build(kind)), 3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.on_cpu
 @each_layer
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])

@@ -96,6 +96,7 @@ def test_recurrent_kernels(path, kind, sizes, dtype):
     assert not calls["chunked_attention_scan"]
 
 
+@pytest.mark.slow
 @pytest.mark.quick(4)
 @each_card
 @each_kind
@@ -146,6 +147,7 @@ def errors_on_tensor_cores(kind, args, axes=None, scales=(1, 1, 1)):
 TF32_ERROR = 2e-3  # A few roundings to 11 bits. The float32 kernels give under 1e-5.
 
 
+@pytest.mark.slow
 @pytest.mark.quick(3)
 @each_card
 @each_kind
@@ -216,6 +218,7 @@ def test_one_long_sequence_is_split_exactly(path, kind):
     assert assert_right(kind, args, "gradient")["chunked_attention_scan"] >= 5
 
 
+@pytest.mark.slow
 @pytest.mark.quick(1)
 @each_card
 @pytest.mark.parametrize("sizes", [(3, 16, 8), (1, 8, 136)], ids=["by head", "by columns"])
@@ -253,6 +256,7 @@ def relative_errors(results, expected):
     return np.array([np.linalg.norm(widened(a) - b) / np.linalg.norm(b) for a, b in pairs])
 
 
+@pytest.mark.slow
 @pytest.mark.quick(3)
 @each_card
 @pytest.mark.parametrize("kind", ["attention", "delta", "delta by channel"])
@@ -395,6 +399,7 @@ def test_no_pass_holds_a_state_for_every_step():
     assert scratch < 4 * steps * width**2 / 2
 
 
+@pytest.mark.slow
 @pytest.mark.on_cpu
 @pytest.mark.quick(3)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
