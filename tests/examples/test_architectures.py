@@ -84,6 +84,7 @@ def test_logits_are_those_of_transformers_with_a_cache_too(tmp_path, family):
         assert_close(hidden[0, -1] @ model.head(params), np.array(LOGITS[family]), 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("family", ["mistral", "qwen3_next"])
 def test_packed_examples_have_the_loss_and_gradient_of_separate_ones(tmp_path, family):

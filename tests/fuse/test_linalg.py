@@ -85,6 +85,7 @@ def test_lu_has_lapacks_pivots(case):
         assert_within_ulps(product, np.take_along_axis(a, order[:, :, None], 1), case)
 
 
+@pytest.mark.slow
 @pytest.mark.quick(2)
 @cases
 def test_solves_and_what_is_built_on_them(case):

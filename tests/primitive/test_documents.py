@@ -101,6 +101,7 @@ def test_second_order(name):
         assert_documents_are_apart(name, second_order, jnp.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("name", OPS)
 @pytest.mark.on_cpu

@@ -100,6 +100,7 @@ def test_the_oracle_is_jaxs_attention():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("bias_shape", "mask_shape", "options"),

@@ -79,6 +79,7 @@ def test_a_score_function_that_is_singular_at_hidden_pairs(path):
     assert_passes(path, call, [*operands(70, 70, 1, 1, 8, 8)[:3], np.float32(0.7)])
 
 
+@pytest.mark.slow
 @pytest.mark.quick(2)
 @each_path
 def test_all_options_at_once(path):
@@ -137,6 +138,7 @@ def test_higher_orders(transform):
     jk.testing.check(ours, *map(jnp.asarray, args), reference=exact, transforms=[transform])
 
 
+@pytest.mark.slow
 @pytest.mark.on_cpu
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])

@@ -112,6 +112,7 @@ WAYS_TO_HIDE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.quick(2)
 @each_path
 @pytest.mark.parametrize("way", WAYS_TO_HIDE)

@@ -73,6 +73,7 @@ def test_each_option(path, name):
     assert_right(path, args[: 3 + index % 2], **OPTIONS[name])
 
 
+@pytest.mark.slow
 @pytest.mark.quick(4)
 @each_card
 @pytest.mark.parametrize(
@@ -160,6 +161,7 @@ def test_documents_in_several_blocks():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.quick(2)
 @each_card
 @pytest.mark.parametrize("softcap", [None, 50.0, 2.0])
@@ -234,6 +236,7 @@ def garbage_cases(attend, oracle):
         assert np.isfinite(out[39]).all() == (i >= 3) and np.isfinite(out[:39]).all()
 
 
+@pytest.mark.slow
 @each_card
 def test_garbage_in_other_documents_and_past_the_lengths(path):
     lengths = dict.fromkeys(["query_seq_lengths", "key_value_seq_lengths"], np.int32(100))
@@ -245,6 +248,7 @@ def test_garbage_in_other_documents_blockwise():
     garbage_cases(both(implementation="xla", **options)[0], both(**options)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.quick(2)
 @each_path
 def test_documents_and_decoding_agree_with_separate_runs(path):
@@ -332,6 +336,7 @@ def test_the_logsumexp_has_the_sink_and_wide_ids_stay_distinct():
     assert_close(found, np.logaddexp(np.sum(q * k, -1) / 2, sinks), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.quick(2)
 @each_path
 def test_a_traced_scale_and_window(path):

@@ -84,6 +84,7 @@ def test_a_mask_a_bias_and_a_score_function(path, short_sums, width, kernel):
     assert_passes(path, modified, args)
 
 
+@pytest.mark.slow
 @pytest.mark.quick(1)
 @on_hopper
 @pytest.mark.parametrize("width", [8, 72])
