@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._primitive.compat import platform_of
 from support import oracles
 
 
@@ -33,6 +34,7 @@ class Entry:
       splits_rows: whether devices may divide an item, so that their shards are not whole items.
       rounds_matmul_operands: whether its float32 results come from 16-bit matmuls.
       other_targets: for a pass, the targets of other ops that it calls.
+      gpu_targets: the same, for a GPU alone.
       by_itemsize: the fields that are different for a dtype of that many bytes.
       emulated_handlers: the set of CUDA handlers that a CPU runs for it, in the emulator.
       target_name: the name in its targets, if that is not `name`.
@@ -58,6 +60,7 @@ class Entry:
     rounds_matmul_operands: bool = False
     by_itemsize: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     other_targets: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    gpu_targets: Mapping[str, str] = dataclasses.field(default_factory=dict)
     emulated_handlers: str = ""
     target_name: str = ""
     variant: str = ""
@@ -81,7 +84,8 @@ class Entry:
         return f"{self.target_name or self.name}_{kind}"
 
     def targets(self, *passes):
-        others = {target for p in passes for target in self.other_targets.get(p, "").split()}
+        by_pass = {**(self.gpu_targets if platform_of() == "cuda" else {}), **self.other_targets}
+        others = {target for p in passes for target in by_pass.get(p, "").split()}
         return {self.target(p) for p in passes if self.calls.get(p, 1)} | others
 
     def in_dtype(self, dtype):
@@ -627,7 +631,7 @@ RAGGED_DOT = Entry(
     has_loop=True,
     calls={"fwd": 0, "jvp": 0, "vjp": 0},
     by_itemsize={2: {"other_targets": _GROUPED_GEMMS}},
-    other_targets={"vjp": "segment_sum_fwd"},
+    gpu_targets={"vjp": "segment_sum_fwd"},
     splits_rows=True,
     emulated_handlers="experts",
 )

@@ -186,7 +186,7 @@ def _gathered_layer(
     activation: str,
     precision: str,
 ) -> jax.Array:
-    """The value for few tokens, with no sort. XLA reads each choice's weights where they are."""
+    """The value for few tokens, with no sort. A GPU reads each choice's weights where they are."""
     einsum = functools.partial(jnp.einsum, precision=precision)
     is_used = ((ids >= 0) & (ids < len(w_in)) & (gates != 0))[..., None]
     first, second = (w.at[ids].get(mode="clip") for w in (lax.collapse(w_in, 2), w_out))
@@ -241,7 +241,8 @@ def _run(is_fused: bool, problem: Problem, split: Split, *operands: jax.Array) -
         has_few_tokens = (
             math.prod(arrays["ids"].shape[1:]) <= sizes["e"] and problem.dtype.itemsize > 2
         )
-        if call.kind == "fwd" and has_few_tokens and not split["f"].is_split:
+        is_gpu_value = problem.platform == "cuda" and call.kind == "fwd"
+        if is_gpu_value and has_few_tokens and not split["f"].is_split:
             layer = _gathered_layer
         unfused = dataclasses.replace(call, op=dataclasses.replace(_OP, definition=layer))
         with settings.choice(call.choice):

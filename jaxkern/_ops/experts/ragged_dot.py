@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._ops.experts import blocked
+from jaxkern._ops.experts import blocked, looped
 from jaxkern._ops.experts.batching import Batching
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows, grouped_gemm
 from jaxkern._primitive import (
@@ -36,11 +36,13 @@ from jaxkern._primitive import (
     reference,
     settings,
     sharding,
+    unsupported,
     with_standard_promotion,
 )
 from jaxkern._primitive.explain import note
 
 _CORES = {"lhs": ("m", "k"), "rhs": ("g", "k", "n"), "out": ("m", "n")}
+_OPERANDS = {"out": ("lhs", "rhs"), "lhs": ("out", "rhs"), "rhs": ("lhs", "out")}
 
 # From a result's name and the other two arrays, with "bounds", to that result.
 Contract = Callable[[str, Arrays], jax.Array]
@@ -246,6 +248,39 @@ def _by_blocks(
         return reference.map_over_batch(one_item, shapes, *arrays.values())[0]
 
 
+def _by_loop(
+    problem: Problem,
+    name: str,
+    arrays: Arrays,
+    batch: tuple[int, ...],
+    result: jax.ShapeDtypeStruct,
+) -> jax.Array:
+    batching = Batching.of(batch, [arrays.get("rhs", result).shape])
+    a, b, bounds, leading = _flattened(batching, name, arrays)
+    core = result.shape[len(batch) :]
+    flat = jax.ShapeDtypeStruct(leading + core, result.dtype)
+    found = looped.contract(name, a, b, bounds, flat, problem.options["precision"])
+    return _restored(batching, name, found, core)
+
+
+def _flattened(
+    batching: Batching, name: str, arrays: Arrays
+) -> tuple[jax.Array, jax.Array, jax.Array, tuple[int, ...]]:
+    """Both operands and the bounds in the handlers' layout, and the result's leading axes there."""
+    a, b = (
+        batching.flatten_weights(arrays[x])
+        if x == "rhs"
+        else batching.flatten_rows(arrays[x], True)
+        for x in _OPERANDS[name]
+    )
+    bounds = batching.flatten_rows(arrays["bounds"])
+    return a, b, bounds, bounds.shape[: 1 if name == "rhs" else 2]
+
+
+def _restored(batching: Batching, name: str, x: jax.Array, core: tuple[int, ...]) -> jax.Array:
+    return (batching.restore_weights if name == "rhs" else batching.restore_rows)(x, core)
+
+
 def _by_kernel(
     problem: Problem,
     name: str,
@@ -268,24 +303,21 @@ def _by_kernel(
 
     def operand(name: str) -> jax.Array:
         x = arrays[name].astype(dtype)
-        x = jnp.pad(
-            x, [(0, new - old) for new, old in zip(padded(name, x.shape), x.shape, strict=True)]
-        )
-        return batching.flatten_weights(x) if name == "rhs" else batching.flatten_rows(x, True)
+        widths = zip(padded(name, x.shape), x.shape, strict=True)
+        return jnp.pad(x, [(0, new - old) for new, old in widths])
 
-    a, b = {"out": ("lhs", "rhs"), "lhs": ("out", "rhs"), "rhs": ("lhs", "out")}[name]
-    bounds = batching.flatten_rows(arrays["bounds"])
-    leading = bounds.shape[: 1 if name == "rhs" else 2]
+    operands = {x: operand(x) for x in _OPERANDS[name]}
+    a, b, bounds, leading = _flattened(batching, name, {**arrays, **operands})
     result_dtype = dtype if dtype == jnp.float32 else result.dtype
     found = grouped_gemm(
         problem,
         name,
-        {"a": operand(a), "b": operand(b), "bounds": bounds},
+        {"a": a, "b": b, "bounds": bounds},
         {"result": jax.ShapeDtypeStruct(leading + padded(name, core), result_dtype)},
         fill_gaps=True,
     )["result"]
     found = lax.slice(found, [0] * found.ndim, leading + core)
-    return (batching.restore_weights if name == "rhs" else batching.restore_rows)(found, core)
+    return _restored(batching, name, found, core)
 
 
 def _check_kernel(problem: Problem) -> Rejection | None:
@@ -293,7 +325,12 @@ def _check_kernel(problem: Problem) -> Rejection | None:
     return check_kernel(problem) or check_rows(problem, rows, problem.sizes["g"])
 
 
+def _check_loop(problem: Problem) -> Rejection | None:
+    return None if problem.platform == "cpu" else unsupported("only a CPU runs a group at a time")
+
+
 _KERNEL = Implementation(functools.partial(_run, _by_kernel), _check_kernel, "the grouped GEMM")
+_LOOPED = Implementation(functools.partial(_run, _by_loop), _check_loop, "a loop in JAX")
 _BLOCKED = Implementation(functools.partial(_run, _by_blocks), name="blocked JAX")
 
 
@@ -322,7 +359,7 @@ def _op(name: str, is_wide: bool) -> Op:
             stationary=["g"],
         ),
         definition=definition,
-        implementations=every_pass(_KERNEL, _BLOCKED),
+        implementations=every_pass(_KERNEL, _LOOPED, _BLOCKED),
         linear_inputs=lambda options: [{first}, {second}],
         higher_order=[Rule(_by_ops)],
         has_templates=True,

@@ -21,6 +21,7 @@ from support.helpers import (
 )
 
 import jaxkern as jk
+from jaxkern._ops.experts.moe import _gathered_layer
 from jaxkern.testing._compare import assert_close, tolerance_for
 from jaxkern.testing._transforms import TRANSFORMS, pullback
 
@@ -143,14 +144,14 @@ def test_a_float32_layer_is_fused_and_rounds_its_operands(path, activation, widt
     assert np.vdot(found[0], expected[0]) / np.vdot(*expected[:1] * 2) == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.on_cpu
-def test_few_float32_tokens_need_no_sort_and_keep_garbage_out():
+def test_a_gpus_layer_for_few_float32_tokens_keeps_garbage_out():
     x, w_in, w_out, gates, ids = args = layer_operands(2, 8, 8, 9, 3, "float32")
     ids[:], gates[0, 1] = [[0, 1, -1], [9, 2, 2]], 0
     expected = exactly(layers()[1], *args)
     w_in[[1, 8]], w_out[3:], gates[1, 0] = np.nan, np.inf, np.nan
-    assert "stablehlo.sort" not in jax.jit(layers()[0]).lower(*args).as_text()
-    assert_close(layers()[0](x, w_in, w_out, gates, ids), expected, 1e-5)
+    arrays = map(jnp.asarray, (x, w_in.reshape(9, 8, 2, 8), w_out, ids, gates))
+    found = _gathered_layer(*arrays, activation="swiglu", precision="highest")
+    assert_close(found, expected, 1e-5)
 
 
 def test_a_higher_precision_keeps_float32_off_the_tensor_cores(monkeypatch):
@@ -253,23 +254,52 @@ def test_float32_follows_the_matmul_precision():
 def test_blocked_work_does_not_grow_with_the_groups():
     def matmul_rows(groups):
         args = jax.eval_shape(lambda: layer_operands(2048, 8, 8, groups, 2, "float32"))
-        text = jax.jit(layers()[0]).lower(*args).as_text()
+        with jk.implementation("reference"):
+            text = jax.jit(layers()[0]).lower(*args).as_text()
         shapes = re.findall(r"dot_general.*-> tensor<(\d+)x(\d+)x", text)
         return max(int(blocks) * int(rows) for blocks, rows in shapes)
 
     assert all(matmul_rows(groups) <= 2 * 4096 for groups in (2, 128, 5000))
 
 
-@pytest.mark.quick(2)
-@each_card
-@pytest.mark.parametrize(
+each_mapping = pytest.mark.parametrize(
     "axes", [(0, None, None), (None, 0, None), (None, None, 0), (0, None, 0), (0, 0, 0)], ids=str
 )
-def test_vmap_over_any_operand_is_one_call(path, axes):
-    args = matmul_operands(70, 8, 16, [0, 66, 3])
-    args = [
+
+
+def stacked(args, axes):
+    return [
         x if a is None else np.stack([x, np.roll(x, 1, 0)]) for x, a in zip(args, axes, strict=True)
     ]
+
+
+@pytest.mark.on_cpu
+@pytest.mark.quick(6)
+@each_mapping
+@pytest.mark.parametrize("groups", GROUPS)
+def test_a_cpu_loops_over_the_groups(groups, axes):
+    args = stacked(matmul_operands(200, 8, 5, GROUPS[groups]), axes)
+    ours, oracle = (three_passes(jax.vmap(f, axes)) for f in matmuls())
+    assert "a loop in JAX" in jk.explain(ours, *args)
+    assert_close(jax.jit(ours)(*args), exactly(oracle, *args), 2 * tolerance_for(args))
+
+
+@pytest.mark.on_cpu
+def test_a_cpus_loop_keeps_a_nan_in_its_group():
+    lhs, rhs, sizes = args = matmul_operands(40, 8, 5, [13, 14, 12], "float32")
+    ours, oracle = (lambda *x, f=f: [f(*x), *pullback(f)(*x)] for f in matmuls())
+    expected = exactly(oracle, *args)
+    lhs[13:27], lhs[39], rhs[1] = np.nan, np.nan, np.nan
+    others = np.r_[:13, 27:40], np.r_[:13, 27:40], [0, 2]
+    for found, wanted, kept in zip(ours(lhs, rhs, sizes), expected, others, strict=True):
+        assert_close(np.asarray(found)[kept], np.asarray(wanted)[kept], 1e-5)
+
+
+@pytest.mark.quick(2)
+@each_card
+@each_mapping
+def test_vmap_over_any_operand_is_one_call(path, axes):
+    args = stacked(matmul_operands(70, 8, 16, [0, 66, 3]), axes)
     ours, oracle = (jax.vmap(f, axes) for f in matmuls())
     assert_right(path, (ours, oracle), args, MATMUL_TARGETS)
     assert all_kernel_calls(compiled_text(pullback(ours), *args)) == {
@@ -284,6 +314,7 @@ def test_vmap_over_any_operand_is_one_call(path, axes):
 @pytest.mark.parametrize("op", ["ragged_dot", "moe"])
 def test_every_transform_runs_on_kernels(path, transform, op, monkeypatch):
     monkeypatch.setattr("jaxkern._ops.experts.blocked._Blocks", None)
+    monkeypatch.setattr("jaxkern._ops.experts.looped.contract", None)
     ours, oracle = matmuls() if op == "ragged_dot" else layers()
     args = (
         matmul_operands(12, 8, 8, [5, 6]) if op == "ragged_dot" else layer_operands(4, 8, 8, 2, 2)
