@@ -45,6 +45,44 @@ def test_the_layer_and_its_loss_follow_their_formulas(options):
     assert_close(run(layer, X), (y, loss), 1e-5)
 
 
+@pytest.mark.parametrize(("scores", "has_bias"), [("sigmoid", True), ("softmax", False)])
+def test_a_token_chooses_within_its_best_groups(scores, has_bias):
+    options = {"groups": 4, "top_groups": 2, "gate_scale": 2.5, "use_selection_bias": has_bias}
+    layer, x = layer_of(experts=12, top=3, scores=scores, **options), widened(X)
+    logits = x @ widened(layer.router.kernel[...])
+    p = ranked = 1 / (1 + np.exp(-logits)) if scores == "sigmoid" else oracles.softmax(np, logits)
+    if has_bias:
+        layer.selection_bias[...] = bias = np.float32(np.cos(np.arange(12)) / 2 - 3)
+        ranked = p + bias
+    by_group = np.sort(ranked.reshape(2, 6, 4, 3))[..., -1 - has_bias :].sum(-1)
+    is_kept = np.repeat(by_group >= np.sort(by_group)[..., -2:-1], 3, -1)
+    ids = np.argsort(np.where(is_kept, -ranked, np.inf))[..., :3]
+    assert (ids != np.argsort(-ranked)[..., :3]).any()
+    gates = np.take_along_axis(p, ids, -1)
+    gates *= 2.5 / gates.sum(-1, keepdims=True)
+    y = oracles.moe(np, x, widened(layer.w_in[...]), widened(layer.w_out[...]), ids, gates)
+    means = (p / p.sum(-1, keepdims=True)).mean((0, 1))
+    assert_close(run(layer, X), (y, np.bincount(ids.ravel(), minlength=12) @ means), 1e-5)
+
+
+def test_balancing_moves_the_bias_towards_an_even_load():
+    layer = layer_of(scores="sigmoid", use_selection_bias=True)
+    layer.selection_bias[...] = np.float32([9, 0, 9, 0])
+    nnx.jit(lambda layer: layer.balance(X, rate=0.5))(layer)
+    np.testing.assert_array_equal(layer.selection_bias[...], [8.5, 0.5, 8.5, 0.5])
+    assert "selection_bias" not in nnx.state(layer, nnx.Param)
+    with pytest.raises(ValueError, match="balance needs use_selection_bias"):
+        layer_of().balance(X)
+
+
+def test_sigmoids_that_round_to_0_still_give_gates():
+    layer = layer_of(scores="sigmoid")
+    layer.router.kernel[...] = np.full((8, 4), -500, np.float32)
+    x, ids = abs(widened(X)), np.broadcast_to([0, 1], (2, 6, 2))
+    y = oracles.moe(np, x, widened(layer.w_in[...]), widened(layer.w_out[...]), ids, 0 * ids + 0.5)
+    assert_close(run(layer, abs(X))[0], y, 1e-5)
+
+
 @pytest.mark.parametrize(("options", "learns"), [({}, True), ({"normalize_gates": True}, False)])
 def test_a_router_with_one_choice_learns(options, learns):
     gradient = nnx.grad(lambda layer: jnp.sum(run(layer, X)[0] ** 2))(layer_of(top=1, **options))
@@ -65,16 +103,17 @@ def test_padding_changes_no_result_and_no_gradient():
 
 
 @pytest.mark.on_cpu
-@pytest.mark.on_cpu
 def test_a_masked_batch_on_an_explicit_mesh():
     mask = np.arange(6) < np.int32([[6], [2]])
-    expected = run(layer_of(shared_size=3), X, mask=mask)
+    options = {"shared_size": 3, "groups": 2, "top_groups": 1, "use_selection_bias": True}
+    expected = run(layer_of(**options), X, mask=mask)
     with jax.set_mesh(jax.make_mesh((2,), ("a",), devices=jax.devices("cpu"))):
         x, mask = jax.device_put((X, mask), P("a"))
         call = nnx.jit(lambda layer, x, mask: layer(x, mask=mask, return_aux_loss=True))
-        assert_close(call(layer_of(shared_size=3), x, mask), expected, 1e-5)
+        assert_close(call(layer_of(**options), x, mask), expected, 1e-5)
 
 
+@pytest.mark.on_cpu
 def test_metadata_shards_the_experts():
     expected = run(layer_of(), X)
     with jax.set_mesh(jax.make_mesh((4,), ("e",), devices=jax.devices("cpu"))):
@@ -88,6 +127,9 @@ def test_metadata_shards_the_experts():
     ("options", "message"),
     [
         ({"top": 5}, r"top must be in \[1, 4\]"),
+        ({"groups": 3}, "groups must divide the 4 experts"),
+        ({"groups": 4, "top_groups": 1}, r"top must be in \[1, 1\]"),
+        ({"scores": "tanh"}, "scores must be one of"),
         ({"activation": "tanh"}, "activation must be one of"),
         ({"gate_shared": True}, "gate_shared needs a shared_size"),
     ],
