@@ -36,7 +36,6 @@ from jaxkern._primitive import (
     reference,
     settings,
     sharding,
-    unsupported,
     with_standard_promotion,
 )
 from jaxkern._primitive.explain import note
@@ -325,13 +324,12 @@ def _check_kernel(problem: Problem) -> Rejection | None:
     return check_kernel(problem) or check_rows(problem, rows, problem.sizes["g"])
 
 
-def _check_loop(problem: Problem) -> Rejection | None:
-    return None if problem.platform == "cpu" else unsupported("only a CPU runs a group at a time")
+def _run_in_jax(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+    return _run(_by_loop if problem.platform == "cpu" else _by_blocks, problem, split, *operands)
 
 
 _KERNEL = Implementation(functools.partial(_run, _by_kernel), _check_kernel, "the grouped GEMM")
-_LOOPED = Implementation(functools.partial(_run, _by_loop), _check_loop, "a loop in JAX")
-_BLOCKED = Implementation(functools.partial(_run, _by_blocks), name="blocked JAX")
+_BLOCKED = Implementation(_run_in_jax, name="blocked JAX")
 
 
 @functools.cache
@@ -359,7 +357,7 @@ def _op(name: str, is_wide: bool) -> Op:
             stationary=["g"],
         ),
         definition=definition,
-        implementations=every_pass(_KERNEL, _LOOPED, _BLOCKED),
+        implementations=every_pass(_KERNEL, _BLOCKED),
         linear_inputs=lambda options: [{first}, {second}],
         higher_order=[Rule(_by_ops)],
         has_templates=True,
