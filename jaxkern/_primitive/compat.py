@@ -242,7 +242,7 @@ def devices_hint() -> object:
 
 
 def row_major(arrays: _T) -> _T:
-    """The same arrays, which XLA must lay out in row-major order here."""
+    """Constrains each of `arrays` to a row-major layout at this point of the program."""
     return jax.tree.map(lambda x: with_layout_constraint(x, Layout(tuple(range(x.ndim)))), arrays)
 
 

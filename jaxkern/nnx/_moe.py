@@ -24,7 +24,7 @@ class MoE(nnx.Module):
       activation: as for `jk.moe`.
       scores: "softmax" or "sigmoid", which turns the router's logits into scores.
       use_selection_bias: whether `selection_bias [experts]` is added to the scores to choose the
-        experts. It is no part of the gates, and is not an `nnx.Param`: see `balance`.
+        experts. It is no part of the gates, and is not an `nnx.Param`.
       groups: how many equal runs the experts are divided into.
       top_groups: how many groups a token may use, by default all. A group is ranked by its best
         score or, with a selection bias, by the sum of its best two, as in DeepSeek's models.
@@ -131,15 +131,6 @@ class MoE(nnx.Module):
             y += self._shared(x)
         return (y, _balance_loss(probabilities, ids, mask)) if return_aux_loss else y
 
-    @with_standard_promotion
-    def balance(self, x: jax.Array, *, mask: jax.Array | None = None, rate: float = 1e-3) -> None:
-        """Moves each expert's selection bias by `rate`, towards an even load on these tokens."""
-        if self.selection_bias is None:
-            raise ValueError("MoE: balance needs use_selection_bias=True")
-        *_, ids = self._route(*self._masked(x, mask))
-        loads = _loads(ids, len(self.selection_bias[...]))
-        self.selection_bias[...] += rate * jnp.sign(loads.mean(dtype=jnp.float32) - loads)
-
     def _masked(self, x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         if x.ndim < 1 or x.shape[-1] != self.features:
             raise ValueError(f"MoE: x must have shape (..., {self.features}), got {x.shape}")
@@ -182,14 +173,9 @@ class MoE(nnx.Module):
         return y if self.shared_gate is None else jax.nn.sigmoid(project(self.shared_gate, x)) * y
 
 
-def _loads(ids: jax.Array, experts: int) -> jax.Array:
-    """How many tokens chose each expert."""
-    return jnp.any(ids[..., None] == jnp.arange(experts), -2).sum(range(ids.ndim - 1))
-
-
 def _balance_loss(probabilities: jax.Array, ids: jax.Array, mask: jax.Array) -> jax.Array:
     experts, token_axes = probabilities.shape[-1], range(mask.ndim)
     tokens = jnp.maximum(mask.sum(), 1)
-    fractions = _loads(ids, experts) / tokens
+    fractions = jnp.any(ids[..., None] == jnp.arange(experts), -2).sum(token_axes) / tokens
     means = jnp.where(mask[..., None], probabilities, 0).sum(token_axes) / tokens
     return experts * jnp.sum(fractions * means).astype(probabilities.dtype)

@@ -218,7 +218,7 @@ def _gradient(flat: FlatCall) -> Arrays:
 
 
 def _check_value(problem: Problem) -> Rejection | None:
-    """Of XLA's scatters, only the maximum repeats bit for bit."""
+    """Only a maximum may run as XLA's scatter, since its sums do not repeat bit for bit."""
     messages = math.prod(problem.batch_shape) * problem.sizes["e"] * problem.sizes["f"]
     is_max = problem.options["reduce"] == "max"
     if problem.platform == "cuda" and is_max and messages < _MIN_GPU_MAX_ELEMENTS:

@@ -65,14 +65,10 @@ def test_a_token_chooses_within_its_best_groups(scores, has_bias):
     assert_close(run(layer, X), (y, np.bincount(ids.ravel(), minlength=12) @ means), 1e-5)
 
 
-def test_balancing_moves_the_bias_towards_an_even_load():
-    layer = layer_of(scores="sigmoid", use_selection_bias=True)
-    layer.selection_bias[...] = np.float32([9, 0, 9, 0])
-    nnx.jit(lambda layer: layer.balance(X, rate=0.5))(layer)
-    np.testing.assert_array_equal(layer.selection_bias[...], [8.5, 0.5, 8.5, 0.5])
+def test_the_selection_bias_is_state_but_no_parameter():
+    layer = layer_of(use_selection_bias=True)
+    assert "selection_bias" in nnx.state(layer)
     assert "selection_bias" not in nnx.state(layer, nnx.Param)
-    with pytest.raises(ValueError, match="balance needs use_selection_bias"):
-        layer_of().balance(X)
 
 
 def test_sigmoids_that_round_to_0_still_give_gates():

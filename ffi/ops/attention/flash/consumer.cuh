@@ -120,7 +120,7 @@ class Consumer {
     }
   }
 
-  // The same product, but it waits for the result, and releases each slice as early as it can.
+  // Computes the scores and waits for them, releasing each slice's stage as early as it can.
   template <int kWhich>
   __device__ void multiply_and_release(Scores& scores, Stage stage) {
     int previous;

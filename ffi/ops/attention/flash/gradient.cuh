@@ -222,7 +222,7 @@ __device__ void gradient_task(const AttentionOf<Tiling>& p, Consumer<Tiling>& bl
               block.accumulate(first, weights, stage);
             },
             first, second, probabilities, weights);
-        // Those GEMMs give the other consumer time to finish its part of dZ.
+        // The GEMMs for dK and dV come first, so the other consumer has time to finish its dZ.
         if constexpr (Tiling::kSumsQueries) query_terms.multiply(term);
       });
       gemm_wait<Tiling::kSumsQueries ? 1 : 0>(first, second, probabilities, weights);
