@@ -3,7 +3,8 @@
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from jaxkern._jaxpr.evaluating import bind_equation, interpret, with_invariants_hoisted
+from jaxkern._jaxpr.evaluating import bind_equation, interpret
+from jaxkern._jaxpr.hoisting import with_invariants_hoisted, with_tables
 from jaxkern._jaxpr.reading import (
     computed_residuals,
     equation_types,
@@ -46,6 +47,7 @@ __all__ = [
     "open_jaxpr",
     "tag_of",
     "with_invariants_hoisted",
+    "with_tables",
     "without_dead_code",
     "without_varying_axes",
     "without_varying_types",

@@ -104,6 +104,11 @@ def trace(
         others = [*operands.values(), *map(jnp.asarray, closed.consts)]
         scalars = sharding.vary_together([*scalars, *others])[: len(scalars)]
         closed = jax.make_jaxpr(checked)(*scalars)
+    *batch, _, heads, _ = operands["query"].shape
+    if not closed.effects and not jax.export.is_symbolic_dim(heads):
+        head = len(scores) + _INDICES.index("head")
+        all_heads = sharding.vary_together([lax.iota(jnp.int32, heads), scalars[head]])[0]
+        closed = jax.make_jaxpr(_jaxpr.with_tables(closed, head, all_heads))(*scalars)
     traced, consts = TracedFunction.of(_jaxpr.with_invariants_hoisted(closed), *scalars)
     consts = list(map(jnp.asarray, consts))
     if any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in consts):
@@ -113,7 +118,6 @@ def trace(
 
     used = _jaxpr.inputs_used_by(traced.jaxpr, 0)[-len(_INDICES) :]
     uses = frozenset(name for name, is_used in zip(_INDICES, used, strict=True) if is_used)
-    *batch, _, heads, _ = operands["query"].shape
     inputs = []
     if "batch" in uses:
         inputs.append(("batch", jnp.arange(math.prod(batch), dtype=jnp.int32).reshape(batch)))

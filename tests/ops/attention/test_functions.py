@@ -14,6 +14,7 @@ from support.emulation import each_card, each_path
 from support.helpers import all_kernel_calls, collectives, exactly, three_passes
 
 import jaxkern as jk
+from jaxkern._ops.attention import functions
 from jaxkern.testing._compare import assert_close, tolerance_for
 from jaxkern.testing._transforms import TRANSFORMS
 
@@ -46,6 +47,7 @@ SCORES = {
     "relative table": ((2, 17), lambda w, x, b, h, q, k: x + w[h, jnp.clip(k - q, -8, 8) + 8]),
     "learned cap": ((), lambda w, x, b, h, q, k: jnp.exp(w) * jnp.tanh(x * jnp.exp(-w))),
     "two reads": ((2, 150), lambda w, x, b, h, q, k: x * jax.nn.sigmoid(w[b, q] - w[b, k])),
+    "power of the head": ((), lambda w, x, b, h, q, k: x + (k - q) * 2.0 ** (w - 5 - h)),
     "summed first": ((150,), lambda w, x, b, h, q, k: x + 0.1 * jnp.cumsum(w)[k]),
 }
 
@@ -61,6 +63,16 @@ def test_each_score_function_with_the_derivatives_of_what_it_reads(path, name):
         return f(q, k, v, score_mod=partial(score_mod, w), is_causal=True)
 
     assert_passes(path, call, args)
+
+
+def test_a_costly_function_of_the_head_is_not_computed_for_each_pair():
+    def alibi(x, b, h, i, j):
+        return x + (j - i) * 2.0 ** (-0.5 * (h + 1))
+
+    arrays = dict(zip(["query", "key"], map(jnp.asarray, operands(9, 9, 4, 2, 8, 8)), strict=False))
+    function, inputs = functions.trace("attention", "score", alibi, arrays, None)
+    assert "pow" not in str(function.traced.jaxpr)
+    np.testing.assert_allclose(inputs[function.names[-1]], 0.5 ** np.arange(0.5, 2.5, 0.5), 1e-6)
 
 
 @pytest.mark.quick(2)
