@@ -57,8 +57,11 @@ class ItemMask {
       Config::MaskFunction::run(inputs_, nullptr, nullptr, pair.head, pair.query, pair.key,
                                 is_shown);
     }
-    return array_ ? is_shown & bools_[array_.offset_in_slice(pair)] : is_shown;
+    return array_ ? is_shown & array_shows(pair) : is_shown;
   }
+
+  // For a caller that knows of an array. With no branch, many loads can be in flight.
+  __device__ bool array_shows(Pair pair) const { return bools_[array_.offset_in_slice(pair)]; }
 
  private:
   const PairArray& array_;

@@ -68,7 +68,7 @@ def attend(
 def _check_cudnn_is_fastest(problem: Problem) -> Rejection | None:
     if flash.is_faster_than_cudnn(problem):
         return cudnn.IMPLEMENTATION.check(problem) or unsupported("cuDNN is slower for this shape")
-    return cudnn.IMPLEMENTATION.check(problem)
+    return cudnn.IMPLEMENTATION.check(problem) or flash.check_queries(problem)
 
 
 @functools.lru_cache(maxsize=256)

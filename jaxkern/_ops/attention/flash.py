@@ -55,6 +55,7 @@ _WANTED_TASKS = 512  # For the gradient of the keys. Several for each multiproce
 _MIN_PAIRS_TO_LEAD = 2**25  # Pairs of a query and a key, counted over all heads.
 _MIN_LENGTH_TO_LEAD, _MAX_GRADIENT_LENGTH_TO_LEAD = 256, 4096
 _MIN_FLOAT32_QUERIES = 64  # With fewer, XLA's scores are no larger than the converted keys.
+_MIN_DIFFERENTIATED_QUERIES = 4
 _ROW_ARRAYS = "query", "key", "value", "out", "out_low"
 
 
@@ -79,6 +80,14 @@ def _check(problem: Problem) -> Rejection | None:
     # A vmap may enlarge a derivative's batch, so only one item's sizes can decide for all passes.
     if problem.dtype == np.float32 and problem.sizes["t"] < _MIN_FLOAT32_QUERIES:
         return slower("few float32 queries do not pay for converting the keys and values")
+    return check_queries(problem)
+
+
+def check_queries(problem: Problem) -> Rejection | None:
+    """It holds for cuDNN too. The answer is the same for all passes that share residuals."""
+    is_differentiated = problem.call.kind != "fwd" or problem.wants("out_low")
+    if is_differentiated and problem.sizes["t"] < _MIN_DIFFERENTIATED_QUERIES:
+        return slower("the derivatives of a few queries would leave the tiles nearly empty")
     return None
 
 

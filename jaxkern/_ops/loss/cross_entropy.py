@@ -13,6 +13,7 @@ from jaxkern._primitive import (
     FlatCall,
     Implementation,
     Op,
+    Problem,
     Rejection,
     Signature,
     Sizes,
@@ -98,10 +99,25 @@ def cross_entropy(
 
 # The kernel gives a row to one block, while XLA can spread a very wide row over the device.
 _MAX_CLASSES = 2**20
+_MIN_GPU_CLASSES = 33
+_MIN_GPU_FLOAT64_ROWS = 16
 
 
 def _limits(dtype: np.dtype, sizes: Sizes) -> Rejection | None:
     return slower(f"there are over {_MAX_CLASSES} classes") if sizes["v"] > _MAX_CLASSES else None
+
+
+def _check_speed(problem: Problem) -> Rejection | None:
+    if problem.platform != "cuda":
+        return None
+    if problem.sizes["v"] < _MIN_GPU_CLASSES:
+        return slower("XLA fuses the loss of so few classes with its neighbours")
+    # Under a vmap, a derivative may have more rows than the value that saved its residual.
+    is_value_alone = problem.call.kind == "fwd" and not problem.wants("logsumexp")
+    has_few_rows = problem.elements < _MIN_GPU_FLOAT64_ROWS * problem.sizes["v"]
+    if is_value_alone and has_few_rows and problem.dtype == np.float64:
+        return slower("XLA spreads a few float64 rows over the card")
+    return None
 
 
 def _run(flat: FlatCall) -> Arrays:
@@ -137,6 +153,6 @@ _CROSS_ENTROPY = Op(
         splittable=["v"],
     ),
     definition=common.row_loss,
-    implementations=every_pass(handler(_run)),
+    implementations=every_pass(handler(_run, check=_check_speed)),
     limits=_limits,
 )

@@ -145,12 +145,13 @@ class Consumer {
   }
 
   // Consumers that exchange dZ would fall into lockstep, and leave the tensor cores idle together.
-  // So they take turns to start their GEMMs.
+  // So they take turns to start their GEMMs, unless the wait for a staged bias parts them already.
+  static constexpr bool kTakesTurns = Tiling::kSumsQueries && !Tiling::kStagesBias;
   template <class Issue>
   __device__ void in_turn(Issue issue) const {
-    if (Tiling::kSumsQueries) take_turn(index_);
+    if (kTakesTurns) take_turn(index_);
     issue();
-    if (Tiling::kSumsQueries) give_turn(1 - index_);
+    if (kTakesTurns) give_turn(1 - index_);
   }
 
   // A step takes each of its tiles of a staged bias, in order.
@@ -340,9 +341,9 @@ __device__ __forceinline__ void run_pass(const PassOperandsOf<Config>& p, RunTas
   const auto produce = [&] { Producer<Tiling>(p, shared).run(); };
   const auto consume = [&](int index) {
     Consumer<Tiling> consumer(p, shared, index);
-    if (Tiling::kSumsQueries && index == 1) give_turn(0);
+    if (consumer.kTakesTurns && index == 1) give_turn(0);
     run_tasks(p.problem, consumer);
-    if (Tiling::kSumsQueries && index == 0) take_turn(0);
+    if (consumer.kTakesTurns && index == 0) take_turn(0);
   };
   if constexpr (Tiling::kSumsQueries) {
     const auto add = [&](int index) {

@@ -41,13 +41,15 @@ JAXKERN_KERNEL classify_tiles(const ClassifyTiles& p) {
   uint32_t of_keys[2][2] = {};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-#pragma unroll 8
+#pragma unroll(kHasMaskFunction<Config> ? 8 : kWarpSize)
     for (int i = 0; i < kWarpSize; ++i) {
       const int query = min(first_query + half * kWarpSize + i, p.queries - 1);
 #pragma unroll
       for (int k = 0; k < 2; ++k) {
         const int key = min(first_key + k * kWarpSize, p.keys - 1);
-        of_keys[k][half] |= uint32_t{mask.shows({slice, head, query, key})} << i;
+        const Pair pair = {slice, head, query, key};
+        const bool is_shown = kHasMaskFunction<Config> ? mask.shows(pair) : mask.array_shows(pair);
+        of_keys[k][half] |= uint32_t{is_shown} << i;
       }
     }
   }
@@ -62,6 +64,7 @@ JAXKERN_KERNEL classify_tiles(const ClassifyTiles& p) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     by_key[warp][half * kWarpSize + lane] = of_keys[half][0] | uint64_t{of_keys[half][1]} << 32;
+#pragma unroll 8
     for (int i = 0; i < kWarpSize; ++i) {
       const uint64_t low = __ballot_sync(kFullMask, of_keys[0][half] >> i & 1);
       const uint64_t high = __ballot_sync(kFullMask, of_keys[1][half] >> i & 1);

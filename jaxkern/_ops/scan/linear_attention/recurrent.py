@@ -20,7 +20,7 @@ from jaxkern._ops.scan.linear_attention.problem import (
 from jaxkern._primitive import Arrays, Problem, Rejection, slower
 
 # Elements. Up to here, the kernels' steps take less time than plain JAX's launches for a chunk.
-_MAX_LATENCY_BOUND_STATE = 2**20
+_MAX_LATENCY_BOUND_STATE = 2**19
 
 
 def _call(
