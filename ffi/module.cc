@@ -7,6 +7,7 @@
 #include "build_info.h"
 #include "ops/attention/limits.h"
 #include "ops/cluster/nearest_centroid/wide.h"
+#include "ops/experts/grouped_gemm/problem.h"
 #include "ops/experts/moe/problem.h"
 #include "ops/loss/cross_entropy/problem.h"
 #include "ops/norm/norm/problem.h"
@@ -47,6 +48,7 @@ std::map<std::string, int64_t> constants() {
       {"fixed_point_window_steps", solve::kWindowSteps},
       {"fixed_point_progress_words", sizeof(solve::Progress) / sizeof(int32_t)},
       {"fused_norm_max_row_bytes", norm::kFusedNormMaxRowBytes},
+      {"gemm_block_columns", experts::kBlockColumns},
       {"gemm_float32_step", kTileColumns<float>},
       {"ignored_label", loss::kIgnoredLabel},
       {"linear_attention_chunk_steps", scan::kChunkSteps},

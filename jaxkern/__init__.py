@@ -11,6 +11,7 @@ from jaxkern._ops.cluster.kmeans import Clustering, kmeans
 from jaxkern._ops.cluster.nearest_centroid import nearest_centroid
 from jaxkern._ops.experts.moe import moe
 from jaxkern._ops.experts.ragged_dot import ragged_dot
+from jaxkern._ops.linear.linear import linear
 from jaxkern._ops.loss.cross_entropy import cross_entropy
 from jaxkern._ops.loss.linear_cross_entropy import linear_cross_entropy
 from jaxkern._ops.loss.post_training import LogProbs, linear_kl_divergence, linear_log_probs
@@ -60,6 +61,7 @@ __all__ = [
     "implementation",
     "kmeans",
     "layer_norm",
+    "linear",
     "linear_attention",
     "linear_cross_entropy",
     "linear_kl_divergence",

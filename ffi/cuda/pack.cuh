@@ -98,6 +98,13 @@ __device__ inline Values<uint32_t, 4> load_streaming(const void* from) {
 #endif
 }
 
+// Unlike a load, this takes no registers.
+__device__ inline void prefetch_to_l2(const void* line) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+#endif
+}
+
 // A loaded element in a register of its own. Widening it, or pairing it with another, would wait
 // for the load.
 template <class T>

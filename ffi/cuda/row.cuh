@@ -123,13 +123,13 @@ class RowFragment {
   Pack<T, Layout::kPack> held_[Layout::kSlots] = {};
 };
 
-// Asks L2 for a row that these threads will load next. Unlike a load, this takes no registers.
+// Asks for a row that these threads will load next.
 template <class T>
 __device__ void prefetch_row(const T* row, int width) {
   constexpr int kLine = 128 / sizeof(T);
 #pragma unroll 1
   for (int column = threadIdx.x * kLine; column < width; column += blockDim.x * kLine) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
+    prefetch_to_l2(row + column);
   }
 }
 

@@ -112,6 +112,14 @@ class Call {
                          {.per_item = true, .may_broadcast = true});
   }
 
+  // [groups, items, core...], for a kernel that counts through the whole batch.
+  template <class T>
+  const T* contiguous_input(std::string_view name, Core core) const {
+    return view<const T>(find(raw_.operands, name, kRequired), core,
+                         {.per_item = true, .may_broadcast = false})
+        .data;
+  }
+
   // [groups or 1, core...], as T or Accum<T>
   template <class T>
   Parameter<T> parameter(std::string_view name, Core core, Presence presence = kOptional) const {

@@ -106,9 +106,14 @@ def padded_layer(
     ids: jax.Array,
     *,
     size: int,
-    activation: str = "swiglu",
+    activation: str | Function = "swiglu",
+    bias_in: jax.Array | None = None,
+    bias_out: jax.Array | None = None,
 ) -> jax.Array:
-    """`moe` with valid ids, by batched matmuls of blocks of `size` rows."""
+    """`moe` with valid ids, by batched matmuls of blocks of `size` rows.
+
+    An activation that is a function takes all of the columns.
+    """
     experts, slots, top = len(w_in), ids.size, ids.shape[1]
     blocks, chosen = slots // size + experts, ids.ravel()
     counts = jnp.bincount(chosen, length=experts)
@@ -122,7 +127,13 @@ def padded_layer(
     one_hot = jax.nn.one_hot(expert_of_block, experts, dtype=x.dtype)
 
     rows = _rows_at(x, slot_of_row // top, row_of_slot.reshape(-1, top)).reshape(blocks, size, -1)
-    terms = ACTIVATIONS[activation](rows @ _weights_at(w_in, one_hot)) @ _weights_at(w_out, one_hot)
+
+    def linear(rows: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
+        product = rows @ _weights_at(weights, one_hot)
+        return product if bias is None else product + _weights_at(bias, one_hot)[:, None]
+
+    function = ACTIVATIONS[activation] if isinstance(activation, str) else activation
+    terms = linear(function(linear(rows, w_in, bias_in)), w_out, bias_out)
     terms = _rows_at(terms.reshape(blocks * size, -1), row_of_slot, slot_of_row[:, None])
     return jnp.sum(terms.reshape(*ids.shape, -1) * gates[..., None], 1)
 
@@ -182,6 +193,53 @@ def _moe(
     )
 
 
+def _gpt_oss(gate: jax.Array, up: jax.Array) -> jax.Array:
+    gate = jnp.minimum(gate, 7)
+    return (jnp.clip(up, -7, 7) + 1) * gate * jax.nn.sigmoid(1.702 * gate)
+
+
+def _as_stored(layer: Workload, size: int) -> Iterator[Workload]:
+    """The same layer on weights as models store them."""
+
+    def variant(name: str, store: Function, ours: Function, plain: Function) -> Workload:
+        """`ours` and `plain` take a layer and then what `store` gave."""
+
+        def arguments() -> tuple[jax.Array, ...]:
+            x, w_in, w_out, gates, ids = layer.arguments()
+            return x, gates, *store(w_in, w_out), ids
+
+        def with_ours(x: jax.Array, gates: jax.Array, *rest: jax.Array) -> jax.Array:
+            return ours(partial(jk.moe, x, expert_ids=rest[-1], gates=gates), *rest[:-1])
+
+        def with_plain(x: jax.Array, gates: jax.Array, *rest: jax.Array) -> jax.Array:
+            return plain(partial(padded_layer, x, gates=gates, ids=rest[-1], size=size), *rest[:-1])
+
+        fields: dict[str, Any] = {"ours": with_ours, "plain": [with_plain], "arguments": arguments}
+        return dataclasses.replace(layer, mode=f"fwd {name}", peers=[], **fields)
+
+    def by_pairs(hidden: jax.Array) -> jax.Array:
+        return _gpt_oss(hidden[..., ::2], hidden[..., 1::2])
+
+    yield variant(
+        "gate and up apart",
+        lambda w_in, w_out: (*jnp.split(w_in, 2, -1), w_out),
+        lambda f, gate, up, w_out: f((gate, up), w_out),
+        lambda f, gate, up, w_out: f(jnp.concatenate([gate, up], -1), w_out),
+    )
+    yield variant(
+        "transposed",
+        lambda *weights: [w.mT for w in weights],
+        lambda f, *weights: f(*weights, transposed=True),
+        lambda f, *weights: f(*(w.mT for w in weights)),
+    )
+    yield variant(
+        "as in gpt-oss",
+        lambda *weights: (*weights, *(normal(w.shape[::2], w.dtype) for w in weights)),
+        lambda f, *p: f(*p[:2], bias_in=p[2], bias_out=p[3], activation=_gpt_oss, interleaved=True),
+        lambda f, *p: f(*p[:2], bias_in=p[2], bias_out=p[3], activation=by_pairs),
+    )
+
+
 def workloads(on_gpu: bool) -> Iterator[Workload]:
     if on_gpu:
         many = 16384, 2048, 128, 768, 8
@@ -191,6 +249,7 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
             _ragged_dot((65536, 2880, 2880, 32), bf16),
             _moe(many, bf16, (256, 512)),
             _moe(many, bf16, (512,), "fwd skewed"),
+            *_as_stored(_moe(many, bf16, ()), 512),
             _moe((16384, 4096, 8, 3584, 2), bf16, (1024,)),
             _moe((8192, 1024, 32, 1024, 4), f32, (256, 512)),
         ]

@@ -77,6 +77,36 @@ def _linear_loss(shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:
     return dataclasses.replace(both, peers=[jax_libraries.LINEAR_LOSS_WITH_GRADIENTS, *both.peers])
 
 
+def _tied_loss(op: str, shape: tuple[int, int, int], reduction: str = "none") -> Workload:
+    """With gradients, on a weight that has the vocabulary first. Plain JAX rounds its logits."""
+    tokens, width, vocabulary = shape
+
+    def arguments() -> tuple[jax.Array, ...]:
+        weight = 0.02 * normal((vocabulary, width), bf16)
+        return normal((tokens, width), bf16), weight, integers((tokens,), vocabulary)
+
+    def ours(*args: jax.Array) -> jax.Array:
+        if op == "linear_log_probs":
+            return -jk.linear_log_probs(*args, transposed=True).log_probs
+        return jk.linear_cross_entropy(*args, reduction=reduction, transposed=True)
+
+    def plain(hidden: jax.Array, weight: jax.Array, labels: jax.Array) -> jax.Array:
+        losses = cross_entropy(hidden @ weight.T, labels)
+        return losses.mean() if reduction == "mean" else losses
+
+    # The sum of squares needs each token's loss before any gradient.
+    return Workload(
+        op=op,
+        mode=f"value_and_grad tied, {'mean' if reduction == 'mean' else 'each token'}",
+        shape=shape,
+        dtype=bf16,
+        ours=jax.value_and_grad(lambda *args: jnp.mean(ours(*args) ** 2), (0, 1)),
+        plain=[jax.value_and_grad(lambda *args: jnp.mean(plain(*args) ** 2), (0, 1))],
+        arguments=arguments,
+        flops=6 * tokens * width * vocabulary,
+    )
+
+
 def _post_training(op: str, shape: tuple[int, int, int], dtype: DTypeLike) -> Workload:
     """Logits are float32 on both sides. A policy's loss has a bonus for entropy."""
     tokens, width, vocabulary = shape
@@ -139,6 +169,10 @@ def workloads(on_gpu: bool) -> Iterator[Workload]:
     yield _loss(*losses[0]).jvp()
     for shape in linear_losses:
         yield _linear_loss(shape, bf16 if on_gpu else f32)
+    if on_gpu:
+        yield _tied_loss("linear_cross_entropy", (8192, 768, 50257), "mean")
+        yield _tied_loss("linear_cross_entropy", (2048, 1152, 262144))
+        yield _tied_loss("linear_log_probs", (4096, 2048, 151936))
     for op in "linear_log_probs", "linear_kl_divergence":
         yield (
             _post_training(op, (8192, 1024, 151936), bf16)

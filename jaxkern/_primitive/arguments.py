@@ -59,6 +59,23 @@ def optional_floats(op: str, name: str, value: object, shape: tuple[int, ...]) -
     return None if value is None else with_shape(op, name, floats(op, name, value), shape)
 
 
+def float_parts(op: str, name: str, value: object, rank: int, axis: int) -> list[jax.Array]:
+    """An array of floats with `rank` axes, or a tuple of them that could be joined along `axis`."""
+    parts = [floats(op, name, x) for x in (value if isinstance(value, tuple) else [value])]
+    shapes = [x.shape for x in parts]
+    if not parts or any(len(shape) != rank for shape in shapes):
+        found = shapes if isinstance(value, tuple) else shapes[0]
+        raise ValueError(f"{op}: {name} must have {rank} axes, got shape {found}")
+    if len({(*shape[:axis], *shape[axis + 1 :]) for shape in shapes}) > 1:
+        raise ValueError(f"{op}: the parts of {name} may differ only in axis {axis}, got {shapes}")
+    return parts
+
+
+def joined_shape(parts: Sequence[jax.Array], axis: int) -> tuple[int, ...]:
+    shape = parts[0].shape
+    return *shape[:axis], sum(x.shape[axis] for x in parts), *shape[axis + 1 :]
+
+
 def integers(op: str, name: str, value: object) -> jax.Array:
     x = array(op, name, value)
     if not jnp.issubdtype(x.dtype, jnp.integer):

@@ -128,13 +128,13 @@ def ungroup_heads(x: jax.Array, axis: int) -> jax.Array:
     return lax.reshape(x, shape, out_sharding=NamedSharding(current.mesh, PartitionSpec(*spec)))
 
 
-def split_last_axis(x: jax.Array, size: int) -> jax.Array:
-    """`x` as `[..., -1, size]`, where the first of the two takes over the sharding."""
-    shape = *x.shape[:-1], x.shape[-1] // size, size
+def split_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """`x` with `axis` as `[-1, size]`, where the first of the two takes over the sharding."""
+    shape = *x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :]
     current = explicit_sharding(x)
     if current is None:
         return x.reshape(shape)
-    spec = PartitionSpec(*current.spec, None)
+    spec = PartitionSpec(*current.spec[: axis + 1], None, *current.spec[axis + 1 :])
     return lax.reshape(x, shape, out_sharding=NamedSharding(current.mesh, spec))
 
 

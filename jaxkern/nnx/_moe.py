@@ -1,5 +1,6 @@
 """The mixture-of-experts layer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 import jaxkern as jk
-from jaxkern._ops.experts.moe import ACTIVATIONS, activate, halves_of
+from jaxkern._ops.experts.activation import Activation, count_arguments
 from jaxkern._primitive import accum_dtype, arguments, with_standard_promotion
 from jaxkern.nnx._common import LECUN_NORMAL, Metadata, check_sizes, linear, project
 
@@ -53,7 +54,7 @@ class MoE(nnx.Module):
         experts: int,
         top: int,
         hidden_size: int,
-        activation: str = "swiglu",
+        activation: str | Callable[..., jax.Array] = "swiglu",
         scores: str = "softmax",
         use_selection_bias: bool = False,
         groups: int = 1,
@@ -78,7 +79,6 @@ class MoE(nnx.Module):
         arguments.count("MoE", "top_groups", top_groups, minimum=1, maximum=groups)
         arguments.count("MoE", "top", top, minimum=1, maximum=experts // groups * top_groups)
         arguments.one_of("MoE", "scores", scores, "softmax", "sigmoid")
-        arguments.one_of("MoE", "activation", activation, *ACTIVATIONS)
         if shared_size is not None:
             check_sizes("MoE", shared_size=shared_size)
         elif gate_shared:
@@ -87,7 +87,7 @@ class MoE(nnx.Module):
         self.activation, self.scores, self.gate_scale = activation, scores, gate_scale
         self.groups, self.top_groups = groups, top_groups
         self.normalize_gates = top > 1 if normalize_gates is None else normalize_gates
-        halves, out_init = halves_of(activation), out_kernel_init or kernel_init
+        halves, out_init = count_arguments("MoE", activation), out_kernel_init or kernel_init
 
         def stacked(
             init: nnx.Initializer, shape: tuple[int, int], metadata: Metadata | None
@@ -168,7 +168,8 @@ class MoE(nnx.Module):
         return jk.top_k(ranked, self.top)[1]
 
     def _shared(self, x: jax.Array) -> jax.Array:
-        activated = activate(project(self.shared_in, x), self.activation).astype(x.dtype)
+        activation, consts = Activation.of("MoE", self.activation, False, x)
+        activated = activation.of_columns(project(self.shared_in, x), consts).astype(x.dtype)
         y = project(self.shared_out, activated)
         return y if self.shared_gate is None else jax.nn.sigmoid(project(self.shared_gate, x)) * y
 

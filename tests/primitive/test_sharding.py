@@ -186,7 +186,7 @@ def test_sharded_core_axis(entry, kind, items):
     hlo = run_sharded(entry, mesh_of(kind), args, specs)
     # Where the batch divides, each device gets whole items of its own and not all of them.
     is_divided = entry.splits_rows or entry.name in (*SEQUENCE_OPS, "cross_entropy")
-    assert is_divided or items_per_device(hlo) == {2 if items == 8 else 3}
+    assert is_divided or not entry.targets("fwd") or items_per_device(hlo) == {2 if items == 8 else 3}
 
 
 @pytest.mark.quick(4)
@@ -195,7 +195,7 @@ def test_sharded_core_axis(entry, kind, items):
 def test_parameters_sharded_over_the_batchs_mesh_axis(entry, kind):
     args = entry.arguments((8,), entry.even)
     hlo = run_sharded(entry, mesh_of(kind), args, [P("a")] * len(args))
-    assert entry.splits_rows or items_per_device(hlo) == {2}
+    assert entry.splits_rows or not entry.targets("fwd") or items_per_device(hlo) == {2}
 
 
 @pytest.mark.quick(3)

@@ -158,18 +158,35 @@ def other_paths(name):
         problems[0][1][2] = problems[0][1][2].at[0, 0].set(np.nan)
         return problems
     if name in ("ragged_dot", "moe"):
-        (entry,) = (entry for entry in OPS if entry.name == name)
+        entry, *variants = (entry for entry in OPS if entry.name == name)
         large = (700, 136, 264, 5) if name == "ragged_dot" else (600, 72, 136, 5, 2)
         # The table's own functions ask for a precision that keeps float32 off the tensor cores.
         op = jk.ragged_dot if name == "ragged_dot" else lambda *x: jk.moe(*x[:3], x[4], x[3])
-        return [(partial(passes, op), entry.arguments((), large, "float32"))] + [
-            (partial(passes, entry.op), entry.arguments((2,), core, "bfloat16"))
-            for core in [*entry.ragged, large]
-        ]
-    if name == "linear_cross_entropy":  # Rows that a cluster holds.
+        return (
+            [(partial(passes, op), entry.arguments((), large, "float32"))]
+            + [
+                (partial(passes, entry.op), entry.arguments((2,), core, "bfloat16"))
+                for core in [*entry.ragged, large]
+            ]
+            + [(partial(passes, x.op), x.arguments((), large, "float16")) for x in variants]
+        )
+    if name == "linear_cross_entropy":
         labels = np.int32([0, 70_000, -100])
+        mean = partial(jk.linear_cross_entropy, reduction="mean", transposed=True)
         return [
-            (partial(passes, jk.linear_cross_entropy), [normal(3, 8), normal(8, 70_001), labels])
+            # Rows that a cluster holds, and then exponentials that have to be rescaled.
+            (partial(passes, jk.linear_cross_entropy), [normal(3, 7), normal(7, 70_001), labels]),
+            *(
+                (
+                    partial(passes, mean),
+                    [
+                        normal(131, 72, dtype=t),
+                        normal(2309, 72, dtype=t) * 2,
+                        np.arange(131, dtype=np.int32),
+                    ],
+                )
+                for t in ("bfloat16", "float32")
+            ),
         ]
     if name == "segment_sum":  # The table's sums are deterministic.
         ids = np.int32(rng.integers(-9, 999, 4099) * (rng.random(4099) < 0.7))
@@ -185,6 +202,10 @@ def other_paths(name):
     return [(iterate, [normal(3, 2051, dtype="float32")])] if name == "fixed_point" else []
 
 
+def _has_kernels(entry):
+    return entry.targets("fwd") or entry.emulated_handlers == "logits"
+
+
 def main(name):
     problems = (
         selections(name)
@@ -194,7 +215,7 @@ def main(name):
                 partial(passes, entry.op),
                 entry.arguments((3,), core, ("bfloat16", "float32")[(i + j) % 2]),
             )
-            for i, entry in enumerate(x for x in OPS if x.name == name and x.targets("fwd"))
+            for i, entry in enumerate(x for x in OPS if x.name == name and _has_kernels(x))
             for j, core in enumerate(entry.ragged)
         ]
     )

@@ -34,7 +34,7 @@ def all_kernel_calls(hlo):
 def kernel_calls(hlo):
     """Those of the targets that do the main work of a pass."""
     calls = all_kernel_calls(hlo)
-    endings = *PASSES, "gemm_out", "gemm_lhs", "gemm_rhs"
+    endings = *PASSES, "gemm_out", "gemm_lhs", "gemm_rhs", "logit_gemm"
     return collections.Counter({name: n for name, n in calls.items() if name.endswith(endings)})
 
 
@@ -50,7 +50,8 @@ def three_passes(fn):
 def compile_kernels(entry, *args, op=None):
     """Compiles the value, tangents and gradients, and sees that each comes from its kernel."""
     compiled = jax.jit(three_passes(op or entry.op)).lower(*args).compile()
-    assert set(kernel_calls(compiled.as_text())) == entry.in_dtype(args[0].dtype).targets(*PASSES)
+    dtype = jnp.result_type(*args[: 1 + entry.promotes])
+    assert set(kernel_calls(compiled.as_text())) == entry.in_dtype(dtype).targets(*PASSES)
     return compiled
 
 

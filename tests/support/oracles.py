@@ -57,8 +57,13 @@ def linear_log_probs(xp, hidden, weight, bias, labels, *, temperature=1.0, softc
     return tuple(xp.where(labels == -100, 0.0, x) for x in results)
 
 
-def linear_kl_divergence(xp, *layers, temperature=1.0, reverse=False):
-    student, teacher = (_log_softmax(xp, x @ w / temperature) for x, w in (layers[:2], layers[2:]))
+def linear_kl_divergence(
+    xp, *layers, temperature=1.0, reverse=False, softcap=None, teacher_softcap=None
+):
+    student, teacher = (
+        _log_softmax(xp, (cap * xp.tanh(x @ w / cap) if cap else x @ w) / temperature)
+        for x, w, cap in [(*layers[:2], softcap), (*layers[2:], teacher_softcap)]
+    )
     p, q = (student, teacher) if reverse else (teacher, student)
     return xp.sum(xp.exp(p) * (p - q), axis=-1)
 
@@ -181,18 +186,31 @@ def ragged_dot(xp, lhs, rhs, sizes, group_offset=0):
     return xp.einsum("...mgk,gkn->...mn", xp.where(is_own[..., None], lhs[..., None, :], 0), rhs)
 
 
-def moe(xp, x, w_in, w_out, ids, gates, *, activation="swiglu"):
+def activate(xp, hidden, activation, interleaved=False):
+    is_gated = (
+        activation.endswith("glu")
+        if isinstance(activation, str)
+        else activation.__code__.co_argcount == 2
+    )
+    halves = (
+        [hidden[..., ::2], hidden[..., 1::2]] if interleaved else xp.split(hidden, 1 + is_gated, -1)
+    )
+    if callable(activation):
+        return activation(*halves)
+    h, factor = (*halves, 1)[:2]
+    if activation in ("swiglu", "silu"):
+        return factor * h * (1 + xp.tanh(h / 2)) / 2
+    if activation in ("geglu", "gelu"):
+        return factor * h * (1 + xp.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))) / 2
+    return xp.where(h > 0, h, 0) ** (1 + (activation == "relu2"))
+
+
+def moe(xp, x, w_in, w_out, ids, gates, *, activation="swiglu", bias_in=0, bias_out=0, **options):
     """Every token through every expert."""
-    hidden = xp.einsum("...d,edf->...ef", x, w_in)
-    h, factor = xp.split(hidden, 2, -1) if activation.endswith("glu") else (hidden, 1)
-    if activation == "swiglu":
-        activated = h * (1 + xp.tanh(h / 2)) / 2
-    elif activation in ("geglu", "gelu"):
-        activated = h * (1 + xp.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))) / 2
-    else:
-        activated = xp.where(h > 0, h, 0) ** (1 + (activation == "relu2"))
+    activated = activate(xp, xp.einsum("...d,edf->...ef", x, w_in) + bias_in, activation, **options)
     weights = xp.sum(xp.where(ids[..., None] == xp.arange(len(w_in)), gates[..., None], 0), -2)
-    return xp.einsum("...ef,efd->...d", weights[..., None] * activated * factor, w_out)
+    terms = xp.einsum("...ef,efd->...ed", activated, w_out) + bias_out
+    return xp.einsum("...e,...ed->...d", weights, terms)
 
 
 def token_probabilities(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):

@@ -32,6 +32,7 @@ class Entry:
       has_loop: whether XLA runs its kernels a chunk at a time.
       calls: how many custom calls a pass takes at most, where that is not one.
       splits_rows: whether devices may divide an item, so that their shards are not whole items.
+      promotes: whether it computes in the common dtype of its first two arguments.
       rounds_matmul_operands: whether its float32 results come from 16-bit matmuls.
       other_targets: for a pass, the targets of other ops that it calls.
       gpu_targets: the same, for a GPU alone.
@@ -57,6 +58,7 @@ class Entry:
     has_loop: bool = False
     calls: Mapping[str, int] = dataclasses.field(default_factory=dict)
     splits_rows: bool = False
+    promotes: bool = False
     rounds_matmul_operands: bool = False
     by_itemsize: Mapping[int, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
     other_targets: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -94,7 +96,7 @@ class Entry:
     def items_for(self, elements):
         """The batch of `large` items that has about this many elements."""
         # The emulator is slow. But an item of a loss is one number, too few to measure an error.
-        if self.emulated_handlers not in ("", "row_statistics") and jax.default_backend() == "cpu":
+        if self.emulated_handlers not in ("", "logits") and jax.default_backend() == "cpu":
             return (1,)
         return (elements // int(np.prod(np.ravel(self.large)[:2])),)
 
@@ -192,13 +194,21 @@ LINEAR_CROSS_ENTROPY = Entry(
     oracles.linear_cross_entropy,
     _hidden_weight_and_labels,
     batched=[0, 2],
-    core=(5, 33),
-    ragged=[(1, 31), (3, 2), (33, 769), (16, 50257)],
+    core=(8, 33),
+    ragged=[(8, 31), (16, 2), (72, 769), (24, 4099)],
     empty=[],
     even=(12, 42),
     large=(40, 103),
     lean=(1024, 3),
     has_loop=True,
+    by_itemsize={
+        2: {
+            "calls": {"fwd": 0, "vjp": 0},
+            "other_targets": dict.fromkeys(["fwd", "vjp"], "logit_gemm"),
+        }
+    },
+    emulated_handlers="logits",
+    promotes=True,
 )
 
 
@@ -221,9 +231,8 @@ LINEAR_LOG_PROBS = dataclasses.replace(
     draw=_biased_layer,
     batched=[0, 3],
     even=(12, 44),
-    calls={"jvp": 0, "vjp": 0},
-    by_itemsize={8: {"calls": {"fwd": 0, "jvp": 0, "vjp": 0}}},
-    emulated_handlers="row_statistics",
+    calls={"fwd": 0, "jvp": 0, "vjp": 0},
+    by_itemsize={2: {"other_targets": dict.fromkeys(["fwd", "vjp"], "logit_gemm")}},
 )
 
 
@@ -669,10 +678,52 @@ MOE = dataclasses.replace(
     lean=(128, 256, 8, 2, 1),
 )
 
+
+def _as_stored(rng, batch, core):
+    x, w_in, w_out, gates, ids = _routed_tokens(rng, batch, core)
+    biases = (rng.normal(size=(len(w), w.shape[2])) for w in (w_in, w_out))
+    return [x, *np.split(w_in.mT, 2, 1), w_out.mT, *biases, gates, ids]
+
+
+@jax.default_matmul_precision("highest")
+def _stored_moe(x, gate, up, w_out, bias_in, bias_out, gates, ids):
+    options = {"bias_in": bias_in, "bias_out": bias_out, "transposed": True}
+    return jk.moe(
+        x, (gate, up), w_out, ids, gates, activation=lambda g, u: jnp.tanh(g) * (u + 1), **options
+    )
+
+
+def _stored_moe_oracle(xp, x, gate, up, w_out, bias_in, bias_out, gates, ids):
+    options = {"bias_in": bias_in, "bias_out": bias_out}
+    w_in = xp.concatenate([gate, up], 1).mT
+    return oracles.moe(
+        xp, x, w_in, w_out.mT, ids, gates, activation=lambda g, u: xp.tanh(g) * (u + 1), **options
+    )
+
+
+STORED_MOE = _variant(
+    MOE,
+    "as-stored",
+    [0, 6, 7],
+    op=_stored_moe,
+    oracle=_stored_moe_oracle,
+    draw=_as_stored,
+    by_itemsize={
+        2: {
+            "other_targets": {
+                "fwd": "grouped_gemm_lhs",
+                "jvp": "grouped_gemm_lhs grouped_gemm_out",
+                "vjp": "grouped_gemm_out grouped_gemm_rhs aggregate_fwd",
+            }
+        }
+    },
+)
+
 OPS = [
     ATTENTION,
     RAGGED_DOT,
     MOE,
+    STORED_MOE,
     SEGMENT_SUM,
     _variant(SEGMENT_SUM, "unordered", [0, 1], **_segment_op("sum")),
     _variant(

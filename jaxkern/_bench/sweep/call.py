@@ -46,6 +46,22 @@ class Call:
     view: Function | None = None
     tolerance: float | None = None
 
+    def transposed(self, *weights: int) -> "Call":
+        """The same call with `transposed=True`, on the weights at these positions."""
+
+        def swapped(args: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(x.mT if i in weights else x for i, x in enumerate(args))
+
+        def on_stored(f: Function) -> Function:
+            return lambda *args, transposed, **options: f(*swapped(args), **options)
+
+        return dataclasses.replace(
+            self,
+            arrays=lambda: swapped(self.arrays()),
+            plain=list(map(on_stored, self.plain)),
+            options={**self.options, "transposed": True},
+        )
+
     def workload(self, with_gradients: bool) -> Workload:
         op = self.ours or getattr(jk, self.op)
         with_gradients &= self.is_differentiable

@@ -90,7 +90,7 @@ def _moe(draw: Draw) -> Call:
         return lambda *x, activation: layer(*x[:3], x[4], x[3], activation=activation)
 
     shape = tokens, features, experts, width, top
-    return Call(
+    call = Call(
         op="moe",
         shape=shape,
         dtype=dtype,
@@ -99,6 +99,7 @@ def _moe(draw: Draw) -> Call:
         options={"activation": activation},
         flops=2 * tokens * top * expert_size,
     )
+    return call.transposed(1, 2) if draw.chance(0.3) else call
 
 
 DRAWS = [_ragged_dot, _moe]

@@ -75,7 +75,7 @@ def _linear_cross_entropy(draw: Draw) -> Call:
     ) -> jax.Array:
         return _plain_loss(hidden @ weight + bias, labels, **options)
 
-    return Call(
+    call = Call(
         op="linear_cross_entropy",
         shape=shape,
         dtype=dtype,
@@ -85,6 +85,7 @@ def _linear_cross_entropy(draw: Draw) -> Call:
         options=_options(draw),
         flops=2 * shape[0] * shape[1] * shape[2],
     )
+    return call.transposed(1) if draw.chance(0.4) else call
 
 
 def _linear_log_probs(draw: Draw) -> Call:
@@ -102,7 +103,7 @@ def _linear_log_probs(draw: Draw) -> Call:
         return -cross_entropy(z, labels), entropy
 
     uses_entropy = draw.chance(0.5)
-    return Call(
+    call = Call(
         op="linear_log_probs",
         shape=shape,
         dtype=dtype,
@@ -112,6 +113,7 @@ def _linear_log_probs(draw: Draw) -> Call:
         result=lambda results: jax.tree.leaves(results)[: 2 if uses_entropy else 1],
         flops=2 * shape[0] * shape[1] * shape[2],
     )
+    return call.transposed(1) if draw.chance(0.4) else call
 
 
 def _linear_kl_divergence(draw: Draw) -> Call:
@@ -123,7 +125,7 @@ def _linear_kl_divergence(draw: Draw) -> Call:
         p, q = (student, teacher) if reverse else (teacher, student)
         return jnp.sum(jnp.exp(p) * (p - q), -1)
 
-    return Call(
+    call = Call(
         op="linear_kl_divergence",
         shape=shape,
         dtype=dtype,
@@ -132,6 +134,7 @@ def _linear_kl_divergence(draw: Draw) -> Call:
         options=draw.some(temperature=2.0, reverse=True),
         flops=4 * shape[0] * shape[1] * shape[2],
     )
+    return call.transposed(1, 3) if draw.chance(0.4) else call
 
 
 DRAWS = [_cross_entropy, _linear_cross_entropy, _linear_log_probs, _linear_kl_divergence]

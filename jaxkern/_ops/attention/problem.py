@@ -66,7 +66,7 @@ def axes_of(problem: Problem, name: str) -> set[str]:
     axes = {"k": "head", "g": "head", "t": "query", "s": "key"}
     found = {axes[axis] for slot in problem.call.inputs if slot.name == name for axis in slot.core}
     function = problem.options["mask_mod"] if name == "mask" else None
-    return found | (function.uses - {"batch"} if function else set())
+    return found | (set(function.uses) - {"batch"} if function else set())
 
 
 def handler_options(problem: Problem) -> dict[str, int | float]:

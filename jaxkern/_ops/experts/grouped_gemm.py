@@ -1,5 +1,6 @@
 """Calls the handler in ffi/ops/experts/grouped_gemm."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 
@@ -20,17 +21,16 @@ from jaxkern._primitive import (
 )
 
 PACK_SIZE = 8  # Elements in 16 bytes. The kernels copy whole packs.
-GATED_ACTIVATIONS = "swiglu", "geglu"
 _MIN_FLOAT32_ROWS = 2  # For each group. With fewer, many groups are empty and need not be read.
 
 
-def check_kernel(problem: Problem) -> Rejection | None:
+def check_kernel(problem: Problem, target: str = "jaxkern_grouped_gemm_out") -> Rejection | None:
     if problem.dtype.itemsize > 4:
         return unsupported(f"tensor cores do not take {problem.dtype}")
     precision = problem.options["precision"]
     if problem.dtype.itemsize == 4 and not arguments.allows_tf32(precision):
         return unsupported(f"TF32 is less exact than the precision {precision!r}")
-    return templates.check_target(problem, "jaxkern_grouped_gemm_out")
+    return templates.check_target(problem, target)
 
 
 def check_rows(problem: Problem, rows: int, groups: int) -> Rejection | None:
@@ -44,15 +44,15 @@ def grouped_gemm(
     form: str,
     operands: Mapping[str, jax.Array | None],
     results: Mapping[str, jax.ShapeDtypeStruct],
-    activation: str = "none",
-    fill_gaps: bool = False,
-    transpose_result: bool = False,
+    epilogue: plan.Epilogue,
 ) -> Arrays:
-    """`operands` has "a", "b" and "bounds", and may have "sources" and "destinations"."""
+    """The operands and the results have the names that the handler gives them."""
     present: Arrays = {name: x for name, x in operands.items() if x is not None}
     if present["a"].dtype == np.float32:
-        form, present = tf32.with_inner_axis_last(problem, form, present, transpose_result)
-        transpose_result = False
+        form, present = tf32.with_inner_axis_last(
+            problem, form, present, epilogue.transposes_result
+        )
+        epilogue = dataclasses.replace(epilogue, transposes_result=False)
     groups, items, experts, _ = present["bounds"].shape
     is_transposed = form == "rhs" and present["a"].dtype == np.float32
     rows = present.get("sources", present["a"]).shape[3 if is_transposed else 2]
@@ -61,9 +61,13 @@ def grouped_gemm(
     found = templates.call_templates(
         problem,
         target,
-        functools.partial(plan.grouped_gemm, form, present, dtype, activation, transpose_result),
-        {**present, "a": aligned(present["a"]), "b": aligned(present["b"])},
+        functools.partial(plan.grouped_gemm, form, present, dtype, epilogue),
+        {name: x if x.dtype == np.int32 else aligned(x) for name, x in present.items()},
         with_workspace(results, target, problem.platform, sizes, np.dtype(np.int32)),
-        {"is_gated": activation in GATED_ACTIVATIONS, "fill_gaps": fill_gaps},
+        {
+            "is_gated": epilogue.gating != "none",
+            "pairs_halves": epilogue.gating == "halves",
+            "fill_gaps": epilogue.fills_gaps,
+        },
     )
     return {name: aligned(found[name]) for name in results}

@@ -1,9 +1,9 @@
 """A mixture-of-experts layer."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern import _native
-from jaxkern._ops.experts import fused_layer
+from jaxkern._fuse.scalar import Untranslatable
+from jaxkern._ops.experts import fused_layer, plain_layer
+from jaxkern._ops.experts.activation import Activation, code_of
 from jaxkern._ops.experts.batching import Batching
-from jaxkern._ops.experts.grouped_gemm import GATED_ACTIVATIONS, PACK_SIZE, check_kernel, check_rows
-from jaxkern._ops.experts.ragged_dot import grouped_matmul
+from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows
+from jaxkern._ops.experts.plain_layer import CONST_PREFIX
 from jaxkern._primitive import (
     Arrays,
     Implementation,
@@ -27,8 +29,6 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
-    compat,
-    finite_if,
     reference,
     settings,
     sharding,
@@ -36,52 +36,49 @@ from jaxkern._primitive import (
     with_standard_promotion,
 )
 
+Parts = ArrayLike | tuple[ArrayLike, ...]
+
 _MAX_EXPERTS = _native.CONSTANTS["moe_max_experts"]
 _MAX_SLOTS = _native.CONSTANTS["max_axis_length"]
-_FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "swiglu": jax.nn.silu,
-    "geglu": jax.nn.gelu,
-    "gelu": jax.nn.gelu,
-    "relu": jax.nn.relu,
-    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
-}
-ACTIVATIONS = tuple(_FUNCTIONS)
-
-
-def halves_of(activation: str) -> int:
-    """How many times the experts' width `w_in` has columns."""
-    return 2 if activation in GATED_ACTIVATIONS else 1
-
-
-def activate(hidden: jax.Array, activation: str) -> jax.Array:
-    """In float32 or wider."""
-    first, *second = jnp.split(hidden.astype(accum_dtype(hidden.dtype)), halves_of(activation), -1)
-    return math.prod(second, start=_FUNCTIONS[activation](first))
 
 
 @with_standard_promotion
 def moe(
     x: ArrayLike,
-    w_in: ArrayLike,
+    w_in: Parts,
     w_out: ArrayLike,
     expert_ids: ArrayLike,
     gates: ArrayLike,
     *,
-    activation: str = "swiglu",
+    activation: str | Callable[..., ArrayLike] = "swiglu",
+    bias_in: Parts | None = None,
+    bias_out: ArrayLike | None = None,
+    transposed: bool = False,
+    interleaved: bool = False,
+    precision: lax.PrecisionLike = None,
 ) -> jax.Array:
-    """`y = sum_j gates[j] * act(x @ w_in[expert_ids[j]]) @ w_out[expert_ids[j]]`, for each token.
+    """`y = sum_j gates[j] * expert(x, expert_ids[j])` for each token, where an expert `e` gives
+    `activation(x @ w_in[e] + bias_in[e]) @ w_out[e] + bias_out[e]`.
 
-    No token is dropped. Ids may repeat, and one that is out of range adds nothing. The weights are
-    rounded to the dtype of `x`, and float32 follows JAX's matmul precision.
+    No token is dropped. Ids may repeat, and one that is out of range adds nothing. The weights and
+    biases are rounded to the dtype of `x`.
 
     Args:
       x: `[..., d]` floats.
-      w_in: `[experts, d, 2 * f]` for "swiglu" and "geglu", and otherwise `[experts, d, f]`.
+      w_in: `[experts, d, 2 * f]` for a gated activation, and otherwise `[experts, d, f]`. A tuple is
+        read as if it were joined along the last axis, and `(gate, up)` is not copied.
       w_out: `[experts, f, d]`.
       expert_ids: `[..., top]` integers.
       gates: `[..., top]` floats.
-      activation: "swiglu" is `silu(first half) * second half`, and "geglu" the same with GELU. The
-        others are "gelu", "relu" and "relu2", its square. GELU is the tanh approximation.
+      activation: a name, or a plain JAX function of scalars. A function with two required
+        parameters is gated, and gets the first half of the columns and the second. "swiglu" is
+        `silu(first) * second`, and "geglu" the same with GELU. The other names are "silu", "gelu",
+        "relu" and "relu2", its square. GELU is the tanh approximation.
+      bias_in: `[experts, 2 * f]` or `[experts, f]`, or a tuple of its parts.
+      bias_out: `[experts, d]`.
+      transposed: whether the last two axes of both weights are swapped, as PyTorch stores them.
+      interleaved: whether a gated activation gets the even columns and the odd ones.
+      precision: of float32 matmuls, as for `lax.dot`.
 
     Returns:
       The shape and dtype of `x`.
@@ -92,124 +89,77 @@ def moe(
     [105.0, 5.0]
     """
     op = "moe"
-    arguments.one_of(op, "activation", activation, *ACTIVATIONS)
-    x = arguments.floats(op, "x", x, min_rank=1)
-    w_in, w_out = arguments.floats(op, "w_in", w_in), arguments.floats(op, "w_out", w_out)
-    if w_out.ndim != 3 or w_out.shape[2] != x.shape[-1]:
-        raise ValueError(
-            f"{op}: w_out must have shape (experts, f, {x.shape[-1]}), got {w_out.shape}"
-        )
-    experts, width, features = w_out.shape
-    shape = experts, features, halves_of(activation) * width
-    arguments.with_shape(op, f"w_in, for {activation},", w_in, shape)
+    transposed = arguments.flag(op, "transposed", transposed)
+    x, w_out = arguments.floats(op, "x", x, min_rank=1), arguments.floats(op, "w_out", w_out)
+    features, axis = x.shape[-1], 1 if transposed else 2  # The axis of each weight's outputs.
+    if w_out.ndim != 3 or w_out.shape[axis] != features:
+        sizes = f"{features}, f" if transposed else f"f, {features}"
+        raise ValueError(f"{op}: w_out must have shape (experts, {sizes}), got {w_out.shape}")
+    parts = arguments.float_parts(op, "w_in", w_in, 3, axis)
+    biases = [] if bias_in is None else arguments.float_parts(op, "bias_in", bias_in, 2, 1)
+    bias_out = arguments.optional_floats(op, "bias_out", bias_out, (w_out.shape[0], features))
     ids = arguments.indices(op, "expert_ids", expert_ids)
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         expected = ", ".join([*map(str, x.shape[:-1]), "top"])
         raise ValueError(f"{op}: expert_ids must have shape ({expected}), got {ids.shape}")
     gates = arguments.with_shape(op, "gates", arguments.floats(op, "gates", gates), ids.shape)
-    return _moe(x, w_in, w_out, ids, gates, activation, compat.matmul_precision())
+    others = [*parts, w_out, ids, gates, *biases, *([] if bias_out is None else [bias_out])]
+    interleaved = arguments.flag(op, "interleaved", interleaved)
+    function, consts = Activation.of(op, activation, interleaved, x, *others)
+
+    experts, columns = w_out.shape[0], function.arguments * w_out.shape[3 - axis]
+    shape = (experts, columns, features) if transposed else (experts, features, columns)
+    if (found := arguments.joined_shape(parts, axis)) != shape:
+        kind = "a gated activation" if function.arguments == 2 else "an activation with no gate"
+        raise ValueError(f"{op}: w_in, for {kind}, must have shape {shape}, got {found}")
+    if biases and (found := arguments.joined_shape(biases, 1)) != (experts, columns):
+        raise ValueError(f"{op}: bias_in must have shape {(experts, columns)}, got {found}")
+    if not isinstance(precision := arguments.precision(op, precision), str):
+        raise ValueError(f"{op}: precision cannot be a DotAlgorithm of your own, got {precision}")
+    inputs = {"x": x, "w_out": w_out, "ids": ids, "gates": gates, "bias_out": bias_out}
+    return _moe(inputs, parts, biases, consts, function, transposed, precision)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6), inline=True)
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
 def _moe(
-    x: jax.Array,
-    w_in: jax.Array,
-    w_out: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    activation: str,
+    given: dict[str, Any],
+    parts: list[jax.Array],
+    biases: list[jax.Array],
+    consts: list[jax.Array],
+    activation: Activation,
+    transposed: bool,
     precision: str,
 ) -> jax.Array:
-    if x.ndim == 1:
-        return _moe(x[None], w_in, w_out, ids[None], gates[None], activation, precision)[0]
-    # The columns of w_in are only regrouped, so that they can be sharded along with w_out's rows.
-    if w_out.shape[1] % sharding.num_shards(w_in, 2):
-        w_in = sharding.gather_along(w_in, 2)
-    inputs = {
-        "x": x,
-        "w_in": sharding.split_last_axis(w_in.astype(x.dtype), halves_of(activation)),
-        "w_out": w_out.astype(x.dtype),
-        "ids": ids,
-        "gates": gates.astype(accum_dtype(x.dtype)),
-    }
-    return apply(_OP, inputs, activation=activation, precision=precision)[0]
+    x, w_out = given["x"], given["w_out"]
+    axis, width = (1, w_out.shape[2]) if transposed else (2, w_out.shape[1])
+    is_pair = activation.gating == "halves" and [w.shape[axis] for w in parts] == [width] * 2
+    inputs = dict(given)
+    parts = [w.astype(x.dtype) for w in parts]
+    parts = parts if is_pair else [jnp.concatenate(parts, axis)]
+    for name, w in zip(("w_in", "w_second"), parts, strict=False):
+        # The columns are only regrouped, so that they can be sharded along with w_out's rows.
+        w = sharding.gather_along(w, axis) if width % sharding.num_shards(w, axis) else w
+        inputs[name] = sharding.split_axis(w, axis, activation.arguments // len(parts))
+    if biases:
+        bias = jnp.concatenate([sharding.gather_along(b, 1).astype(x.dtype) for b in biases], 1)
+        by_pairs = sharding.split_axis(bias, 1, activation.arguments).mT
+        inputs["bias_in"] = by_pairs if activation.is_interleaved else bias.reshape(by_pairs.shape)
+    if given["bias_out"] is not None:
+        inputs["bias_out"] = given["bias_out"].astype(x.dtype)
+    inputs |= {"w_out": w_out.astype(x.dtype), "gates": given["gates"].astype(accum_dtype(x.dtype))}
+    inputs |= {name: inputs[name][None] for name in ("x", "ids", "gates") if x.ndim == 1}
+    inputs |= {f"{CONST_PREFIX}{i}": const for i, const in enumerate(consts)}
+    op = _op(activation.gating, transposed, tuple(const.ndim for const in consts))
+    options: dict[str, Any] = {"activation": activation, "transposed": transposed}
+    y = apply(op, inputs, precision=precision, **options)[0]
+    return y[0] if x.ndim == 1 else y
 
 
-def _layer(
-    x: jax.Array,
-    w_in: jax.Array,
-    w_out: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    *,
-    activation: str,
-    precision: str,
-    width_axis: ShardedAxis,
-) -> jax.Array:
-    """The layer from two grouped matmuls. Rows are permuted, so no gradient needs atomics."""
-    (tokens, top), experts, dtype = ids.shape, w_in.shape[0], x.dtype
-    is_kept = (ids >= 0) & (ids < experts)
-    buckets, gates = jnp.where(is_kept, ids, experts).ravel(), jnp.where(is_kept, gates, 0)
-    slots = lax.iota(jnp.int32, buckets.size)
-    in_order, order = lax.sort_key_val(buckets, slots)
-    is_last = in_order != jnp.pad(in_order, (0, 1), constant_values=experts)[1:]
-    limits = jnp.zeros(experts + 1, jnp.int32)
-    limits = limits.at[jnp.where(is_last, in_order, experts) + 1].set(slots + 1, mode="drop")
-    limits = lax.cummax(limits)
-    bounds = jnp.stack([limits[:-1], limits[1:]], -1)
+def _definition(**inputs: Any) -> jax.Array:
+    options = {name: inputs.pop(name) for name in ("activation", "transposed", "precision")}
 
-    def permuted(by_slot: jax.Array, permutation: jax.Array) -> jax.Array:
-        return by_slot.at[permutation].get(mode="promise_in_bounds", unique_indices=True)
-
-    # A choice with gate 0 adds nothing to any pass, even if its expert overflows or holds NaN.
-    weights = permuted(gates.ravel(), order)[:, None]
-    confined = functools.partial(finite_if, weights == 0)
-    copies = jnp.broadcast_to(x.astype(gates.dtype)[:, None], (tokens, top, x.shape[1]))
-    rows = confined(permuted(lax.collapse(copies.astype(dtype), 0, 2), order))
-    hidden = grouped_matmul(rows, lax.collapse(w_in, 2).astype(dtype), bounds, precision)
-    if width_axis.is_split and halves_of(activation) == 2:
-        hidden = _pair_halves(hidden, width_axis)
-    # With the gates applied here, their gradient does not need the second matmul's result.
-    weighted = confined(activate(confined(hidden), activation)) * confined(weights)
-    terms = confined(grouped_matmul(weighted.astype(dtype), w_out.astype(dtype), bounds, precision))
-    by_slot = permuted(terms, jnp.argsort(order)).reshape(tokens, top, x.shape[1])
-    return by_slot.sum(1, gates.dtype).astype(dtype)
-
-
-def _gathered_layer(
-    x: jax.Array,
-    w_in: jax.Array,
-    w_out: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    *,
-    activation: str,
-    precision: str,
-) -> jax.Array:
-    """The value for few tokens, with no sort. A GPU reads each choice's weights where they are."""
-    einsum = functools.partial(jnp.einsum, precision=precision)
-    is_used = ((ids >= 0) & (ids < len(w_in)) & (gates != 0))[..., None]
-    first, second = (w.at[ids].get(mode="clip") for w in (lax.collapse(w_in, 2), w_out))
-    weighted = activate(einsum("td,tjdf->tjf", x, first), activation) * gates[..., None]
-    return jnp.where(is_used, einsum("tjf,tjfd->tjd", weighted, second), 0).sum(1)
-
-
-def _pair_halves(hidden: jax.Array, axis: ShardedAxis) -> jax.Array:
-    """Shard i of n has the column blocks 2i and 2i + 1, and needs the blocks i and n + i."""
-    n, blocks = axis.num_shards, jnp.split(hidden, 2, -1)
-
-    def received(half: int, own: int) -> jax.Array:
-        pairs = [(i, (2 * i + own) % n) for i in range(n) if (2 * i + own) // n == half]
-        return axis.permute(blocks[own], pairs)
-
-    return jnp.concatenate([received(half, 0) + received(half, 1) for half in (0, 1)], -1)
-
-
-def _definition(*, activation: str, precision: str, **inputs: jax.Array) -> jax.Array:
     def layer(arrays: Arrays) -> jax.Array:
-        return _layer(
-            **arrays, activation=activation, precision=precision, width_axis=ShardedAxis()
-        )
+        return plain_layer.sorted_layer(**arrays, **options, width_axis=ShardedAxis())
 
     return sharding.auto_sharded(layer, ())(inputs)
 
@@ -232,24 +182,32 @@ def _run(is_fused: bool, problem: Problem, split: Split, *operands: jax.Array) -
     if split["e"].is_split:  # Other devices' experts are out of range.
         arrays["ids"] -= split["e"].index * sizes["e"]
 
+    def counted_once(name: str, x: jax.Array) -> jax.Array:
+        """Devices that divide the width add up their results, and only one may add `bias_out`."""
+        is_shared = split["f"].is_split and name.endswith("bias_out")
+        return jnp.where(split["f"].index == 0, x, 0) if is_shared else x
+
+    arrays = {name: counted_once(name, x) for name, x in arrays.items()}
     # A device whose columns of w_in are all in one half must exchange them before the activation.
-    if is_fused and not (sizes["f"] % PACK_SIZE or (split["f"].is_split and sizes["h"] == 2)):
+    has_both_halves = sizes["h"] == 2 and not problem.options["activation"].is_interleaved
+    if is_fused and not (sizes["f"] % PACK_SIZE or (split["f"].is_split and has_both_halves)):
         # Devices would have to add up their parts of the residual, so they compute it again.
         results = fused_layer.run(problem, arrays, has_residual=not split["e"].is_split)
     else:
-        layer: Callable[..., jax.Array] = functools.partial(_layer, width_axis=split["f"])
+        layer: Callable[..., jax.Array] = functools.partial(
+            plain_layer.sorted_layer, width_axis=split["f"]
+        )
         has_few_tokens = (
             math.prod(arrays["ids"].shape[1:]) <= sizes["e"] and problem.dtype.itemsize > 2
         )
         is_gpu_value = problem.platform == "cuda" and call.kind == "fwd"
         if is_gpu_value and has_few_tokens and not split["f"].is_split:
-            layer = _gathered_layer
-        unfused = dataclasses.replace(call, op=dataclasses.replace(_OP, definition=layer))
+            layer = plain_layer.gathered_layer
         with settings.choice(call.choice):
-            results = reference.per_item(unfused, *arrays.values())
+            results = reference.per_item(call, *arrays.values(), definition=layer)
     return [
         (batching.restore_weights if result.slot.is_parameter else batching.restore_rows)(
-            x, result.slot.core_shape(sizes)
+            counted_once(result.slot.name, x), result.slot.core_shape(sizes)
         )
         for result, x in zip(call.results, results, strict=True)
     ]
@@ -263,8 +221,14 @@ def _check_fused(problem: Problem) -> Rejection | None:
         return unsupported(f"a width is not a multiple of {PACK_SIZE}")
     if sizes["e"] > _MAX_EXPERTS:
         return unsupported(f"there are over {_MAX_EXPERTS} experts")
-    if math.prod(problem.avals[3].shape) > _MAX_SLOTS:
+    if math.prod(problem.avals[len(problem.call.inputs) - 1].shape) > _MAX_SLOTS:
         return unsupported(f"there are over {_MAX_SLOTS} ids")
+    if problem.has(f"{CONST_PREFIX}0"):
+        return unsupported("the activation reads an array, or a number that is traced")
+    try:
+        code_of(problem.options["activation"])
+    except Untranslatable as reason:
+        return unsupported(f"the activation cannot be compiled: {reason}")
     # A vmap may enlarge a derivative's batch, so only one item's sizes can decide for all passes.
     return check_rows(problem, sizes["t"] * sizes["j"], sizes["e"])
 
@@ -272,17 +236,28 @@ def _check_fused(problem: Problem) -> Rejection | None:
 _FUSED = Implementation(functools.partial(_run, True), _check_fused, "the expert kernels")
 _UNFUSED = Implementation(functools.partial(_run, False), name="ragged_dot and JAX")
 
-_OP = Op(
-    name="moe",
-    signature=Signature(
-        "x(t, d), w_in(e, d, f, h), w_out(e, f, d), ids(t, j):int32, gates(t, j):accum -> y(t, d)",
-        residuals="hidden(t, j, f, h)",
-        parameters=["w_in", "w_out"],
-        splittable=["t", "e", "f"],
-        stationary=["e"],
-    ),
-    definition=_definition,
-    implementations={"fwd": [_FUSED, _UNFUSED], "jvp": [_UNFUSED], "vjp": [_FUSED, _UNFUSED]},
-    linear_inputs=lambda options: [{"w_out"}, {"gates"}],
-    has_templates=True,
-)
+
+@functools.cache
+def _op(gating: str, transposed: bool, const_ranks: tuple[int, ...]) -> Op:
+    """`h` is 2 if `w_in` has the columns for both of the activation's arguments, and otherwise 1."""
+    w_in, w_out = ("e f h d", "e d f") if transposed else ("e d f h", "e f d")
+    count = 1 if gating == "none" else 2
+    parameters = {"w_in": w_in, "w_second": w_in, "w_out": w_out}
+    parameters |= {"bias_in": f"e {count} f", "bias_out": "e d"}
+    for i, rank in enumerate(const_ranks):
+        parameters[f"{CONST_PREFIX}{i}"] = " ".join(f"c{i}_{axis}" for axis in range(rank))
+    slots = ", ".join(f"{name}({axes})" for name, axes in parameters.items())
+    return Op(
+        name="moe",
+        signature=Signature(
+            f"x(t d), {slots}, ids(t j):int32, gates(t j):accum -> y(t d)",
+            residuals="hidden(t j f 2)" if gating == "interleaved" else f"hidden(t j {count} f)",
+            parameters=parameters,
+            splittable=["t", "e", "f"],
+            stationary=["e"],
+        ),
+        definition=_definition,
+        implementations={"fwd": [_FUSED, _UNFUSED], "jvp": [_UNFUSED], "vjp": [_FUSED, _UNFUSED]},
+        linear_inputs=lambda options: [{"w_out", "bias_out"}, {"gates"}],
+        has_templates=True,
+    )

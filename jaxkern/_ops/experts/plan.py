@@ -1,23 +1,37 @@
 """Chooses the configuration of each of the experts' kernels."""
 
+import dataclasses
 import functools
 
 import numpy as np
 
 from jaxkern._jit.cards import Card
-from jaxkern._jit.instances import Instance
+from jaxkern._jit.instances import Instance, Setting
+from jaxkern._ops.experts.activation import Activation, code_of
 from jaxkern._ops.templates import by_name
 from jaxkern._primitive import Arrays
 
 
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """What a grouped GEMM does with its result, in the terms of its problem.h.
+
+    Attributes:
+      gating: which columns go together. With "halves", `second_b` has the second half.
+      fills_gaps: whether the rows that are in no group get zeros.
+    """
+
+    activation: Activation | None = None
+    gating: str = "none"
+    transposes_result: bool = False
+    parted: str = "no"
+    fills_gaps: bool = False
+
+
 def grouped_gemm(
-    form: str,
-    operands: Arrays,
-    result: np.dtype,
-    activation: str,
-    transposes_result: bool,
-    card: Card,
+    form: str, operands: Arrays, result: np.dtype, epilogue: Epilogue, card: Card
 ) -> dict[str, Instance]:
+    joined = "along_columns" if epilogue.gating == "halves" else "along_inner"
     return by_name(
         Instance.of(
             "experts/grouped_gemm/kernels.cuh",
@@ -26,14 +40,22 @@ def grouped_gemm(
             t=operands["a"].dtype,
             result=result,
             form=form,
-            activation=activation,
             consumers=card.consumers,
             gathers_rows="sources" in operands,
             scatters_rows="destinations" in operands,
-            transposes_result=transposes_result,
+            has_bias="bias" in operands,
+            transposes_result=epilogue.transposes_result,
+            joined=joined if "second_b" in operands else "no",
+            parted=epilogue.parted,
+            gating=epilogue.gating,
+            **({"activation": code_of(epilogue.activation)} if epilogue.activation else {}),
         ),
-        Instance.of("experts/grouped_gemm/schedule.cuh", "schedule_gemm", card),
+        schedule(card),
     )
+
+
+def schedule(card: Card) -> Instance:
+    return Instance.of("experts/grouped_gemm/schedule.cuh", "schedule_gemm", card)
 
 
 def transpose(card: Card) -> dict[str, Instance]:
@@ -49,6 +71,10 @@ def combine(dtype: np.dtype, card: Card) -> dict[str, Instance]:
     return by_name(Instance.of("experts/moe/kernels.cuh", "combine_terms", card, t=dtype))
 
 
-def activation_gradient(dtype: np.dtype, activation: str, card: Card) -> dict[str, Instance]:
-    header = "experts/moe/kernels.cuh"
-    return by_name(Instance.of(header, "activation_gradient", card, t=dtype, activation=activation))
+def activation_gradient(dtype: np.dtype, activation: Activation, card: Card) -> dict[str, Instance]:
+    settings: dict[str, Setting] = {
+        "t": dtype,
+        "gating": activation.gating,
+        "activation": code_of(activation),
+    }
+    return by_name(Instance.of("experts/moe/kernels.cuh", "activation_gradient", card, **settings))

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._ops.experts import blocked, looped
 from jaxkern._ops.experts.batching import Batching
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows, grouped_gemm
+from jaxkern._ops.experts.plan import Epilogue
 from jaxkern._primitive import (
     Arrays,
     Implementation,
@@ -149,10 +150,13 @@ def _bounds(sizes: jax.Array, offset: jax.Array | None, rows: int, groups: int) 
     return jnp.stack([edges[:-1], edges[1:]], -1)
 
 
-def grouped_matmul(lhs: jax.Array, rhs: jax.Array, bounds: jax.Array, precision: str) -> jax.Array:
+def grouped_matmul(
+    rows: jax.Array, weights: jax.Array, bounds: jax.Array, precision: str, transposed: bool = False
+) -> jax.Array:
     """`ragged_dot` for other ops, on operands of one dtype and the groups' bounds."""
-    inputs = {"lhs": lhs, "rhs": rhs, "bounds": bounds}
-    return apply(_op("out", False), inputs, precision=precision)[0]
+    given, result = ("out", "lhs") if transposed else ("lhs", "out")
+    inputs = {given: rows, "rhs": weights, "bounds": bounds}
+    return apply(_op(result, False), inputs, precision=precision)[0]
 
 
 def _definition(
@@ -313,7 +317,7 @@ def _by_kernel(
         name,
         {"a": a, "b": b, "bounds": bounds},
         {"result": jax.ShapeDtypeStruct(leading + padded(name, core), result_dtype)},
-        fill_gaps=True,
+        Epilogue(fills_gaps=True),
     )["result"]
     found = lax.slice(found, [0] * found.ndim, leading + core)
     return _restored(batching, name, found, core)

@@ -20,10 +20,10 @@ def with_inner_axis_last(
 ) -> tuple[str, Arrays]:
     """The form and the operands that give the same result, with no need to transpose it."""
     if form != "rhs":
-        a, b = operands["a"], operands["b"]
+        a, weights = operands["a"], operands.keys() & {"b", "second_b"} if form == "out" else ()
         if "sources" in operands:  # Only TMA rounds what it copies. Tensor cores would truncate.
             a = lax.reduce_precision(a, exponent_bits=8, mantissa_bits=10)
-        return "lhs", {**operands, "a": a, "b": b.mT if form == "out" else b}
+        return "lhs", {**operands, "a": a, **{name: operands[name].mT for name in weights}}
     rows, bounds = jax.vmap(jax.vmap(_in_whole_tiles, (0, None)), (0, None))(
         operands["bounds"], operands["b"].shape[-2]
     )

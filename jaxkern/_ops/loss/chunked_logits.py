@@ -1,7 +1,8 @@
 """Runs linear_cross_entropy on one device, a chunk of tokens at a time.
 
-XLA does the matmuls, and a kernel turns logits into losses and their derivatives. Each pass has
-finished with one chunk's logits before it forms the next.
+Each pass has finished with one chunk's logits before it forms the next. Here XLA does the matmuls,
+and a kernel turns logits into losses and their derivatives. exponentials.py has a faster step for
+the gradient on a GPU.
 """
 
 import functools
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._ops.loss import common, vocabulary_parallel
+from jaxkern._ops.matmul import wide_matmul
 from jaxkern._primitive import Arrays, FlatCall, accum_dtype, call_target, sharding
 
 # Each chunk reads and writes the weight's whole gradient, which fewer tokens would not amortise.
@@ -27,14 +29,16 @@ _MIN_PEELED_ELEMENTS = 2**26  # Of a gradient. A smaller one is not worth compil
 
 # From logits, labels and a tangent or cotangent, to "loss" and "d_loss" or "d_logits".
 _LossPass = Callable[[jax.Array, jax.Array, jax.Array | None], Arrays]
+# From the parameters, their gradients so far and a chunk, to those gradients and the chunk's results.
+Step = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
-def count_chunks(tokens: int, row_bytes: int, platform: str) -> int:
+def count_chunks(tokens: int, row_bytes: int, platform: str, least: int = 0) -> int:
     max_bytes = _MAX_CHUNK_BYTES_ON_CPU if platform == "cpu" else _MAX_CHUNK_BYTES
     fitting = max(max_bytes // row_bytes, 1)
     if fitting >= _TILE_TOKENS:
         fitting -= fitting % _TILE_TOKENS
-    preferred = min(max(-(-tokens // _MIN_CHUNKS), _MIN_CHUNK_TOKENS), _MAX_CHUNK_TOKENS)
+    preferred = min(max(-(-tokens // _MIN_CHUNKS), _MIN_CHUNK_TOKENS, least), _MAX_CHUNK_TOKENS)
     return max(-(-tokens // min(preferred, fitting)), 1)
 
 
@@ -82,7 +86,7 @@ def logits_of(
     """In the dtype of `hidden`, unless `is_wide`. The bias broadcasts against them."""
     weight = weight.astype(hidden.dtype)
     logits = (
-        common.wide_matmul(hidden, weight, precision)
+        wide_matmul(hidden, weight, precision)
         if is_wide
         else jnp.matmul(hidden, weight, precision=precision)
     )
@@ -90,23 +94,36 @@ def logits_of(
 
 
 def run(flat: FlatCall) -> Arrays:
-    weights = {name: x for name, x in flat.operands.items() if name.endswith("weight")}
-    weights = {
-        name: x.astype(flat.problem.dtype) for name, x in weights.items()
-    }  # A bias may widen them.
-    weights |= {name: x[:, None] for name, x in flat.operands.items() if name.endswith("bias")}
+    dtype, is_wide = flat.problem.dtype, flat.problem.options["is_wide"]
+    logit_bytes = (accum_dtype(dtype) if is_wide else dtype).itemsize
+    found = scan_chunks(flat, functools.partial(_run_chunk, flat), parameters_of(flat), logit_bytes)
+    if unread := flat.results.get("statistics"):  # These passes form what they need again.
+        return {**found, "statistics": jnp.zeros(unread.shape, unread.dtype)}
+    return found
+
+
+def parameters_of(flat: FlatCall) -> dict[str, jax.Array]:
+    """A bias may have widened the weights."""
+    return {
+        name: x.astype(flat.problem.dtype) if name.endswith("weight") else x
+        for name, x in flat.operands.items()
+        if name.endswith(("weight", "bias"))
+    }
+
+
+def scan_chunks(
+    flat: FlatCall, step: Step, weights: Arrays, logit_bytes: int, least_tokens: int = 0
+) -> dict[str, jax.Array]:
+    """The gradient of a parameter has the shape that it has in `weights`."""
     # [groups or 1, tokens], with one more axis for the hidden states.
     per_token = {
         name: lax.collapse(x, 1, x.ndim - 1 if name.endswith("hidden") else x.ndim)
         for name, x in flat.operands.items()
-        if name not in weights
+        if name not in weights and name != "statistics"
     }
-    tokens = per_token["labels"].shape[1]
-    dtype = (
-        accum_dtype(flat.problem.dtype) if flat.problem.options["is_wide"] else flat.problem.dtype
-    )
-    row_bytes = flat.sizes["groups"] * flat.sizes["v"] * dtype.itemsize
-    chunks = count_chunks(tokens, row_bytes, flat.problem.platform)
+    tokens, groups = per_token["labels"].shape[1], flat.sizes["groups"]
+    row_bytes = groups * flat.sizes["v"] * logit_bytes
+    chunks = count_chunks(tokens, row_bytes, flat.problem.platform, least_tokens)
     chunk_size = -(-tokens // chunks)
     if chunks > 1 and chunk_size > _TILE_TOKENS:
         chunk_size += -chunk_size % _TILE_TOKENS
@@ -120,14 +137,17 @@ def run(flat: FlatCall) -> Arrays:
         return lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :tokens]
 
     zeros = {
-        name: jnp.zeros_like(weights["weight"], wanted.dtype, wanted.shape)
-        for name, wanted in flat.results.items()
-        if name in ("d_weight", "d_bias")
+        result.slot.name: jnp.zeros(
+            (groups, *weights[result.slot.primal_name].shape[1:]),
+            result.dtype if chunks == groups == 1 else accum_dtype(flat.problem.dtype),
+        )
+        for result in flat.problem.call.results
+        if result.slot.is_parameter
     }
-    step = functools.partial(_run_chunk, flat, weights)
     chunked = {name: to_chunks(name, x) for name, x in per_token.items()}
     peels = chunks > 1 and sum(x.size for x in zeros.values()) >= _MIN_PEELED_ELEMENTS
-    sums, per_chunk = (_peeled_scan if peels else lax.scan)(step, zeros, chunked)
+    scan: Callable[..., Any] = _peeled_scan if peels else lax.scan
+    sums, per_chunk = scan(functools.partial(step, weights), zeros, chunked)
     return {name: from_chunks(x) for name, x in per_chunk.items()} | dict(sums)
 
 
@@ -139,11 +159,11 @@ def _peeled_scan(step: Callable[..., Any], zeros: Arrays, chunks: Arrays) -> tup
 
 
 def _run_chunk(
-    flat: FlatCall, weights: Arrays, sums: dict[str, jax.Array], chunk: Arrays
-) -> tuple[dict[str, jax.Array], Arrays]:
-    """One step of the scan: the parameters' gradients so far, and this chunk's results."""
+    flat: FlatCall, weights: Arrays, sums: Arrays, chunk: Arrays
+) -> tuple[Arrays, Arrays]:
     options = flat.problem.options
     precision, is_wide = options.pop("precision"), options.pop("is_wide")
+    transposed = options.pop("transposed")
     matmul = functools.partial(jnp.matmul, precision=precision)
     linear = functools.partial(logits_of, precision=precision, is_wide=is_wide)
     vocabulary = flat.split["v"]
@@ -156,8 +176,8 @@ def _run_chunk(
         loss_pass = functools.partial(_kernel_pass, flat, options)
 
     hidden, labels, token_weights = chunk["hidden"], chunk["labels"], chunk["token_weights"]
-    weight = weights["weight"]
-    logits = linear(hidden, weight, weights.get("bias"))
+    weight = common.as_matrix(weights["weight"], transposed)
+    logits = linear(hidden, weight, weights["bias"][:, None] if "bias" in weights else None)
     if flat.kind == "fwd":
         return sums, {"loss": token_weights * loss_pass(logits, labels, None)["loss"]}
 
@@ -166,9 +186,9 @@ def _run_chunk(
         if "d_hidden" in chunk:
             terms.append(linear(chunk["d_hidden"], weight, None))
         if "d_weight" in weights:
-            terms.append(linear(hidden, weights["d_weight"], None))
+            terms.append(linear(hidden, common.as_matrix(weights["d_weight"], transposed), None))
         if "d_bias" in weights:
-            terms.append(weights["d_bias"].astype(logits.dtype))
+            terms.append(weights["d_bias"][:, None].astype(logits.dtype))
         unweighted = loss_pass(logits, labels, sum(terms, jnp.zeros_like(logits)))
         d_loss = token_weights * unweighted["d_loss"]
         if "d_token_weights" in chunk:
@@ -178,16 +198,18 @@ def _run_chunk(
     unweighted = loss_pass(logits, labels, chunk["d_loss"] * token_weights)
     d_logits, sums = unweighted["d_logits"].astype(hidden.dtype), dict(sums)
     if "d_bias" in sums:
-        sums["d_bias"] += unweighted["d_logits"].sum(1, sums["d_bias"].dtype)
+        sums["d_bias"] += (
+            unweighted["d_logits"].sum(1, accum_dtype(logits.dtype)).astype(sums["d_bias"].dtype)
+        )
     gradients = {"d_token_weights": chunk["d_loss"] * unweighted["loss"]}
     if "d_hidden" in flat.results:
         # A partial sum over a shard of the vocabulary is not rounded yet.
         dtype = accum_dtype(hidden.dtype) if vocabulary.is_split else hidden.dtype
         gradients["d_hidden"] = matmul(d_logits, weight.mT, preferred_element_type=dtype)
     if "d_weight" in sums:
-        hidden = jnp.where((labels == common.IGNORED)[..., None], 0, hidden)  # It may be NaN.
-        sums["d_weight"] += matmul(
-            hidden.mT, d_logits, preferred_element_type=sums["d_weight"].dtype
+        hidden = common.without_ignored(hidden, labels)
+        sums["d_weight"] += common.weight_gradient(
+            hidden, d_logits, transposed, precision, sums["d_weight"].dtype
         )
     return sums, gradients
 

@@ -1,220 +1,233 @@
-"""Runs linear_log_probs and linear_kl_divergence on one device, in chunks of the vocabulary.
+"""Runs a linear loss with a result for each token on one device, in chunks of the vocabulary.
 
-Their results are for each token, so the value saves a few statistics of each row, and the
-derivatives form the logits again. A chunk of the vocabulary then gives its part of the weight's
-gradient whole, where a chunk of tokens would have to add to all of it in float32.
+The value saves a few statistics of each row, and the derivatives form the logits again. A chunk of
+the vocabulary then gives its part of the weight's gradient whole, where a chunk of tokens would have
+to add to all of it in float32.
 
-Arrays are `[groups or 1, tokens, ...]`. XLA does the matmuls.
+Arrays are `[groups or 1, tokens, ...]`.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxkern._ops.loss import common, row_statistics
-from jaxkern._ops.loss.row_statistics import Scaling, Statistics, weighted
-from jaxkern._primitive import Arrays, FlatCall, accum_dtype
+from jaxkern._ops.loss import common, logit_gemm, objectives
+from jaxkern._ops.loss.logits import Logits, combine, over_first_axis
+from jaxkern._ops.matmul import wide_matmul
+from jaxkern._primitive import (
+    Arrays,
+    FlatCall,
+    Implementation,
+    Problem,
+    Rejection,
+    accum_dtype,
+    aligned,
+    flattened,
+    unsupported,
+)
 
-_CHUNK_BYTES = 2**29  # Of one model's logits.
+_CHUNK_BYTES = 2**29  # Of the largest array that has an element for each logit.
 _CHUNK_BYTES_ON_CPU = 2**24
 _MIN_CHUNK_COLUMNS = 2048  # Each chunk reads and writes the hidden states' whole gradient.
-_TILE_COLUMNS = 256  # Chunks are whole matmul tiles.
-_BY_COLUMN = ("weight", "bias", "teacher_weight", "d_weight", "d_bias")
+_MAX_UNROLLED_CHUNKS = 6
+_STATISTICS_BYTES = 24  # At most, for each row of a tile.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunk:
-    """`arrays` has this chunk's part of the weights and the bias. `first` is its first class."""
-
+class _Pass:
     flat: FlatCall
     arrays: Arrays
-    first: jax.Array | int
+    uses_kernel: bool
 
-    @property
-    def scaling(self) -> Scaling:
-        options = self.flat.problem.options
-        return Scaling(options["temperature"], options.get("softcap", 0.0))
+    @functools.cached_property
+    def objective(self) -> objectives.Objective:
+        if "token_weights" in self.arrays:
+            return objectives.CrossEntropy(self.flat, self.arrays)
+        if "labels" in self.arrays:
+            return objectives.LogProbs()
+        return objectives.Divergence(self.flat.problem.options["reverse"])
 
-    @property
-    def label_columns(self) -> jax.Array:
-        return self.arrays["labels"][..., None] - self.first
+    def value(self) -> Arrays:
+        find = logit_gemm.statistics if self.uses_kernel else Logits.statistics
+        optional = self.objective.optional_statistics
+        _, parts = self._scan(lambda _, chunk, start: (None, find(chunk, optional)), None, False)
+        total = combine(combine(parts, over_first_axis), self.flat.split["v"].all_reduce)
+        results, saved = self.objective.results(total)
+        return {**results, "statistics": jnp.stack(saved, -1)}
 
-    def matmul(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return common.wide_matmul(a, b, self.flat.problem.options["precision"])
+    def tangent(self) -> Arrays:
+        problem, statistics = self.flat.problem, self.arrays["statistics"]
+        # XLA rounds to TF32 in its own way, and its probabilities would not add up to 1.
+        if problem.dtype == np.float32 and not logit_gemm.check(problem):
+            statistics = self.value()["statistics"]
+        one = jnp.ones_like(statistics[..., 0])
+        coefficients = {
+            name: self._coefficients(statistics, {name.removeprefix("d_"): one})
+            for name in self.flat.results
+        }
 
-    def logits(self, model: str = "") -> jax.Array:
-        """With every group, and no bias."""
-        product = self.matmul(self.arrays[f"{model}hidden"], self.arrays[f"{model}weight"])
-        product = product.astype(accum_dtype(self.flat.problem.dtype))
-        return jnp.broadcast_to(product, (self.flat.sizes["groups"], *product.shape[1:]))
-
-    def pair(self, logits: jax.Array) -> list[jax.Array]:
-        """The logits of the distribution that the divergence averages over, and the other's."""
-        both = [logits, self.logits("teacher_")]
-        return both if self.flat.problem.options["reverse"] else both[::-1]
-
-    def statistics(self) -> tuple[Statistics, jax.Array | None]:
-        """Those of the rows, and the labels' scaled logits, which are 0 outside this chunk."""
-        logits, bias, problem = self.logits(), self.arrays.get("bias"), self.flat.problem
-        if "labels" not in self.arrays:
-            own, other = self.pair(logits)
-            return row_statistics.of_chunk(problem, self.scaling, own, None, other), None
-        found = row_statistics.of_chunk(problem, self.scaling, logits, bias, None)
-        columns = self.label_columns.clip(0, logits.shape[-1] - 1)
-        target = jnp.take_along_axis(logits, columns, -1)
-        if bias is not None:
-            target += jnp.take_along_axis(bias[:, None], columns, -1)
-        target = jnp.where(columns == self.label_columns, self.scaling(target), 0)
-        return found._replace(argmax=found.argmax + self.first), target[..., 0]
-
-    def jacobians(self) -> Arrays:
-        """The derivative of each of a token's results in each of its logits."""
-        logits, scaling = self.logits(), self.scaling
-        row_max, log_sum, mean, other_max, other_log_sum = jnp.split(
-            self.arrays["statistics"], 5, -1
-        )
-        if "labels" not in self.arrays:
-            own, other = map(scaling, self.pair(logits))
-            log_p, other_log_p = own - row_max - log_sum, other - other_max - other_log_sum
-            if self.flat.problem.options["reverse"]:
-                divergence = mean - log_sum + other_log_sum
-                by_z = {"divergence": weighted(jnp.exp(log_p), log_p - other_log_p - divergence)}
-            else:
-                by_z = {"divergence": jnp.exp(other_log_p) - jnp.exp(log_p)}
-        else:
-            logits += self.arrays["bias"][:, None] if "bias" in self.arrays else 0
-            shifted = scaling(logits) - row_max
-            p = jnp.exp(shifted - log_sum)
-            is_label = jnp.arange(p.shape[-1], dtype=jnp.int32) == self.label_columns
-            by_z = {
-                "log_probs": is_label - p,
-                "entropy": weighted(p, mean - shifted),
-                "logsumexp": p,
+        def step(_: None, chunk: Logits, start: jax.Array | int) -> tuple[None, Arrays]:
+            x, pairs = chunk.arrays, [("d_hidden", "weight"), ("hidden", "d_weight")]
+            terms = [chunk.product(*pair) for pair in pairs if x.keys() >= set(pair)]
+            terms += [x["d_bias"][:, None]] if "d_bias" in x else []
+            d_logits = functools.reduce(jnp.add, terms)
+            return None, {
+                name: jnp.sum(chunk.gradient(c) * d_logits, -1) for name, c in coefficients.items()
             }
-        return {name: x * scaling.slope(logits) for name, x in by_z.items()}
 
+        return {name: x.sum(0) for name, x in self._scan(step, None)[1].items()}
 
-def run(flat: FlatCall) -> Arrays:
-    token_axes = len(flat.problem.call.inputs[0].core) - 1
-    arrays = {
-        name: x if name in _BY_COLUMN else lax.collapse(x, 1, 2 + token_axes)
-        for name, x in flat.operands.items()
-    }
-    for name in sorted(
-        arrays.keys() & {"weight", "teacher_weight", "d_weight"}
-    ):  # They may come widened.
-        arrays[name] = arrays[name].astype(
-            arrays[name.replace("weight", "hidden").removeprefix("d_")].dtype
+    def gradient(self) -> Arrays:
+        flat, arrays, options = self.flat, self.arrays, self.flat.problem.options
+        hidden, statistics, transposed = (
+            arrays["hidden"],
+            arrays["statistics"],
+            options["transposed"],
         )
-    for name in sorted(arrays.keys() & {"bias", "d_bias"}):
-        arrays[name] = arrays[name].astype(accum_dtype(flat.problem.dtype))
-    return {"fwd": _value, "jvp": _tangent, "vjp": _gradient}[flat.kind](flat, arrays)
+        cotangents = {slot.primal_name: arrays[slot.name] for slot in flat.problem.call.tangents}
+        coefficients = self._coefficients(statistics, cotangents)
 
+        def step(sums: Arrays, chunk: Logits, start: jax.Array | int) -> tuple[Arrays, None]:
+            chunk = logit_gemm.padded(chunk) if self.uses_kernel else chunk
+            find = logit_gemm.gradient if self.uses_kernel else Logits.gradient
+            d_logits, sums = find(chunk, coefficients), dict(sums)
+            rounded, parts = d_logits.astype(hidden.dtype), {}
+            if "d_hidden" in sums:
+                matrix = common.as_matrix(chunk.arrays["weight"], transposed)
+                sums["d_hidden"] += wide_matmul(rounded, matrix.mT, options["precision"])
+            if "d_weight" in sums:
+                parts["d_weight"] = common.weight_gradient(
+                    hidden, rounded, transposed, options["precision"], sums["d_weight"].dtype
+                )
+            if "d_bias" in sums:
+                parts["d_bias"] = d_logits.sum(1, sums["d_bias"].dtype)
+            for name, part in parts.items():
+                axis = self._class_axis(name)
+                part = lax.slice_in_dim(part, 0, chunk.classes, axis=axis)
+                sums[name] = lax.dynamic_update_slice_in_dim(sums[name], part, start, axis)
+            return sums, None
 
-def _scan(
-    flat: FlatCall,
-    arrays: Arrays,
-    step: Callable[[Any, _Chunk, jax.Array | int], tuple[Any, Any]],
-    carry: Any,
-) -> tuple[Any, Any]:
-    """`lax.scan` over the chunks, of which the last may be narrower. `step` gets its start too."""
-    width, vocabulary = flat.sizes["v"], flat.split["v"]
-    budget = _CHUNK_BYTES_ON_CPU if flat.problem.platform == "cpu" else _CHUNK_BYTES
-    fitting = budget // (4 * flat.sizes["groups"] * arrays["hidden"].shape[1])
-    size = min(max(fitting - fitting % _TILE_COLUMNS, _MIN_CHUNK_COLUMNS), width)
-    chunks, remainder = divmod(width, size)
-    first_of_shard = vocabulary.index * width if vocabulary.is_split else 0
+        sums, groups = {}, flat.sizes["groups"]
+        for result in flat.problem.call.results:
+            name, shape = result.slot.name, (groups, *arrays[result.slot.primal_name].shape[1:])
+            # A weight's gradient is rounded at once, unless it is still to be summed over groups.
+            dtype = result.dtype if name == "d_weight" and groups == 1 else statistics.dtype
+            if name != "d_token_weights":
+                sums[name] = (jnp.zeros if name == "d_hidden" else lax.empty)(shape, dtype)
+        sums = self._scan(step, sums)[0] if sums else {}
+        if isinstance(self.objective, objectives.CrossEntropy):
+            loss = self.objective.unweighted_loss(list(jnp.unstack(statistics, axis=-1)))
+            sums["d_token_weights"] = cotangents["loss"] * loss
+        return sums
 
-    def at(columns: int, carry: Any, start: jax.Array | int) -> tuple[Any, Any]:
-        own = {
-            name: lax.dynamic_slice_in_dim(x, start, columns, -1) if name in _BY_COLUMN else x
-            for name, x in arrays.items()
-        }
-        return step(carry, _Chunk(flat, own, first_of_shard + start), start)
+    def _coefficients(self, statistics: jax.Array, cotangents: Arrays) -> Arrays:
+        if (inverse := self.arrays.get("inverse_temperature")) is not None:
+            cotangents = {name: x * inverse[:, None] for name, x in cotangents.items()}
+        return self.objective.coefficients(list(jnp.unstack(statistics, axis=-1)), cotangents)
 
-    stacks = []
-    if last := size if chunks == 1 and not remainder else remainder:
-        carry, result = at(last, carry, width - last)
-        stacks.append(jax.tree.map(lambda x: x[None], result))
-    if last < width:
-        carry, results = lax.scan(
-            functools.partial(at, size), carry, size * jnp.arange(chunks, dtype=jnp.int32)
+    def _class_axis(self, name: str) -> int:
+        """0 for an array that has no classes."""
+        if name.endswith("weight"):
+            return 1 if self.flat.problem.options["transposed"] else 2
+        return int(name.endswith("bias"))
+
+    def _chunk_size(self, stores_result: bool) -> int:
+        flat, width = self.flat, self.flat.sizes["v"]
+        logit_bytes: float = accum_dtype(flat.problem.dtype).itemsize
+        if self.uses_kernel and "teacher_hidden" not in self.arrays:
+            tile_share = _STATISTICS_BYTES / logit_gemm.TILE_CLASSES
+            logit_bytes = flat.problem.dtype.itemsize if stores_result else tile_share
+        budget = _CHUNK_BYTES_ON_CPU if flat.problem.platform == "cpu" else _CHUNK_BYTES
+        fitting = int(
+            budget / (logit_bytes * flat.sizes["groups"] * self.arrays["hidden"].shape[1])
         )
-        stacks.append(results)
-    return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *stacks)
+        if width <= max(fitting, _MIN_CHUNK_COLUMNS):
+            return width
+        # The chunks are whole tiles, and as equal as that allows.
+        size = math.ceil(width / math.ceil(width / max(fitting, 1)))
+        return max(size + -size % logit_gemm.TILE_CLASSES if fitting else 0, _MIN_CHUNK_COLUMNS)
 
+    def _scan(
+        self,
+        step: Callable[[Any, Logits, jax.Array | int], tuple[Any, Any]],
+        carry: Any,
+        stores_result: bool = True,
+    ) -> tuple[Any, Any]:
+        """`lax.scan` over the chunks, of which the last may be narrower. `step` gets its start."""
+        width, vocabulary = self.flat.sizes["v"], self.flat.split["v"]
+        size = self._chunk_size(stores_result)
+        chunks = width // size
+        first_of_shard = vocabulary.index * width if vocabulary.is_split else 0
 
-def _value(flat: FlatCall, arrays: Arrays) -> Arrays:
-    vocabulary = flat.split["v"]
-    _, (parts, targets) = _scan(
-        flat, arrays, lambda _, chunk, start: (None, chunk.statistics()), None
-    )
-    total = row_statistics.combine(parts, row_statistics.over_first_axis)
-    total = row_statistics.combine(total, vocabulary.all_reduce)
-    log_sum, mean, other_log_sum = (
-        jnp.log(total.row_sum),
-        total.moment / total.row_sum,
-        jnp.log(total.other_sum),
-    )
-    saved = {
-        "statistics": jnp.stack([total.row_max, log_sum, mean, total.other_max, other_log_sum], -1)
-    }
-    if targets is None:
-        return saved | {"divergence": mean - log_sum + other_log_sum}
-    return saved | {
-        "log_probs": vocabulary.all_reduce(targets.sum(0)) - total.row_max - log_sum,
-        "entropy": log_sum - mean,
-        "logsumexp": total.row_max + log_sum,
-        "argmax": total.argmax,
-    }
+        def at(arrays: Arrays, columns: int, carry: Any, start: jax.Array | int) -> tuple[Any, Any]:
+            own = {
+                name: lax.dynamic_slice_in_dim(x, start, columns, axis)
+                if (axis := self._class_axis(name))
+                else x
+                for name, x in arrays.items()
+            }
+            return step(carry, Logits(self.flat, own, first_of_shard + start, columns), start)
 
-
-def _tangent(flat: FlatCall, arrays: Arrays) -> Arrays:
-    def step(_: None, chunk: _Chunk, start: jax.Array | int) -> tuple[None, Arrays]:
-        x = chunk.arrays
-        pairs = ("d_hidden", "weight"), ("hidden", "d_weight")
-        terms = [chunk.matmul(x[a], x[b]) for a, b in pairs if a in x and b in x]
-        d_logits = functools.reduce(
-            jnp.add, terms + ([x["d_bias"][:, None]] if "d_bias" in x else [])
+        # XLA copies the weight's chunks and their gradients in a loop, but not at fixed places.
+        looped = (
+            0 if chunks <= _MAX_UNROLLED_CHUNKS and self.uses_kernel else chunks - (width == size)
         )
-        return None, {
-            f"d_{name}": jnp.sum(j * d_logits, -1) for name, j in chunk.jacobians().items()
-        }
+        stacks = []
+        if looped:
+            starts = size * jnp.arange(looped, dtype=jnp.int32)
+            carry, results = lax.scan(lambda c, i: at(self.arrays, size, c, i), carry, starts)
+            stacks.append(results)
+        arrays = dict(self.arrays)
+        for start in range(looped * size, width, size):
+            # Otherwise XLA may start on a chunk while the last one's logits still take memory.
+            if stacks:
+                states = {name: x for name, x in arrays.items() if name.endswith("hidden")}
+                carry, stacks[-1], states = lax.optimization_barrier((carry, stacks[-1], states))
+                arrays |= states
+            carry, result = at(arrays, min(size, width - start), carry, start)
+            stacks.append(jax.tree.map(lambda x: x[None], result))
+        return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *stacks)
 
-    return {name: x.sum(0) for name, x in _scan(flat, arrays, step, None)[1].items()}
+
+def run(uses_kernel: bool, flat: FlatCall) -> Arrays:
+    call, dtype = flat.problem.call, flat.problem.dtype
+    token_axes = len(call.inputs[0].core) - 1
+    arrays = {}
+    for slot in call.operands:
+        x = flat.operands[slot.name]
+        if not slot.is_parameter:
+            x = lax.collapse(x, 1, 2 + token_axes)
+        elif slot.name.endswith("weight"):  # It may come widened.
+            x = x.astype(flat.operands[slot.primal_name.replace("weight", "hidden")].dtype)
+        else:
+            x = x.astype(accum_dtype(dtype))
+        arrays[slot.name] = x
+    if "token_weights" in arrays:
+        arrays["hidden"] = common.without_ignored(arrays["hidden"], arrays["labels"])
+    if uses_kernel:  # Then each chunk of it is too.
+        arrays["weight"] = aligned(arrays["weight"])
+    own = _Pass(flat, arrays, uses_kernel)
+    return {"fwd": own.value, "jvp": own.tangent, "vjp": own.gradient}[flat.kind]()
 
 
-def _gradient(flat: FlatCall, arrays: Arrays) -> Arrays:
-    hidden, groups = arrays["hidden"], flat.sizes["groups"]
-    wide = accum_dtype(hidden.dtype)
+def _check(problem: Problem) -> Rejection | None:
+    if problem.has("d_inverse_temperature") or problem.wants("d_inverse_temperature"):
+        return unsupported("the temperature has a derivative")
+    return None
 
-    def step(sums: Arrays, chunk: _Chunk, start: jax.Array | int) -> tuple[Arrays, None]:
-        jacobians = chunk.jacobians().items()
-        terms = [
-            j * arrays[f"d_{name}"][..., None] for name, j in jacobians if f"d_{name}" in arrays
-        ]
-        d_logits = functools.reduce(jnp.add, terms)
-        rounded, sums = d_logits.astype(hidden.dtype), dict(sums)
-        if "d_hidden" in sums:
-            sums["d_hidden"] += chunk.matmul(rounded, chunk.arrays["weight"].mT)
-        for name in sorted(sums.keys() - {"d_hidden"}):
-            part = chunk.matmul(hidden.mT, rounded) if name == "d_weight" else d_logits.sum(1)
-            sums[name] = lax.dynamic_update_slice_in_dim(
-                sums[name], part.astype(sums[name].dtype), start, -1
-            )
-        return sums, None
 
-    zeros = {}
-    for result in flat.problem.call.results:
-        name = result.slot.name
-        # A weight's gradient is rounded at once, unless it is still to be summed over groups.
-        dtype = result.dtype if name == "d_weight" and groups == 1 else wide
-        zeros[name] = jnp.zeros_like(
-            hidden, dtype, (groups, *arrays[result.slot.primal_name].shape[1:])
-        )
-    return _scan(flat, arrays, step, zeros)[0]
+BY_KERNEL = Implementation(
+    flattened(functools.partial(run, True)),
+    lambda problem: _check(problem) or logit_gemm.check(problem),
+    logit_gemm.NAME,
+)
+BY_XLA = Implementation(
+    flattened(functools.partial(run, False)), _check, "chunks of the vocabulary"
+)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxkern import _native
+from jaxkern._ops.matmul import wide_matmul
 from jaxkern._primitive import accum_dtype, arguments
 
 # The kernels get these in place of `ignore_index`, and of any other label that is not a class.
@@ -32,24 +33,33 @@ def checked_options(
 
 
 def checked_layer(
-    op: str, hidden: object, weight: object, prefix: str = ""
-) -> tuple[jax.Array, jax.Array]:
+    op: str, hidden: object, weight: object, transposed: bool, prefix: str = ""
+) -> tuple[jax.Array, jax.Array, int]:
+    """The hidden states, the weight and the number of classes."""
+    transposed = arguments.flag(op, "transposed", transposed)
     hidden = arguments.floats(op, f"{prefix}hidden", hidden, min_rank=1)
-    weight = arguments.floats(op, f"{prefix}weight", weight)
-    if weight.ndim != 2 or weight.shape[0] != hidden.shape[-1] or 0 in weight.shape:
+    weight, width = arguments.floats(op, f"{prefix}weight", weight), hidden.shape[-1]
+    if weight.ndim != 2 or weight.shape[transposed] != width or 0 in weight.shape:
+        sizes = f"vocabulary, {width}" if transposed else f"{width}, vocabulary"
         raise ValueError(
-            f"{op}: {prefix}weight must have shape ({hidden.shape[-1]}, vocabulary), "
-            f"with neither 0, got {weight.shape}"
+            f"{op}: {prefix}weight must have shape ({sizes}), with neither 0, got {weight.shape}"
         )
-    return hidden, weight
+    return hidden, weight, weight.shape[not transposed]
 
 
-def wide_matmul(a: jax.Array, b: jax.Array, precision: str) -> jax.Array:
-    """`a @ b`, not rounded to 16 bits."""
-    dtype = accum_dtype(a.dtype)
-    if jax.default_backend() == "cpu":  # It lacks most matmuls from 16 bits to float32.
-        a, b = a.astype(dtype), b.astype(dtype)
-    return jnp.matmul(a, b, precision=precision, preferred_element_type=dtype)
+def as_matrix(weight: jax.Array, transposed: bool) -> jax.Array:
+    """`[..., width, classes]`. XLA folds the transposition into a matmul."""
+    return weight.mT if transposed else weight
+
+
+def weight_gradient(
+    hidden: jax.Array, d_logits: jax.Array, transposed: bool, precision: str, dtype: np.dtype
+) -> jax.Array:
+    """In the weight's own layout."""
+    a, b = (d_logits, hidden) if transposed else (hidden, d_logits)
+    if dtype == hidden.dtype:
+        return jnp.matmul(a.mT, b, precision=precision)
+    return wide_matmul(a.mT, b, precision).astype(dtype)
 
 
 def checked_labels(
@@ -79,6 +89,11 @@ def _canonicalize(labels: jax.Array, ignore_index: int | None) -> jax.Array:
 
 def is_invalid(labels: jax.Array, classes: int) -> jax.Array:
     return (labels == _INVALID) | (labels >= classes)
+
+
+def without_ignored(hidden: jax.Array, labels: jax.Array) -> jax.Array:
+    """With zeros for the ignored tokens, whose hidden states may be NaN."""
+    return jnp.where((labels == IGNORED)[..., None], 0, hidden)
 
 
 def capped(logits: jax.Array, softcap: float) -> jax.Array:

@@ -1,5 +1,6 @@
 """Cross-entropy of a linear layer's logits, a chunk of tokens at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,16 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._ops.loss import chunked_logits, common
+from jaxkern._ops.loss import chunked_logits, chunked_vocabulary, common, exponentials
 from jaxkern._primitive import (
+    Implementation,
     Op,
+    Problem,
+    Rejection,
     Signature,
     accum_dtype,
     apply,
     arguments,
     compat,
-    every_pass,
     handler,
+    unsupported,
     with_standard_promotion,
 )
 from jaxkern._primitive.weighted_sum import weighted_sum
@@ -38,6 +42,7 @@ def linear_cross_entropy(
     recompute: bool | None = None,
     bias: ArrayLike | None = None,
     logits_dtype: DTypeLike | None = None,
+    transposed: bool = False,
 ) -> jax.Array:
     """`cross_entropy(hidden @ weight, labels, ...)`, holding only a chunk of the logits at a time.
 
@@ -57,8 +62,9 @@ def linear_cross_entropy(
         loss scale must be applied before rounding. Under `vmap`, or with no reduction, the logits
         are always recomputed.
       bias: `[vocabulary]` floats, which are added to the logits.
-      logits_dtype: None rounds the logits as `@` does, and float32 keeps them from being rounded to
-        16 bits.
+      logits_dtype: None or float32 keeps the logits from being rounded to 16 bits. The dtype of
+        `hidden @ weight` rounds them to that.
+      transposed: whether the weight is `[vocabulary, h]`, as a tied embedding is.
 
     Returns:
       Losses with the shape of `labels`, or a scalar, in float32 or wider.
@@ -68,14 +74,14 @@ def linear_cross_entropy(
     8.0
     """
     op = "linear_cross_entropy"
-    hidden, weight = common.checked_layer(op, hidden, weight)
+    hidden, weight, classes = common.checked_layer(op, hidden, weight, transposed)
     tokens, product_dtype = hidden.shape[:-1], jnp.promote_types(hidden.dtype, weight.dtype)
-    bias = arguments.optional_floats(op, "bias", bias, weight.shape[1:])
+    bias = arguments.optional_floats(op, "bias", bias, (classes,))
     if logits_dtype is not None and jnp.dtype(logits_dtype) not in (product_dtype, jnp.float32):
         raise ValueError(
             f"{op}: logits_dtype must be float32, {product_dtype} or None, got {logits_dtype}"
         )
-    is_wide = logits_dtype is not None and jnp.dtype(logits_dtype).itemsize > product_dtype.itemsize
+    is_wide = logits_dtype is None or jnp.dtype(logits_dtype).itemsize > 2
     labels = common.checked_labels(op, labels, tokens, ignore_index)
     if token_weights is not None:
         token_weights = arguments.floats(
@@ -94,7 +100,7 @@ def linear_cross_entropy(
         bias,
         reduction,
         recompute,
-        (*options.items(), ("is_wide", is_wide)),
+        (*options.items(), ("is_wide", is_wide), ("transposed", bool(transposed))),
     )
 
 
@@ -110,11 +116,11 @@ def _loss(
     options: tuple[tuple[str, float], ...],
 ) -> jax.Array:
     hidden = hidden.astype(jnp.promote_types(hidden.dtype, weight.dtype))
-    dtype = accum_dtype(hidden.dtype)
+    dtype, transposed = accum_dtype(hidden.dtype), bool(dict(options)["transposed"])
     if token_weights is not None:
         # A token of weight 0 keeps its label if it can, as the weight's gradient is its loss.
         is_safe = jnp.all(jnp.abs(hidden) < jnp.finfo(hidden.dtype).max ** 0.5, -1)
-        is_safe &= ~common.is_invalid(labels, weight.shape[1])
+        is_safe &= ~common.is_invalid(labels, weight.shape[not transposed])
         labels = jnp.where((token_weights == 0) & ~is_safe, common.IGNORED, labels)
     unmasked = 1 if token_weights is None else token_weights.astype(dtype)
     token_weights = jnp.where(labels == common.IGNORED, 0, unmasked).astype(dtype)
@@ -138,7 +144,8 @@ def _loss(
             "token_weights": token_weights,
             "bias": bias,
         }
-        return apply(_op(labels.ndim), inputs, precision=precision, **dict(options))[0]
+        op = _op(labels.ndim, transposed, recompute or reduction == "none")
+        return apply(op, inputs, precision=precision, **dict(options))[0]
 
     operands = token_weights, hidden, weight, labels, *([] if bias is None else [bias])
     if reduction == "none":
@@ -157,10 +164,13 @@ def _definition(
     *,
     precision: str,
     is_wide: bool,
+    transposed: bool,
     **options: Any,
 ) -> jax.Array:
+    weight = common.as_matrix(weight, transposed)
+
     def of_tokens(hidden: jax.Array, labels: jax.Array) -> list[jax.Array]:
-        hidden = jnp.where((labels == common.IGNORED)[..., None], 0, hidden)
+        hidden = common.without_ignored(hidden, labels)
         losses: Callable[..., jax.Array] = functools.partial(common.row_loss, **options)
         for _ in labels.shape:
             losses = jax.vmap(losses)
@@ -169,19 +179,36 @@ def _definition(
     return token_weights * chunked_logits.map_token_chunks(of_tokens, weight, hidden, labels)[0]
 
 
+def _in_float32(implementation: Implementation) -> Implementation:
+    def check(problem: Problem) -> Rejection | None:
+        if not problem.options["is_wide"]:
+            return unsupported("logits_dtype asks for rounded logits")
+        return implementation.check(problem)
+
+    return dataclasses.replace(implementation, check=check)
+
+
 @functools.cache
-def _op(token_axes: int) -> Op:
-    """One item has all of the tokens, so that the weight's gradient is a matmul over them."""
+def _op(token_axes: int, transposed: bool, saves_statistics: bool) -> Op:
+    """One item has all of the tokens, so that the weight's gradient is a matmul over them.
+
+    Without `saves_statistics`, the gradient needs nothing of the value, and finds the losses too.
+    """
     axes = [f"t{i}" for i in range(token_axes)]
-    t = ", ".join(axes)
+    t = " ".join(axes)
+    by_xla, by_kernel = handler(chunked_logits.run), _in_float32(chunked_vocabulary.BY_KERNEL)
+    gradient = by_kernel if saves_statistics else _in_float32(exponentials.IMPLEMENTATION)
     return Op(
         name="linear_cross_entropy",
         signature=Signature(
-            f"hidden({t}, h), weight(h, v), labels({t}):int32, token_weights({t}):accum, bias(v)"
-            f" -> loss({t}):accum",
+            f"hidden({t} h), weight({'v h' if transposed else 'h v'}), labels({t}):int32,"
+            f" token_weights({t}):accum, bias(v) -> loss({t}):accum",
+            residuals=f"statistics({t} 3):accum" * saves_statistics,
             parameters=["weight", "bias"],
             splittable=[*axes, "v"],
+            reductions={"statistics": "max"},  # Every shard of the vocabulary has the same.
         ),
         definition=_definition,
-        implementations=every_pass(handler(chunked_logits.run)),
+        implementations={"fwd": [by_kernel, by_xla], "jvp": [by_xla], "vjp": [gradient, by_xla]},
+        has_templates=True,
     )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +11,18 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._ops.loss import chunked_logits, chunked_vocabulary, common
-from jaxkern._ops.loss.row_statistics import Scaling, weighted
+from jaxkern._ops.loss.logits import scaled, weighted
+from jaxkern._ops.matmul import wide_matmul
 from jaxkern._primitive import (
-    Implementation,
     Op,
     Signature,
     accum_dtype,
     apply,
     arguments,
     compat,
-    every_pass,
-    flattened,
     with_standard_promotion,
 )
+from jaxkern._primitive.op import Implementations
 
 
 @jax.tree_util.register_dataclass
@@ -49,9 +50,10 @@ def linear_log_probs(
     labels: ArrayLike,
     *,
     bias: ArrayLike | None = None,
-    temperature: float = 1.0,
+    temperature: ArrayLike = 1.0,
     softcap: float | None = None,
     ignore_index: int | None = -100,
+    transposed: bool = False,
 ) -> LogProbs:
     """Statistics of `softmax((hidden @ weight + bias) / temperature)`, holding few of the logits.
 
@@ -63,9 +65,10 @@ def linear_log_probs(
       weight: `[h, vocabulary]` floats.
       labels: `[...]` integers. One that is out of range gives a NaN log-probability.
       bias: `[vocabulary]` floats. `-inf` rules a class out.
-      temperature: a positive number.
+      temperature: a positive scalar, which may be traced.
       softcap: `c` replaces the logits with `c * tanh(logits / c)`, before the temperature.
       ignore_index: a token with this label gives zeros, whatever its hidden state.
+      transposed: whether the weight is `[vocabulary, h]`, as a tied embedding is.
 
     Returns:
       `log_probs`, `entropy` and `logsumexp`, which are float32 or wider and differentiable, and
@@ -76,12 +79,11 @@ def linear_log_probs(
     (0.25, 1)
     """
     op = "linear_log_probs"
-    hidden, weight = common.checked_layer(op, hidden, weight)
+    hidden, weight, classes = common.checked_layer(op, hidden, weight, transposed)
     labels = common.checked_labels(op, labels, hidden.shape[:-1], ignore_index)
-    bias = arguments.optional_floats(op, "bias", bias, weight.shape[1:])
-    cap = 0.0 if softcap is None else arguments.number(op, "softcap", softcap, allow_zero=False)
-    temperature = arguments.number(op, "temperature", temperature, allow_zero=False)
-    return _log_probs(hidden, weight, labels, bias, temperature, cap, compat.matmul_precision())
+    bias = arguments.optional_floats(op, "bias", bias, (classes,))
+    options = _options(op, transposed, softcap=softcap)
+    return _log_probs(hidden, weight, labels, bias, _temperature(op, temperature), options)
 
 
 @with_standard_promotion
@@ -91,8 +93,12 @@ def linear_kl_divergence(
     teacher_hidden: ArrayLike,
     teacher_weight: ArrayLike,
     *,
-    temperature: float = 1.0,
+    temperature: ArrayLike = 1.0,
     reverse: bool = False,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    where: ArrayLike | None = None,
+    transposed: bool = False,
 ) -> jax.Array:
     """KL(teacher ‖ student) for each token. A model is `softmax(hidden @ weight / temperature)`.
 
@@ -104,8 +110,12 @@ def linear_kl_divergence(
       weight: `[h, vocabulary]` floats.
       teacher_hidden: `[..., g]` floats.
       teacher_weight: `[g, vocabulary]` floats.
-      temperature: a positive number.
+      temperature: a positive scalar, which may be traced.
       reverse: whether it is KL(student ‖ teacher).
+      softcap: `c` replaces the student's logits with `c * tanh(logits / c)`, before the temperature.
+      teacher_softcap: the same for the teacher's.
+      where: bools that broadcast to `[...]`. A token that is False gives 0, whatever its states.
+      transposed: whether both weights have the vocabulary first, as tied embeddings do.
 
     Returns:
       `[...]`, in float32 or wider.
@@ -115,67 +125,87 @@ def linear_kl_divergence(
     2.0
     """
     op = "linear_kl_divergence"
-    hidden, weight = common.checked_layer(op, hidden, weight)
-    teacher = common.checked_layer(op, teacher_hidden, teacher_weight, "teacher_")
-    width = teacher[0].shape[-1]
-    arguments.with_shape(op, "teacher_hidden", teacher[0], (*hidden.shape[:-1], width))
-    arguments.with_shape(op, "teacher_weight", teacher[1], (width, weight.shape[1]))
-    temperature = arguments.number(op, "temperature", temperature, allow_zero=False)
-    reverse = arguments.flag(op, "reverse", reverse)
-    return _divergence(hidden, weight, *teacher, temperature, reverse, compat.matmul_precision())
+    hidden, weight, classes = common.checked_layer(op, hidden, weight, transposed)
+    *teacher, _ = common.checked_layer(op, teacher_hidden, teacher_weight, transposed, "teacher_")
+    tokens, width = hidden.shape[:-1], teacher[0].shape[-1]
+    arguments.with_shape(op, "teacher_hidden", teacher[0], (*tokens, width))
+    shape = (classes, width) if transposed else (width, classes)
+    arguments.with_shape(op, "teacher_weight", teacher[1], shape)
+    if where is not None:
+        where = arguments.broadcastable(op, "where", arguments.bools(op, "where", where), tokens)
+    options = _options(op, transposed, softcap=softcap, teacher_softcap=teacher_softcap)
+    options += (("reverse", arguments.flag(op, "reverse", reverse)),)
+    return _divergence(hidden, weight, *teacher, where, _temperature(op, temperature), options)
 
 
-def _promoted(hidden: jax.Array, weight: jax.Array) -> jax.Array:
-    return hidden.astype(jnp.promote_types(hidden.dtype, weight.dtype))
+_Options = tuple[tuple[str, Any], ...]
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+def _options(op: str, transposed: bool, **caps: float | None) -> _Options:
+    """A cap of 0 is none."""
+    checked = [
+        (name, 0.0 if cap is None else arguments.number(op, name, cap, allow_zero=False))
+        for name, cap in caps.items()
+    ]
+    return *checked, ("transposed", bool(transposed)), ("precision", compat.matmul_precision())
+
+
+def _temperature(op: str, value: ArrayLike) -> jax.Array | float | None:
+    """None stands for 1."""
+    if isinstance(value, jax.Array) and not compat.is_concrete(value):
+        value = arguments.floats(op, "temperature", value, also=["integers"])
+        return arguments.with_shape(op, "temperature", value, ())
+    number = arguments.number(op, "temperature", value, allow_zero=False)
+    return None if number == 1 else number
+
+
+def _layer(
+    hidden: jax.Array, weight: jax.Array, is_used: jax.Array | None, temperature: jax.Array | None
+) -> dict[str, jax.Array]:
+    """The op's inputs. A traced temperature that is not positive gives NaN."""
+    hidden = hidden.astype(jnp.promote_types(hidden.dtype, weight.dtype))
+    if is_used is not None:
+        hidden = jnp.where(is_used[..., None], hidden, 0)
+    if temperature is None:
+        return {"hidden": hidden, "weight": weight}
+    temperature = temperature.astype(accum_dtype(hidden.dtype))
+    inverse = jnp.where(temperature > 0, 1 / temperature, jnp.nan)
+    return {"hidden": hidden, "weight": weight, "inverse_temperature": inverse}
+
+
+@functools.partial(jax.jit, static_argnums=5, inline=True)
 def _log_probs(
     hidden: jax.Array,
     weight: jax.Array,
     labels: jax.Array,
     bias: jax.Array | None,
-    temperature: float,
-    softcap: float,
-    precision: str,
+    temperature: jax.Array | None,
+    options: _Options,
 ) -> LogProbs:
-    is_ignored = labels == common.IGNORED
-    hidden = jnp.where(is_ignored[..., None], 0, _promoted(hidden, weight))
-    inputs = {"hidden": hidden, "weight": weight, "labels": labels, "bias": bias}
-    log_probs, *others = apply(
-        _log_probs_op(labels.ndim),
-        inputs,
-        temperature=temperature,
-        softcap=softcap,
-        precision=precision,
-    )
+    is_used, transposed = labels != common.IGNORED, dict(options)["transposed"]
+    inputs = {**_layer(hidden, weight, is_used, temperature), "labels": labels, "bias": bias}
+    log_probs, *others = apply(_log_probs_op(labels.ndim, transposed), inputs, **dict(options))
     # Multiplying by NaN, unlike selecting it, makes the derivatives NaN too.
-    log_probs *= jnp.where(common.is_invalid(labels, weight.shape[1]), jnp.nan, 1.0)
-    return LogProbs(*(jnp.where(is_ignored, 0, x) for x in (log_probs, *others)))
+    log_probs *= jnp.where(common.is_invalid(labels, weight.shape[not transposed]), jnp.nan, 1.0)
+    return LogProbs(*(jnp.where(is_used, x, 0) for x in (log_probs, *others)))
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+@functools.partial(jax.jit, static_argnums=6, inline=True)
 def _divergence(
     hidden: jax.Array,
     weight: jax.Array,
     teacher_hidden: jax.Array,
     teacher_weight: jax.Array,
-    temperature: float,
-    reverse: bool,
-    precision: str,
+    where: jax.Array | None,
+    temperature: jax.Array | None,
+    options: _Options,
 ) -> jax.Array:
-    inputs = {
-        "hidden": _promoted(hidden, weight),
-        "weight": weight,
-        "teacher_hidden": lax.stop_gradient(_promoted(teacher_hidden, teacher_weight)),
-        "teacher_weight": lax.stop_gradient(teacher_weight),
-    }
-    op = _divergence_op(hidden.ndim - 1)
-    return apply(op, inputs, temperature=temperature, reverse=reverse, precision=precision)[0]
-
-
-def _logits(hidden: jax.Array, weight: jax.Array, precision: str) -> jax.Array:
-    return common.wide_matmul(hidden, weight.astype(hidden.dtype), precision)
+    teacher = lax.stop_gradient(_layer(teacher_hidden, teacher_weight, where, None))
+    inputs = _layer(hidden, weight, where, temperature)
+    inputs |= {f"teacher_{name}": x for name, x in teacher.items()}
+    op = _divergence_op(hidden.ndim - 1, dict(options)["transposed"])
+    (divergence,) = apply(op, inputs, **dict(options))
+    return divergence if where is None else jnp.where(where, divergence, 0)
 
 
 def _log_probs_definition(
@@ -183,16 +213,17 @@ def _log_probs_definition(
     weight: jax.Array,
     labels: jax.Array,
     bias: jax.Array | None = None,
+    inverse_temperature: jax.Array | None = None,
     *,
-    temperature: float,
     softcap: float,
+    transposed: bool,
     precision: str,
 ) -> list[jax.Array]:
+    weight = common.as_matrix(weight, transposed)
+
     def of_tokens(hidden: jax.Array, labels: jax.Array) -> list[jax.Array]:
-        logits = _logits(hidden, weight, precision)
-        z = Scaling(temperature, softcap)(
-            logits if bias is None else logits + bias.astype(logits.dtype)
-        )
+        logits = chunked_logits.logits_of(hidden, weight, bias, precision, is_wide=True)
+        z = scaled(logits, softcap, inverse_temperature)
         log_p = jax.nn.log_softmax(z)
         is_label = jnp.arange(z.shape[-1], dtype=jnp.int32) == labels[..., None]
         entropy = -weighted(jnp.exp(log_p), log_p).sum(-1)
@@ -207,58 +238,63 @@ def _divergence_definition(
     weight: jax.Array,
     teacher_hidden: jax.Array,
     teacher_weight: jax.Array,
+    inverse_temperature: jax.Array | None = None,
     *,
-    temperature: float,
+    softcap: float,
+    teacher_softcap: float,
     reverse: bool,
+    transposed: bool,
     precision: str,
 ) -> list[jax.Array]:
+    def log_probabilities(x: jax.Array, w: jax.Array, cap: float) -> jax.Array:
+        logits = wide_matmul(x, common.as_matrix(w, transposed).astype(x.dtype), precision)
+        logits = logits.astype(accum_dtype(hidden.dtype))
+        return jax.nn.log_softmax(scaled(logits, cap, inverse_temperature))
+
     def of_tokens(hidden: jax.Array, teacher_hidden: jax.Array) -> list[jax.Array]:
-        student, teacher = (
-            jax.nn.log_softmax(
-                _logits(x, w, precision).astype(accum_dtype(hidden.dtype)) / temperature
-            )
-            for x, w in [(hidden, weight), (teacher_hidden, teacher_weight)]
-        )
+        student = log_probabilities(hidden, weight, softcap)
+        teacher = log_probabilities(teacher_hidden, teacher_weight, teacher_softcap)
         own, other = (student, teacher) if reverse else (teacher, student)
         return [weighted(jnp.exp(own), own - other).sum(-1)]
 
-    return chunked_logits.map_token_chunks(of_tokens, weight, hidden, teacher_hidden)
+    matrix = common.as_matrix(weight, transposed)
+    return chunked_logits.map_token_chunks(of_tokens, matrix, hidden, teacher_hidden)
 
 
-_BY_CHUNKS = every_pass(
-    Implementation(flattened(chunked_vocabulary.run), name="chunks of the vocabulary")
-)
-
-
-def _signature(text: str, token_axes: int, results: list[str], parameters: list[str]) -> Signature:
+def _op(
+    name: str, text: str, token_axes: int, statistics: int, definition: Callable[..., Any]
+) -> Op:
     """One item has all of the tokens, so that the weight's gradient is a matmul over them."""
     axes = [f"t{i}" for i in range(token_axes)]
-    return Signature(
-        text.format(t=", ".join(axes)),
-        residuals=f"statistics({', '.join(axes)}, 5):accum",
-        parameters=parameters,
+    results = [*(field.name for field in dataclasses.fields(LogProbs)), "divergence", "statistics"]
+    signature = Signature(
+        text.replace("(t", "(" + " ".join(axes)),
+        residuals=f"statistics({' '.join(axes)} {statistics}):accum",
+        parameters=["weight", "bias", "teacher_weight", "inverse_temperature"],
         splittable=[*axes, "v"],
         # Every shard of the vocabulary ends with the same values.
-        reductions=dict.fromkeys([*results, "statistics"], "max"),
+        reductions=dict.fromkeys(results, "max"),
     )
+    both = [chunked_vocabulary.BY_KERNEL, chunked_vocabulary.BY_XLA]
+    passes: Implementations = {"fwd": both, "jvp": both[1:], "vjp": both}
+    return Op(name, signature, definition, passes, has_templates=True)
 
 
 @functools.cache
-def _log_probs_op(token_axes: int) -> Op:
+def _log_probs_op(token_axes: int, transposed: bool) -> Op:
     text = (
-        "hidden({t}, h), weight(h, v), labels({t}):int32, bias(v)"
-        " -> log_probs({t}):accum, entropy({t}):accum, logsumexp({t}):accum, argmax({t}):int32"
+        f"hidden(t h), weight({'v h' if transposed else 'h v'}), labels(t):int32, bias(v),"
+        " inverse_temperature():accum"
+        " -> log_probs(t):accum, entropy(t):accum, logsumexp(t):accum, argmax(t):int32"
     )
-    results = [field.name for field in dataclasses.fields(LogProbs)]
-    signature = _signature(text, token_axes, results, ["weight", "bias"])
-    return Op("linear_log_probs", signature, _log_probs_definition, _BY_CHUNKS)
+    return _op("linear_log_probs", text, token_axes, 3, _log_probs_definition)
 
 
 @functools.cache
-def _divergence_op(token_axes: int) -> Op:
+def _divergence_op(token_axes: int, transposed: bool) -> Op:
+    own, teachers = ("v h", "v g") if transposed else ("h v", "g v")
     text = (
-        "hidden({t}, h), weight(h, v), teacher_hidden({t}, g), teacher_weight(g, v)"
-        " -> divergence({t}):accum"
+        f"hidden(t h), weight({own}), teacher_hidden(t g), teacher_weight({teachers}),"
+        " inverse_temperature():accum -> divergence(t):accum"
     )
-    signature = _signature(text, token_axes, ["divergence"], ["weight", "teacher_weight"])
-    return Op("linear_kl_divergence", signature, _divergence_definition, _BY_CHUNKS)
+    return _op("linear_kl_divergence", text, token_axes, 5, _divergence_definition)

@@ -71,7 +71,7 @@ def test_a_costly_function_of_the_head_is_not_computed_for_each_pair():
 
     arrays = dict(zip(["query", "key"], map(jnp.asarray, operands(9, 9, 4, 2, 8, 8)), strict=False))
     function, inputs = functions.trace("attention", "score", alibi, arrays, None)
-    assert "pow" not in str(function.traced.jaxpr)
+    assert "pow" not in str(function.function.programs)
     np.testing.assert_allclose(inputs[function.names[-1]], 0.5 ** np.arange(0.5, 2.5, 0.5), 1e-6)
 
 

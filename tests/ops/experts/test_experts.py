@@ -21,12 +21,13 @@ from support.helpers import (
 )
 
 import jaxkern as jk
-from jaxkern._ops.experts.moe import _gathered_layer
+from jaxkern._ops.experts.activation import Activation
+from jaxkern._ops.experts.plain_layer import gathered_layer
 from jaxkern.testing._compare import assert_close, tolerance_for
 from jaxkern.testing._transforms import TRANSFORMS, pullback
 
 HANDLERS = "experts"
-ACTIVATIONS = "swiglu", "geglu", "gelu", "relu", "relu2"
+ACTIVATIONS = "swiglu", "geglu", "gelu", "relu", "relu2", "silu"
 path = emulation.path
 
 
@@ -149,8 +150,9 @@ def test_a_gpus_layer_for_few_float32_tokens_keeps_garbage_out():
     ids[:], gates[0, 1] = [[0, 1, -1], [9, 2, 2]], 0
     expected = exactly(layers()[1], *args)
     w_in[[1, 8]], w_out[3:], gates[1, 0] = np.nan, np.inf, np.nan
-    arrays = map(jnp.asarray, (x, w_in.reshape(9, 8, 2, 8), w_out, ids, gates))
-    found = _gathered_layer(*arrays, activation="swiglu", precision="highest")
+    weights = {"w_in": jnp.asarray(w_in).reshape(9, 8, 2, 8), "w_out": jnp.asarray(w_out)}
+    options = {"activation": Activation("swiglu", 2, False), "transposed": False}
+    found = gathered_layer(x, ids, gates, **weights, **options, precision="highest")
     assert_close(found, expected, 1e-5)
 
 
@@ -503,7 +505,7 @@ def test_sharding_moves_no_weight(axis_type, sharded, op, dtype, monkeypatch):
             "moe",
             {1: np.ones((2, 4, 3))},
             ValueError,
-            r"w_in, for swiglu, must have shape \(2, 4, 6\)",
+            r"w_in, for a gated activation, must have shape \(2, 4, 6\)",
         ),
         ("moe", {2: np.ones((2, 4, 3))}, ValueError, r"w_out must have shape \(experts, f, 4\)"),
         ("moe", {3: np.ones((5, 1))}, ValueError, r"gates must have shape \(5, 2\)"),

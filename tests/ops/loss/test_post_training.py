@@ -12,15 +12,15 @@ import scipy.special
 import scipy.stats
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import emulation, oracles
-from support.helpers import ON_GPU, collectives, compiled_text, exactly, three_passes
+from support import oracles
+from support.helpers import collectives, compiled_text, exactly, three_passes
 from support.table import LINEAR_LOG_PROBS
 
 import jaxkern as jk
 from jaxkern._ops.loss import chunked_logits, chunked_vocabulary
 from jaxkern.testing._compare import assert_close, widened
 
-each_path = pytest.mark.parametrize("path", ["kernel", "jax", "reference"], indirect=True)
+each_path = pytest.mark.parametrize("path", ["kernel", "reference"], indirect=True)
 
 
 @pytest.fixture(autouse=True)
@@ -35,17 +35,10 @@ def small_chunks(monkeypatch):
 
 
 @pytest.fixture
-def path(request, monkeypatch, lowered_targets):
-    """What gives the rows' statistics."""
-    if request.param == "kernel" and not ON_GPU:
-        emulation.emulate(monkeypatch, "row_statistics")
-    device = jax.devices("cpu")[0] if request.param == "jax" else None
-    with (
-        jk.implementation("reference" if request.param == "reference" else "kernel"),
-        jax.default_device(device),
-    ):
+def path(request):
+    """Chunks of the vocabulary, or the definition. test_logit_gemm.py has the kernels."""
+    with jk.implementation(request.param):
         yield
-    assert bool(lowered_targets) == (request.param == "kernel")
 
 
 def layer(classes=171, dtype="float32", tokens=(2, 5)):
@@ -99,6 +92,47 @@ def test_log_probs_over_several_chunks(path, classes):
 def test_the_divergence_over_several_chunks(path, reverse):
     ours, oracle = map(three_passes, divergences(reverse=reverse, temperature=1.5))
     assert_close(jax.jit(ours)(*layer()[:2]), exactly(oracle, *layer()[:2]), 3e-5)
+
+
+@each_path
+def test_the_divergence_with_caps_padding_and_tied_weights(path):
+    options, where = {"softcap": 2.0, "teacher_softcap": 1.0}, np.arange(5) < 3
+    args = *layer()[:2], *teacher()
+
+    def ours(x, w, teacher_x, teacher_w):
+        x, teacher_x = (jnp.where(where[:, None], y, np.nan) for y in (x, teacher_x))
+        layers = x, w.T, teacher_x, teacher_w.T
+        return jk.linear_kl_divergence(*layers, where=where, transposed=True, **options)
+
+    def oracle(x, w, *teacher):
+        fixed = jax.lax.stop_gradient(teacher)
+        return where * oracles.linear_kl_divergence(jnp, x, w, *fixed, **options)
+
+    assert_close(jax.jit(three_passes(ours))(*args), exactly(three_passes(oracle), *args), 3e-5)
+
+
+@pytest.mark.parametrize("op", ["log_probs", "divergence"])
+def test_a_traced_temperature_may_be_mapped_and_learned(op):
+    hidden, weight, bias, labels = layer()
+
+    def of(xp_function, temperature, hidden):
+        if op == "log_probs":
+            return xp_function(hidden, weight, bias, labels, temperature=temperature)
+        return xp_function(hidden, weight, *teacher(), temperature=temperature)
+
+    ours = LINEAR_LOG_PROBS.op if op == "log_probs" else jk.linear_kl_divergence
+    oracle = partial(getattr(oracles, f"linear_{op.replace('div', 'kl_div')}"), jnp)
+    temperatures, hiddens = np.float32([0.5, 3]), np.stack([hidden, -hidden])
+
+    def mapped(f):
+        return jax.vmap(lambda t, x: three_passes(partial(of, f, t))(x))
+
+    expected = exactly(mapped(oracle), temperatures, hiddens)
+    assert_close(jax.jit(mapped(ours))(temperatures, hiddens), expected, 3e-5)
+    with jk.implementation("auto"):
+        found = jax.jit(three_passes(partial(of, ours)))(temperatures[0], hidden)
+    assert_close(found, exactly(three_passes(partial(of, oracle)), temperatures[0], hidden), 3e-5)
+    assert np.isnan(jax.tree.leaves(jax.jit(partial(of, ours))(-1.0, hidden))[0][0, 0])
 
 
 @each_path

@@ -2,11 +2,11 @@
 //
 // The result is rounded, which frees the accumulator. Two square tiles, one from each half, go to
 // shared memory, and the other two wait in registers for their turn. Each call of step() stores 16
-// rows of two tiles in whole packs. An activation is computed there too.
+// rows of two tiles in whole packs. A bias and an activation are applied there too.
 #pragma once
 
 #include "cuda/mma/gemm.cuh"
-#include "ops/experts/activation.h"
+#include "ops/experts/activation.cuh"
 #include "ops/experts/grouped_gemm/schedule.cuh"
 
 namespace jaxkern::experts {
@@ -21,19 +21,49 @@ struct ResultTile {
   int matrix;          // Which of the output's matrices.
   int row, first_row;  // Rows before first_row belong to another group.
   int column;
+  int group;  // Whose bias it has.
 };
 
 // How far a block's second half of columns is from its first. A gated activation needs both of its
 // factors in one block, so then the halves are far apart.
 template <class Config>
 __device__ int half_stride_of(const GemmOutput<typename Config::T>& out) {
-  return is_gated(Config::kActivation) ? out.columns / 2 : kHalfColumns;
+  return Config::kGating == Gating::kHalves ? out.columns / 2 : kHalfColumns;
+}
+
+// `row` and `column` are those of the stored matrix, with its parts joined.
+template <class Config>
+__device__ auto* result_at(const GemmOutput<typename Config::T>& out, int matrix, int row,
+                           int column) {
+  int rows = Config::kTransposesResult ? out.columns : out.rows;
+  int columns = Config::kTransposesResult ? out.rows : out.columns;
+  void* part = out.result;
+  const auto halve = [&](int& index, int& size) {
+    size /= 2;
+    if (index < size) return;
+    index -= size;
+    part = out.second_part;
+  };
+  if constexpr (Config::kParted == Parted::kAlongRows) halve(row, rows);
+  if constexpr (Config::kParted == Parted::kAlongColumns) halve(column, columns);
+  return static_cast<typename Config::Result*>(part) + (int64_t{matrix} * rows + row) * columns +
+         column;
+}
+
+// The activation of the result's column `column`, and of the column that gates it.
+template <class Config>
+__device__ auto* activated_at(const GemmOutput<typename Config::T>& out, int matrix, int row,
+                              int column) {
+  const int width = out.columns >> (Config::kGating != Gating::kNone);
+  return out.activated + (int64_t{matrix} * out.rows + row) * width +
+         (column >> (Config::kGating == Gating::kInterleaved));
 }
 
 template <class Config>
 class Epilogue {
   using T = typename Config::T;
-  static constexpr bool kIsGated = is_gated(Config::kActivation);
+  using Packed = Pack<T, kPackSize<T>>;
+  static constexpr bool kPairsHalves = Config::kGating == Gating::kHalves;
 
  public:
   __device__ Epilogue(const GemmOutput<T>& out, Batch batch, SquareTile<T>* staging)
@@ -65,8 +95,8 @@ class Epilogue {
     ++done_;
     if (pass == 0) warpgroup_sync();
     const int row = pass * kRowsPerPass + thread_row(), pack = threadIdx.x % kPacksPerTileRow;
-    const uint4 first = reinterpret_cast<const uint4&>(staging_[0].at(row, pack));
-    const uint4 second = reinterpret_cast<const uint4&>(staging_[1].at(row, pack));
+    uint4 first = reinterpret_cast<const uint4&>(staging_[0].at(row, pack));
+    uint4 second = reinterpret_cast<const uint4&>(staging_[1].at(row, pack));
     if (pass == kPassesPerTile - 1) {
       warpgroup_sync();
       if (part == 0) stage(held_[0], held_[1]);
@@ -74,12 +104,9 @@ class Epilogue {
     if constexpr (Config::kTransposesResult) {
       const int to = tile_.column + part * kTileSize + row,
                 column = tile_.row + pack * kPackSize<T>;
-      T* const packs =
-          out_.narrow + (int64_t{tile_.matrix} * out_.columns + to) * out_.rows + column;
       if (column >= out_.rows) return;
-      if (to < out_.columns) store_pack(packs, first);
-      if (to + kHalfColumns < out_.columns)
-        store_pack(packs + int64_t{kHalfColumns} * out_.rows, second);
+      if (to < out_.columns) store_pack(to, column, first);
+      if (to + kHalfColumns < out_.columns) store_pack(to + kHalfColumns, column, second);
       return;
     }
 
@@ -87,17 +114,22 @@ class Epilogue {
     const int column = tile_.column + part * kTileSize + pack * kPackSize<T>;
     const int half_stride = half_stride_of<Config>(out_);
     const bool has_second = column + half_stride < out_.columns;
-    if (to >= out_.rows || !(kIsGated ? has_second : column < out_.columns)) return;
-    if (Config::kActivation == Activation::kNone || out_.narrow) {
-      T* const packs =
-          out_.narrow + (int64_t{tile_.matrix} * out_.rows + to) * out_.columns + column;
-      store_pack(packs, first);
-      if (has_second) store_pack(packs + half_stride, second);
+    if (to >= out_.rows || !(kPairsHalves ? has_second : column < out_.columns)) return;
+    if constexpr (Config::kHasBias) {
+      const T* const bias = out_.bias[{batch_.locate(tile_.matrix).group, tile_.group}] + column;
+      first = plus(first, bias);
+      second = plus(second, bias + has_second * half_stride);
     }
-    if constexpr (Config::kActivation != Activation::kNone) {
-      const int64_t own_row = int64_t{tile_.matrix} * out_.rows + tile_.row + row;
-      store_activated(first, second, has_second,
-                      out_.activated + own_row * (kIsGated ? half_stride : out_.columns) + column);
+    if (!kHasActivation<Config> || out_.result) {
+      store_pack(to, column, first);
+      if (has_second) store_pack(to, column + half_stride, second);
+    }
+    if constexpr (kHasActivation<Config>) {
+#pragma unroll 1
+      for (int half = 0; half < 1 + (has_second && !kPairsHalves); ++half, first = second) {
+        store_activated(bit_cast<Packed>(first), bit_cast<Packed>(second), tile_.row + row,
+                        column + half * kHalfColumns);
+      }
     }
   }
 
@@ -105,7 +137,18 @@ class Epilogue {
   static constexpr int kSteps = kColumnTiles / kStagingTiles * kPassesPerTile;
 
   __device__ static int thread_row() { return thread_in_warpgroup() / kPacksPerTileRow; }
-  __device__ static void store_pack(T* to, uint4 pack) { *reinterpret_cast<uint4*>(to) = pack; }
+
+  __device__ void store_pack(int row, int column, uint4 pack) const {
+    *reinterpret_cast<uint4*>(result_at<Config>(out_, tile_.matrix, row, column)) = pack;
+  }
+
+  __device__ static uint4 plus(uint4 pack, const T* bias) {
+    auto sums = bit_cast<Packed>(pack).values();
+    const auto terms = load<kPackSize<T>>(bias).values();
+#pragma unroll
+    for (int i = 0; i < kPackSize<T>; ++i) sums[i] += terms[i];
+    return bit_cast<uint4>(Packed::from_values(sums));
+  }
 
   __device__ void stage(const FragmentA<T, kTileSize>& first,
                         const FragmentA<T, kTileSize>& second) {
@@ -118,21 +161,15 @@ class Epilogue {
     }
   }
 
-  __device__ void store_activated(uint4 first, uint4 second, bool has_second, T* to) const {
-    using Packed = Pack<T, kPackSize<T>>;
-#pragma unroll 1
-    for (int half = 0; half < 1 + (has_second && !kIsGated); ++half) {
-      auto values = bit_cast<Packed>(first).values();
+  __device__ void store_activated(Packed first, Packed second, int row, int column) const {
+    constexpr int kStep = Config::kGating == Gating::kInterleaved ? 2 : 1;
+    const auto x = first.values(), y = second.values();
+    Values<float, kPackSize<T> / kStep> values;
 #pragma unroll
-      for (float& value : values.at) value = activate<Config::kActivation>(value).value;
-      if (kIsGated) {
-        const auto factors = bit_cast<Packed>(second).values();
-#pragma unroll
-        for (int i = 0; i < kPackSize<T>; ++i) values[i] *= factors[i];
-      }
-      store(to + half * kHalfColumns, values);
-      first = second;
+    for (int i = 0; i < kPackSize<T>; i += kStep) {
+      values[i / kStep] = activate<Config>(x[i], kPairsHalves ? y[i] : x[i + kStep - 1]).value;
     }
+    store(activated_at<Config>(out_, tile_.matrix, row, column), values);
   }
 
   const GemmOutput<T>& out_;
@@ -154,41 +191,55 @@ class Epilogue<Config> {
       : out_(out), batch_(batch) {}
 
   __device__ void start(Accumulator<kBlockColumns>& result, ResultTile tile) const {
-    constexpr bool kIsGated = is_gated(Config::kActivation);
+    constexpr bool kPairsHalves = Config::kGating == Gating::kHalves;
     constexpr int kHalfCount = Accumulator<kHalfColumns>::kCount;
-    const int column = tile.column + result.first_column();
+    const int first = tile.column + result.first_column();
     const int half_stride = half_stride_of<Config>(out_);
+    // Calls visit(i, column) for each pair of elements that exists, in the first `halves` halves.
+    const auto for_each_pair = [&](int halves, auto visit) {
+#pragma unroll
+      for (int i = 0; i < halves * kHalfCount; i += 2) {
+        const int start = first + i / kHalfCount * half_stride;
+        const int end = kPairsHalves && i < kHalfCount ? half_stride : out_.columns;
+        const int offset = result.offset(i % kHalfCount);
+        if (offset < end - start) visit(i, start + offset);
+      }
+    };
+    const Position at = batch_.locate(tile.matrix);
+    if constexpr (Config::kHasBias) {
+      for_each_pair(2, [&](int i, int column) {
+        const auto terms = load<2>(out_.bias[{at.group, tile.group}] + column).values();
+#pragma unroll
+        for (int j = 0; j < 4; ++j) result.at(j / 2, i + j % 2) += terms[j % 2];
+      });
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = tile.row + result.row_in_warpgroup(half);
       if (row < tile.first_row || row >= out_.rows) continue;
-      // Stores element(i) for a half of the block's columns, from `first` up to `end`.
-      const auto store_half = [&](float* array, int row, int width, int first, int end,
-                                  auto element) {
-        float* const to = array + (int64_t{tile.matrix} * out_.rows + row) * width + first;
-#pragma unroll
-        for (int i = 0; i < kHalfCount; i += 2) {
-          if (result.offset(i) >= end - first) continue;
-          *reinterpret_cast<float2*>(to + result.offset(i)) = {element(i), element(i + 1)};
-        }
-      };
-      const auto store_both = [&](float* array, int row, auto finish) {
-        const int width = out_.columns;
-        store_half(array, row, width, column, kIsGated ? half_stride : width,
-                   [&](int i) { return finish(result.at(half, i)); });
-        store_half(array, row, width, column + half_stride, width,
-                   [&](int i) { return finish(result.at(half, kHalfCount + i)); });
-      };
-      const unsigned to =
-          Config::kScattersRows ? out_.destinations[batch_.locate(tile.matrix)][row] : row;
-      if (out_.wide && to < out_.rows) store_both(out_.wide, to, [](float x) { return x; });
-      const auto activated = [](float x) { return activate<Config::kActivation>(x).value; };
-      if constexpr (kIsGated) {
-        store_half(out_.activated, row, half_stride, column, half_stride, [&](int i) {
-          return activated(result.at(half, i)) * result.at(half, kHalfCount + i);
+      const unsigned to = Config::kScattersRows ? out_.destinations[at][row] : row;
+      if (out_.result && to < out_.rows) {
+        float* const start = result_at<Config>(out_, tile.matrix, to, 0);
+        for_each_pair(2, [&](int i, int column) {
+          store(Config::kParted == Parted::kAlongColumns
+                    ? result_at<Config>(out_, tile.matrix, to, column)
+                    : start + column,
+                Values<float, 2>{result.at(half, i), result.at(half, i + 1)});
         });
-      } else if constexpr (Config::kActivation != Activation::kNone) {
-        store_both(out_.activated, row, activated);
+      }
+      if constexpr (kHasActivation<Config>) {
+        T* const start = activated_at<Config>(out_, tile.matrix, row, 0);
+        const auto activated = [&](int i, int j) {
+          return activate<Config>(result.at(half, i), result.at(half, j)).value;
+        };
+        for_each_pair(kPairsHalves ? 1 : 2, [&](int i, int column) {
+          if constexpr (Config::kGating == Gating::kInterleaved) {
+            start[unsigned(column) / 2] = activated(i, i + 1);
+          } else {
+            const int j = i + kPairsHalves * kHalfCount;
+            store(start + column, Values<float, 2>{activated(i, j), activated(i + 1, j + 1)});
+          }
+        });
       }
     }
   }

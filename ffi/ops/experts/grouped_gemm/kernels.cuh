@@ -5,7 +5,8 @@
 // `sources`, the rows of a are gathered, by cp.async on all of the producer's threads.
 //
 // A consumer accumulates 64 x 256 in registers, and between its GEMMs writes out the result of the
-// task before, by epilogue.cuh.
+// task before, by epilogue.cuh. Another kernel may call run_gemm with work of its own to do on each
+// accumulator first, as the losses do.
 //
 // Shared memory: each consumer's staging tiles, the stages, the barriers, and for each stage the
 // task that begins there.
@@ -103,7 +104,8 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
     pipeline.advance();
   };
 
-  const int half_stride = half_stride_of<Config>(p.out);
+  constexpr bool kJoinsColumns = Config::kJoined == Joined::kAlongColumns;
+  const int half_stride = kJoinsColumns ? 0 : half_stride_of<Config>(p.out);
   TaskQueue<Config::kForm> queue(p.schedule);
   GatheredRows gathered;
   for (Task task = queue.current(), next; task.steps; task = next) {
@@ -138,7 +140,8 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
         shared.tasks[pipeline.stage()] =
             kSumsRows
                 ? ResultTile{left, task.item * groups.groups + task.group, task.row, 0, task.column}
-                : ResultTile{left, task.item, span.start + task.row, span.start, task.column};
+                : ResultTile{left,       task.item,   span.start + task.row,
+                             span.start, task.column, task.group};
       }
       if (copies) {
         expect_bytes(full,
@@ -148,24 +151,33 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
           if (!kHasInnerAxisLast<T>) return {at, span.start, inner, column};
           return {at, 0, column, span.size ? span.start + inner : groups.rows};
         };
+        // The second of two parts of the inner axis starts at a whole step.
+        const bool is_late = Config::kJoined == Joined::kAlongInner && 2 * left <= task.steps;
+        const int b_inner = inner - is_late * (task.steps / 2 * kStep);
+        const int a_inner = b_inner + is_late * (p.a.columns / 2);
+        const auto b_array = [&](int j) -> const TileArray<T>& {
+          return is_late || (kJoinsColumns && j >= 2) ? p.second_b : p.b;
+        };
         const auto b_index = [&](int j) -> TileIndex {
           const int column = task.column + j / 2 * half_stride + j % 2 * kTileSize;
           if (kSumsRows) return summed_index(column);
-          if (Config::kForm == Form::kOut) return {{at.group, 0}, task.group, inner, column};
-          return {{at.group, 0}, task.group, column, inner};
+          if (Config::kForm == Form::kOut) return {{at.group, 0}, task.group, b_inner, column};
+          return {{at.group, 0}, task.group, column, b_inner};
         };
         if (task.shares_b) {
 #pragma unroll
-          for (int j = 0; j < 2; ++j)
-            multicast_tile(b[2 * rank + j], p.b, b_index(2 * rank + j), full);
+          for (int i = 0; i < 2; ++i) {
+            const int j = 2 * rank + i;
+            multicast_tile(b[j], b_array(j), b_index(j), full);
+          }
         } else {
 #pragma unroll
-          for (int j = 0; j < kColumnTiles; ++j) copy_tile(b[j], p.b, b_index(j), full);
+          for (int j = 0; j < kColumnTiles; ++j) copy_tile(b[j], b_array(j), b_index(j), full);
         }
         for (int c = 0; c < Config::kConsumers && !Config::kGathersRows; ++c) {
           const int row = task.row + c * kTileSize;
           copy_tile(a[c], p.a,
-                    kSumsRows ? summed_index(row) : TileIndex{at, span.start, row, inner}, full);
+                    kSumsRows ? summed_index(row) : TileIndex{at, span.start, row, a_inner}, full);
         }
       }
 #pragma unroll 2
@@ -188,9 +200,9 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
   cp_async_wait_all();
 }
 
-template <class Config, class T>
+template <class Config, class T, class Prepare>
 __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& shared,
-                             int consumer) {
+                             int consumer, Prepare prepare) {
   constexpr Major kA =
       Config::kForm == Form::kRhs && !kHasInnerAxisLast<T> ? Major::kMN : Major::kK;
   constexpr Major kB = Config::kForm == Form::kLhs || kHasInnerAxisLast<T> ? Major::kK : Major::kMN;
@@ -216,50 +228,50 @@ __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
     return tile;
   };
 
-  for (;;) {
-    const ResultTile tile = next_tile();
-    const bool has_rows = tile.row + kTileSize > tile.first_row && tile.row < p.out.rows;
-    Accumulator<kBlockColumns> result;
-    if (has_rows) {
-      for (int step = 0, last_stage = 0; step < tile.steps; ++step) {
-        pipeline.wait();
-        if (Config::kGathersRows)
-          fence_async_proxy();  // cp.async writes through the generic proxy.
-        const int stage = pipeline.stage();
-        gemm_commit(
-            [&] { gemm<kA, kB>(result, shared.a(stage) + consumer, shared.b(stage), step > 0); });
-        pipeline.advance();
-        // One group of GEMMs stays in flight while the stage before it is released.
-        gemm_wait<1>();
-        if (!kAreGemmsAsynchronous) release(stage);
-        if (kAreGemmsAsynchronous && step > 0) release(last_stage);
-        last_stage = stage;
-        if (!epilogue.is_finished()) epilogue.step();
-        if (kAreGemmsAsynchronous && step + 1 == tile.steps) {
-          gemm_wait<0>();
-          release(stage);
-        }
-      }
-      gemm_wait<0>(result);
-    } else {
+  for (ResultTile tile; (tile = next_tile()).steps;) {
+    if (tile.row + kTileSize <= tile.first_row || tile.row >= p.out.rows) {
 #pragma unroll 1
       for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
         pipeline.wait();
         release(pipeline.stage());
       }
+      continue;
     }
+    const auto finish = prepare(tile);
+    Accumulator<kBlockColumns> result;
+    for (int step = 0, last_stage = 0; step < tile.steps; ++step) {
+      pipeline.wait();
+      if (Config::kGathersRows) fence_async_proxy();  // cp.async writes through the generic proxy.
+      const int stage = pipeline.stage();
+      gemm_commit(
+          [&] { gemm<kA, kB>(result, shared.a(stage) + consumer, shared.b(stage), step > 0); });
+      pipeline.advance();
+      // One group of GEMMs stays in flight while the stage before it is released.
+      gemm_wait<1>();
+      if (!kAreGemmsAsynchronous) release(stage);
+      if (kAreGemmsAsynchronous && step > 0) release(last_stage);
+      last_stage = stage;
+      if (!epilogue.is_finished()) epilogue.step();
+      if (kAreGemmsAsynchronous && step + 1 == tile.steps) {
+        gemm_wait<0>();
+        release(stage);
+      }
+    }
+    gemm_wait<0>(result);
     while (!epilogue.is_finished()) epilogue.step();
-    if (tile.steps == 0) return;
-    if (has_rows) epilogue.start(result, tile);
+    if (finish(result)) epilogue.start(result, tile);
   }
+  while (!epilogue.is_finished()) epilogue.step();
 }
 
 template <class Config>
 constexpr Block kGroupedGemmBlock = {pipeline_threads(Config::kConsumers),
                                      GemmLayout<Config>::bytes(GemmLayout<Config>::kStages), 1};
 
-template <class Config>
-JAXKERN_KERNEL grouped_gemm(const GroupedGemm<typename Config::T>& p) {
+// prepare(tile) may start loads for a task, and returns `finish`. finish(result) may then change
+// the accumulator, and says whether to store it.
+template <class Config, class Prepare>
+__device__ void run_gemm(const GroupedGemm<typename Config::T>& p, Prepare prepare) {
   constexpr int kProducerRegisters = 56;
   const GemmMemory<Config> shared;
   if (threadIdx.x == 0) {
@@ -269,7 +281,13 @@ JAXKERN_KERNEL grouped_gemm(const GroupedGemm<typename Config::T>& p) {
   cluster_barrier();
   specialize_warps<kProducerRegisters>(
       [&] { produce_gemm<Config>(p, shared); },
-      [&](int consumer) { consume_gemm<Config>(p, shared, consumer); }, Config::kGathersRows);
+      [&](int consumer) { consume_gemm<Config>(p, shared, consumer, prepare); },
+      Config::kGathersRows);
+}
+
+template <class Config>
+JAXKERN_KERNEL grouped_gemm(const GroupedGemm<typename Config::T>& p) {
+  run_gemm<Config>(p, [](ResultTile) { return [](auto&) { return true; }; });
 }
 
 }  // namespace jaxkern::experts

@@ -44,13 +44,18 @@ struct GroupBounds {
   }
 };
 
+// Weights may be two arrays of one shape, which are read as if they were joined along this axis.
+enum class Joined { kNo, kAlongColumns, kAlongInner };
+// Likewise their gradient, the result of the last form. The axis is one of the stored matrix.
+enum class Parted { kNo, kAlongRows, kAlongColumns };
+
 // Where the results go. Each array is contiguous, with `rows` x `columns` in a matrix. A result
 // that is transposed has these sizes before the transposition.
 template <class T>
 struct GemmOutput {
-  T* narrow;
-  float* wide;                        // In place of `narrow`.
+  void *result, *second_part;         // Of the type Config::Result.
   T* activated;                       // The activation of the rounded result.
+  Items<const T> bias;                // Optional: [set of weights, group, column].
   Items<const int32_t> destinations;  // Optional: the row of the result that each row goes to.
   int rows, columns;
 };

@@ -57,7 +57,7 @@ struct ScheduleGemm {
 
 template <class T>
 struct GroupedGemm {
-  TileArray<T> a, b;             // Arrays of rows are row_windows, and weights are heads_first.
+  TileArray<T> a, b, second_b;   // Arrays of rows are row_windows, and weights are heads_first.
   Items<const int32_t> sources;  // Optional: the row of a for each row. One out of range is zeros.
   Schedule schedule;
   GemmOutput<T> out;

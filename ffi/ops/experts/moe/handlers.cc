@@ -18,15 +18,6 @@ int read_slots(const Call& call) {
   return slots;
 }
 
-// These kernels count through the whole batch, so nothing may be broadcast.
-template <class T>
-const T* contiguous_input(const Call& call, const char* name, Call::Core core) {
-  const Items<const T> x = call.input<T>(name, core);
-  if (!x.group_stride && call.batch().groups > 1)
-    throw std::invalid_argument(std::string(name) + " must have every group");
-  return x.data;
-}
-
 template <class T, class... Pointers>
 void check_packs(int width, const Pointers*... arrays) {
   if (width % kPackSize<T> || !are_pack_aligned(arrays...)) {
@@ -76,9 +67,9 @@ void combine(const Call& call, Stream stream) {
                           .experts = read_experts(call),
                           .row_packs = width / kPackSize<T>,
                           .applies_gates = call.option<bool>("apply_gates"),
-                          .terms = contiguous_input<T>(call, "terms", {slots, width}),
-                          .ids = contiguous_input<int32_t>(call, "ids", {tokens, top}),
-                          .gates = contiguous_input<float>(call, "gates", {tokens, top}),
+                          .terms = call.contiguous_input<T>("terms", {slots, width}),
+                          .ids = call.contiguous_input<int32_t>("ids", {tokens, top}),
+                          .gates = call.contiguous_input<float>("gates", {tokens, top}),
                           .out = call.output<T>("result", {tokens, width}).data};
     check_packs<T>(width, p.terms, p.out);
     launch_threads(Instances(call, stream)["combine_terms"], p.tokens * p.row_packs, p);
@@ -96,11 +87,11 @@ void activation_gradient(const Call& call, Stream stream) {
         .top = top,
         .experts = read_experts(call),
         .width = width,
-        .order = contiguous_input<int32_t>(call, "order", {slots}),
-        .ids = contiguous_input<int32_t>(call, "ids", {tokens, top}),
-        .gates = contiguous_input<float>(call, "gates", {tokens, top}),
-        .hidden = contiguous_input<T>(call, "hidden", {slots, hidden_width}),
-        .u = contiguous_input<T>(call, "u", {slots, width}),
+        .order = call.contiguous_input<int32_t>("order", {slots}),
+        .ids = call.contiguous_input<int32_t>("ids", {tokens, top}),
+        .gates = call.contiguous_input<float>("gates", {tokens, top}),
+        .hidden = call.contiguous_input<T>("hidden", {slots, hidden_width}),
+        .u = call.contiguous_input<T>("u", {slots, width}),
         .d_hidden = call.output<T>("d_hidden", {slots, hidden_width}, kOptional).data,
         .weighted = call.output<T>("weighted", {slots, width}, kOptional).data,
         .d_gates = call.output<float>("d_gates", {tokens, top}).data,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/template.cuh"
-#include "ops/experts/activation.h"
+#include "ops/experts/activation.cuh"
 #include "ops/experts/moe/problem.h"
 
 namespace jaxkern::experts {
@@ -63,29 +63,36 @@ JAXKERN_KERNEL activation_gradient(const ActivationGradient<typename Config::T>&
   const int own_slot = min(unsigned(p.order[row]), unsigned(p.slots - 1));
   const int64_t slot = (p.items == 1 ? 0 : row / p.slots * p.slots) + own_slot;
   const float gate = p.gates[slot];
-  const bool gated = is_gated(Config::kActivation), is_kept = unsigned(p.ids[slot]) < p.experts;
-  const int64_t hidden_width = gated ? 2 * p.width : p.width;
+  constexpr bool kIsGated = Config::kGating != Gating::kNone;
+  constexpr bool kIsInterleaved = Config::kGating == Gating::kInterleaved;
+  const bool is_kept = unsigned(p.ids[slot]) < p.experts;
+  const int64_t hidden_width = kIsGated ? 2 * p.width : p.width;
+  const int second_pack = kIsInterleaved ? kSize : kIsGated * p.width;
 
   float d_gate = 0;
   for (int column = lane * kSize; column < p.width && is_kept; column += kWarpSize * kSize) {
-    const T* const hidden = p.hidden + slot * hidden_width + column;
+    const int first_pack = column << kIsInterleaved;
+    const T* const hidden = p.hidden + slot * hidden_width + first_pack;
     const uint4 u_bits = *reinterpret_cast<const uint4*>(p.u + row * p.width + column);
-    const Packed first = load<kSize, Reuse::kNone>(hidden);
-    const Packed second = load<kSize, Reuse::kNone>(hidden + (gated ? p.width : 0));
-    const auto u = bit_cast<Packed>(u_bits).values(), x = first.values(), factors = second.values();
-    Values<float, kSize> d_first, d_second, scaled;
+    const Packed packs[] = {load<kSize, Reuse::kNone>(hidden),
+                            load<kSize, Reuse::kNone>(hidden + second_pack)};
+    const auto u = bit_cast<Packed>(u_bits).values();
+    Values<float, kSize> x[] = {packs[0].values(), packs[1].values()}, d_x[2], scaled;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      const auto [value, slope] = activate<Config::kActivation>(x[i]);
-      const float factor = gated ? factors[i] : 1;
-      d_gate += u[i] * (value * factor);
-      d_first[i] = weighted(gate, u[i] * slope * factor);
-      d_second[i] = weighted(gate, u[i] * value);
-      scaled[i] = weighted(gate, value * factor);
+      const auto argument = [&](Values<float, kSize>(&both)[2], int which) -> float& {
+        return kIsInterleaved ? both[2 * i / kSize][2 * i % kSize + which] : both[which][i];
+      };
+      const Activated y = activate<Config>(argument(x, 0), argument(x, 1));
+      d_gate += u[i] * y.value;
+      argument(d_x, 0) = weighted(gate, u[i] * y.first_slope);
+      argument(d_x, 1) = weighted(gate, u[i] * y.second_slope);
+      scaled[i] = weighted(gate, y.value);
     }
     if (p.weighted) store(p.weighted + row * p.width + column, scaled);
-    if (p.d_hidden) store(p.d_hidden + row * hidden_width + column, d_first);
-    if (p.d_hidden && gated) store(p.d_hidden + row * hidden_width + p.width + column, d_second);
+    if (!p.d_hidden) continue;
+    store(p.d_hidden + row * hidden_width + first_pack, d_x[0]);
+    if (kIsGated) store(p.d_hidden + row * hidden_width + first_pack + second_pack, d_x[1]);
   }
 
 #pragma unroll

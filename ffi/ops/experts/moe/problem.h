@@ -7,6 +7,7 @@
 //             d_x[t] = sum_j d_hidden w_in^T
 //
 // So the gradient needs only `hidden`. It is stored by slot, as are the terms of both sums over j.
+// Each of the value's two GEMMs may add a bias.
 #pragma once
 
 #include "common/batch.h"
