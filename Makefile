@@ -17,7 +17,7 @@ TENSOR_CORE_OPS := dot_product_attention gated_delta_rule linear_attention moe n
 # Each worker has its own JAX, which takes about a gigabyte.
 TEST_WORKERS ?= auto --maxprocesses 8
 
-.PHONY: demo test test-all test-mma-sync bench build lint format install-check cpu-sanitize sanitize leak-check clean
+.PHONY: demo test test-all test-mma-sync test-two-processes bench build lint format install-check cpu-sanitize sanitize leak-check clean
 
 demo: build
 	$(BIN)/python examples/train_lm.py $(ARGS)
@@ -35,6 +35,11 @@ test-mma-sync: build
 	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) -m "not huge" $(ARGS) \
 		$(addprefix tests/ops/,attention cluster experts scan/test_linear_attention.py)
 	$(BIN)/python tools/sanitize.py $(TENSOR_CORE_OPS)
+
+# Real collectives. On a GPU, the two processes share one card and use NCCL.
+test-two-processes: build
+	$(BIN)/python -m pytest -q --all-cases $(ARGS) \
+		tests/primitive/test_two_processes.py tests/examples/test_distributed.py
 
 bench: build
 	$(BIN)/python -m jaxkern bench $(ARGS)

@@ -68,5 +68,7 @@ def test_a_family_has_one_name_everywhere(family):
     assert all(
         (PACKAGE / folder / f"{family}.py").is_file() for folder in ("_bench", "_bench/sweep")
     )
-    assert (ROOT / "ffi/ops" / family).is_dir() and (ROOT / "tests/ops" / family).is_dir()
+    has_handlers = bool(files_with(r"\b(handler|call_target|call_templates)\b", f"_ops/{family}/"))
+    assert (ROOT / "ffi/ops" / family).is_dir() == has_handlers
+    assert (ROOT / "tests/ops" / family).is_dir()
     assert (ROOT / f"docs/api/{family}.md").is_file()

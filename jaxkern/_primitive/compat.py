@@ -5,6 +5,7 @@ Only this file, `_jaxpr` and the translator in `_fuse` import `jax.core`, `jax.e
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeGuard, TypeVar
 
@@ -21,7 +22,7 @@ from jax.extend.core import Primitive
 from jax.extend.core.primitives import name_p
 from jax.extend.random import threefry2x32_p
 from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxkern import _jaxpr
 
@@ -187,35 +188,74 @@ def varying_axes(x: jax.Array) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+# The function for one device's shards, with the specs of its operands and of its results.
+Partition = tuple[Callable[..., list[jax.Array]], Sequence[PartitionSpec], Sequence[PartitionSpec]]
+
+
 def call_partitioned(
     function: Callable[..., list[jax.Array]],
     operands: Sequence[jax.Array],
+    mesh: AbstractMesh,
     *,
-    partition: Callable[..., Any],
+    partition: Callable[[Mesh | AbstractMesh, list[PartitionSpec], list[PartitionSpec]], Partition],
     sharding_rule: str,
     cache_key: str,
 ) -> list[jax.Array]:
-    """Calls `function` through `custom_partitioning`.
+    """Calls `function` through `custom_partitioning`, also where some of `mesh` is manual.
 
-    The persistent compilation cache can be told to ignore the `partition` callback, so
-    `cache_key` is added to the program to tell different calls apart.
+    `partition` gets the mesh of the Auto axes, and the specs that XLA gave the operands and the
+    results. The persistent compilation cache can be told to ignore that callback, so `cache_key` is
+    added to the program to tell different calls apart.
     """
 
-    def without_mesh(*args: Any) -> tuple[Any, ...]:
-        """A shard's program is traced under the caller's mesh, but must have no shardings."""
-        mesh, on_shard, *shardings = partition(*args)
+    def callback(found: Mesh, types: Sequence[Any], result_types: Sequence[Any]) -> tuple[Any, ...]:
+        whole: Mesh | AbstractMesh = found
+        auto, specs = (
+            whole,
+            [
+                [getattr(x.sharding, "spec", PartitionSpec()) for x in side]
+                for side in (types, result_types)
+            ],
+        )
+        if mesh.manual_axes:
+            # XLA's shardings then count only the devices along the Auto axes, but collectives all.
+            whole = AbstractMesh(mesh.axis_sizes, mesh.axis_names)
+            auto = AbstractMesh(tuple(mesh.shape[name] for name in mesh.auto_axes), mesh.auto_axes)
+            specs = [[_decoded_spec(x, auto) for x in side] for side in (types, result_types)]
+        # If the devices have no named axes, the specs are empty, and each computes everything.
+        on_shard, operand_specs, result_specs = partition(auto, *specs)
 
         def run(*shards: jax.Array) -> list[jax.Array]:
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            """It is traced under the caller's mesh, but must have no shardings."""
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return on_shard(*shards)
 
-        return mesh, run, *shardings
+        results = [NamedSharding(auto, spec) for spec in result_specs]
+        return whole, run, results, tuple(NamedSharding(auto, spec) for spec in operand_specs)
 
     # The jit holds the constants of `ensure_compile_time_eval`, which custom_partitioning refuses.
     partitioned = custom_partitioning(jax.jit(function))
-    partitioned.def_partition(without_mesh, sharding_rule=sharding_rule)
+    partitioned.def_partition(
+        callback, sharding_rule=sharding_rule, decode_shardings=not mesh.manual_axes
+    )
     with set_xla_metadata(jaxkern=cache_key):
         return partitioned(*operands)
+
+
+def _decoded_spec(x: Any, mesh: AbstractMesh) -> PartitionSpec:
+    """The spec for XLA's own sharding of `x`. Where none is equal, XLA reshards to this one."""
+    tiling = x.sharding._to_xla_hlo_sharding(x.ndim) if x.sharding else None
+    if tiling is None or not tiling.is_tiled():
+        return PartitionSpec()
+    devices = list(tiling.tile_assignment_devices())
+    steps: list[dict[int, str]] = [{} for _ in x.shape]
+    for i, name in enumerate(mesh.axis_names):
+        if mesh.shape[name] > 1:  # The tile of the next device along it shows what it splits.
+            place = devices.index(math.prod(mesh.axis_sizes[i + 1 :]))
+            tile = np.unravel_index(place, tiling.tile_assignment_dimensions())
+            for axis in np.flatnonzero(tile[: x.ndim])[:1]:
+                steps[axis][int(tile[axis])] = name
+    return PartitionSpec(*(tuple(axes[n] for n in sorted(axes)[::-1]) or None for axes in steps))
 
 
 class _Unprinted(tuple):

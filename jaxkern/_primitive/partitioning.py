@@ -44,6 +44,7 @@ class FactorLayout:
       splittable: the factors that devices may split.
       stationary: the factors whose sharding is always kept.
       large_parameters: the positions of the parameters that are larger than the first operand.
+      sums: for each result, whether devices combine their parts of it by a sum.
     """
 
     operands: list[Factors]
@@ -52,6 +53,7 @@ class FactorLayout:
     splittable: list[str]
     stationary: list[str]
     large_parameters: list[int]
+    sums: list[bool]
 
     @classmethod
     def of(cls, call: Call, operands: Sequence[Shaped]) -> Self:
@@ -77,6 +79,7 @@ class FactorLayout:
                 for i, slot in enumerate(call.inputs)
                 if slot.is_parameter and is_static and operands[i].size > operands[0].size
             ],
+            [result.slot.reduction == "sum" for result in call.results],
         )
 
     def plan(self, specs: Sequence[PartitionSpec], mesh: Mesh | AbstractMesh) -> Assignment:
@@ -136,6 +139,28 @@ class FactorLayout:
 
     def result_specs(self, assignment: Assignment) -> list[PartitionSpec]:
         return [partition_spec(factors, assignment) for factors in self.results]
+
+    def lacking_axes(self, assignment: Assignment, result: int) -> tuple[str, ...]:
+        """The mesh axes over which the devices each have only a part of that result's value."""
+        lacking = (axes for name, axes in assignment.items() if name not in self.results[result])
+        return tuple(itertools.chain(*lacking))
+
+    def reduced_specs(
+        self, assignment: Assignment, wanted: Sequence[PartitionSpec], mesh: Mesh | AbstractMesh
+    ) -> list[PartitionSpec]:
+        """`result_specs`, and any `wanted` mesh axis that a sum can scatter its result over."""
+        specs = []
+        for i, factors in enumerate(self.results):
+            own = {factor: assignment.get(factor, ()) for factor in factors if factor}
+            lacking = self.lacking_axes(assignment, i) if self.sums[i] else ()
+            for factor, entry in zip(factors, wanted[i], strict=False):
+                if factor is None or factor not in self.sizes:  # Its size is fixed.
+                    continue
+                axes = (*own[factor], *(axis for axis in mesh_axes(entry) if axis in lacking))
+                if self.sizes[factor] % math.prod(mesh.shape[axis] for axis in axes) == 0:
+                    own[factor] = axes
+            specs.append(partition_spec(factors, own))
+        return specs
 
     def shardy_rule(self) -> str:
         """The layout in Shardy's notation, where each broadcast axis needs its own name."""

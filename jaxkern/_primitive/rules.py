@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern import _jaxpr
-from jaxkern._primitive import compat, rehearsal, selection, settings, sharding
+from jaxkern._primitive import compat, per_shard, rehearsal, selection, settings, sharding
 from jaxkern._primitive.compat import ShapedArray, Zero
 from jaxkern._primitive.op import PASS_NAMES, Call, Implementation, Problem, Result
 
@@ -250,7 +250,7 @@ def _lowering_rule(
     @settings.with_standard_promotion
     def lowered(*operands: jax.Array) -> list[jax.Array]:
         if isinstance(chosen, Implementation):
-            results = sharding.run_partitioned(problem, chosen, operands)
+            results = per_shard.run_partitioned(problem, chosen, operands)
         else:
             derivative = functools.partial(chosen.run, problem) if chosen else None
             results = sharding.run_in_plain_jax(call, operands, derivative)

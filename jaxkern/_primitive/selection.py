@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import jax
 
 from jaxkern import _native
-from jaxkern._primitive import sharding
 from jaxkern._primitive.compat import Shaped
 from jaxkern._primitive.op import (
     Call,
@@ -14,7 +13,6 @@ from jaxkern._primitive.op import (
     Problem,
     Rejection,
     Rule,
-    slower,
     unsupported,
 )
 
@@ -66,9 +64,9 @@ def select(problem: Problem) -> Selection:
 
 def select_early(call: Call, avals: Sequence[Shaped]) -> Selection | None:
     """The fallback to the definition, if neither the platform nor a `vmap` could change that."""
-    for rejection in _general_rejections(call, avals):
-        if rejection and _applies(rejection, call):
-            return Selection(None, rejection.reason, call.requires_kernel)
+    rejection = _general_rejection(call, avals)
+    if rejection and _applies(rejection, call):
+        return Selection(None, rejection.reason, call.requires_kernel)
     return None
 
 
@@ -79,18 +77,15 @@ def select_higher_order(problem: Problem) -> Rule | None:
     return next((rule for rule in problem.call.op.higher_order if not rule.check(problem)), None)
 
 
-def _general_rejections(call: Call, avals: Sequence[Shaped]) -> list[Rejection | None]:
+def _general_rejection(call: Call, avals: Sequence[Shaped]) -> Rejection | None:
     if call.choice == "reference":
-        return [unsupported("the implementation is 'reference'")]
+        return unsupported("the implementation is 'reference'")
     if any(jax.export.is_symbolic_dim(size) for aval in avals for size in aval.shape):
-        return [unsupported("a shape is symbolic")]
+        return unsupported("a shape is symbolic")
     sizes = call.sizes(avals)
     if max(sizes.values(), default=0) > _MAX_AXIS_LENGTH:
-        return [unsupported(f"an axis is longer than {_MAX_AXIS_LENGTH}")]
-    rejections = [call.op.limits(avals[0].dtype, sizes)]
-    if sharding.has_mixed_mesh(avals):
-        rejections.append(slower("the mesh mixes Auto axes with Explicit or manual ones"))
-    return rejections
+        return unsupported(f"an axis is longer than {_MAX_AXIS_LENGTH}")
+    return call.op.limits(avals[0].dtype, sizes)
 
 
 def _applies(rejection: Rejection, call: Call) -> bool:

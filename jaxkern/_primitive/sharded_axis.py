@@ -34,6 +34,10 @@ class ShardedAxis:
         """Sends `x` from the first shard of each pair to the second. Other shards get zeros."""
         return lax.ppermute(x, self.mesh_axes, pairs)
 
+    def sum_and_scatter(self, x: jax.Array, axis: int) -> jax.Array:
+        """This shard's part, along `axis`, of the sum of every shard's `x`."""
+        return lax.psum_scatter(x, self.mesh_axes, scatter_dimension=axis, tiled=True)
+
     def all_reduce(self, x: jax.Array, reduction: Reduction = "sum") -> jax.Array:
         """Combines every shard's `x`. A NaN on any shard reaches the result."""
         if not self.is_split:

@@ -1,11 +1,5 @@
-"""Runs a call on each device's shard, on any kind of mesh.
+"""Reads and changes the shardings in arrays' types, on Explicit and manual mesh axes."""
 
-Left alone, XLA gathers every operand of a custom call. Here the call runs on each shard, and a
-result is then reduced over the mesh axes of the factors that it lacks.
-"""
-
-import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,20 +7,19 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jaxkern._primitive import compat, reference, settings
-from jaxkern._primitive.compat import Shaped, ShapedArray
-from jaxkern._primitive.op import Call, Implementation, Problem
-from jaxkern._primitive.partitioning import Assignment, FactorLayout, mesh_axes, size_factor
-from jaxkern._primitive.sharded_axis import ShardedAxis
+from jaxkern._primitive import compat, reference
+from jaxkern._primitive.compat import ShapedArray
+from jaxkern._primitive.op import Call
+from jaxkern._primitive.partitioning import Assignment, FactorLayout, mesh_axes
 
 _T = TypeVar("_T")
 
 
 def result_shardings(call: Call, avals: Sequence[ShapedArray]) -> list[NamedSharding]:
     layout = FactorLayout.of(call, avals)
-    mesh, assignment = _explicit_assignment(layout, avals)
+    mesh, assignment = explicit_assignment(layout, avals)
     specs = layout.result_specs(assignment)
     # A parameter's gradient is sharded as the parameter is, even if the other operands disagree.
     parameters = {slot.derivative: x for slot, x in zip(call.inputs, avals, strict=False)}
@@ -54,20 +47,6 @@ def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
         missing = tuple(sorted(all_axes - compat.varying_axes(x), key=str))
         cast.append(lax.pcast(x, missing, to="varying") if missing else x)
     return cast
-
-
-def has_mixed_mesh(avals: Sequence[Shaped]) -> bool:
-    """Whether a kernel would need its operands gathered.
-
-    `custom_partitioning` cannot be nested in `shard_map`, so a mesh must need only one of them.
-    """
-    for aval in avals:
-        if sharding := getattr(aval, "sharding", None):
-            mesh = sharding.mesh
-            has_auto_axis = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-            if has_auto_axis and (mesh.explicit_axes or mesh.manual_axes):
-                return True
-    return False
 
 
 def num_shards(x: jax.Array, axis: int) -> int:
@@ -163,111 +142,13 @@ def run_in_plain_jax(
     """The results of `call` from `derivative` or from the definition, partitioned by XLA."""
     avals = [jax.typeof(x) for x in operands]
     layout = FactorLayout.of(call, avals)
-    mesh, inferred = _explicit_assignment(layout, avals)
+    mesh, inferred = explicit_assignment(layout, avals)
     specs = layout.operand_specs(layout.legalize(inferred, mesh))
-    results = reference.evaluate(call, *_reshard_all(operands, mesh, specs), derivative=derivative)
-    return _reshard_all(results, mesh, layout.result_specs(inferred))
+    results = reference.evaluate(call, *reshard_all(operands, mesh, specs), derivative=derivative)
+    return reshard_all(results, mesh, layout.result_specs(inferred))
 
 
-def run_partitioned(
-    problem: Problem, implementation: Implementation, operands: Sequence[jax.Array]
-) -> list[jax.Array]:
-    """The results of a call, from running `implementation` on each device's shard."""
-    avals = [jax.typeof(x) for x in operands]
-    layout = FactorLayout.of(problem.call, avals)
-    mesh, _ = _explicit_assignment(layout, avals)
-    on_shard = functools.partial(_run_on_shard, problem, implementation, layout)
-    if mesh.explicit_axes:
-        assignment = layout.plan([aval.sharding.spec for aval in avals], mesh)
-        in_specs = layout.operand_specs(assignment)
-        return jax.shard_map(
-            functools.partial(on_shard, assignment),
-            mesh=mesh,
-            in_specs=in_specs,
-            out_specs=layout.result_specs(assignment),
-            axis_names=set(mesh.explicit_axes),
-            check_vma=False,
-        )(*_reshard_all(operands, mesh, in_specs))
-    if mesh.manual_axes:
-        return on_shard({}, *operands)
-    return _run_on_auto_mesh(problem.call, on_shard, layout, operands)
-
-
-def _run_on_auto_mesh(
-    call: Call,
-    on_shard: Callable[..., list[jax.Array]],
-    layout: FactorLayout,
-    operands: Sequence[jax.Array],
-) -> list[jax.Array]:
-    """Shardings are known only once XLA has propagated them, and calls `partition` back."""
-
-    def unsharded(*operands: jax.Array) -> list[jax.Array]:
-        return on_shard({}, *operands)
-
-    def partition(mesh: Mesh, types: Sequence[Any], result_types: object) -> tuple[object, ...]:
-        if mesh.empty:  # The devices have no named axes, so each computes everything.
-            replicated = NamedSharding(mesh, PartitionSpec())
-            return mesh, unsharded, [replicated] * len(call.results), (replicated,) * len(types)
-        assignment = layout.plan([x.sharding.spec for x in types], mesh)
-        return (
-            mesh,
-            functools.partial(on_shard, assignment),
-            [NamedSharding(mesh, spec) for spec in layout.result_specs(assignment)],
-            tuple(NamedSharding(mesh, spec) for spec in layout.operand_specs(assignment)),
-        )
-
-    return compat.call_partitioned(
-        unsharded,
-        operands,
-        partition=partition,
-        sharding_rule=layout.shardy_rule(),
-        cache_key=call.fingerprint,
-    )
-
-
-@settings.with_standard_promotion
-def _run_on_shard(
-    problem: Problem,
-    implementation: Implementation,
-    layout: FactorLayout,
-    assignment: Assignment,
-    *operands: jax.Array,
-) -> list[jax.Array]:
-    call = problem.call
-    split = {
-        size: ShardedAxis(assignment.get(size_factor(size), ()))
-        for size in call.op.signature.splittable
-    }
-    if size := next((size for size in call.op.shard_definitions if split[size].is_split), None):
-        partial_results = _run_shard_definition(problem, size, split[size], operands)
-    else:
-        partial_results = implementation.run(problem, split, *operands)
-
-    results = []
-    summed = reference.sum_over_batch(call, partial_results)
-    for result, factors, x in zip(call.results, layout.results, summed, strict=True):
-        lacking = [a for factor, axes in assignment.items() if factor not in factors for a in axes]
-        reduced = ShardedAxis(tuple(lacking)).all_reduce(x, result.slot.reduction)
-        results.append(reduced.astype(result.dtype))
-    return results
-
-
-def _run_shard_definition(
-    problem: Problem, size: str, axis: ShardedAxis, operands: Sequence[jax.Array]
-) -> Sequence[jax.Array]:
-    op = problem.call.op
-    shard_op = dataclasses.replace(
-        op,
-        definition=functools.partial(op.shard_definitions[size], axis),
-        # The residuals become zeros that nothing reads, but they keep their unsharded shapes.
-        derived_sizes=lambda _: op.derived_sizes(problem.sizes),
-    )
-    shard_call = dataclasses.replace(problem.call, op=shard_op, choice="kernel")
-    with settings.choice("kernel"):
-        return reference.per_item(shard_call, *operands)
-
-
-def _explicit_assignment(
+def explicit_assignment(
     layout: FactorLayout, avals: Sequence[ShapedArray]
 ) -> tuple[AbstractMesh, Assignment]:
     """The mesh and the assignment that the operands' types state."""
@@ -282,7 +163,7 @@ def _reshard(x: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array
     return jax.sharding.reshard(x, NamedSharding(mesh, spec))
 
 
-def _reshard_all(
+def reshard_all(
     arrays: Sequence[jax.Array], mesh: AbstractMesh, specs: Sequence[PartitionSpec]
 ) -> list[jax.Array]:
     return [_reshard(x, mesh, spec) for x, spec in zip(arrays, specs, strict=True)]

@@ -108,12 +108,14 @@ def test_varying_axes_are_read_and_removed(mesh):
 def test_a_partitioned_call_inside_a_lowering_sees_its_shards(mesh):
     sharding = NamedSharding(mesh, P("a"))
 
-    def partition(mesh, types, result_types):
-        return mesh, lambda shard: [shard + shard.size], [sharding], (sharding,)
+    def partition(mesh, given, wanted):
+        return lambda shard: [shard + shard.size], given, wanted
 
     def lower(platform, in_avals, out_avals, hint):
         options = {"partition": partition, "sharding_rule": "i -> i", "cache_key": "the key"}
-        return lambda x: compat.call_partitioned(lambda x: [x], [x], **options)
+        return lambda x: compat.call_partitioned(
+            lambda x: [x], [x], jax.typeof(x).sharding.mesh, **options
+        )
 
     rules = dict.fromkeys(["eager", "batch", "jvp"])
     primitive = compat.define_primitive(

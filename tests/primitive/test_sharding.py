@@ -11,13 +11,22 @@ from jax.sharding import PartitionSpec as P
 from support.helpers import (
     PASSES,
     collectives,
+    derivatives,
     expected_passes,
     kernel_calls,
     oracle_result,
     run_python,
     three_passes,
 )
-from support.table import CAUSAL_CONV1D, LINEAR_SCAN, OPS, RMS_NORM, SELECTIVE_SCAN, each_main_op
+from support.table import (
+    CAUSAL_CONV1D,
+    CROSS_ENTROPY,
+    LINEAR_SCAN,
+    OPS,
+    RMS_NORM,
+    SELECTIVE_SCAN,
+    each_main_op,
+)
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close
@@ -36,25 +45,6 @@ def mesh_of(*axis_types):
 
 def batch_specs(entry, args, *axes):
     return [P(*axes) if i in entry.batched else P() for i in range(len(args))]
-
-
-def derivatives(op):
-    """The value and its derivatives, for tangents that are sharded as the arguments are."""
-
-    def of(*args):
-        floats = [x for x in args if x.dtype != jnp.int32]
-
-        def f(*floats):
-            return op(*floats, *args[len(floats) :])
-
-        value, pull = jax.vjp(f, *floats)
-        return (
-            value,
-            jax.jvp(f, floats, list(map(jnp.cos, floats)))[1],
-            pull(jax.tree.map(jnp.sin, value)),
-        )
-
-    return of
 
 
 def run_sharded(entry, mesh, args, specs, op=None, transform=derivatives, ambient=True):
@@ -152,29 +142,32 @@ def test_shard_map_over_part_of_an_explicit_mesh(entry):
         assert_no_data_moves(entry, hlo)
 
 
-@pytest.mark.quick(3)
+@pytest.mark.quick(6)
 @each_main_op
 @pytest.mark.parametrize("other", ["explicit", "manual"])
-def test_a_mixed_mesh_runs_plain_jax_unless_a_kernel_is_demanded(entry, other):
+def test_a_mixed_mesh_keeps_the_kernel_and_gathers_nothing(entry, other):
     args, mesh = entry.arguments((4, 6)), mesh_of(EXPLICIT if other == "explicit" else AUTO, AUTO)
     op, specs = entry.op, batch_specs(entry, args, "a", "b")
-    if other == "manual" and entry.name == "linear_scan" and jax.__version__.startswith("0.11."):
-        pytest.skip("this XLA crashes on the gradient of any associative_scan on such a mesh")
     if other == "manual":
         in_specs = tuple(batch_specs(entry, args, "a"))
         op = jax.shard_map(op, mesh=mesh, in_specs=in_specs, out_specs=P("a"), axis_names={"a"})
-    assert set(kernel_calls(run_sharded(entry, mesh, args, specs, op))) == entry.targets(*PASSES)
-    with jk.implementation("auto"):
-        hlo = run_sharded(entry, mesh, args, specs, op)
-    # A pass that plain JAX differentiates may call another op, whose own operands are not mixed.
-    assert set(kernel_calls(hlo)) <= set(entry.other_targets.values())
-    # XLA itself gathers for lax.top_k, and for a scatter inside such a shard_map.
-    assert "all-gather" not in collectives(hlo) or entry.name in (
-        "top_k",
-        "nearest_centroid",
-        "ragged_dot",
-        "moe",
-    )
+    with jk.implementation("auto" if entry.name == "rms_norm" else "kernel"):
+        assert_no_data_moves(entry, run_sharded(entry, mesh, args, specs, op))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "auto_spec"),
+    [((2, 2, 1), P(None, "b")), ((2, 1, 2), P("c", "b")), ((2, 1, 2), P(None, ("c", "b")))],
+    ids=str,
+)
+@pytest.mark.parametrize("outer", [AUTO, EXPLICIT], ids=["manual", "explicit"])
+def test_a_vocabulary_is_reduced_over_the_auto_axes_of_a_mixed_mesh(sizes, auto_spec, outer):
+    mesh = jax.make_mesh(sizes, ("b", "a", "c"), (AUTO, outer, AUTO), devices=jax.devices("cpu"))
+    args = CROSS_ENTROPY.arguments((2, 4), 40)
+    specs, op = [P("a", *auto_spec), P("a")], CROSS_ENTROPY.op
+    if outer == AUTO:
+        op = jax.shard_map(op, mesh=mesh, in_specs=P("a"), out_specs=P("a"), axis_names={"a"})
+    assert set(collectives(run_sharded(CROSS_ENTROPY, mesh, args, specs, op))) <= {"all-reduce"}
 
 
 @pytest.mark.quick(13)
@@ -186,7 +179,9 @@ def test_sharded_core_axis(entry, kind, items):
     hlo = run_sharded(entry, mesh_of(kind), args, specs)
     # Where the batch divides, each device gets whole items of its own and not all of them.
     is_divided = entry.splits_rows or entry.name in (*SEQUENCE_OPS, "cross_entropy")
-    assert is_divided or not entry.targets("fwd") or items_per_device(hlo) == {2 if items == 8 else 3}
+    assert (
+        is_divided or not entry.targets("fwd") or items_per_device(hlo) == {2 if items == 8 else 3}
+    )
 
 
 @pytest.mark.quick(4)

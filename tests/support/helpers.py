@@ -47,6 +47,25 @@ def three_passes(fn):
     return lambda *args: (fn(*args), pushforward(fn)(*args), pullback(fn)(*args))
 
 
+def derivatives(op):
+    """The value and its derivatives, for tangents that are sharded as the arguments are."""
+
+    def of(*args):
+        floats = [x for x in args if x.dtype != jnp.int32]
+
+        def f(*floats):
+            return op(*floats, *args[len(floats) :])
+
+        value, pull = jax.vjp(f, *floats)
+        return (
+            value,
+            jax.jvp(f, floats, list(map(jnp.cos, floats)))[1],
+            pull(jax.tree.map(jnp.sin, value)),
+        )
+
+    return of
+
+
 def compile_kernels(entry, *args, op=None):
     """Compiles the value, tangents and gradients, and sees that each comes from its kernel."""
     compiled = jax.jit(three_passes(op or entry.op)).lower(*args).compile()

@@ -6,6 +6,7 @@ from jaxkern._bench.sweep import (
     attention,
     cluster,
     experts,
+    linear,
     loss,
     norm,
     sampling,
@@ -16,7 +17,7 @@ from jaxkern._bench.sweep import (
 from jaxkern._bench.sweep.draw import Draw
 from jaxkern._bench.workload import Workload
 
-_FAMILIES = norm, loss, sampling, scan, attention, experts, sparse, cluster, solve
+_FAMILIES = norm, loss, sampling, scan, attention, linear, experts, sparse, cluster, solve
 DRAWS = [draw for family in _FAMILIES for draw in family.DRAWS]
 
 

@@ -1,11 +1,10 @@
 """How each of the linear losses follows from its rows' statistics, and its derivatives likewise.
 
 A derivative is given as the coefficients of ffi/ops/loss/logits/problem.h, before the temperature.
-Arrays are `[groups or 1, tokens]`.
+A result that is missing from the cotangents has none. Arrays are `[groups or 1, tokens]`.
 """
 
 import dataclasses
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +13,6 @@ from jaxkern._ops.loss import common
 from jaxkern._primitive import Arrays, FlatCall
 
 Saved = list[jax.Array]  # The columns of the op's residual, "statistics".
-
-
-class Objective(Protocol):
-    @property
-    def optional_statistics(self) -> tuple[str, ...]: ...
-
-    def results(self, statistics: Arrays) -> tuple[Arrays, Saved]: ...
-
-    def coefficients(self, saved: Saved, cotangents: Arrays) -> Arrays:
-        """A result that is missing from `cotangents` has none."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,3 +116,6 @@ class Divergence:
             }
         scale = cotangents["divergence"] * jnp.exp(-other_log_sum)
         return {"shift": other_max, "other_shift": row_max, "scale": scale, "offset": -factor}
+
+
+Objective = CrossEntropy | LogProbs | Divergence

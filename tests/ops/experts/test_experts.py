@@ -489,6 +489,35 @@ def test_sharding_moves_no_weight(axis_type, sharded, op, dtype, monkeypatch):
     assert max(sizes) <= (400 * 32 if op == "ragged_dot" else 200 * 16)
 
 
+@pytest.mark.on_cpu
+@pytest.mark.parametrize("kind", ["auto", "explicit", "mixed", "partly manual"])
+def test_tokens_and_experts_on_one_axis_are_reduce_scattered(kind, monkeypatch):
+    """The other axis divides only the tokens."""
+    emulation.emulate(monkeypatch, HANDLERS)
+    types = [
+        AxisType.Explicit if kind in x else AxisType.Auto
+        for x in (["explicit"], ["explicit", "mixed"])
+    ]
+    mesh = jax.make_mesh((2, 2), ("e", "b"), tuple(types), devices=jax.devices("cpu"))
+    args, tokens = layer_operands(40, 24, 16, 4, 2), P(("b", "e"))
+    ours, oracle = layers()
+    if kind == "partly manual":
+        in_specs = P("b"), P(), P(), P("b"), P("b")
+        ours = jax.shard_map(ours, mesh=mesh, in_specs=in_specs, out_specs=P("b"), axis_names={"b"})
+    specs = tokens, P("e"), P("e"), tokens, tokens
+    placed = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(ours).lower(*placed).compile()
+        found = compiled(*placed)
+    assert_close(found, exactly(oracle, *args), 2 * tolerance_for(args))
+    text = compiled.as_text()
+    assert all_kernel_calls(text)["moe_combine"] and found.sharding.shard_shape((40, 24)) == (
+        10,
+        24,
+    )
+    assert collectives(text) == {"all-gather": 3, "reduce-scatter": 1}
+
+
 @pytest.mark.parametrize(
     ("function", "change", "error", "message"),
     [

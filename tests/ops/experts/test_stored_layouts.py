@@ -1,4 +1,4 @@
-"""`moe` and `linear` on weights as models store them, with biases and activations of one's own."""
+"""`moe` on weights as models store them, with biases and activations of one's own."""
 
 import re
 from functools import partial
@@ -16,7 +16,7 @@ from support.helpers import all_kernel_calls, compiled_text, exactly, three_pass
 import jaxkern as jk
 from jaxkern._primitive import rules
 from jaxkern.testing._compare import assert_close, tolerance_for
-from jaxkern.testing._transforms import TRANSFORMS, pullback
+from jaxkern.testing._transforms import pullback
 
 HANDLERS = "experts"
 path = emulation.path
@@ -226,89 +226,3 @@ def test_a_sharded_width_counts_each_bias_once(axis_type, layout, experts, monke
         found, text = jax.jit(run)(*placed), compiled_text(run, *placed)
     assert_close(jax.tree.leaves(found), jax.tree.leaves((expected[0], gradients)), 2**-7)
     assert bool(all_kernel_calls(text)["moe_combine"]) == (layout != "transposed")
-
-
-def linear_layers(parts=1, transposed=False, activation="swiglu", interleaved=False):
-    def ours(x, weight, bias, norm, residual):
-        weight, _ = stored(weight, weight, parts, transposed)
-        options = {"activation": activation, "transposed": transposed, "interleaved": interleaved}
-        return jk.linear(
-            x, weight, bias, norm=norm, eps=0.5, residual=residual, precision="highest", **options
-        )
-
-    def oracle(x, weight, bias, norm, residual):
-        hidden = oracles.rms_norm(jnp, x, norm, eps=0.5) @ weight + bias
-        return oracles.activate(jnp, hidden, activation, interleaved) + residual
-
-    return ours, oracle
-
-
-def linear_operands(dtype="float32", **layout):
-    x, w_in, _, bias, norm, _, _ = operands(6, 10, 4, 1, 1, dtype, **layout)
-    return list(
-        map(
-            jnp.asarray, (x.reshape(2, 3, 10), w_in[0], bias[0], norm[0], x[:, :4].reshape(2, 3, 4))
-        )
-    )
-
-
-@pytest.mark.quick(4)
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_linear_in_each_layout(layout, dtype):
-    args = linear_operands(dtype, **LAYOUTS[layout])
-    ours, oracle = map(three_passes, linear_layers(**LAYOUTS[layout]))
-    found = jax.jit(ours)(*args)
-    assert found[0].dtype == dtype
-    assert_close(found, exactly(oracle, *args), 3 * tolerance_for(args))
-
-
-@pytest.mark.quick(2)
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_linear_under_a_transform(transform):
-    ours, oracle = linear_layers(**LAYOUTS["a transposed pair"])
-    jk.testing.check(ours, *linear_operands(), reference=oracle, transforms=[transform])
-
-
-def test_linear_joins_projections_of_unequal_widths_and_keeps_a_wide_residual():
-    x, weight, bias, _, _ = linear_operands("bfloat16")
-    parts = tuple(jnp.split(weight, [5, 7], 1))
-    found = jk.linear(
-        x, parts, tuple(jnp.split(bias, [1])), residual=np.full((2, 3, 8), 4096.5, np.float32)
-    )
-    assert found.dtype == np.float32
-    assert_close(found - 4096.5, exactly(lambda x, w, b: x @ w + b, x, weight, bias), 2**-6)
-    assert "XLA's matmul" in jk.explain(jk.linear, x, parts)
-
-
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"weight": np.ones((3, 4))}, ValueError, r"weight must have shape \(2, outputs\)"),
-        (
-            {"weight": (np.ones((2, 4)), np.ones((3, 4)))},
-            ValueError,
-            "the parts of weight may differ",
-        ),
-        ({"weight": ()}, ValueError, "weight must have 2 axes"),
-        ({"bias": np.ones(3)}, ValueError, r"bias must have shape \(4,\)"),
-        ({"norm": np.ones(4)}, ValueError, r"norm must have shape \(2,\)"),
-        (
-            {"activation": "swiglu", "residual": np.ones(4)},
-            ValueError,
-            r"residual must have shape \(2,\)",
-        ),
-        ({"activation": "tanh"}, ValueError, "activation must be one of"),
-        ({"activation": lambda x, y, z: x}, TypeError, "activation must have one required"),
-        ({"activation": lambda x: x > 0}, TypeError, "activation must return one real number"),
-        ({"activation": "relu", "interleaved": True}, ValueError, "interleaved=True needs a gated"),
-        (
-            {"weight": np.ones((2, 3)), "activation": "geglu"},
-            ValueError,
-            "a gated activation needs an even",
-        ),
-    ],
-)
-def test_mistakes_are_named(options, error, message):
-    with pytest.raises(error, match=f"linear: {message}"):
-        jk.linear(np.ones(2), **{"weight": np.ones((2, 4)), **options})
