@@ -55,7 +55,11 @@ def can_check(tool: str, op: str) -> bool:
         return False  # The tool crashes on a graph with a WHILE node.
     # It does not see what TMA stores, which one of these kernels passes to the next on Hopper.
     uses_tma = any(card.has_wgmma for card in cards.wanted())
-    reads_tma_stores = uses_tma and op in ("linear_attention", "gated_delta_rule")
+    reads_tma_stores = uses_tma and op in (
+        "dot_product_attention",
+        "linear_attention",
+        "gated_delta_rule",
+    )
     return not (tool == "initcheck" and reads_tma_stores)
 
 

@@ -19,7 +19,7 @@ from jaxkern._primitive.scalar_function import ScalarFunction, checked_scalar
 
 
 def _gelu(x: jax.Array) -> jax.Array:
-    """The tanh approximation. A sigmoid takes fewer instructions, and 1 + tanh(u) = 2 sigmoid(2u)."""
+    """The tanh approximation, with 1 + tanh(u) = 2 sigmoid(2 u), which takes fewer instructions."""
     return x * jax.nn.sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
 
 

@@ -65,8 +65,8 @@ def moe(
 
     Args:
       x: `[..., d]` floats.
-      w_in: `[experts, d, 2 * f]` for a gated activation, and otherwise `[experts, d, f]`. A tuple is
-        read as if it were joined along the last axis, and `(gate, up)` is not copied.
+      w_in: `[experts, d, 2 * f]` for a gated activation, and otherwise `[experts, d, f]`. A tuple
+        is read as if it were joined along the last axis, and `(gate, up)` is not copied.
       w_out: `[experts, f, d]`.
       expert_ids: `[..., top]` integers.
       gates: `[..., top]` floats.
@@ -239,7 +239,7 @@ _UNFUSED = Implementation(functools.partial(_run, False), name="ragged_dot and J
 
 @functools.cache
 def _op(gating: str, transposed: bool, const_ranks: tuple[int, ...]) -> Op:
-    """`h` is 2 if `w_in` has the columns for both of the activation's arguments, and otherwise 1."""
+    """`h` is 2 if `w_in` has the columns of both arguments of the activation, and otherwise 1."""
     w_in, w_out = ("e f h d", "e d f") if transposed else ("e d f h", "e f d")
     count = 1 if gating == "none" else 2
     parameters = {"w_in": w_in, "w_second": w_in, "w_out": w_out}

@@ -48,7 +48,7 @@ def linear(
       transposed: whether the weight is `[outputs, inputs]`.
       interleaved: whether a gated activation gets the even columns and the odd ones.
       precision: of a float32 matmul, as for `lax.dot`.
-      out_sharding: that of each product, on an Explicit mesh. It is needed if the inputs are sharded.
+      out_sharding: that of each product on an Explicit mesh, if the inputs are sharded.
 
     Returns:
       `[..., outputs]` in the dtype of `x`, or of the residual if that is wider.

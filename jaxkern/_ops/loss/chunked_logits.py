@@ -29,7 +29,7 @@ _MIN_PEELED_ELEMENTS = 2**26  # Of a gradient. A smaller one is not worth compil
 
 # From logits, labels and a tangent or cotangent, to "loss" and "d_loss" or "d_logits".
 _LossPass = Callable[[jax.Array, jax.Array, jax.Array | None], Arrays]
-# From the parameters, their gradients so far and a chunk, to those gradients and the chunk's results.
+# From the parameters, their gradients so far and a chunk, to those gradients and its results.
 Step = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 

@@ -1,8 +1,8 @@
 """Runs a linear loss with a result for each token on one device, in chunks of the vocabulary.
 
 The value saves a few statistics of each row, and the derivatives form the logits again. A chunk of
-the vocabulary then gives its part of the weight's gradient whole, where a chunk of tokens would have
-to add to all of it in float32.
+the vocabulary then gives its part of the weight's gradient whole, where a chunk of tokens would
+have to add to all of it in float32.
 
 Arrays are `[groups or 1, tokens, ...]`.
 """

@@ -1,8 +1,8 @@
 """The gradient of linear_cross_entropy in three GEMMs, with no pass over the logits between them.
 
 The first stores the logits' exponentials. Times a factor for each row, those are the logits'
-gradient, so the other two take them as they are, and the factor goes to the small operands. Only the
-label's element has to be replaced, and any tile that was stored with another base than its row's.
+gradient, so the other two take them as they are, and the factor goes to the small operands. Only
+the label's element has to change, and any tile that was stored with another base than its row's.
 """
 
 import functools
@@ -26,7 +26,7 @@ from jaxkern._primitive import (
     unsupported,
 )
 
-# With fewer, adding to the weight's float32 gradient takes longer than the GEMM that gives the term.
+# With fewer, adding to the weight's float32 gradient takes longer than the GEMM of the term.
 _MIN_CHUNK_TOKENS = 2048
 _MAX_FACTOR = 2.0**80  # A factor that is further from 1 might take a hidden state out of range.
 

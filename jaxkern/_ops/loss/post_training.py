@@ -112,7 +112,7 @@ def linear_kl_divergence(
       teacher_weight: `[g, vocabulary]` floats.
       temperature: a positive scalar, which may be traced.
       reverse: whether it is KL(student ‖ teacher).
-      softcap: `c` replaces the student's logits with `c * tanh(logits / c)`, before the temperature.
+      softcap: as for `linear_log_probs`, for the student's logits.
       teacher_softcap: the same for the teacher's.
       where: bools that broadcast to `[...]`. A token that is False gives 0, whatever its states.
       transposed: whether both weights have the vocabulary first, as tied embeddings do.

@@ -23,7 +23,7 @@ path = emulation.path
 
 
 def clamped(gate, up):
-    """As gpt-oss has it, with a limit that these inputs reach. Its kinks are off the float16 grid."""
+    """As gpt-oss has it, with a limit that these inputs reach."""
     gate, up = jnp.minimum(gate, 2.9), jnp.clip(up, -2.9, 2.9)
     return (up + 1) * gate * jax.nn.sigmoid(1.702 * gate)
 
