@@ -238,8 +238,10 @@ LINEAR_LOG_PROBS = dataclasses.replace(
 
 def _with_teacher(xp, divergence, hidden, weight, **options):
     """The teacher is a constant, which every dtype holds exactly."""
-    teacher_weight = xp.asarray(np.arange(weight.shape[1])[None] ** 2 % 11 / 4, weight.dtype)
-    teacher = xp.ones_like(hidden.sum(-1, keepdims=True))
+    teacher_weight = xp.asarray(
+        np.tile(np.arange(weight.shape[1]) ** 2 % 11 / 32, (8, 1)), weight.dtype
+    )
+    teacher = xp.ones_like(hidden.sum(-1, keepdims=True)) * xp.ones(8, hidden.dtype)
     return divergence(hidden, weight, teacher, teacher_weight, **options)
 
 

@@ -10,9 +10,10 @@ from jax.typing import DTypeLike
 from jaxkern._bench.loss import cross_entropy, wide_logits
 from jaxkern._bench.sweep.call import Call
 from jaxkern._bench.sweep.draw import Draw
-from jaxkern._bench.workload import integers, normal, widened
+from jaxkern._bench.workload import f16, integers, normal, widened
 
 VOCABULARIES = 1000, 32000, 49152, 50257, 128256, 151936, 262144
+_LOSS_SCALE = 256  # Without one, the gradient of a mean over many tokens underflows float16.
 
 
 def _capped(logits: jax.Array, softcap: float | None) -> jax.Array:
@@ -83,6 +84,7 @@ def _linear_cross_entropy(draw: Draw) -> Call:
         plain=[plain],
         optional=draw.some(bias=partial(normal, shape[2:], dtype)),
         options=_options(draw),
+        result=lambda loss: loss * (_LOSS_SCALE if dtype == f16 else 1),
         flops=2 * shape[0] * shape[1] * shape[2],
     )
     return call.transposed(1) if draw.chance(0.4) else call

@@ -24,11 +24,14 @@ PACK_SIZE = 8  # Elements in 16 bytes. The kernels copy whole packs.
 _MIN_FLOAT32_ROWS = 2  # For each group. With fewer, many groups are empty and need not be read.
 
 
-def check_kernel(problem: Problem, target: str = "jaxkern_grouped_gemm_out") -> Rejection | None:
-    if problem.dtype.itemsize > 4:
-        return unsupported(f"tensor cores do not take {problem.dtype}")
-    precision = problem.options["precision"]
-    if problem.dtype.itemsize == 4 and not arguments.allows_tf32(precision):
+def check_kernel(
+    problem: Problem, target: str = "jaxkern_grouped_gemm_out", dtype: np.dtype | None = None
+) -> Rejection | None:
+    """`dtype` is that of the operands, if it is not the problem's."""
+    dtype, precision = problem.dtype if dtype is None else dtype, problem.options["precision"]
+    if dtype.itemsize > 4:
+        return unsupported(f"tensor cores do not take {dtype}")
+    if dtype.itemsize == 4 and not arguments.allows_tf32(precision):
         return unsupported(f"TF32 is less exact than the precision {precision!r}")
     return templates.check_target(problem, target)
 

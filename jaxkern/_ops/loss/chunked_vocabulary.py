@@ -211,8 +211,8 @@ def run(uses_kernel: bool, flat: FlatCall) -> Arrays:
         arrays[slot.name] = x
     if "token_weights" in arrays:
         arrays["hidden"] = common.without_ignored(arrays["hidden"], arrays["labels"])
-    if uses_kernel:  # Then each chunk of it is too.
-        arrays["weight"] = aligned(arrays["weight"])
+    if uses_kernel:  # Then each chunk of a weight is aligned too.
+        arrays |= {name: aligned(x) for name, x in arrays.items() if name.endswith("weight")}
     own = _Pass(flat, arrays, uses_kernel)
     return {"fwd": own.value, "jvp": own.tangent, "vjp": own.gradient}[flat.kind]()
 

@@ -30,18 +30,25 @@ NAME = "the logits' GEMM"
 TILE_CLASSES = _native.CONSTANTS["gemm_block_columns"]
 _TARGET = "jaxkern_logit_gemm"
 _COEFFICIENTS = "shift", "other_shift", "scale", "tilt", "offset", "on_label"
-_MIN_TOKENS_TO_TRANSPOSE = 1024
+_TILE_TOKENS = 64
+_MIN_TOKENS, _MIN_TOKENS_TO_TRANSPOSE = 129, 1024
 
 
 def check(problem: Problem) -> Rejection | None:
     """It has one answer for all passes."""
-    if rejection := check_kernel(problem, _TARGET):
-        return rejection
-    *tokens, width = problem.call.inputs[0].core_shape(problem.sizes)
-    if width % PACK_SIZE:
-        return unsupported(f"the hidden states' width is not a multiple of {PACK_SIZE}")
-    transposes = problem.dtype == np.float32 and not problem.options["transposed"]
-    if transposes and math.prod(tokens) < _MIN_TOKENS_TO_TRANSPOSE:
+    *token_axes, _ = problem.call.inputs[0].core_shape(problem.sizes)
+    tokens = math.prod(token_axes)
+    inputs = zip(problem.call.inputs, problem.avals, strict=False)
+    models = [x for slot, x in inputs if slot.name.endswith("hidden")]
+    for hidden in models:
+        if rejection := check_kernel(problem, _TARGET, hidden.dtype):
+            return rejection
+        if hidden.shape[-1] % PACK_SIZE:
+            return unsupported(f"the hidden states' width is not a multiple of {PACK_SIZE}")
+    if tokens < _MIN_TOKENS:
+        return slower("few tokens leave the GEMM's tiles empty, and have few logits to store")
+    transposes = not problem.options["transposed"] and any(x.dtype == np.float32 for x in models)
+    if transposes and tokens < _MIN_TOKENS_TO_TRANSPOSE:
         return slower("few float32 tokens do not pay for transposing the weight")
     return None
 
@@ -118,14 +125,21 @@ def _reduce(logits: Logits, task: str, optional: Collection[str]) -> Arrays:
     return _call(logits, task, set(optional), {}, results)
 
 
+def _teachers_logits(logits: Logits) -> jax.Array:
+    tokens = logits.arrays["hidden"].shape[1]
+    tiles = math.ceil(tokens / _TILE_TOKENS), math.ceil(logits.classes / TILE_CLASSES)
+    types = {"teacher": Type((*tiles, _TILE_TOKENS * TILE_CLASSES), np.float32)}
+    return _call(logits.teacher, "teacher", set(), {}, types)["teacher"]
+
+
 def _call(
     logits: Logits, task: str, optional: set[str], per_token: Arrays, types: dict[str, Type]
 ) -> Arrays:
-    """`types` are those of one group's results. Both weights must be aligned."""
+    """`types` are those of one group's results. The weights must be aligned."""
     problem, arrays, groups = logits.flat.problem, logits.arrays, logits.flat.sizes["groups"]
     tokens, transposed = arrays["hidden"].shape[1], problem.options["transposed"]
     weight = arrays["weight"]
-    if problem.dtype == np.float32 and not transposed:  # Tensor cores cannot transpose TF32.
+    if weight.dtype == np.float32 and not transposed:  # Tensor cores cannot transpose TF32.
         weight, transposed = weight.mT, True
     elif not transposed:
         weight = in_whole_packs(weight, transposed)
@@ -133,15 +147,15 @@ def _call(
     # Its shape tells the handler how many groups there are.
     operands["bounds"] = jnp.broadcast_to(np.array([0, tokens], np.int32), (groups, 1, 2))
     if logits.has_teacher:
-        operands["other"] = aligned(padded(logits).product("teacher_hidden", "teacher_weight"))
-    else:
+        operands["teacher"] = _teachers_logits(logits)
+    elif not logits.is_teacher:
         operands["labels"] = logits.labels
     if "bias" in arrays:
         padding = -logits.classes % TILE_CLASSES
         operands["bias"] = aligned(jnp.pad(arrays["bias"], [(0, 0), (0, padding)]))
     if "inverse_temperature" in arrays:
         operands["inverse_temperature"] = arrays["inverse_temperature"]
-    if task != "statistics":
+    if task in ("gradient", "exponentials"):
         columns = logits.classes + -logits.classes % PACK_SIZE
         types = {**types, "result": Type((tokens, columns), problem.dtype)}
 
@@ -156,8 +170,7 @@ def _call(
         {
             "classes": logits.classes,
             "is_transposed": transposed,
-            "softcap": problem.options["softcap"],
-            "other_softcap": problem.options.get("teacher_softcap", 0.0),
+            "softcap": logits.softcap,
         },
     )
     return {name: found[name][:, 0] for name in types}

@@ -6,6 +6,7 @@ the same results without storing the logits. Arrays are `[groups or 1, tokens, .
 
 import dataclasses
 from collections.abc import Callable, Collection
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,17 @@ class Logits:
     arrays: Arrays
     first: jax.Array | int
     classes: int
+    is_teacher: bool = False
+
+    @property
+    def softcap(self) -> float:
+        return self.flat.problem.options["teacher_softcap" if self.is_teacher else "softcap"]
+
+    @property
+    def teacher(self) -> Self:
+        own = {name: self.arrays[f"teacher_{name}"] for name in ("hidden", "weight")}
+        shared = {name: x for name, x in self.arrays.items() if name == "inverse_temperature"}
+        return dataclasses.replace(self, arrays=own | shared, is_teacher=True)
 
     @property
     def has_teacher(self) -> bool:
@@ -69,13 +81,13 @@ class Logits:
         logits += self.arrays["bias"][:, None] if "bias" in self.arrays else 0
         return jnp.broadcast_to(logits, (self.flat.sizes["groups"], *logits.shape[1:]))
 
-    def _scaled(self, logits: jax.Array, softcap: str) -> jax.Array:
+    def _scaled(self, logits: jax.Array) -> jax.Array:
         inverse = self.arrays.get("inverse_temperature")
         inverse = None if inverse is None else inverse[:, None, None]
-        return scaled(logits, self.flat.problem.options[softcap], inverse)
+        return scaled(logits, self.softcap, inverse)
 
     def _teacher(self) -> jax.Array:
-        return self._scaled(self.product("teacher_hidden", "teacher_weight"), "teacher_softcap")
+        return self.teacher._scaled(self.teacher.product())
 
     def statistics(self, optional: Collection[str]) -> Arrays:
         """`optional` may name "moment" and "argmax". Each result is `[groups, tokens]`."""
@@ -84,7 +96,7 @@ class Logits:
             largest = z.max(-1, initial=jnp.finfo(z.dtype).min)
             return largest, z - largest[..., None]
 
-        z, found = self._scaled(self._raw(), "softcap"), {}
+        z, found = self._scaled(self._raw()), {}
         other: jax.Array | int = 0
         if self.has_teacher:
             z, other = jnp.broadcast_arrays(z, self._teacher())
@@ -108,7 +120,7 @@ class Logits:
         """A coefficient that is missing is 0."""
         c = {name: x[..., None] for name, x in coefficients.items()}
         raw = self._raw()
-        own = self._scaled(raw, "softcap") - c["shift"]
+        own = self._scaled(raw) - c["shift"]
         other = self._teacher() - c["other_shift"] if self.has_teacher else jnp.zeros((), own.dtype)
         d_z = jnp.exp(own) * c["scale"]
         if "tilt" in c:
@@ -118,8 +130,7 @@ class Logits:
         if "on_label" in c:
             is_label = jnp.arange(self.classes, dtype=jnp.int32) == self.labels[..., None]
             d_z += jnp.where(is_label, c["on_label"], 0)
-        softcap = self.flat.problem.options["softcap"]
-        return d_z * common.cap_slope(raw, softcap) if softcap else d_z
+        return d_z * common.cap_slope(raw, self.softcap) if self.softcap else d_z
 
 
 def combine(parts: Arrays, reduce: Reduce) -> dict[str, jax.Array]:

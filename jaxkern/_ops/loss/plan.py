@@ -11,20 +11,19 @@ from jaxkern._ops.templates import by_name
 
 def logit_gemm(logits: Logits, task: str, optional: set[str], card: Card) -> dict[str, Instance]:
     """`optional` names the statistics or the coefficients that the call has."""
-    options = logits.flat.problem.options
+    options, dtype = logits.flat.problem.options, logits.arrays["hidden"].dtype
     kernel = Instance.of(
         "loss/logits/kernels.cuh",
         "logit_gemm",
         card,
-        t=logits.flat.problem.dtype,
+        t=dtype,
         task=task,
-        form="lhs" if options["transposed"] or logits.flat.problem.dtype == np.float32 else "out",
+        form="lhs" if options["transposed"] or dtype == np.float32 else "out",
         consumers=card.consumers,
         adds_bias="bias" in logits.arrays,
-        has_cap=bool(options["softcap"]),
+        has_cap=bool(logits.softcap),
         has_temperature="inverse_temperature" in logits.arrays,
         has_teacher=logits.has_teacher,
-        has_teacher_cap=bool(options.get("teacher_softcap")),
         averages_over_teacher=logits.averages_over_teacher,
         has_moment=bool(optional & {"moment", "tilt"}),
         has_argmax="argmax" in optional,

@@ -60,7 +60,7 @@ def functions(name, transposed=False):
     op, options = LOSSES[name]
 
     def teacher(hidden, weight):
-        return jax.lax.stop_gradient((-hidden[:, :5], weight[3:8]))
+        return jax.lax.stop_gradient((-hidden[:, :8], weight[-8:] / 2))
 
     def ours(hidden, weight, bias, labels):
         stored = (lambda w: w.T) if transposed else (lambda w: w)
@@ -111,8 +111,7 @@ def test_each_loss_over_several_tiles_and_chunks(path, name, dtype, transposed):
 @each_card
 @pytest.mark.parametrize("name", ["mean", "log_probs", "divergence"])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_float32_has_the_error_of_tf32(path, name, transposed, monkeypatch):
-    monkeypatch.setattr("jaxkern._ops.loss.logit_gemm._MIN_TOKENS_TO_TRANSPOSE", 0)
+def test_float32_has_the_error_of_tf32(path, name, transposed):
     args = operands(9, 40, 300, "float32")
     ours, oracle = functions(name, transposed)
     assert_right(ours, oracle, args, tolerance=5e-3)
@@ -124,7 +123,17 @@ def test_float32_has_the_error_of_tf32(path, name, transposed, monkeypatch):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_size_that_fills_a_card(name, transposed, monkeypatch):
     monkeypatch.setattr(chunked_vocabulary, "_MIN_CHUNK_COLUMNS", 20_480)
-    assert_right(*functions(name, transposed), operands(1100, 328, 50_257))
+    args = operands(1100, 328, 50_257)
+    ours, oracle = map(value_and_gradients, functions(name, transposed))
+    compiled = jax.jit(ours).lower(*args).compile()
+    assert all_kernel_calls(compiled.as_text())["logit_gemm"]
+    (value, gradients), (exact_value, exact) = compiled(*args), exactly(oracle, *args)
+    assert_close(value, exact_value, 3e-5)
+    # Of millions of sums of rounded terms, a few cancel. So the error is that of each column.
+    for x, y in zip(gradients[:2], map(np.asarray, exact), strict=False):
+        assert np.all(
+            np.linalg.norm(np.float64(x) - y, axis=0) <= 2**-6 * np.linalg.norm(y, axis=0)
+        )
 
 
 @pytest.mark.quick(3)

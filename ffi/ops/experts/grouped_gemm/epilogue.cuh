@@ -80,6 +80,7 @@ class Epilogue {
     held_[1] = rounded(3);
     tile_ = tile;
     done_ = 0;
+    load_biases(0);
     // Of the eight lanes that store a row, lane i looks up the row of pass i.
     const int row = tile.row + threadIdx.x % kPassesPerTile * kRowsPerPass + thread_row();
     destination_ = row < tile.first_row ? -1 : row;
@@ -97,9 +98,14 @@ class Epilogue {
     const int row = pass * kRowsPerPass + thread_row(), pack = threadIdx.x % kPacksPerTileRow;
     uint4 first = reinterpret_cast<const uint4&>(staging_[0].at(row, pack));
     uint4 second = reinterpret_cast<const uint4&>(staging_[1].at(row, pack));
+    if constexpr (Config::kHasBias) {
+      first = plus(first, biases_[0]);
+      second = plus(second, biases_[1]);
+    }
     if (pass == kPassesPerTile - 1) {
       warpgroup_sync();
       if (part == 0) stage(held_[0], held_[1]);
+      if (part == 0) load_biases(1);
     }
     if constexpr (Config::kTransposesResult) {
       const int to = tile_.column + part * kTileSize + row,
@@ -115,17 +121,12 @@ class Epilogue {
     const int half_stride = half_stride_of<Config>(out_);
     const bool has_second = column + half_stride < out_.columns;
     if (to >= out_.rows || !(kPairsHalves ? has_second : column < out_.columns)) return;
-    if constexpr (Config::kHasBias) {
-      const T* const bias = out_.bias[{batch_.locate(tile_.matrix).group, tile_.group}] + column;
-      first = plus(first, bias);
-      second = plus(second, bias + has_second * half_stride);
-    }
     if (!kHasActivation<Config> || out_.result) {
       store_pack(to, column, first);
       if (has_second) store_pack(to, column + half_stride, second);
     }
     if constexpr (kHasActivation<Config>) {
-#pragma unroll 1
+#pragma unroll(Config::kGating == Gating::kInterleaved ? 2 : 1)
       for (int half = 0; half < 1 + (has_second && !kPairsHalves); ++half, first = second) {
         store_activated(bit_cast<Packed>(first), bit_cast<Packed>(second), tile_.row + row,
                         column + half * kHalfColumns);
@@ -142,12 +143,26 @@ class Epilogue {
     *reinterpret_cast<uint4*>(result_at<Config>(out_, tile_.matrix, row, column)) = pack;
   }
 
-  __device__ static uint4 plus(uint4 pack, const T* bias) {
-    auto sums = bit_cast<Packed>(pack).values();
-    const auto terms = load<kPackSize<T>>(bias).values();
+  // A step before their use, so that no step waits for them.
+  __device__ void load_biases(int part) {
+    if constexpr (!Config::kHasBias) return;
+    const T* const bias = out_.bias[{batch_.locate(tile_.matrix).group, tile_.group}];
+    const int first =
+        tile_.column + part * kTileSize + threadIdx.x % kPacksPerTileRow * kPackSize<T>;
 #pragma unroll
-    for (int i = 0; i < kPackSize<T>; ++i) sums[i] += terms[i];
-    return bit_cast<uint4>(Packed::from_values(sums));
+    for (int half = 0; half < 2; ++half) {
+      const int column =
+          min(first + half * half_stride_of<Config>(out_), out_.columns - kPackSize<T>);
+      biases_[half] = bit_cast<uint4>(load<kPackSize<T>>(bias + column));
+    }
+  }
+
+  __device__ static uint4 plus(uint4 pack, uint4 terms) {
+    using Pair = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162, __half2>;
+    const auto add = [](uint32_t a, uint32_t b) {
+      return bit_cast<uint32_t>(__hadd2(bit_cast<Pair>(a), bit_cast<Pair>(b)));
+    };
+    return {add(pack.x, terms.x), add(pack.y, terms.y), add(pack.z, terms.z), add(pack.w, terms.w)};
   }
 
   __device__ void stage(const FragmentA<T, kTileSize>& first,
@@ -176,6 +191,7 @@ class Epilogue {
   const Batch batch_;
   SquareTile<T>* const staging_;
   FragmentA<T, kTileSize> held_[kStagingTiles];
+  uint4 biases_[kStagingTiles];
   ResultTile tile_;
   int destination_, done_ = kSteps;
 };

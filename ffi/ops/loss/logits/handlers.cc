@@ -25,13 +25,17 @@ void run(const Call& call, const Instances& instances) {
     throw std::invalid_argument("the weight must have the classes, up to a whole pack");
   }
 
+  const bool is_teacher = call.buffer("teacher") && !call.has("teacher");
   const bool is_gradient = call.has("coefficients"), has_teacher = needed("has_teacher");
+  const bool reduces = !is_gradient && !is_teacher;
   const auto statistic = [&](const char* name, bool is_needed) {
-    return call.output<float>(name, {tiles, tokens}, Presence(is_needed && !is_gradient));
+    return call.output<float>(name, {tiles, tokens}, Presence(is_needed && reduces));
   };
   T* const result = call.output<T>("result", {tokens, padded}, Presence(is_gradient)).data;
-  const float cap = call.option<double>("softcap"),
-              other_cap = call.option<double>("other_softcap");
+  const Call::Core teacher_shape = {tiles_for(tokens), tiles, kTeacherTileSize};
+  const Items<const float> read =
+      call.input<float>("teacher", teacher_shape, Presence(has_teacher));
+  const float cap = call.option<double>("softcap");
   Logits<T> p = {
       .gemm = {.a = Tiler(instances, call.batch())
                         .row_windows(call.input<T>("hidden", {tokens, width}), tokens, width),
@@ -42,14 +46,12 @@ void run(const Call& call, const Instances& instances) {
       .classes = int(classes),
       .cap = cap,
       .inverse_cap = 1 / cap,
-      .other_cap = other_cap,
-      .inverse_other_cap = 1 / other_cap,
       .inverse_temperature =
           call.input<float>("inverse_temperature", {}, needed("has_temperature")),
       .bias = call.input<float>("bias", {tiles * kBlockColumns}, needed("adds_bias")),
-      .other = call.input<float>("other", {tokens, padded}, needed("has_teacher")),
-      .other_columns = padded,
-      .labels = call.input<int32_t>("labels", {tokens}, Presence(!has_teacher)),
+      .teacher = is_teacher ? call.output<float>("teacher", teacher_shape)
+                            : Items<float>{const_cast<float*>(read.data), read.group_stride},
+      .labels = call.input<int32_t>("labels", {tokens}, Presence(!has_teacher && !is_teacher)),
       .coefficients = call.input<float>("coefficients",
                                         {tokens, sizeof(Coefficients) / sizeof(float)}, kOptional),
       .statistics = {.row_max = statistic("row_max", true),
@@ -61,8 +63,8 @@ void run(const Call& call, const Instances& instances) {
                      .other_sum = statistic("other_sum", has_teacher),
                      .total = statistic("total", needed("has_total")),
                      .base = statistic("base", result)},
-      .target = call.output<float>("target", {tokens}, Presence(!has_teacher && !is_gradient))};
-  if (!are_pack_aligned(result, p.bias.data, p.other.data)) {
+      .target = call.output<float>("target", {tokens}, Presence(!has_teacher && reduces))};
+  if (!are_pack_aligned(result, p.bias.data, p.teacher.data)) {
     throw std::invalid_argument("an array is not aligned to 16 bytes");
   }
   const experts::GemmShape shape = {

@@ -32,11 +32,18 @@ class LogitEpilogue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = clamped(own_row(half), 0, tokens() - 1);
-      if constexpr (!Config::kHasTeacher) labels_[half] = p.labels[at_][row];
+      if constexpr (!Config::kHasTeacher && Config::kTask != Task::kTeacher)
+        labels_[half] = p.labels[at_][row];
       if constexpr (Config::kTask == Task::kGradient) {
         coefficients_[half] = reinterpret_cast<const Coefficients*>(p.coefficients[at_])[row];
       }
-      if constexpr (Config::kHasTeacher) prefetch_other(row);
+    }
+    if constexpr (Config::kHasTeacher) {
+      constexpr int kLine = 32;
+#pragma unroll
+      for (int i = 0; i < kTeacherTileSize; i += kWarpgroupSize * kLine) {
+        prefetch_to_l2(teacher_tile() + i + thread_in_warpgroup() * kLine);
+      }
     }
   }
 
@@ -46,12 +53,20 @@ class LogitEpilogue {
       Row z, other = {};
       for_each([&](int i) { z[i] = tile.at(half, i); });
       if constexpr (Config::kAddsBias) add_bias(z);
-      scale<Config::kHasCap>(z, p_.cap, p_.inverse_cap);
+      scale(z);
       if constexpr (Config::kHasTeacher) {
-        load_other(other, half);
-        scale<Config::kHasTeacherCap>(other, p_.other_cap, p_.inverse_other_cap);
+        Values<float, 4> pack;
+        for_each([&](int i) {
+          if (i % 4 == 0) pack = load<4, Reuse::kNone>(teacher_pack(half, i)).values();
+          other[i] = pack[i % 4];
+        });
       }
-      if constexpr (Config::kTask == Task::kGradient) {
+      if constexpr (Config::kTask == Task::kTeacher) {
+        for_each([&](int i) {
+          if (i % 4 == 3)
+            store(teacher_pack(half, i), Values<float, 4>{z[i - 3], z[i - 2], z[i - 1], z[i]});
+        });
+      } else if constexpr (Config::kTask == Task::kGradient) {
         differentiate(z, other, half);
       } else if constexpr (Config::kAveragesOverTeacher) {
         reduce(other, z, half);
@@ -60,7 +75,7 @@ class LogitEpilogue {
       }
       for_each([&](int i) { tile.at(half, i) = z[i]; });
     }
-    return Config::kTask != Task::kStatistics;
+    return Config::kTask == Task::kGradient || Config::kTask == Task::kExponentials;
   }
 
  private:
@@ -114,33 +129,23 @@ class LogitEpilogue {
     for_each([&](int i) { z[i] += load<2>(bias + Tile::offset(i - i % 2)).values()[i % 2]; });
   }
 
-  __device__ const float* other_row(int row) const {
-    return p_.other[at_] + int64_t{row} * p_.other_columns;
+  // The first tile of tokens starts at a row from -63 to 0.
+  __device__ float* teacher_tile() const {
+    const int64_t above = (first_row_ + kTileSize - 1) / kTileSize;
+    const int64_t tile = above * p_.gemm.schedule.column_tiles + first_column_ / kBlockColumns;
+    return p_.teacher[at_] + tile * kTeacherTileSize;
   }
 
-  __device__ void prefetch_other(int row) const {
-    constexpr int kLineColumns = 32;
-#pragma unroll
-    for (int line = 0; line < kBlockColumns / kLineColumns; line += 4) {
-      const int column = first_column_ + (line + threadIdx.x % 4) * kLineColumns;
-      if (column < p_.other_columns) prefetch_to_l2(other_row(row) + column);
+  // The pack that has this thread's element i.
+  __device__ float* teacher_pack(int half, int i) const {
+    return teacher_tile() +
+           ((half * Tile::kCount + i) / 4 * kWarpgroupSize + thread_in_warpgroup()) * 4;
+  }
+
+  __device__ void scale(Row& z) const {
+    if constexpr (Config::kHasCap) {
+      for_each([&](int i) { z[i] = capped_logit(z[i], p_.cap, p_.inverse_cap); });
     }
-  }
-
-  __device__ void load_other(Row& other, int half) const {
-    const float* const from = other_row(clamped(own_row(half), 0, tokens() - 1)) + own_column();
-#pragma unroll
-    for (int i = 0; i < Tile::kCount; i += 2) {
-      if (!is_class(i)) continue;
-      const auto both = load<2, Reuse::kNone>(from + Tile::offset(i)).values();
-      other[i] = both[0];
-      other[i + 1] = both[1];
-    }
-  }
-
-  template <bool kIsCapped>
-  __device__ void scale(Row& z, float cap, float inverse_cap) const {
-    if constexpr (kIsCapped) for_each([&](int i) { z[i] = capped_logit(z[i], cap, inverse_cap); });
     // A fused multiply and subtract would leave the maximum itself a remainder.
     if constexpr (Config::kHasTemperature) {
       for_each([&](int i) { z[i] = __fmul_rn(z[i], inverse_temperature_); });

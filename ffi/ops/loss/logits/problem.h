@@ -1,10 +1,12 @@
 // The losses' work on a linear layer's logits, which is done in the epilogue of their GEMM. So the
-// logits stay in float32, and never reach memory.
+// logits stay in float32, and only a teacher's reach memory.
 //
-// Let z = cap(hidden weight + bias) / temperature, and z' the same of a teacher, whose products
-// come from memory. With shifts m and m', let s = z - m, e = exp(s), s' = z' - m' and e' = exp(s').
-// Without a teacher, s' is 0. The kernel has three tasks:
+// Let z = cap(hidden weight + bias) / temperature, and z' the same of a teacher. With shifts m and
+// m', let s = z - m, e = exp(s), s' = z' - m' and e' = exp(s'). Without a teacher, s' is 0. The
+// kernel has four tasks:
 //
+//   kTeacher       It stores z as float32, for another launch to read as z'. The layout is that of
+//                  the threads' registers, in which a warp moves whole lines.
 //   kStatistics    For each row of each tile of 256 classes, the shifts are the maxima. It finds
 //                  them and the sums in `Statistics`, which the caller combines.
 //   kGradient      Given the shifts and the `Coefficients` of each row, it stores
@@ -19,7 +21,7 @@
 
 namespace jaxkern::loss {
 
-enum class Task { kStatistics, kGradient, kExponentials };
+enum class Task { kTeacher, kStatistics, kGradient, kExponentials };
 
 // Each is [tiles, tokens], and optional. The first four follow the teacher if the divergence
 // averages over its distribution, and then the next two follow the student.
@@ -32,6 +34,8 @@ struct Statistics {
   Items<float> base;
 };
 
+constexpr int kTeacherTileSize = kTileSize * experts::kBlockColumns;
+
 struct Coefficients {
   float shift, other_shift, scale, tilt, offset, on_label;
 };
@@ -40,11 +44,10 @@ template <class T>
 struct Logits {
   experts::GroupedGemm<T> gemm;  // It has one group, and may have more columns than classes.
   int classes;
-  float cap, inverse_cap, other_cap, inverse_other_cap;
+  float cap, inverse_cap;
   Items<const float> inverse_temperature;
   Items<const float> bias;      // With zeros up to whole tiles.
-  Items<const float> other;     // The teacher's products, [tokens, other_columns].
-  int other_columns;            // The classes, up to a whole pack.
+  Items<float> teacher;         // [tiles of 64 tokens, tiles of classes, kTeacherTileSize]
   Items<const int32_t> labels;  // One that is no class here selects nothing.
   Items<const float> coefficients;
   Statistics statistics;

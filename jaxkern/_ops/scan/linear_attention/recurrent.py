@@ -98,7 +98,7 @@ def _check(problem: Problem) -> Rejection | None:
     state = math.prod(problem.batch_shape) * math.prod(sizes[axis] for axis in "kgdv")
     has_head_decay = all("d" not in x.core for x in problem.call.inputs if x.name == "log_decay")
     is_wide = sizes["d"] > plan.NARROW_KEY_WIDTH and state > _MAX_LATENCY_BOUND_STATE
-    if is_wide and has_head_decay and sizes["t"] > CHUNK_STEPS:
+    if is_wide and has_head_decay and sizes["t"] >= CHUNK_STEPS // 4:
         return check_kernels(problem) or slower("matmuls are faster than steps on a wide state")
     return check_kernels(problem)
 
