@@ -47,7 +47,7 @@ def three_passes(fn):
     return lambda *args: (fn(*args), pushforward(fn)(*args), pullback(fn)(*args))
 
 
-def derivatives(op):
+def derivatives(op, cotangent=jnp.sin):
     """The value and its derivatives, for tangents that are sharded as the arguments are."""
 
     def of(*args):
@@ -60,7 +60,7 @@ def derivatives(op):
         return (
             value,
             jax.jvp(f, floats, list(map(jnp.cos, floats)))[1],
-            pull(jax.tree.map(jnp.sin, value)),
+            pull(jax.tree.map(cotangent, value)),
         )
 
     return of

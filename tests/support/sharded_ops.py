@@ -47,11 +47,16 @@ def shardings(entry, args):
         yield "items", [P(None, "a") if x.shape[:2] == args[0].shape[:2] else P() for x in args]
 
 
+def with_derivatives(op):
+    """The cotangent ignores the value, whose rounding to 16 bits it would magnify."""
+    return derivatives(op, lambda x: np.sin(np.arange(x.size)).reshape(x.shape).astype(x.dtype))
+
+
 def check(entry, mesh):
     dtype = "float16" if ON_GPU else "float32"
     args = list(map(np.asarray, entry.arguments((8,), CORES.get(entry.name, entry.even), dtype)))
-    expected = oracle_result(entry, derivatives, *args)
-    run = jax.jit(derivatives(entry.op), out_shardings=NamedSharding(mesh, P()))
+    expected = oracle_result(entry, with_derivatives, *args)
+    run = jax.jit(with_derivatives(entry.op), out_shardings=NamedSharding(mesh, P()))
     for name, specs in shardings(entry, args):
         placed = [
             jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.__getitem__)
@@ -59,7 +64,7 @@ def check(entry, mesh):
         ]
         compiled = run.lower(*placed).compile()
         found = jax.tree.map(lambda x: x.addressable_data(0), compiled(*placed))
-        assert_close(found, expected, 8 * tolerance_for(args), f"{entry.name}, {name}")
+        assert_close(found, expected, 4 * tolerance_for(args), f"{entry.name}, {name}")
         text = compiled.as_text()
         print(f"{entry.name} {name}: {all_kernel_calls(text).total()} kernels,", *collectives(text))
 

@@ -80,8 +80,8 @@ class Call:
             inputs = self.arrays(), {name: make() for name, make in self.optional.items()}
             if not with_gradients:
                 return inputs
-            results = jax.eval_shape(lambda x, y: op(*x, **y, **self.options), *inputs)
-            return *inputs, normal_like(self.result(results))
+            results = jax.eval_shape(lambda x, y: self.result(op(*x, **y, **self.options)), *inputs)
+            return *inputs, normal_like(results)
 
         def view(result: Any, args: tuple[Any, ...], *_: Any) -> Any:
             if self.view is None:

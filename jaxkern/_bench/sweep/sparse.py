@@ -76,17 +76,21 @@ def _aggregate(draw: Draw) -> Call:
         out = _reduced(reduce, messages, ends[1], num_segments=nodes, indices_are_sorted=True)
         return jnp.where(out == -jnp.inf, 0, out).astype(dtype)
 
+    optional = draw.some(edge_weights=partial(normal, (edges,), dtype))
+    reduce, itemsize = draw.one_of("sum", "sum", "mean", "max"), jnp.dtype(dtype).itemsize
+    # In 16 bits, weighted messages that round alike share the gradient of their maximum.
+    has_ties = optional and reduce == "max" and itemsize == 2
     return Call(
         op="aggregate",
         shape=(nodes, edges, width),
         dtype=dtype,
         arrays=arrays,
         plain=[plain],
-        optional=draw.some(edge_weights=partial(normal, (edges,), dtype)),
-        options={"reduce": draw.one_of("sum", "sum", "mean", "max")},
+        optional=optional,
+        options={"reduce": reduce},
         remarks=["skewed"] * is_skewed,
         ours=lambda graph, x, _, **options: jk.aggregate(graph, x, **options),
-        tolerance=1e-3 if jnp.dtype(dtype).itemsize == 4 else None,
+        tolerance=0.1 if has_ties else 1e-3 if itemsize == 4 else None,
     )
 
 
