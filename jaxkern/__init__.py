@@ -1,6 +1,7 @@
 """CUDA kernels for JAX that work under every transform."""
 
 from jaxkern import _pickling, testing
+from jaxkern._accelerate.accelerate import accelerate
 from jaxkern._custom.elementwise import elementwise
 from jaxkern._custom.module import Inspection, Kernel, Module, cdiv
 from jaxkern._fuse.fuse import fuse
@@ -45,6 +46,7 @@ __all__ = [
     "Measurement",
     "Module",
     "Solution",
+    "accelerate",
     "add_rms_norm",
     "aggregate",
     "benchmark",

@@ -30,6 +30,7 @@ def files_with(pattern, under=""):
         ("_primitive", {"_primitive", "_jaxpr"}),
         ("_custom", {"_custom", "_jaxpr", "_jit", "_primitive", "_measure"}),
         ("_fuse", {"_fuse", "_jaxpr", "_jit", "_primitive"}),
+        ("_accelerate", {"_accelerate", "_ops", "_jaxpr", "_primitive"}),
         ("_ops", {"_ops", "_fuse", "_jaxpr", "_jit", "_primitive"}),
     ],
 )

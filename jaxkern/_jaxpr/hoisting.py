@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from jaxkern._jaxpr.evaluating import bind_equation, interpret
-from jaxkern._jaxpr.reading import equations, open_jaxpr
+from jaxkern._jaxpr.reading import nested_equations, open_jaxpr
 
 # In CUDA these have branches, across which the compiler does not share a value between its uses.
 _COSTLY = frozenset(["pow", "div", "sqrt", "log", "log1p", "expm1", "sin", "cos", "tan"])
@@ -84,7 +84,7 @@ def _costly_floats_of(jaxpr: Jaxpr, argument: Var) -> list[Var]:
             constant.update(eqn.outvars)
         else:
             varying.update(eqn.outvars)
-            steps = [eqn, *(x for inner in jaxprs_in_params(eqn.params) for x in equations(inner))]
+            steps = [eqn, *nested_equations(eqn)]
             if costly.intersection(variables) or any(x.primitive.name in _COSTLY for x in steps):
                 costly.update(eqn.outvars)
     types: dict[Var, Any] = {x: x.aval for x in used if x in costly}

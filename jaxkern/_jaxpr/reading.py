@@ -6,7 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, subjaxprs
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    Primitive,
+    jaxprs_in_params,
+    subjaxprs,
+)
 from jax.interpreters import partial_eval
 
 
@@ -19,6 +27,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     """Every equation, followed by those of nested jaxprs."""
     yield from jaxpr.eqns
     for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+def nested_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    for inner in jaxprs_in_params(eqn.params):
         yield from equations(inner)
 
 

@@ -60,6 +60,10 @@ def is_concrete(x: object) -> TypeGuard[jax.Array]:
     return isinstance(x, jax.Array) and not isinstance(x, Tracer)
 
 
+def is_traced(x: object) -> bool:
+    return isinstance(x, Tracer)
+
+
 def platform_of(arrays: Iterable[object] = ()) -> str:
     """Where a computation on `arrays` runs: "cpu", "cuda" or another of JAX's platforms."""
     if concrete := [x for x in arrays if is_concrete(x)]:

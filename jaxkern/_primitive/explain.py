@@ -82,10 +82,12 @@ def describe(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> Iter
 
 def note(name: str, operand: compat.Shaped, path: str, results: _T) -> _T:
     """`results`, tagged so that `explain` reports `path` for a function that binds no primitive."""
-    if not settings.explaining.value:
-        return results
-    label = f"{_NOTE_PREFIX}{_heading(name, 'value', operand)}: {path}"
-    return compat.tag(results, label)
+    return remark(f"{_heading(name, 'value', operand)}: {path}", results)
+
+
+def remark(line: str, x: _T) -> _T:
+    """`x`, tagged so that `explain` prints `line`."""
+    return compat.tag(x, _NOTE_PREFIX + line) if settings.explaining.value else x
 
 
 def _heading(name: str, pass_name: str, operand: compat.Shaped) -> str:

@@ -49,6 +49,12 @@ def vary_together(operands: Sequence[jax.Array]) -> list[jax.Array]:
     return cast
 
 
+def vary_as(x: jax.Array, aval: ShapedArray) -> jax.Array:
+    """`x`, cast so that it varies over the manual axes that `aval` does."""
+    missing = tuple(sorted(aval.manual_axis_type.varying - compat.varying_axes(x), key=str))
+    return lax.pcast(x, missing, to="varying") if missing else x
+
+
 def num_shards(x: jax.Array, axis: int) -> int:
     """Into how many shards the Explicit mesh axes split `axis`."""
     sharding = jax.typeof(x).sharding

@@ -1,0 +1,128 @@
+"""Traces a function, and runs it with jaxkern's ops in place of the code that they match."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from jaxkern import _jaxpr
+from jaxkern._accelerate.findings import Context
+from jaxkern._accelerate.rewriting import Rewriter
+from jaxkern._primitive import arguments, compat, settings
+from jaxkern._primitive.explain import remark
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_KINDS = "attention", "loss", "norm", "linear", "experts", "scan", "sampling"
+
+
+def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[_P, _T]:
+    """`fn`, with jaxkern's ops in place of the attention, losses and norms that it spells out.
+
+    The result gives what `fn` gives, up to rounding, under every transform. Dropout may draw
+    another mask. Wrap the function that is differentiated, and not its gradient. `explain` lists
+    what was rewritten, and what was left alone.
+
+    Args:
+      fn: any function that `jax.jit` could trace. The leaves of its arguments that are not arrays
+        are static. Flax's NNX modules are updated as by `nnx.jit`.
+      skip: the rewrites to leave out, of "attention", "loss", "norm", "linear", "experts", "scan"
+        and "sampling".
+
+    >>> def attend(q, k, v):
+    ...     return jax.nn.softmax(q @ k.mT) @ v
+    >>> x = jnp.ones((4, 2048, 64), jnp.bfloat16)
+    >>> "becomes dot_product_attention" in jk.explain(jk.accelerate(attend), x, x, x)
+    True
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate: fn must be a function, got {type(fn).__name__}")
+    if isinstance(skip, str):
+        raise TypeError(f"accelerate: skip must be a collection of names, such as [{skip!r}]")
+    for name in skip:
+        arguments.one_of("accelerate", "a name in skip", name, *_KINDS)
+
+    def rewritten(inputs: _Arrays) -> tuple[_Arrays, list[Any]]:
+        closed, types = jax.make_jaxpr(functools.partial(_call, fn), return_shape=True)(inputs)
+        rewriter = Rewriter(frozenset(skip))
+        context = Context(compat.platform_of(), settings.choice.value == "kernel")
+        results = rewriter.run(context, closed, *inputs.arrays)
+        if settings.explaining.value and results:
+            for line in _report(rewriter, closed):
+                results[0] = remark(f"accelerate: {line}", results[0])
+        return jax.tree.unflatten(jax.tree.structure(types), results)
+
+    rewritten.__name__ = getattr(fn, "__name__", "accelerated")
+    compiled = jax.jit(rewritten)
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        result, updates = compiled(_Arrays.of((args, kwargs)))
+        for variable, update in zip(_variables((args, kwargs)), updates, strict=True):
+            if update is not None:
+                variable.update_from_state(update)
+        return result.whole()
+
+    return accelerated
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Arrays:
+    """A pytree whose leaves are static unless they are arrays.
+
+    Attributes:
+      others: each leaf with its type, since 1 == 1.0 == True. None stands for an array.
+    """
+
+    arrays: list[Any]
+    others: tuple[tuple[type, Any] | None, ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: Any) -> "_Arrays":
+        leaves, structure = jax.tree.flatten(tree)
+        kinds = jax.Array | np.ndarray | np.generic
+        others = tuple(None if isinstance(x, kinds) else (type(x), x) for x in leaves)
+        return cls([x for x in leaves if isinstance(x, kinds)], others, structure)
+
+    def whole(self) -> Any:
+        arrays = iter(self.arrays)
+        leaves = [other[1] if other else next(arrays) for other in self.others]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+def _variables(tree: Any) -> list[Any]:
+    """The NNX variables in a pytree. There are none if Flax has not been imported."""
+    if not (nnx := sys.modules.get("flax.nnx")):
+        return []
+    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return [x for x in leaves if isinstance(x, nnx.Variable)]
+
+
+def _call(fn: Callable[..., Any], inputs: _Arrays) -> tuple[_Arrays, list[Any]]:
+    """The result, and each NNX variable of the arguments if `fn` has changed it."""
+    args, kwargs = inputs.whole()
+    variables = _variables((args, kwargs))
+    before = list(map(jax.tree.leaves, variables))
+    result = fn(*args, **kwargs)
+    updates = [
+        None if list(map(id, old)) == list(map(id, jax.tree.leaves(variable))) else variable
+        for variable, old in zip(variables, before, strict=True)
+    ]
+    return _Arrays.of(result), updates
+
+
+def _report(rewriter: Rewriter, closed: _jaxpr.ClosedJaxpr) -> list[str]:
+    lines = [line + f" ({n} times)" * (n > 1) for line, n in rewriter.report.items()]
+    if any(map(_jaxpr.is_transposed, _jaxpr.equations(_jaxpr.open_jaxpr(closed)))):
+        lines.append(
+            "this function takes a derivative, which hides its patterns. Wrap the loss instead, as"
+            " in jax.grad(jk.accelerate(loss))"
+        )
+    return lines or ["nothing was rewritten"]

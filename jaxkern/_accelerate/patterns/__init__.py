@@ -1,0 +1,12 @@
+"""The patterns, by the primitive at which each one starts to look."""
+
+from jaxkern._accelerate.findings import Pattern
+from jaxkern._accelerate.patterns import norm, primitives, softmax
+
+PATTERNS: dict[str, list[Pattern]] = {
+    "dot_general": [softmax.match],
+    "rsqrt": [norm.match],
+    "sqrt": [norm.match],
+    "ragged_dot_general": [primitives.match_ragged_dot],
+    "top_k": [primitives.match_top_k],
+}

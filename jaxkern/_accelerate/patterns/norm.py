@@ -1,0 +1,191 @@
+"""RMS norms and layer norms over the last axis, found from their square root."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._accelerate import axes
+from jaxkern._accelerate.findings import Context, Miss, Rewrite
+from jaxkern._accelerate.graph import Node, Value
+from jaxkern._ops.norm.norm import layer_norm, rms_norm
+
+_MIN_ELEMENTS = 2**21  # XLA fuses a smaller norm with its neighbours, which saves more.
+
+
+def match(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
+    variance, eps = _plus_number(_bare(node.inputs[0]))
+    if not (found := _variance_of(variance)) or not 0 <= eps < math.inf:
+        return
+    x, is_centred = found
+    if not context.rewrites_all and math.prod(x.shape) < _MIN_ELEMENTS:
+        return
+    if not (ending := _ending(node, x, is_centred)):
+        yield Miss("norm", node, "the root does not go on to scale only the array that it measures")
+        return
+    result, parameters = ending
+    moves = [axes.Move.between(y.layout, y.layout[-1:]) for y in parameters.values()]
+    spec = _Norm(
+        is_centred, eps, jnp.promote_types(x.dtype, result.dtype), tuple(parameters), tuple(moves)
+    )
+    inputs = [x, *(operand.value for operand in parameters.values())]
+    op = "layer_norm" if is_centred else "rms_norm"
+    yield Rewrite("norm", op, node, inputs, [result], functools.partial(_normalize, spec))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Norm:
+    is_centred: bool
+    eps: float
+    dtype: jnp.dtype
+    names: tuple[str, ...]
+    moves: tuple[axes.Move, ...]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _normalize(norm: _Norm, x: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+    parameters = {
+        name: move(y) for name, move, y in zip(norm.names, norm.moves, arrays, strict=True)
+    }
+    function = layer_norm if norm.is_centred else rms_norm
+    return [function(x.astype(norm.dtype), eps=norm.eps, **parameters)]
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether it only converts a float, or adds, removes or broadcasts the last axis."""
+    if node.name in ("convert_element_type", "pvary"):
+        return node.inputs[0].is_float and node.output.is_float
+    if node.name not in ("broadcast_in_dim", "reshape", "squeeze"):
+        return False
+    old, new = node.inputs[0].shape, node.output.shape
+    if node.name == "broadcast_in_dim":
+        is_in_order = tuple(node.params["broadcast_dimensions"]) == tuple(range(len(old)))
+        return is_in_order and (new[:-1] == old or (*new[:-1], 1) == old)
+    is_plain = node.name == "squeeze" or node.params["dimensions"] is None
+    return is_plain and (new == (*old, 1) or old == (*new, 1))
+
+
+def _bare(value: Value) -> Value:
+    """Before the nodes that keep rows, and the selections whose condition is known."""
+    while node := value.node:
+        if node.name == "select_n" and (which := node.inputs[0].number) is not None:
+            value = node.inputs[1 + int(which)]
+        elif _keeps_rows(node):
+            value = node.inputs[0]
+        else:
+            break
+    return value
+
+
+def _widened_from(value: Value) -> Value:
+    """Before the conversions that change no element."""
+    while (node := value.made_by("convert_element_type")) and axes.widens(node):
+        value = node.inputs[0]
+    return value
+
+
+def _plus_number(value: Value) -> tuple[Value, float]:
+    if node := value.made_by("add"):
+        for term, other in node.inputs, node.inputs[::-1]:
+            if other.number is not None:
+                return _bare(term), other.number
+    return value, 0
+
+
+def _mean_of(value: Value) -> Value | None:
+    if not (node := _bare(value).made_by("div", "mul")):
+        return None
+    total, factor = node.inputs if node.inputs[0].number is None else node.inputs[::-1]
+    if factor.number is None or (node.name == "div" and factor is node.inputs[0]):
+        return None
+    if not (reduction := _bare(total).made_by("reduce_sum")):
+        return None
+    shape = reduction.inputs[0].shape
+    expected = shape[-1] if node.name == "div" else 1 / shape[-1]
+    is_mean = factor.number == float(jnp.dtype(factor.dtype).type(expected))
+    is_last = tuple(reduction.params["axes"]) == (len(shape) - 1,)
+    # A mean that has lost its last axis must not be broadcast along another.
+    is_aligned = value.shape in (shape[:-1], (*shape[:-1], 1), shape)
+    return _widened_from(reduction.inputs[0]) if is_mean and is_last and is_aligned else None
+
+
+def _square_of(value: Value | None) -> Value | None:
+    if not value or not (node := value.made_by("square", "integer_pow", "pow", "mul")):
+        return None
+    first, last = (_widened_from(node.inputs[i]) for i in (0, -1))
+    is_square = {
+        "square": True,
+        "integer_pow": node.params.get("y") == 2,
+        "pow": last.number == 2,
+        "mul": first is last,
+    }
+    return first if is_square[node.name] else None
+
+
+def _centred_from(value: Value) -> Value | None:
+    """x, if the value is x less its mean."""
+    if not (node := value.made_by("sub")):
+        return None
+    x = _widened_from(node.inputs[0])
+    return x if _mean_of(node.inputs[1]) is x else None
+
+
+def _variance_of(value: Value) -> tuple[Value, bool] | None:
+    """The array whose mean square this is, and whether its mean was subtracted first."""
+    if x := _square_of(_mean_of(value)):
+        source = _centred_from(x)
+        return (source, True) if source else (x, False) if x.is_float else None
+    if (floor := value.made_by("max")) and 0 in (numbers := [x.number for x in floor.inputs]):
+        value = _bare(floor.inputs[1 - numbers.index(0)])
+    if (node := value.made_by("sub")) and (x := _square_of(_mean_of(node.inputs[0]))):
+        mean = _square_of(_bare(node.inputs[1]))
+        return (x, True) if mean and _mean_of(mean) is x else None
+    return None
+
+
+def _ending(root: Node, x: Value, is_centred: bool) -> tuple[Value, dict[str, axes.Operand]] | None:
+    """Follows the root through its products. Gives the norm's result, and its weight and bias."""
+    value, is_inverse, has_x = root.output, root.name == "rsqrt", False
+    layout = axes.fresh(x.shape)
+    parameters: dict[str, axes.Operand] = {}
+    ending = None
+    while node := value.only_user:
+        other = node.other_input(value) if len(node.inputs) == 2 else None
+        divides = node.name == "div" and node.inputs[1] is value and not is_inverse
+        scales = divides or (node.name == "mul" and is_inverse)
+        is_full = len(node.output.shape) == len(x.shape)
+        if _keeps_rows(node) and (not has_x or node.output.shape == x.shape):
+            pass
+        elif other is None or other is value:
+            break
+        elif divides and other.number == 1:
+            is_inverse = True
+        elif scales and not has_x and _is_normalized(other, x, is_centred):
+            has_x = is_inverse = True
+        elif is_full and (name := _parameter_name(node, scales, has_x, is_centred, parameters)):
+            operand = axes.Operand(other, axes.of_operand(other, layout))
+            if not other.is_float or operand.varying() != set(axes.leaves(layout[-1])):
+                break
+            parameters[name], is_inverse = operand, True
+        else:
+            break
+        value = node.output
+        if has_x and value.shape == x.shape:
+            ending = value, dict(parameters)
+    return ending
+
+
+def _is_normalized(value: Value, x: Value, is_centred: bool) -> bool:
+    value = _widened_from(value)
+    return (_centred_from(value) if is_centred else value) is x
+
+
+def _parameter_name(
+    node: Node, scales: bool, has_x: bool, is_centred: bool, found: dict[str, axes.Operand]
+) -> str | None:
+    if scales and not found:
+        return "weight"
+    return "bias" if node.name == "add" and has_x and is_centred and "bias" not in found else None

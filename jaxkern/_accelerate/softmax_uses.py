@@ -1,0 +1,461 @@
+"""Follows a matmul's result forward, through a softmax, to the values that an op could give.
+
+Every use of every value on the way must have a rule here. So if the search succeeds, nothing else
+needs the scores, and replacing its results removes them.
+"""
+
+import dataclasses
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._accelerate import axes
+from jaxkern._accelerate.axes import Axis, Layout, Operand, leaves
+from jaxkern._accelerate.graph import MOVES, Node, Value
+from jaxkern._accelerate.softmax_states import (
+    Bias,
+    Mask,
+    Pick,
+    Scale,
+    Slice,
+    State,
+    Step,
+    Tanh,
+    Terms,
+    TracedScale,
+    Unknown,
+)
+
+_MAX_STEPS = 8
+_COPIES = "convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"
+_OUTSIDE = {
+    lax.GatherScatterMode.FILL_OR_DROP: "nan",
+    lax.GatherScatterMode.CLIP: "clip",
+    lax.GatherScatterMode.PROMISE_IN_BOUNDS: "clip",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A matmul whose axes are known."""
+
+    node: Node
+    operands: tuple[Operand, Operand]
+    inner: Axis
+    layout: Layout
+
+    @classmethod
+    def of(cls, node: Node, known: Layout | None = None, side: int = 0) -> "Product":
+        """`known` is the layout of the operand on that side."""
+        contracted, batch = node.params["dimension_numbers"]
+        layouts = [list(axes.fresh(x.shape)) for x in node.inputs]
+        layouts[side] = layouts[side] if known is None else list(known)
+        for pair in contracted, batch:
+            for own, other in zip(pair[side], pair[1 - side], strict=True):
+                layouts[1 - side][other] = layouts[side][own]
+        free = [
+            axis
+            for i, layout in enumerate(layouts)
+            for position, axis in enumerate(layout)
+            if position not in (*contracted[i], *batch[i])
+        ]
+        left, right = (Operand(x, tuple(y)) for x, y in zip(node.inputs, layouts, strict=True))
+        inner = leaves(*(layouts[0][i] for i in contracted[0]))
+        return cls(node, (left, right), inner, (*(layouts[0][i] for i in batch[0]), *free))
+
+
+class Uses:
+    """What becomes of one product.
+
+    Attributes:
+      results: the values that other code reads.
+      obstacle: the first reason that the scores are needed for something else, if there is one.
+      softmax: the exponentials that were summed, if any were.
+      has_values: whether they met a second matmul.
+    """
+
+    def __init__(self, product: Product) -> None:
+        self.results: dict[Value, State] = {}
+        self.obstacle: str | None = None
+        self.softmax: State | None = None
+        self.has_values = False
+        self._states: dict[Value, State] = {}
+        self._slices: dict[tuple[object, ...], Slice] = {}
+        self._pending: list[tuple[int, Node]] = []
+        self._seen: set[Node] = set()
+        self._record(product.node.output, State("scores", product.layout))
+        while self._pending:
+            self._visit(heapq.heappop(self._pending)[1])
+
+    def _record(self, value: Value, state: State) -> None:
+        self._states[value] = state
+        if value.is_result or state.kind in ("attended", "argmax"):
+            self._leave(value, "the function returns")
+        if state.kind not in ("attended", "argmax"):
+            for node in set(value.users) - self._seen:
+                self._seen.add(node)
+                heapq.heappush(self._pending, (node.position, node))
+
+    def _leave(self, value: Value, user: str) -> None:
+        if (state := self._states[value]).is_result:
+            self.results[value] = state
+        else:
+            needed = "probabilities" if state.kind == "probabilities" else "scores or their sums"
+            self.obstacle = self.obstacle or f"{user} the {needed}"
+
+    def _visit(self, node: Node) -> None:
+        states = [self._states.get(value) for value in node.inputs]
+        known = [state for state in states if state]
+        rule = getattr(self, f"_after_{node.name}", None)
+        # Under `stop_gradient`, the scores may only give their maximum.
+        is_blocked = any(x.is_constant and x.kind != "row" for x in known) and node.name not in (
+            *("reduce_max", "argmax", "stop_gradient", *MOVES, *_COPIES),
+        )
+        found = None
+        if node.name in MOVES:
+            found = _moved(node, known[0])
+        elif node.name in _COPIES:
+            found = known[0] if node.output.is_float and node.inputs[0].is_float else None
+        elif rule and not is_blocked:
+            found = rule(node, *states)
+        if found and len(found.steps) <= _MAX_STEPS:
+            self._record(node.output, found)
+            return
+        for value in filter(self._states.__contains__, node.inputs):
+            self._leave(value, f"{node.name} at {node.line} needs")
+        first = known[0]
+        is_elementwise = (
+            node.outputs and node.output.shape == node.inputs[states.index(first)].shape
+        )
+        is_followed = is_elementwise and len(known) == 1 and node.name != "dot_general"
+        found = _then(first, Unknown(node.name)) if is_followed else None
+        if found and len(found.steps) <= _MAX_STEPS:
+            self._record(node.output, found)
+
+    # Each rule gives the state of a node's result from those of its inputs, or None.
+
+    def _after_stop_gradient(self, node: Node, x: State) -> State | None:
+        if x.kind == "row":  # M cancels, so its derivative does not matter.
+            return x if x.terms == Terms(maximum=x.terms.maximum) else None
+        return replace(x, is_constant=True) if x.kind in ("scores", "probabilities") else None
+
+    def _after_tanh(self, node: Node, x: State) -> State | None:
+        return _then(x, Tanh())
+
+    def _after_neg(self, node: Node, x: State) -> State | None:
+        return replace(x, terms=Terms().plus(x.terms, -1)) if x.kind == "row" else None
+
+    def _after_abs(self, node: Node, x: State) -> State | None:
+        return x if x.kind == "sum" else None
+
+    def _after_exp(self, node: Node, x: State) -> State | None:
+        if x.kind != "scores":
+            return None
+        is_normalized = x.terms == Terms(logsumexp=-1)
+        return replace(x, kind="probabilities" if is_normalized else "exponentials")
+
+    def _after_log(self, node: Node, x: State) -> State | None:
+        if x.kind == "sum":
+            return replace(x, kind="row", terms=x.terms.plus(Terms(logsumexp=1)))
+        return replace(x, kind="scores", terms=Terms(logsumexp=-1)) if _is_plain(x) else None
+
+    def _after_is_finite(self, node: Node, x: State) -> State | None:
+        return replace(x, kind="is_finite") if _is_maximum(x) else None
+
+    def _after_max(self, node: Node, a: State | None, b: State | None) -> State | None:
+        x, other = _one_of(node, a, b)
+        return x if x and _is_maximum(x) and other.number == -math.inf else None
+
+    def _after_reduce_max(self, node: Node, x: State) -> State | None:
+        row = _reduced(node, x) if _is_raw(x) else None
+        return row and replace(row, kind="row", terms=Terms(maximum=1), is_constant=False)
+
+    def _after_argmax(self, node: Node, x: State) -> State | None:
+        row = _reduced(node, x) if x.kind == "scores" or _is_plain(x) else None
+        return row and replace(row, kind="argmax")
+
+    def _after_reduce_sum(self, node: Node, x: State) -> State | None:
+        if x.kind not in ("exponentials", "weighted", "one_hot") or not (row := _reduced(node, x)):
+            return None
+        if x.kind == "exponentials":
+            self.softmax = replace(x, classes=row.classes)
+            return None if x.kept or x.factor != 1 else replace(row, kind="sum")
+        if x.kind == "one_hot":
+            return replace(row, kind="row", terms=Terms(picked=1))
+        return replace(row, kind="row", terms=x.terms.plus(Terms(logsumexp=1, entropy=-1)))
+
+    def _after_slice(self, node: Node, x: State) -> State | None:
+        if not _is_raw(x) or any(stride != 1 for stride in node.params["strides"] or ()):
+            return None
+        layout = list(x.layout)
+        ranges = zip(node.params["start_indices"], node.params["limit_indices"], strict=True)
+        for i, (start, stop) in enumerate(ranges):
+            if stop - start == axes.size_of(factors := leaves(layout[i])):
+                continue
+            if len(factors) != 1 or start == stop:
+                return None
+            new = Slice(factors[0], axes.fresh([stop - start])[0], start, stop)
+            step = self._slices.setdefault((factors[0], start, stop), new)
+            layout[i], x = step.new, replace(x, steps=(*x.steps, step))
+        return replace(x, layout=tuple(layout))
+
+    def _after_add(
+        self, node: Node, a: State | None, b: State | None, sign: float = 1
+    ) -> State | None:
+        if a and b:
+            full, row = (a, b) if b.kind == "row" or sign < 0 else (b, a)
+            if full.kind not in ("scores", "row") or row.kind != "row" or not _fits(full, row):
+                return None
+            if (full.pick and row.pick and full.pick != row.pick) or (
+                full.kind == "scores" and (row.pick or row.terms.entropy)
+            ):
+                return None
+            terms = full.terms.plus(row.terms, sign)
+            return replace(full, terms=terms, classes=row.classes, pick=full.pick or row.pick)
+        x, other = _one_of(node, a, b)
+        if not x or sign < 0:
+            return None
+        term = Operand(other, axes.of_operand(other, x.layout))
+        choice = axes.as_choice(term)
+        if choice and max(choice.numbers) == 0 and _hides(min(choice.numbers), node):
+            shows = choice.numbers[1] == 0
+            return _then(x, Mask(choice.condition, shows, min(choice.numbers), is_added=True))
+        return _then(x, Bias(term))
+
+    def _after_sub(self, node: Node, a: State | None, b: State | None) -> State | None:
+        return self._after_add(node, a, b, -1)
+
+    def _after_mul(self, node: Node, a: State | None, b: State | None) -> State | None:
+        if a and b:
+            return _product(a, b) or _product(b, a)
+        x, other = _one_of(node, a, b)
+        if x and x.kind == "scores" and (pick := _one_hot(x, other)):
+            return pick
+        return _scaled(x, other, divides=False)
+
+    def _after_div(self, node: Node, a: State | None, b: State | None) -> State | None:
+        if not b:
+            return _scaled(*_one_of(node, a, b), divides=True)
+        inverse = replace(b, kind="inverse_sum") if b.kind == "sum" else None
+        if not a:
+            return (
+                inverse
+                if node.inputs[0].number == 1 and node.output.shape == node.inputs[1].shape
+                else None
+            )
+        return inverse and _product(a, inverse)
+
+    def _after_select_n(
+        self, node: Node, which: State | None, *cases: State | None
+    ) -> State | None:
+        if len(cases) != 2 or node.inputs[0].dtype != bool:
+            return None
+        x, fill = cases[0] or cases[1], node.inputs[1 if cases[1] else 2].number
+        if not x or fill is None or all(cases):
+            return None
+        if which:  # `logsumexp` replaces a maximum that is not finite.
+            is_maximum = cases[1] and which.kind == "is_finite" and _is_maximum(x)
+            return x if is_maximum and math.isfinite(fill) else None
+        condition = Operand(node.inputs[0], axes.of_operand(node.inputs[0], x.layout)).source()
+        mask = Mask(condition, bool(cases[1]), fill)
+        if x.kind == "scores":
+            return _then(x, mask) if _hides(fill, node) else None
+        if fill != 0 or x.kind not in ("exponentials", "probabilities"):
+            return None
+        same = [step for step in x.steps if isinstance(step, Mask) and _is_same(step, mask)]
+        if same and (x.kind == "probabilities" or same[0].fill == -math.inf):
+            return replace(x, zeroed=x.zeroed | {same[0]}) if x.kind == "probabilities" else x
+        return _dropped(x, condition, 1) if mask.shows else None
+
+    def _after_gather(self, node: Node, x: State | None, indices: State | None) -> State | None:
+        if not x or indices:
+            return None
+        operand, labels = node.inputs
+        numbers, sizes = node.params["dimension_numbers"], tuple(node.params["slice_sizes"])
+        if x.kind == "row":  # It may only drop an axis of size 1.
+            is_whole = (
+                sizes == operand.shape and labels.number == 0 and not numbers.operand_batching_dims
+            )
+            is_same_size = math.prod(node.output.shape) == math.prod(sizes)
+            layout = (
+                axes.reshaped(x.layout, node.output.shape) if is_whole and is_same_size else None
+            )
+            return None if layout is None else replace(x, layout=layout)
+        outside, fill = _OUTSIDE.get(node.params["mode"]), node.params["fill_value"]
+        if x.kind != "scores" or not outside or (outside == "nan" and not math.isnan(fill)):
+            return None
+        if set(sizes) != {1} or len(numbers.start_index_map) != 1:
+            return None
+        # Each row must be picked from once, so every other axis is a batch axis or has size 1.
+        batch = dict(
+            zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
+        )
+        by_label = tuple(x.layout[batch[i]] if i in batch else () for i in range(len(labels.shape)))
+        classes = leaves(x.layout[numbers.start_index_map[0]])
+        counts = (
+            axes.size_of(leaves(*by_label)),
+            math.prod(labels.shape),
+            math.prod(operand.shape) // axes.size_of(classes),
+        )
+        if len(set(counts)) > 1 or not _agree(x.classes, classes):
+            return None
+        layout = axes.reshaped(by_label, node.output.shape)
+        pick = Pick(Operand(labels, by_label), outside, x.terms.logsumexp)
+        terms = Terms(maximum=x.terms.maximum, picked=1)
+        return (
+            None
+            if layout is None
+            else replace(x, kind="row", layout=layout, terms=terms, classes=classes, pick=pick)
+        )
+
+    def _after_dot_general(self, node: Node, a: State | None, b: State | None) -> State | None:
+        x = a or b
+        if not x or (a and b) or x.kind not in ("probabilities", "exponentials"):
+            return None
+        self.has_values = True
+        product = Product.of(node, x.layout, side=0 if a else 1)
+        if not _agree(x.classes, product.inner):
+            return None
+        values = product.operands[1 if a else 0]
+        result = replace(x, layout=product.layout, classes=product.inner, values=values)
+        return replace(result, kind="attended" if x.kind == "probabilities" else "unnormalized")
+
+
+def _hides(fill: float, node: Node) -> bool:
+    """Whether it is below every score that a softmax could tell from its neighbours."""
+    limits = jnp.finfo(jnp.promote_types(node.output.dtype, "float32"))
+    return fill <= max(-2 / float(limits.eps), float(jnp.finfo(node.output.dtype).min))
+
+
+def _is_raw(x: State) -> bool:
+    return x.kind == "scores" and x.terms == Terms()
+
+
+def _is_maximum(x: State) -> bool:
+    return x.kind == "row" and x.terms == Terms(maximum=1)
+
+
+def _is_plain(x: State) -> bool:
+    return x.kind == "probabilities" and x.factor == 1 and not (x.kept or x.zeroed)
+
+
+def _agree(a: Axis, b: Axis) -> bool:
+    """Whether these are the same classes, or the first are not known yet."""
+    return bool(b) and (not a or set(leaves(a)) == set(leaves(b)))
+
+
+def _is_same(a: Mask, b: Mask) -> bool:
+    layouts = (list(map(leaves, mask.condition.layout)) for mask in (a, b))
+    return (
+        a.condition.value is b.condition.value
+        and a.shows == b.shows
+        and next(layouts) == next(layouts)
+    )
+
+
+def _then(x: State, step: Step) -> State | None:
+    return replace(x, steps=(*x.steps, step)) if _is_raw(x) else None
+
+
+def _one_of(node: Node, a: State | None, b: State | None) -> tuple[State | None, Value]:
+    """The one input that has a state, if the node does not broadcast it, and the other input."""
+    own, other = node.inputs if a else node.inputs[::-1]
+    return (a or b) if own.shape == node.output.shape and not (a and b) else None, other
+
+
+def _moved(node: Node, x: State) -> State | None:
+    layout = axes.after(node, x.layout)
+    if layout is None:
+        return None
+    is_by_row = x.kind in ("row", "is_finite", "sum", "inverse_sum")
+    has_fillers = any(factor.is_filler for factor in leaves(*layout))
+    return replace(x, layout=layout) if is_by_row or not has_fillers else None
+
+
+def _reduced(node: Node, x: State) -> State | None:
+    positions = node.params["axes"]
+    classes = leaves(*(x.layout[i] for i in positions))
+    layout = tuple(axis for i, axis in enumerate(x.layout) if i not in positions)
+    return replace(x, layout=layout, classes=classes) if _agree(x.classes, classes) else None
+
+
+def _fits(full: State, row: State) -> bool:
+    """Whether `row` has a number for each of the rows of `full`, in the same place."""
+    if full.steps != row.steps or not _agree(full.classes, row.classes):
+        return False
+    for own, other in zip(full.layout, row.layout, strict=False):
+        factors = leaves(other)
+        if not all(x.is_filler for x in factors) and factors != leaves(own):
+            return False
+    return True
+
+
+def _product(full: State, other: State) -> State | None:
+    if not _fits(full, other if other.classes else replace(other, classes=full.classes)):
+        return None
+    if other.kind == "inverse_sum" and full.terms == other.terms:
+        if full.kind == "exponentials":
+            return replace(full, kind="probabilities", classes=other.classes)
+        return replace(full, kind="attended") if full.kind == "unnormalized" else None
+    if _is_plain(full) and other.kind == "scores" and not other.terms.maximum:
+        return replace(full, kind="weighted", terms=other.terms)
+    return None
+
+
+def _scaled(x: State | None, other: Value, divides: bool) -> State | None:
+    if not x:
+        return None
+    if other.number is not None and math.isfinite(other.number) and other.number:
+        number = 1 / other.number if divides else other.number
+        if x.kind == "probabilities":
+            return replace(x, factor=x.factor * number)
+        return _then(x, Scale(number))
+    operand = Operand(other, axes.of_operand(other, x.layout))
+    if not (source := operand.source()).factors:
+        return _then(x, TracedScale(source.value, divides))
+    choice = axes.as_choice(operand)
+    if not divides and choice and choice.numbers[0] == 0:
+        return _dropped(x, choice.condition, choice.numbers[1])
+    return None
+
+
+def _dropped(x: State, kept: Operand, factor: float) -> State | None:
+    draw = kept.value.made_by("_bernoulli")
+    if not draw or x.kind != "probabilities" or x.kept or not _has_one_use(kept.value):
+        return None
+    return replace(x, kept=kept, factor=x.factor * factor)
+
+
+def _has_one_use(value: Value) -> bool:
+    """Until it meets an array that it did not come from."""
+    while node := value.only_user:
+        if sum(x.number is None for x in node.inputs) > 1:
+            return True
+        value = node.output
+    return False
+
+
+def _one_hot(x: State, other: Value) -> State | None:
+    choice = axes.as_choice(Operand(other, axes.of_operand(other, x.layout)))
+    if not choice or choice.numbers != (0, 1) or x.terms.maximum:
+        return None
+    if not (comparison := choice.condition.value.made_by("eq")):
+        return None
+    sides: Sequence[Operand] = [choice.condition.input(y).source() for y in comparison.inputs]
+    for numbers, labels in sides, sides[::-1]:
+        iota = numbers.value.made_by("iota")
+        classes = leaves(numbers.layout[iota.params["dimension"]]) if iota else ()
+        is_integer = labels.value.dtype.kind in "iu"
+        if (
+            len(classes) == 1
+            and is_integer
+            and _agree(x.classes, classes)
+            and classes[0] not in labels.factors
+        ):
+            pick = Pick(labels, "zero", x.terms.logsumexp)
+            return replace(x, kind="one_hot", classes=classes, pick=pick)
+    return None
