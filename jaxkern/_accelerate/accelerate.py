@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from jaxkern import _jaxpr
+from jaxkern._accelerate.adapters import ADAPTERS
 from jaxkern._accelerate.findings import Context
 from jaxkern._accelerate.rewriting import Rewriter
+from jaxkern._accelerate.standing_in import standing_in
 from jaxkern._primitive import arguments, compat, settings
 from jaxkern._primitive.explain import remark
 
@@ -22,7 +24,7 @@ _KINDS = "attention", "loss", "norm", "linear", "experts", "scan", "sampling"
 
 
 def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[_P, _T]:
-    """`fn`, with jaxkern's ops in place of the attention, losses and norms that it spells out.
+    """`fn`, with jaxkern's ops in place of the attention, losses, norms and experts in its code.
 
     The result gives what `fn` gives, up to rounding, under every transform. Dropout may draw
     another mask. Wrap the function that is differentiated, and not its gradient. `explain` lists
@@ -46,10 +48,12 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
         raise TypeError(f"accelerate: skip must be a collection of names, such as [{skip!r}]")
     for name in skip:
         arguments.one_of("accelerate", "a name in skip", name, *_KINDS)
+    skipped = frozenset(skip)
 
     def rewritten(inputs: _Arrays) -> tuple[_Arrays, list[Any]]:
-        closed, types = jax.make_jaxpr(functools.partial(_call, fn), return_shape=True)(inputs)
-        rewriter = Rewriter(frozenset(skip))
+        with standing_in([adapter for adapter in ADAPTERS if adapter.kind not in skipped]):
+            closed, types = jax.make_jaxpr(functools.partial(_call, fn), return_shape=True)(inputs)
+        rewriter = Rewriter(skipped)
         context = Context(compat.platform_of(), settings.choice.value == "kernel")
         results = rewriter.run(context, closed, *inputs.arrays)
         if settings.explaining.value and results:
@@ -125,4 +129,4 @@ def _report(rewriter: Rewriter, closed: _jaxpr.ClosedJaxpr) -> list[str]:
             "this function takes a derivative, which hides its patterns. Wrap the loss instead, as"
             " in jax.grad(jk.accelerate(loss))"
         )
-    return lines or ["nothing was rewritten"]
+    return lines or ["no pattern was found"]

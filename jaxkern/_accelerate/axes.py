@@ -225,3 +225,20 @@ def as_choice(operand: Operand) -> Choice | None:
     pairs = ([x if known is None else known for known in numbers] for x in inner.numbers)
     low, high = (fold(node, pair) for pair in pairs)
     return Choice(inner.condition, (low, high))
+
+
+def as_one_hot(operand: Operand) -> tuple[Operand, Axis] | None:
+    """The integer labels and the axis of the classes."""
+    choice = as_choice(operand)
+    if not choice or choice.numbers != (0, 1):
+        return None
+    if not (comparison := choice.condition.value.made_by("eq")):
+        return None
+    sides = [choice.condition.input(x).source() for x in comparison.inputs]
+    for numbers, labels in sides, sides[::-1]:
+        iota = numbers.value.made_by("iota")
+        classes = leaves(numbers.layout[iota.params["dimension"]]) if iota else ()
+        is_integer = labels.value.dtype.kind in "iu"
+        if len(classes) == 1 and is_integer and classes[0] not in labels.factors:
+            return labels, classes
+    return None

@@ -7,7 +7,6 @@ needs the scores, and replacing its results removes them.
 import dataclasses
 import heapq
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -440,22 +439,8 @@ def _has_one_use(value: Value) -> bool:
 
 
 def _one_hot(x: State, other: Value) -> State | None:
-    choice = axes.as_choice(Operand(other, axes.of_operand(other, x.layout)))
-    if not choice or choice.numbers != (0, 1) or x.terms.maximum:
+    found = axes.as_one_hot(Operand(other, axes.of_operand(other, x.layout)))
+    if not found or x.terms.maximum or not _agree(x.classes, found[1]):
         return None
-    if not (comparison := choice.condition.value.made_by("eq")):
-        return None
-    sides: Sequence[Operand] = [choice.condition.input(y).source() for y in comparison.inputs]
-    for numbers, labels in sides, sides[::-1]:
-        iota = numbers.value.made_by("iota")
-        classes = leaves(numbers.layout[iota.params["dimension"]]) if iota else ()
-        is_integer = labels.value.dtype.kind in "iu"
-        if (
-            len(classes) == 1
-            and is_integer
-            and _agree(x.classes, classes)
-            and classes[0] not in labels.factors
-        ):
-            pick = Pick(labels, "zero", x.terms.logsumexp)
-            return replace(x, kind="one_hot", classes=classes, pick=pick)
-    return None
+    pick = Pick(found[0], "zero", x.terms.logsumexp)
+    return replace(x, kind="one_hot", classes=found[1], pick=pick)

@@ -10,15 +10,17 @@ OPS = {
     spellings.attention: {"dot_product_attention"},
     spellings.loss: {"linear_cross_entropy", "linear_log_probs"},
     spellings.norm: {"rms_norm", "layer_norm"},
+    spellings.experts: {"moe"},
 }
 TWISTS = [
     *((spellings.attention, twist) for twist in spellings.ATTENTION_TWISTS),
     *((spellings.loss, twist) for twist in spellings.LOSS_TWISTS),
     *((spellings.norm, twist) for twist in spellings.NORM_TWISTS),
+    *((spellings.experts, twist) for twist in spellings.EXPERT_TWISTS),
 ]
 
 
-@pytest.mark.quick(18)
+@pytest.mark.quick(20)
 @pytest.mark.parametrize("seed", range(60))
 @pytest.mark.parametrize("spell", OPS)
 def test_a_spelling_is_rewritten(spell, seed):

@@ -241,3 +241,65 @@ def norm(draw, twist=None):
         return y + bias if has_bias else y
 
     return program, [draw.normal(*shape), draw.normal(shape[-1]), draw.normal(shape[-1])]
+
+
+EXPERT_TWISTS = [
+    "a gate for each expert",
+    "a token for each expert",
+    "transposed weights",
+    "sum over the tokens",
+    "mixing activation",
+    "bias for each token",
+    "shifted one-hot",
+    "results returned",
+    "one half twice",
+    "bias after the gates",
+]
+
+
+def experts(draw, twist=None):
+    count, tokens, width, hidden, top = (4,) * 5 if twist else (5, 7, 8, 6, draw.choice([1, 2]))
+    storage = draw.choice(["joined", "swapped", "apart", "interleaved", "no gate"])
+    storage = "joined" if twist == "one half twice" else storage
+    has_biases, first, second = draw.chance(), draw.order("etf"), draw.order("etd")
+    activation = draw.choice([jax.nn.silu, jax.nn.gelu, lambda x: x.clip(max=0.5) * jnp.tanh(x)])
+    ids = draw.numbers.integers(-1, count, (tokens, top)).astype(np.int32)
+
+    def program(x, w_in, w_out, bias_in, bias_out, gates):
+        def layer(columns):
+            rows, axes = (
+                (x[None] * w_out[:, :1], "etd") if twist == "a token for each expert" else (x, "td")
+            )
+            y = jnp.einsum(f"{axes},edf->{first}", rows, w_in[..., columns])
+            by = "tf" if twist == "bias for each token" else "ef"
+            return y + _arranged(bias_in[:, columns], by, first) if has_biases or by == "tf" else y
+
+        at = first.index("f")
+        if storage in ("apart", "no gate"):
+            gate, up = (
+                layer(slice(hidden)),
+                1 if storage == "no gate" else layer(slice(hidden, None)),
+            )
+        elif storage == "interleaved":
+            both = layer(slice(None))
+            gate, up = (jax.lax.slice_in_dim(both, i, None, 2, at) for i in range(2))
+        else:
+            gate, up = jnp.split(layer(slice(None)), 2, at)[:: 1 if storage == "joined" else -1]
+        y = activation(gate) * (gate if twist == "one half twice" else up)
+        y = jax.nn.softmax(y, at) if twist == "mixing activation" else y
+        y = jnp.einsum(f"{first},efd->{second}", y, w_out)
+        y = y + _arranged(bias_out, "ed", second) if has_biases else y
+        one_hot = jax.nn.one_hot(ids, count)
+        one_hot = one_hot + 0.5 if twist == "shifted one-hot" else one_hot
+        weights = (
+            one_hot * (gates[:, None] if twist == "a gate for each expert" else gates[..., None])
+        ).sum(1)
+        weighted = y * _arranged(weights, "et" if twist == "transposed weights" else "te", second)
+        if twist == "bias after the gates":
+            weighted = weighted + _arranged(bias_out, "ed", second)
+        out = weighted.sum(second.index("t" if twist == "sum over the tokens" else "e"))
+        return (out, y) if twist == "results returned" else out
+
+    shapes = [(tokens, width), (count, width, 2 * hidden), (count, hidden, width)]
+    shapes += [(count, 2 * hidden), (count, width), (tokens, top)]
+    return program, [draw.normal(*shape) / 2 for shape in shapes]

@@ -1,0 +1,267 @@
+"""Experts that all run on every token, and whose results a router's top choices then weigh."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import _jaxpr
+from jaxkern._accelerate import axes
+from jaxkern._accelerate.axes import Axis, Layout, Move, Operand, leaves, size_of
+from jaxkern._accelerate.findings import Context, Mismatch, Miss, Rewrite
+from jaxkern._accelerate.graph import MOVES, Node, Value
+from jaxkern._accelerate.patterns.common import dtype_and_precision
+from jaxkern._accelerate.softmax_uses import Product
+from jaxkern._ops.experts.moe import moe
+
+_MIN_SAVED_FLOPS = 2**32  # Sorting the tokens takes about as long as this many.
+_SCALAR_FUNCTIONS = {
+    *("add", "sub", "mul", "div", "neg", "max", "min", "clamp", "square", "integer_pow"),
+    *("exp", "logistic", "tanh", "erf", "erfc", "copy", "select_n", "lt", "le", "gt", "ge"),
+}
+_Columns = tuple[int, int, int]  # A start, a stop and a stride.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    """A linear layer of every expert. `columns` is the axis of its outputs."""
+
+    node: Node
+    rows: Operand
+    weight: Operand
+    bias: Operand | None
+    inner: Axis
+    columns: Axis
+
+
+def match(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
+    """Starts at the second matmul, which has the experts as its batch."""
+    if len(node.params["dimension_numbers"][1][0]) != 1 or not node.output.is_float:
+        return
+    if not all(isinstance(size, int) and size > 1 for x in node.inputs for size in x.shape):
+        return
+    product = Product.of(node)
+    experts = product.layout[0]
+    ending = _weighted_sum(Operand(node.output, product.layout), experts)
+    routing = ending and _routing(ending[2], experts)
+    if ending and routing:
+        try:
+            yield _rewrite(product, ending[0], ending[1], *routing, context)
+        except Mismatch as reason:
+            yield Miss("experts", node, str(reason))
+
+
+def _is_cast(node: Node) -> bool:
+    return node.name == "convert_element_type" and node.inputs[0].is_float and node.output.is_float
+
+
+def _unrounded(operand: Operand) -> Operand:
+    """Its source, also before conversions to a narrower float."""
+    own = operand.source()
+    node = own.value.node
+    return _unrounded(own.input(node.inputs[0])) if node and _is_cast(node) else own
+
+
+def _weighted_sum(x: Operand, experts: Axis) -> tuple[Operand, Operand | None, Operand] | None:
+    """The sum over the experts that `x` goes into, with the bias and the weights on the way."""
+    bias = weights = None
+    while node := x.value.only_user:
+        other = node.other_input(x.value) if len(node.inputs) == 2 else x.value
+        is_pair = other is not x.value and node.output.shape == x.value.shape
+        layout: Layout | None = x.layout
+        if node.name == "reduce_sum" and weights:
+            summed = node.params["axes"]
+            kept = tuple(axis for i, axis in enumerate(x.layout) if i not in summed)
+            is_over_experts = leaves(*(x.layout[i] for i in summed)) == leaves(experts)
+            return (Operand(node.output, kept), bias, weights) if is_over_experts else None
+        if node.name in MOVES:
+            layout = axes.after(node, x.layout)
+        elif node.name == "add" and is_pair and not (bias or weights):
+            bias = x.input(other)
+        elif node.name == "mul" and is_pair and not weights:
+            weights = x.input(other)
+        elif not _is_cast(node):
+            return None
+        if layout is None or any(factor.is_filler for factor in leaves(*layout)):
+            return None
+        x = Operand(node.output, layout)
+    return None
+
+
+def _routing(weights: Operand, experts: Axis) -> tuple[Operand, Operand, Axis] | None:
+    """The ids, the gates and their axis, if the weights are a sum of gated one-hot vectors."""
+    total = _unrounded(weights)
+    if not (reduction := total.value.made_by("reduce_sum")) or len(reduction.params["axes"]) != 1:
+        return None
+    (at,), (terms,) = reduction.params["axes"], reduction.inputs
+    (choices,) = axes.fresh([terms.shape[at]])
+    gated = _unrounded(Operand(terms, (*total.layout[:at], choices, *total.layout[at:])))
+    if not (product := gated.value.made_by("mul")):
+        return None
+    for one_hot, gates in product.inputs, product.inputs[::-1]:
+        found = axes.as_one_hot(_unrounded(gated.input(one_hot)))
+        if found and found[1] == leaves(experts):
+            return found[0], gated.input(gates).source(), choices
+    return None
+
+
+def _first_layer(result: Operand, columns: Axis) -> _Layer:
+    own = _unrounded(result)
+    bias = None
+    if addition := own.value.made_by("add"):
+        terms = [_unrounded(own.input(x)) for x in addition.inputs]
+        own, bias = terms if terms[0].value.made_by("dot_general") else terms[::-1]
+    if not (node := own.value.made_by("dot_general")):
+        raise Mismatch(
+            f"its activation has {own.value.node.name if own.value.node else 'an array'}"
+        )
+    contracted, batch = node.params["dimension_numbers"]
+    inner = axes.fresh([node.inputs[0].shape[i] for i in contracted[0]])
+    free, operands = iter(own.layout[len(batch[0]) :]), []
+    for side, x in enumerate(node.inputs):
+        known = dict(zip(contracted[side], inner, strict=True))
+        known |= zip(batch[side], own.layout, strict=False)
+        layout = tuple(known[i] if i in known else next(free) for i in range(len(x.shape)))
+        operands.append(Operand(x, layout).source())
+    rows, weight = operands[:: -1 if set(leaves(columns)) <= set(operands[0].factors) else 1]
+    return _Layer(node, rows, weight, bias, leaves(*inner), columns)
+
+
+class _Activation:
+    """The scalar function that gives `hidden` from parts of the first layers' results."""
+
+    def __init__(self, hidden: Operand, width: Axis) -> None:
+        self.parts: dict[Value, tuple[_Layer, _Columns]] = {}
+        self._layers: dict[Value, _Layer] = {}
+        self._hidden, self._width = _unrounded(hidden), width
+        self._nodes: dict[Node, None] = {}
+        self._follow(self._hidden.value)
+
+    def _follow(self, value: Value) -> None:
+        node = value.node
+        if value.number is not None or value in self.parts or node in self._nodes:
+            return
+        is_scalar_function = node and (node.name in _SCALAR_FUNCTIONS or _is_cast(node))
+        if value.shape != self._hidden.value.shape:
+            raise Mismatch("its activation reads another array")
+        if node and is_scalar_function and not self._adds_bias(node):
+            for x in node.inputs:
+                self._follow(x)
+            self._nodes[node] = None
+        else:
+            self.parts[value] = self._part(Operand(value, self._hidden.layout))
+
+    def _adds_bias(self, node: Node) -> bool:
+        arrays = (self._hidden.input(x).source() for x in node.inputs if x.number is None)
+        return node.name == "add" and any(
+            set(x.factors) < set(self._hidden.factors) for x in arrays
+        )
+
+    def _part(self, x: Operand) -> tuple[_Layer, _Columns]:
+        size = size_of(self._width)
+        if not (node := x.value.made_by("split", "slice")):
+            return _first_layer(x, self._width), (0, size, 1)
+        whole, positions = node.inputs[0], [i for i, y in enumerate(x.layout) if y == self._width]
+        if [i for i, n in enumerate(whole.shape) if n != x.value.shape[i]] != positions:
+            raise Mismatch("it does not split its first layer by columns")
+        (at,) = positions
+        if node.name == "split":
+            start, stride = sum(node.params["sizes"][: node.outputs.index(x.value)]), 1
+        else:
+            strides = node.params["strides"]
+            start, stride = node.params["start_indices"][at], strides[at] if strides else 1
+        if whole not in self._layers:
+            (columns,) = axes.fresh([whole.shape[at]])
+            layout = *x.layout[:at], columns, *x.layout[at + 1 :]
+            self._layers[whole] = _first_layer(Operand(whole, layout), columns)
+        return self._layers[whole], (int(start), int(start + stride * (size - 1) + 1), int(stride))
+
+    def __call__(self, *parts: jax.Array) -> jax.Array:
+        """It computes in the dtype of `parts`, and so rounds less than the original."""
+        known: dict[Value, Any] = dict(zip(self.parts, parts, strict=True))
+        for node in self._nodes:
+            operands = [
+                known[x]
+                if x in known
+                else jnp.asarray(x.number, parts[0].dtype if x.is_float else x.dtype)
+                for x in node.inputs
+            ]
+            is_cast = _is_cast(node)
+            (known[node.output],) = (
+                operands if is_cast else _jaxpr.bind_equation(node.eqn, operands)
+            )
+        return known[self._hidden.value]
+
+
+def _rewrite(
+    second: Product,
+    result: Operand,
+    bias: Operand | None,
+    ids: Operand,
+    gates: Operand,
+    choices: Axis,
+    context: Context,
+) -> Rewrite:
+    experts, width = second.layout[0], second.inner
+    by_token = set(ids.factors) - set(leaves(choices))
+    hidden, weight = second.operands[:: 1 if by_token <= set(second.operands[0].factors) else -1]
+    weight = weight.source()
+    tokens = tuple((x,) for x in hidden.factors if x not in leaves(experts, width))
+    features = tuple(x for x in result.factors if x not in hidden.factors)
+    activation = _Activation(hidden, width)
+    parts = sorted(activation.parts.items(), key=lambda part: part[1][1])
+    activation.parts = dict(parts)
+    layers = list(dict.fromkeys(layer for layer, _ in activation.parts.values()))
+    columns, size = [bounds for _, bounds in activation.parts.values()], size_of(width)
+    interleaved = columns == [(0, 2 * size - 1, 2), (1, 2 * size, 2)]
+    in_order = [(0, size, 1), (size, 2 * size, 1) if len(layers) == 1 else (0, size, 1)]
+    is_whole = sum(size_of(layer.columns) for layer in layers) == len(parts) * size
+    if not (parts and is_whole and (interleaved or columns == in_order[: len(parts)])):
+        raise Mismatch("its activation is not a function of one or two equal parts of a layer")
+
+    x = layers[0].rows
+    placed = {"x": (x, (*tokens, layers[0].inner)), "w_out": (weight, (experts, width, features))}
+    placed |= {"ids": (ids, (*tokens, choices)), "gates": (gates, (*tokens, choices))}
+    if bias:
+        placed["bias_out"] = bias.source(), (experts, features)
+    for i, layer in enumerate(layers):
+        move = Move.between(layer.rows.layout, (*tokens, layer.inner))
+        if layer.rows.value is not x.value or move != Move.between(x.layout, placed["x"][1]):
+            raise Mismatch("its two first layers read different arrays")
+        placed[f"w_in{i}"] = layer.weight, (experts, layer.inner, layer.columns)
+        if layer.bias:
+            placed[f"bias_in{i}"] = layer.bias, (experts, layer.columns)
+    if not all(y.varying() <= set(leaves(*layout)) for y, layout in placed.values()):
+        raise Mismatch("its experts read different tokens, or its weights vary with the token")
+    if size_of(features) != size_of(layers[0].inner) or len({bool(y.bias) for y in layers}) > 1:
+        raise Mismatch("its experts change the width, or only one first layer has a bias")
+    spared = size_of(experts) - 2 * size_of(choices)  # Sparse matmuls are about half as efficient.
+    flops = 2 * (len(parts) + 1) * size_of(leaves(*tokens, features, width)) * spared
+    if not context.rewrites_all and flops < _MIN_SAVED_FLOPS:
+        raise Mismatch("XLA is faster for so few tokens or experts")
+
+    matrices = [x, weight, *(layer.weight for layer in layers)]
+    dtype, precision = dtype_and_precision([second.node, *(y.node for y in layers)], matrices)
+    function = (lambda a: activation(a)) if len(parts) == 1 else lambda a, b: activation(a, b)
+    moves = {name: Move.between(y.layout, layout) for name, (y, layout) in placed.items()}
+    back = Move.between((*tokens, features), result.layout)
+    options = {"activation": function, "interleaved": interleaved, "precision": precision}
+    run = functools.partial(_run, moves, back, dtype, options)
+    inputs = [y.value for y, _ in placed.values()]
+    return Rewrite("experts", "moe", second.node, inputs, [result.value], run)
+
+
+def _run(
+    moves: dict[str, Move], back: Move, dtype: Any, options: dict[str, Any], *given: jax.Array
+) -> Sequence[jax.Array]:
+    arrays = {name: move(x) for (name, move), x in zip(moves.items(), given, strict=True)}
+
+    def parts(prefix: str) -> tuple[jax.Array, ...]:
+        return tuple(x for name, x in arrays.items() if name.startswith(prefix))
+
+    x, w_out, ids, gates = (arrays[name] for name in ("x", "w_out", "ids", "gates"))
+    options = options | {"bias_in": parts("bias_in") or None, "bias_out": arrays.get("bias_out")}
+    return [back(moe(x.astype(dtype), parts("w_in"), w_out, ids, gates, **options))]

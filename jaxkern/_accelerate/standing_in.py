@@ -1,0 +1,113 @@
+"""Puts adapters in place of libraries' functions, only for a function that is being traced."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern._primitive import settings
+from jaxkern._primitive.explain import remark
+
+_Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """`replacement` stands in for the function `name` of `module`, if that has been imported.
+
+    Attributes:
+      kind, op: as in a `Rewrite`.
+      trial: calls either function on small arrays, which its second argument draws from a shape.
+    """
+
+    kind: str
+    op: str
+    module: str
+    name: str
+    replacement: _Function
+    trial: Callable[[_Function, Callable[..., np.ndarray]], Any]
+
+
+# It is local to a thread and part of jit's cache key, so no other caller gets an adapter.
+_active = jax.make_user_context(())
+_lock = threading.Lock()
+_users = collections.Counter[Adapter]()
+
+
+@contextlib.contextmanager
+def standing_in(adapters: Sequence[Adapter]) -> Iterator[None]:
+    present = tuple(x for x in adapters if hasattr(sys.modules.get(x.module), x.name))
+    with contextlib.ExitStack() as stack:
+        for adapter in present:
+            stack.enter_context(_installed(adapter))
+        stack.enter_context(_active(present))
+        yield
+
+
+@contextlib.contextmanager
+def _installed(adapter: Adapter) -> Iterator[None]:
+    names = vars(sys.modules[adapter.module])
+    with _lock:
+        if not _users[adapter]:
+            names[adapter.name] = _switch(adapter, names[adapter.name])
+        _users[adapter] += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users[adapter] -= 1
+            if not _users[adapter]:
+                names[adapter.name] = names[adapter.name].__wrapped__
+
+
+def _switch(adapter: Adapter, original: _Function) -> _Function:
+    @functools.wraps(original)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if adapter not in _active.value:
+            return original(*args, **kwargs)
+        reason = _difference(adapter, original)
+        outcome = f"is left alone, because {reason}" if reason else f"becomes {adapter.op}"
+        result = (original if reason else adapter.replacement)(*args, **kwargs)
+        leaves, structure = jax.tree.flatten(result)
+        line = f"accelerate: {adapter.kind} at {adapter.module}.{adapter.name} {outcome}"
+        return jax.tree.unflatten(structure, [remark(line, leaves[0]), *leaves[1:]])
+
+    return function
+
+
+@functools.cache
+def _difference(adapter: Adapter, original: _Function) -> str | None:
+    """Libraries change, so an adapter must first give what the installed function gives."""
+
+    def parameters(function: _Function) -> list[tuple[str, Any]]:
+        return [(x.name, x.default) for x in inspect.signature(function).parameters.values()]
+
+    def results(function: _Function) -> list[np.ndarray]:
+        rng = np.random.default_rng(0)
+        with jax.default_matmul_precision("highest"), settings.implementation("reference"):
+            run = jax.jit(
+                lambda: adapter.trial(
+                    function, lambda *shape: rng.standard_normal(shape, np.float32)
+                )
+            )
+            return jax.tree.leaves(jax.device_get(run()))
+
+    if parameters(original) != parameters(adapter.replacement):
+        return "this release of it has other parameters"
+    with ThreadPoolExecutor(1) as thread:  # It is outside this trace, and has no mesh.
+        try:
+            pairs = zip(*thread.map(results, [original, adapter.replacement]), strict=True)
+            for expected, found in pairs:
+                np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5, strict=True)
+        except Exception:
+            return "this release of it gives other results"
+    return None
