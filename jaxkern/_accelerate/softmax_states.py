@@ -51,13 +51,22 @@ class Slice:
 
 
 @dataclasses.dataclass(frozen=True)
+class Sink:
+    """One more score is joined to the end of the `old` axis, which gives the `new` one."""
+
+    term: Operand
+    old: Axis
+    new: Axis
+
+
+@dataclasses.dataclass(frozen=True)
 class Unknown:
     """An operation that no pattern takes. It is followed only to report a near miss."""
 
     name: str
 
 
-Step = Scale | TracedScale | Tanh | Bias | Mask | Slice | Unknown
+Step = Scale | TracedScale | Tanh | Bias | Mask | Slice | Sink | Unknown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +85,21 @@ class Pick:
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
-    """A sum of these multiples of M, L, the entropy and a `Pick`."""
+    """A sum of these multiples of M, M under `stop_gradient`, L, the entropy and a `Pick`."""
 
     maximum: float = 0
+    constant_maximum: float = 0
     logsumexp: float = 0
     entropy: float = 0
     picked: float = 0
+
+    @property
+    def maxima(self) -> "Terms":
+        return Terms(self.maximum, self.constant_maximum)
+
+    @property
+    def has_maxima(self) -> bool:
+        return self.maxima != Terms()
 
     def plus(self, other: "Terms", factor: float = 1) -> "Terms":
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
@@ -133,5 +151,5 @@ class State:
     def is_result(self) -> bool:
         """Whether an op can give it, so that any code may use it."""
         if self.kind == "row":
-            return self.terms.maximum == 0 and not self.is_constant
+            return not (self.terms.has_maxima or self.is_constant)
         return self.kind in ("attended", "argmax")

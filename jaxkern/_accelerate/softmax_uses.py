@@ -20,6 +20,7 @@ from jaxkern._accelerate.softmax_states import (
     Mask,
     Pick,
     Scale,
+    Sink,
     Slice,
     State,
     Step,
@@ -138,8 +139,9 @@ class Uses:
     # Each rule gives the state of a node's result from those of its inputs, or None.
 
     def _after_stop_gradient(self, node: Node, x: State) -> State | None:
-        if x.kind == "row":  # M cancels, so its derivative does not matter.
-            return x if x.terms == Terms(maximum=x.terms.maximum) else None
+        if x.kind == "row":
+            constant = Terms(constant_maximum=x.terms.maximum + x.terms.constant_maximum)
+            return replace(x, terms=constant) if x.terms == x.terms.maxima else None
         return replace(x, is_constant=True) if x.kind in ("scores", "probabilities") else None
 
     def _after_tanh(self, node: Node, x: State) -> State | None:
@@ -170,8 +172,10 @@ class Uses:
         return x if x and _is_maximum(x) and other.number == -math.inf else None
 
     def _after_reduce_max(self, node: Node, x: State) -> State | None:
-        row = _reduced(node, x) if _is_raw(x) else None
-        return row and replace(row, kind="row", terms=Terms(maximum=1), is_constant=False)
+        if x.kind != "scores" or x.terms != x.terms.maxima or not (row := _reduced(node, x)):
+            return None
+        row = replace(row, kind="row", terms=x.terms.plus(Terms(maximum=1)), is_constant=False)
+        return self._after_stop_gradient(node, row) if x.is_constant else row
 
     def _after_argmax(self, node: Node, x: State) -> State | None:
         row = _reduced(node, x) if x.kind == "scores" or _is_plain(x) else None
@@ -187,9 +191,19 @@ class Uses:
             return replace(row, kind="row", terms=Terms(picked=1))
         return replace(row, kind="row", terms=x.terms.plus(Terms(logsumexp=1, entropy=-1)))
 
-    def _after_slice(self, node: Node, x: State) -> State | None:
-        if not _is_raw(x) or any(stride != 1 for stride in node.params["strides"] or ()):
+    def _after_concatenate(self, node: Node, x: State | None, *rest: State | None) -> State | None:
+        at, extra = node.params["dimension"], node.inputs[-1]
+        if not x or rest != (None,) or extra.shape[at] != 1:
             return None
+        (new,) = axes.fresh([node.output.shape[at]])
+        sink = Sink(Operand(extra, axes.of_operand(extra, x.layout)), x.layout[at], new)
+        return _then(replace(x, layout=(*x.layout[:at], new, *x.layout[at + 1 :])), sink)
+
+    def _after_slice(self, node: Node, x: State) -> State | None:
+        if any(stride != 1 for stride in node.params["strides"] or ()):
+            return None
+        if not _is_raw(x):
+            return _without_sink(node, x)
         layout = list(x.layout)
         ranges = zip(node.params["start_indices"], node.params["limit_indices"], strict=True)
         for i, (start, stop) in enumerate(ranges):
@@ -304,7 +318,7 @@ class Uses:
             return None
         layout = axes.reshaped(by_label, node.output.shape)
         pick = Pick(Operand(labels, by_label), outside, x.terms.logsumexp)
-        terms = Terms(maximum=x.terms.maximum, picked=1)
+        terms = replace(x.terms.maxima, picked=1)
         return (
             None
             if layout is None
@@ -335,7 +349,7 @@ def _is_raw(x: State) -> bool:
 
 
 def _is_maximum(x: State) -> bool:
-    return x.kind == "row" and x.terms == Terms(maximum=1)
+    return x.kind == "row" and x.terms == x.terms.maxima
 
 
 def _is_plain(x: State) -> bool:
@@ -375,6 +389,16 @@ def _moved(node: Node, x: State) -> State | None:
     return replace(x, layout=layout) if is_by_row or not has_fillers else None
 
 
+def _without_sink(node: Node, x: State) -> State | None:
+    sink = x.steps[-1] if x.steps else None
+    if not (_is_plain(x) and isinstance(sink, Sink) and _agree(x.classes, sink.new)):
+        return None
+    layout = tuple(sink.old if axis == sink.new else axis for axis in x.layout)
+    is_rest = node.output.shape == tuple(map(axes.size_of, layout)) and layout != x.layout
+    is_from_start = not any(node.params["start_indices"])
+    return replace(x, layout=layout, classes=sink.old) if is_rest and is_from_start else None
+
+
 def _reduced(node: Node, x: State) -> State | None:
     positions = node.params["axes"]
     classes = leaves(*(x.layout[i] for i in positions))
@@ -400,7 +424,7 @@ def _product(full: State, other: State) -> State | None:
         if full.kind == "exponentials":
             return replace(full, kind="probabilities", classes=other.classes)
         return replace(full, kind="attended") if full.kind == "unnormalized" else None
-    if _is_plain(full) and other.kind == "scores" and not other.terms.maximum:
+    if _is_plain(full) and other.kind == "scores" and not other.terms.has_maxima:
         return replace(full, kind="weighted", terms=other.terms)
     return None
 
@@ -440,7 +464,7 @@ def _has_one_use(value: Value) -> bool:
 
 def _one_hot(x: State, other: Value) -> State | None:
     found = axes.as_one_hot(Operand(other, axes.of_operand(other, x.layout)))
-    if not found or x.terms.maximum or not _agree(x.classes, found[1]):
+    if not found or x.terms.has_maxima or not _agree(x.classes, found[1]):
         return None
     pick = Pick(found[0], "zero", x.terms.logsumexp)
     return replace(x, kind="one_hot", classes=found[1], pick=pick)

@@ -55,6 +55,7 @@ ATTENTION_TWISTS = [
     "constant weights",
     "constant sum",
     "one added to the sum",
+    "first weight dropped",
 ]
 
 
@@ -77,7 +78,9 @@ def attention(draw, twist=None):
     scaling = draw.choice(["query", "scores", "divided", "traced"])
     is_capped, has_bias = scaling != "traced" and draw.chance(0.3), draw.chance(0.4)
     softmax = draw.choice([jax.nn.softmax, _by_hand, _by_logsumexp][: 2 + (fill == -np.inf)])
-    repeats = draw.chance(0.3)
+    repeats, is_shifted = draw.chance(0.3), draw.chance(0.3)
+    of_sinks = draw.choice([None, None, "h", "hg"][2 if twist == "first weight dropped" else 0 :])
+    arrays.append(draw.normal(*map(sizes.get, of_sinks or "")))
     axis = of_s.index(
         {"softmax over the queries": "q", "softmax over the heads": "h"}.get(twist, "k")
     )
@@ -87,7 +90,7 @@ def attention(draw, twist=None):
             return x, axes
         return jnp.repeat(x[None], sizes["g"], 0), "g" + axes
 
-    def program(q, k, v, bias, traced):
+    def program(q, k, v, bias, sinks, traced):
         (k, by_k), (v, by_v) = repeated(k, of_k), repeated(v, of_v)
         s = jnp.einsum(f"{of_q},{by_k}->{of_s}", q * scale if scaling == "query" else q, k)
         s = {"scores": s * scale, "divided": s / scale, "traced": s * traced}.get(scaling, s)
@@ -113,8 +116,17 @@ def attention(draw, twist=None):
                 "one added to the sum": total + 1,
             }[twist]
             p = weights / total
+        elif of_sinks and of_s[axis] == "k":
+            column = jnp.broadcast_to(
+                _arranged(sinks, of_sinks, of_s), s.sum(axis, keepdims=True).shape
+            )
+            start = int(twist == "first weight dropped")
+            p = softmax(jnp.concatenate([s, column], axis), axis)
+            p = jax.lax.slice_in_dim(p, start, start + s.shape[axis], axis=axis)
         else:
-            p = softmax(s, axis)
+            p = softmax(
+                s - jax.lax.stop_gradient(s.max(axis, keepdims=True)) if is_shifted else s, axis
+            )
         p = {
             "transposed weights": p.swapaxes(axis, of_s.index("q")),
             "weights squared": p * p,
@@ -133,6 +145,7 @@ LOSS_TWISTS = [
     "half of the logsumexp",
     "constant logsumexp",
     "maximum for the logsumexp",
+    "a maximum for its slope",
     "two labels",
     "labels of other tokens",
     "squared losses",
@@ -186,6 +199,9 @@ def loss(draw, twist=None):
         losses = {
             "two labels": losses - pick(log_probs, ids[::-1]),
             "squared losses": losses * losses,
+            "a maximum for its slope": losses
+            + logits.max(-1)
+            - jax.lax.stop_gradient(logits.max(-1)),
             "weights from the losses": losses * jnp.exp(-losses),
         }.get(twist, losses)
         entropy = -(jnp.exp(log_probs) * log_probs).sum(-1)
@@ -218,6 +234,7 @@ def norm(draw, twist=None):
     shape = (6, 6) if twist else draw.choice([(7,), (3, 8), (2, 3, 5)])
     is_centred = twist == "not centred" or draw.chance()
     has_weight, has_bias, divides, by_moments = (draw.chance() for _ in range(4))
+    expands = draw.chance(0.3)
     square = draw.choice([jnp.square, lambda x: x * x, lambda x: x**2])
     eps, offset = draw.choice([1e-6, 0.1]), draw.choice([0, 1])
 
@@ -235,6 +252,11 @@ def norm(draw, twist=None):
             variance = jnp.maximum(0, mean(square(x)) - square(mean(x)))
         variance = jax.lax.stop_gradient(variance) if twist == "constant root" else variance
         y = {"another array": y.T, "not centred": x}.get(twist, y)
+        if expands and is_centred and not twist:
+            scale = jax.lax.rsqrt(variance + eps) * weight
+            return x * scale + (-mean(x) * scale + bias if has_bias else -mean(x) * scale)
+        if expands:
+            return y * weight * jax.lax.rsqrt(variance + eps)
         y = y / jnp.sqrt(variance + eps) if divides else y * jax.lax.rsqrt(variance + eps)
         y = y * weight[:, None] if twist == "weight for each row" else y
         y = y * (offset + weight) if has_weight else y

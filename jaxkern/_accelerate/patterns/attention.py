@@ -1,4 +1,4 @@
-"""Softmax attention, in any layout, with its scale, cap, biases, masks and dropout."""
+"""Softmax attention, in any layout, with its scale, cap, biases, masks, sinks and dropout."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from jaxkern._accelerate.axes import Axis, Factor, Layout, Move, Operand, leaves
 from jaxkern._accelerate.findings import Context, Mismatch, Rewrite
 from jaxkern._accelerate.graph import Value
 from jaxkern._accelerate.patterns.common import Scaling, dtype_and_precision
-from jaxkern._accelerate.softmax_states import Bias, Mask, State, Step, TracedScale
+from jaxkern._accelerate.softmax_states import Bias, Mask, Sink, State, Step, TracedScale
 from jaxkern._accelerate.softmax_uses import Product
 from jaxkern._ops.attention.dot_product_attention import attention
 from jaxkern._ops.attention.problem import MAX_HEAD_SIZE
@@ -56,13 +56,15 @@ class _Attention:
 
     Attributes:
       moves: for the query, the key and the value, and then each bias and each mask.
+      sinks: for those, if there are any.
       shows: for each mask, the value that shows a pair.
       fill: what a hidden score became. It decides what a query that sees no key gets.
-      empty_is_zero: whether that is 0 whatever the fill, as the probabilities were masked too.
+      empty_is_zero: whether that is 0 whatever the fill, by a second mask or a sink.
       traced_scale: whether a scalar multiplies the scores (1), divides them (-1) or neither.
     """
 
     moves: tuple[Move, ...]
+    sinks: Move | None
     result: Move
     dtype: np.dtype
     precision: str
@@ -85,7 +87,9 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
     if not set(leaves(state.classes)) <= set(key.factors):
         query, key = key, query
     query, key, value = query.source(), key.source(), state.values.source()
-    scaling, traced, biases, masks = _parse(state.steps)
+    last = state.steps[-1] if state.steps else None
+    sinks = last.term.source() if isinstance(last, Sink) else None
+    scaling, traced, biases, masks = _parse(state.steps[:-1] if sinks else state.steps)
     sides = [*(bias.term.source() for bias in biases), *(mask.condition for mask in masks)]
     varying = [side.varying() for side in sides]
 
@@ -94,7 +98,7 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
         leaves(product.inner),
         tuple(x for x in leaves(*state.layout) if x not in scores),
     )
-    roles = _roles(scores, leaves(state.classes), query, key, value, set(leaves(*varying)))
+    roles = _roles(scores, leaves(state.classes), query, key, value, set(leaves(*varying)), sinks)
     matmuls = [product.node, *(x for x in state.values.value.users if x.name == "dot_general")]
     dtype, precision = dtype_and_precision(matmuls, [query, key, value])
     if not context.rewrites_all:
@@ -107,11 +111,13 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
         *(Move.between(x.layout, roles.scores, y) for x, y in zip(sides, varying, strict=True)),
     ]
     inputs = [x.value for x in (query, key, value, *sides)] + [step.scalar for step in traced]
+    inputs += [sinks.value] if sinks else []
     keep, is_shared = _dropout(state, roles)
     if state.kept and state.kept.value.node:
         inputs.append(state.kept.value.node.inputs[0])
     call = _Attention(
         tuple(moves),
+        Move.between(sinks.layout, (roles.heads,)) if sinks else None,
         Move.between(roles.rows(roles.queries, roles.heads, value_width), state.layout),
         dtype,
         precision,
@@ -120,7 +126,7 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
         tuple(mask.shows for mask in masks),
         masks[0].fill if masks else 0,
         any(mask.is_added for mask in masks),
-        bool(state.zeroed),
+        bool(state.zeroed or sinks),
         1 - keep,
         is_shared,
         state.factor * keep,
@@ -160,8 +166,16 @@ def _precedes_terms(step: Step) -> bool:
 
 
 def _roles(
-    scores: Axis, keys: Axis, query: Operand, key: Operand, value: Operand, varying: set[Factor]
+    scores: Axis,
+    keys: Axis,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    varying: set[Factor],
+    sinks: Operand | None,
 ) -> _Roles:
+    """A mask or a bias differs along the `varying` factors."""
+    heads = sinks.varying() if sinks else set()
     if not set(keys) <= set(key.factors) or set(keys) & set(query.factors):
         raise Mismatch("its softmax does not run over the keys")
     keys = tuple(x for x in key.factors if x in keys)
@@ -173,8 +187,14 @@ def _roles(
     shared = [x for x in others if x in key.factors + value.factors]
     own = [x for x in others if x not in shared]
     # The axes that come before the keys' positions are the batch, so that no key is moved.
-    batch = tuple(x for x in key.factors[: key.factors.index(keys[0])] if x in shared)
-    longest = max(own, key=lambda x: (x.size > _MAX_GROUP, x in varying, x.size), default=None)
+    batch = tuple(
+        x for x in key.factors[: key.factors.index(keys[0])] if x in shared and x not in heads
+    )
+    longest = max(
+        (x for x in own if x not in heads),
+        key=lambda x: (x.size > _MAX_GROUP, x in varying, x.size),
+        default=None,
+    )
     queries = (longest,) if longest and (longest.size > _MAX_GROUP or longest in varying) else ()
     group = tuple(x for x in own if x not in queries)
     return _Roles(batch, tuple(x for x in shared if x not in batch), group, queries, keys)
@@ -223,6 +243,8 @@ def _attend(call: _Attention, *arrays: jax.Array) -> list[jax.Array]:
         options["scale"] *= (
             rest.pop(0).reshape(()).astype(accum_dtype(call.dtype)) ** call.traced_scale
         )
+    if call.sinks:
+        options["sinks"] = call.sinks(rest.pop(0))
     if call.dropout_rate:
         options |= {"dropout_rate": call.dropout_rate, "dropout_key": rest.pop()}
         options["broadcast_dropout"] = call.broadcast_dropout

@@ -135,11 +135,11 @@ def _centred_from(value: Value) -> Value | None:
 
 def _variance_of(value: Value) -> tuple[Value, bool] | None:
     """The array whose mean square this is, and whether its mean was subtracted first."""
+    if (floor := value.made_by("max")) and 0 in (numbers := [x.number for x in floor.inputs]):
+        value = _bare(floor.inputs[1 - numbers.index(0)])
     if x := _square_of(_mean_of(value)):
         source = _centred_from(x)
         return (source, True) if source else (x, False) if x.is_float else None
-    if (floor := value.made_by("max")) and 0 in (numbers := [x.number for x in floor.inputs]):
-        value = _bare(floor.inputs[1 - numbers.index(0)])
     if (node := value.made_by("sub")) and (x := _square_of(_mean_of(node.inputs[0]))):
         mean = _square_of(_bare(node.inputs[1]))
         return (x, True) if mean and _mean_of(mean) is x else None
@@ -149,7 +149,6 @@ def _variance_of(value: Value) -> tuple[Value, bool] | None:
 def _ending(root: Node, x: Value, is_centred: bool) -> tuple[Value, dict[str, axes.Operand]] | None:
     """Follows the root through its products. Gives the norm's result, and its weight and bias."""
     value, is_inverse, has_x = root.output, root.name == "rsqrt", False
-    layout = axes.fresh(x.shape)
     parameters: dict[str, axes.Operand] = {}
     ending = None
     while node := value.only_user:
@@ -165,9 +164,11 @@ def _ending(root: Node, x: Value, is_centred: bool) -> tuple[Value, dict[str, ax
             is_inverse = True
         elif scales and not has_x and _is_normalized(other, x, is_centred):
             has_x = is_inverse = True
+        elif scales and not (has_x or parameters) and (weight := _weight_on(other, x, is_centred)):
+            parameters["weight"] = weight
+            has_x = is_inverse = True
         elif is_full and (name := _parameter_name(node, scales, has_x, is_centred, parameters)):
-            operand = axes.Operand(other, axes.of_operand(other, layout))
-            if not other.is_float or operand.varying() != set(axes.leaves(layout[-1])):
+            if not (operand := _by_column(other, x)):
                 break
             parameters[name], is_inverse = operand, True
         else:
@@ -175,7 +176,50 @@ def _ending(root: Node, x: Value, is_centred: bool) -> tuple[Value, dict[str, ax
         value = node.output
         if has_x and value.shape == x.shape:
             ending = value, dict(parameters)
+    if is_centred and is_inverse and not has_x:
+        return _expanded_ending(value, x, parameters)
     return ending
+
+
+def _expanded_ending(
+    scale: Value, x: Value, parameters: dict[str, axes.Operand]
+) -> tuple[Value, dict[str, axes.Operand]] | None:
+    """For `x * scale + (-mean * scale + bias)`, as Keras writes it."""
+    products = {
+        _widened_from(node.other_input(scale)): node.output
+        for node in scale.users
+        if node.name == "mul"
+    }
+    if len(products) != 2 or not (scaled := products.pop(x, None)):
+        return None
+    ((factor, shift),) = products.items()
+    if not (negation := factor.made_by("neg")) or _mean_of(negation.inputs[0]) is not x:
+        return None
+    while len(factor.shape) == len(x.shape) and (node := shift.only_user) and node.name == "add":
+        other = node.other_input(shift)
+        if other is scaled:
+            return node.output, parameters
+        if "bias" in parameters or not (bias := _by_column(other, x)):
+            return None
+        parameters, shift = parameters | {"bias": bias}, node.output
+    return None
+
+
+def _by_column(value: Value, x: Value) -> axes.Operand | None:
+    """If it has one float for each column of `x`."""
+    layout = axes.fresh(x.shape)
+    operand = axes.Operand(value, axes.of_operand(value, layout))
+    is_aligned = value.is_float and len(value.shape) == len(x.shape)
+    return operand if is_aligned and operand.varying() == set(layout[-1]) else None
+
+
+def _weight_on(value: Value, x: Value, is_centred: bool) -> axes.Operand | None:
+    """The weight, if it has been applied before the root is."""
+    if node := value.made_by("mul"):
+        for own, weight in node.inputs, node.inputs[::-1]:
+            if _is_normalized(own, x, is_centred):
+                return _by_column(weight, x)
+    return None
 
 
 def _is_normalized(value: Value, x: Value, is_centred: bool) -> bool:
