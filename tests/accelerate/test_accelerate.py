@@ -225,7 +225,8 @@ def test_the_scores_and_the_logits_leave_memory():
 @pytest.mark.gpu
 def test_kernels_run_in_16_bits():
     def fn(x, table):
-        return head_loss(attend(x).astype(jnp.float32), table.astype(jnp.float32))
+        attended = jax.nn.softmax(jnp.where(jnp.tri(1024, dtype=bool), x @ x.mT / 4, -1e30)) @ x
+        return head_loss(attended.astype(jnp.float32), table.astype(jnp.float32))
 
     args = [Draw(0).normal(*shape) / 2 for shape in [(4, 1024, 64), (4096, 64)]]
     halves = [jnp.asarray(x, jnp.bfloat16) for x in args]

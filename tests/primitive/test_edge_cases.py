@@ -147,11 +147,13 @@ def test_a_poisoned_item_spoils_no_other(entry):
         return jax.tree.map(lambda x: np.delete(x, 2, 0), (value, tangents, gradients[first]))
 
     clean = run(*args)
+    # Blockwise attention starts again in another form, which XLA may round differently on a GPU.
+    tolerance = 1e-6 if ON_GPU and entry.name == "dot_product_attention" else 0
     for poison in (np.inf, np.nan):
         inside = [min(3, size - 1) for size in args[first].shape[1:]]
         args[first] = args[first].at[(2, *inside)].set(poison)
         poisoned = run(*args)
-        assert_close(of_others(*poisoned), of_others(*clean), 0)
+        assert_close(of_others(*poisoned), of_others(*clean), tolerance)
     assert np.isnan(jax.tree.leaves(poisoned)[0][2]).any()
 
 

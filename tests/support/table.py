@@ -590,10 +590,12 @@ def _queries_keys_and_values(rng, batch, core):
     ]
 
 
-# Head sizes that run blockwise everywhere. test_attention.py has cuDNN and the kernel.
+# The blockwise form. tests/ops/attention has cuDNN and the kernels.
 ATTENTION = Entry(
     "dot_product_attention",
-    jax.default_matmul_precision("highest")(partial(jk.dot_product_attention, is_causal=True)),
+    jax.default_matmul_precision("highest")(
+        partial(jk.dot_product_attention, is_causal=True, implementation="xla")
+    ),
     partial(oracles.dot_product_attention, is_causal=True),
     _queries_keys_and_values,
     batched=[0, 1, 2],

@@ -94,6 +94,11 @@ JAXKERN_KERNEL activation_gradient(const ActivationGradient<typename Config::T>&
     store(p.d_hidden + row * hidden_width + first_pack, d_x[0]);
     if (kIsGated) store(p.d_hidden + row * hidden_width + first_pack + second_pack, d_x[1]);
   }
+  if (p.d_hidden && !is_kept) {  // The sum for a bias's gradient loads every row.
+    for (int column = lane * kSize; column < hidden_width; column += kWarpSize * kSize) {
+      store(p.d_hidden + row * hidden_width + column, Values<float, kSize>{});
+    }
+  }
 
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
