@@ -21,7 +21,7 @@ _ELEMENTWISE = {
     *("eq", "ge", "gt", "le", "lt", "ne", "and", "not", "or", "xor"),
     *("convert_element_type", "pvary", "select_n", "stop_gradient"),
 }
-_MAX_DEPTH = 10  # Of the search for the axes along which a value varies.
+_MAX_DEPTH = 10  # How many nodes back `varying` looks.
 
 
 @dataclasses.dataclass(eq=False)

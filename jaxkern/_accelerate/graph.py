@@ -99,7 +99,7 @@ class Node:
         return next(filter(None, lines), "an unknown line")
 
     def other_input(self, value: Value) -> Value:
-        """Of two."""
+        """The input that is not `value`, for a node that has two."""
         return self.inputs[self.inputs[0] is value]
 
 

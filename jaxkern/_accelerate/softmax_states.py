@@ -113,8 +113,8 @@ Kind = Literal[
     "weighted",  # The probabilities times z + terms.
     "one_hot",  # A one-hot vector times z + terms.
     "row",  # The terms alone.
-    "is_finite",  # Of M.
-    "sum",  # Of exponentials.
+    "is_finite",  # Whether M is finite.
+    "sum",  # A row's sum of exponentials.
     "inverse_sum",
     "unnormalized",  # The exponentials times the values.
     "attended",  # The probabilities times the values.

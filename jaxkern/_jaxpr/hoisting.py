@@ -72,7 +72,7 @@ def with_tables(closed: ClosedJaxpr, position: int, indices: jax.Array) -> Calla
 
 
 def _costly_floats_of(jaxpr: Jaxpr, argument: Var) -> list[Var]:
-    """Those that depend on this argument alone, and meet another one next."""
+    """The costly floats that depend on no other argument, but are next combined with one."""
     constant, varying = set(jaxpr.constvars), {argument}
     costly: set[Var] = set()
     used = _variables(jaxpr.outvars)

@@ -12,7 +12,7 @@ from jaxkern._ops.experts.activation import Activation
 from jaxkern._ops.experts.ragged_dot import grouped_matmul
 from jaxkern._primitive import ShardedAxis, finite_if
 
-CONST_PREFIX = "activation_input"  # Of the names of the arrays that an activation closes over.
+CONST_PREFIX = "activation_input"  # It starts the name of each array an activation closes over.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,7 @@ from jaxkern._primitive import (
     unsupported,
 )
 
-_CHUNK_BYTES = 2**29  # Of the largest array that has an element for each logit.
+_CHUNK_BYTES = 2**29  # The limit on any array that has an element for each logit.
 _CHUNK_BYTES_ON_CPU = 2**24
 _MIN_CHUNK_COLUMNS = 2048  # Each chunk reads and writes the hidden states' whole gradient.
 _MAX_UNROLLED_CHUNKS = 6

@@ -53,7 +53,7 @@ enum class Parted { kNo, kAlongRows, kAlongColumns };
 // that is transposed has these sizes before the transposition.
 template <class T>
 struct GemmOutput {
-  void *result, *second_part;         // Of the type Config::Result.
+  void *result, *second_part;         // Their elements are Config::Result.
   T* activated;                       // The activation of the rounded result.
   Items<const T> bias;                // Optional: [set of weights, group, column].
   Items<const int32_t> destinations;  // Optional: the row of the result that each row goes to.
