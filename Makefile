@@ -21,6 +21,7 @@ TEST_WORKERS ?= auto --maxprocesses 8
 .PHONY: demo test test-all test-mma-sync test-two-processes bench build lint format install-check cpu-sanitize sanitize leak-check clean
 
 demo: build
+	$(BIN)/python examples/accelerate_model.py
 	$(BIN)/python examples/train_lm.py $(ARGS)
 
 test: build
@@ -74,7 +75,8 @@ format: $(VENV)/.linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
-# Builds a wheel for every architecture from the sdist, and tests it on the oldest and newest jax.
+# Builds a wheel for every architecture from the sdist, and tests it on the oldest and newest jax,
+# and on other libraries' models.
 install-check: $(VENV)/.ready
 	$(BIN)/python tools/check_install.py $(ARGS)
 

@@ -2,6 +2,7 @@
 
 It builds the sdist, and from that one wheel for every GPU architecture. That wheel then runs the
 tests on the oldest and the newest jax. The stable ABI and the newest jax both need Python 3.12.
+Last, it installs the libraries that `accelerate` has adapters for, and tests those.
 """
 
 import argparse
@@ -112,6 +113,9 @@ def main() -> None:
         user.install("--upgrade", "jax")
         user.use()
         user.test(*BUILD_TESTS, *JAX_TESTS)
+        user.install("-r", "tests/libraries/requirements.txt")
+        user.install("--no-deps", "-r", "tests/libraries/libraries.txt")
+        user.test("tests/libraries")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Collection
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxkern import _jaxpr
+from jaxkern._accelerate import nnx_graphs
 from jaxkern._accelerate.adapters import ADAPTERS
 from jaxkern._accelerate.findings import Context
 from jaxkern._accelerate.rewriting import Rewriter
@@ -50,7 +50,7 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
         arguments.one_of("accelerate", "a name in skip", name, *_KINDS)
     skipped = frozenset(skip)
 
-    def rewritten(inputs: _Arrays) -> tuple[_Arrays, list[Any]]:
+    def rewritten(inputs: _Arrays) -> tuple[_Arrays, _Arrays]:
         with standing_in([adapter for adapter in ADAPTERS if adapter.kind not in skipped]):
             closed, types = jax.make_jaxpr(functools.partial(_call, fn), return_shape=True)(inputs)
         rewriter = Rewriter(skipped)
@@ -66,10 +66,9 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        result, updates = compiled(_Arrays.of((args, kwargs)))
-        for variable, update in zip(_variables((args, kwargs)), updates, strict=True):
-            if update is not None:
-                variable.update_from_state(update)
+        nodes, inputs = nnx_graphs.split((args, kwargs))
+        result, changes = compiled(_Arrays.of(inputs))
+        nnx_graphs.update(nodes, changes.whole())
         return result.whole()
 
     return accelerated
@@ -101,25 +100,9 @@ class _Arrays:
         return jax.tree.unflatten(self.structure, leaves)
 
 
-def _variables(tree: Any) -> list[Any]:
-    """The NNX variables in a pytree. There are none if Flax has not been imported."""
-    if not (nnx := sys.modules.get("flax.nnx")):
-        return []
-    leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
-    return [x for x in leaves if isinstance(x, nnx.Variable)]
-
-
-def _call(fn: Callable[..., Any], inputs: _Arrays) -> tuple[_Arrays, list[Any]]:
-    """The result, and each NNX variable of the arguments if `fn` has changed it."""
-    args, kwargs = inputs.whole()
-    variables = _variables((args, kwargs))
-    before = list(map(jax.tree.leaves, variables))
-    result = fn(*args, **kwargs)
-    updates = [
-        None if list(map(id, old)) == list(map(id, jax.tree.leaves(variable))) else variable
-        for variable, old in zip(variables, before, strict=True)
-    ]
-    return _Arrays.of(result), updates
+def _call(fn: Callable[..., Any], inputs: _Arrays) -> tuple[_Arrays, _Arrays]:
+    (args, kwargs), changes = nnx_graphs.merge(inputs.whole())
+    return _Arrays.of(fn(*args, **kwargs)), _Arrays.of(changes())
 
 
 def _report(rewriter: Rewriter, closed: _jaxpr.ClosedJaxpr) -> list[str]:

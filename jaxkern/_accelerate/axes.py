@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._accelerate.graph import MOVES, Node, Value, fold
+from jaxkern._accelerate.graph import ANNOTATIONS, MOVES, Node, Value, fold
 
 _ELEMENTWISE = {
     *("abs", "add", "div", "max", "min", "mul", "neg", "sub"),
     *("eq", "ge", "gt", "le", "lt", "ne", "and", "not", "or", "xor"),
     *("convert_element_type", "pvary", "select_n", "stop_gradient"),
 }
+_ON_CHOICES = "select_n", "convert_element_type", "stop_gradient", "mul", "div", "add", "sub"
 _MAX_DEPTH = 10  # How many nodes back `varying` looks.
 
 
@@ -126,9 +127,15 @@ class Operand:
             return Operand(node.inputs[0], self.layout).source()
         return self
 
+    def origin(self) -> "Operand":
+        """Its source, also before names and shardings. Read it, but do not compute from it."""
+        own = self.source()
+        node = own.value.made_by(*ANNOTATIONS)
+        return own.input(node.inputs[0]).origin() if node else own
+
     def varying(self, depth: int = _MAX_DEPTH) -> set[Factor]:
         """The factors along which its elements may differ."""
-        own = self.source()
+        own = self.origin()
         node = own.value.node
         if own.value.number is not None:
             return set()
@@ -208,12 +215,10 @@ class Choice:
 
 def as_choice(operand: Operand) -> Choice | None:
     """For a mask or a one-hot vector, however it was turned into numbers."""
-    own = operand.source()
-    if own.value.dtype == bool:
+    if (own := operand.source()).value.dtype == bool:
         return Choice(own, (0, 1))
-    if not (
-        node := own.value.made_by("select_n", "convert_element_type", "mul", "div", "add", "sub")
-    ):
+    own = own.origin()
+    if not (node := own.value.made_by(*_ON_CHOICES)):
         return None
     numbers = [value.number for value in node.inputs]
     if numbers.count(None) != 1 or (node.name == "select_n" and numbers[0] is not None):
@@ -227,17 +232,29 @@ def as_choice(operand: Operand) -> Choice | None:
     return Choice(inner.condition, (low, high))
 
 
+def counted(operand: Operand) -> Axis:
+    """The axis along which its elements are 0, 1, 2 and so on, or none."""
+    own = operand.origin()
+    if iota := own.value.made_by("iota"):
+        return leaves(own.layout[iota.params["dimension"]])
+    if choice := own.value.made_by("select_n"):  # Indexing wraps negative numbers around.
+        sign, numbers = choice.inputs[0].made_by("lt"), choice.inputs[1]
+        if sign and sign.inputs[0] is numbers and sign.inputs[1].number == 0:
+            return counted(own.input(numbers))
+    return ()
+
+
 def as_one_hot(operand: Operand) -> tuple[Operand, Axis] | None:
     """The integer labels and the axis of the classes."""
     choice = as_choice(operand)
     if not choice or choice.numbers != (0, 1):
         return None
-    if not (comparison := choice.condition.value.made_by("eq")):
+    condition = choice.condition.origin()
+    if not (comparison := condition.value.made_by("eq")):
         return None
-    sides = [choice.condition.input(x).source() for x in comparison.inputs]
+    sides = [condition.input(x).source() for x in comparison.inputs]
     for numbers, labels in sides, sides[::-1]:
-        iota = numbers.value.made_by("iota")
-        classes = leaves(numbers.layout[iota.params["dimension"]]) if iota else ()
+        classes = counted(numbers)
         is_integer = labels.value.dtype.kind in "iu"
         if len(classes) == 1 and is_integer and classes[0] not in labels.factors:
             return labels, classes

@@ -13,7 +13,8 @@ from jaxkern._primitive import compat
 _OPAQUE_CALLS = ("_bernoulli",)  # Patterns know these by name.
 # Each result has the elements of the first operand, though perhaps more often or in another order.
 MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
-_COPIES = ("convert_element_type", "stop_gradient", "pvary", "copy", "reshard")
+ANNOTATIONS = ("copy", "name", "reshard", "sharding_constraint")  # They change no element.
+_COPIES = ("convert_element_type", "stop_gradient", "pvary", *ANNOTATIONS)
 _FOLDED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys((*MOVES, *_COPIES), lambda x: x),
     **{name: getattr(np, name) for name in ("add", "sqrt", "square", "log", "exp")},

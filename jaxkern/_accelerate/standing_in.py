@@ -14,10 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkern._accelerate.findings import Mismatch
 from jaxkern._primitive import settings
 from jaxkern._primitive.explain import remark
 
 _Function = Callable[..., Any]
+Normal = Callable[..., np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Adapter:
 
     Attributes:
       kind, op: as in a `Rewrite`.
+      name: "Class.method" for a method.
+      replacement: raises `Mismatch` for a call that it cannot take.
       trial: calls either function on small arrays, which its second argument draws from a shape.
     """
 
@@ -34,7 +38,16 @@ class Adapter:
     module: str
     name: str
     replacement: _Function
-    trial: Callable[[_Function, Callable[..., np.ndarray]], Any]
+    trial: Callable[[_Function, Normal], Any]
+
+    @property
+    def place(self) -> tuple[Any, str]:
+        """The module or class that holds the function, or None, and its name there."""
+        *classes, name = self.name.split(".")
+        owner = sys.modules.get(self.module)
+        for part in classes:
+            owner = getattr(owner, part, None)
+        return (owner if name in getattr(owner, "__dict__", ()) else None), name
 
 
 # It is local to a thread and part of jit's cache key, so no other caller gets an adapter.
@@ -45,7 +58,7 @@ _users = collections.Counter[Adapter]()
 
 @contextlib.contextmanager
 def standing_in(adapters: Sequence[Adapter]) -> Iterator[None]:
-    present = tuple(x for x in adapters if hasattr(sys.modules.get(x.module), x.name))
+    present = tuple(x for x in adapters if x.place[0])
     with contextlib.ExitStack() as stack:
         for adapter in present:
             stack.enter_context(_installed(adapter))
@@ -55,10 +68,10 @@ def standing_in(adapters: Sequence[Adapter]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _installed(adapter: Adapter) -> Iterator[None]:
-    names = vars(sys.modules[adapter.module])
+    owner, name = adapter.place
     with _lock:
         if not _users[adapter]:
-            names[adapter.name] = _switch(adapter, names[adapter.name])
+            setattr(owner, name, _switch(adapter, vars(owner)[name]))
         _users[adapter] += 1
     try:
         yield
@@ -66,7 +79,7 @@ def _installed(adapter: Adapter) -> Iterator[None]:
         with _lock:
             _users[adapter] -= 1
             if not _users[adapter]:
-                names[adapter.name] = names[adapter.name].__wrapped__
+                setattr(owner, name, vars(owner)[name].__wrapped__)
 
 
 def _switch(adapter: Adapter, original: _Function) -> _Function:
@@ -74,9 +87,12 @@ def _switch(adapter: Adapter, original: _Function) -> _Function:
     def function(*args: Any, **kwargs: Any) -> Any:
         if adapter not in _active.value:
             return original(*args, **kwargs)
-        reason = _difference(adapter, original)
-        outcome = f"is left alone, because {reason}" if reason else f"becomes {adapter.op}"
-        result = (original if reason else adapter.replacement)(*args, **kwargs)
+        try:
+            if difference := _difference(adapter, original):
+                raise Mismatch(difference)
+            result, outcome = adapter.replacement(*args, **kwargs), f"becomes {adapter.op}"
+        except Mismatch as reason:
+            result, outcome = original(*args, **kwargs), f"is left alone, because {reason}"
         leaves, structure = jax.tree.flatten(result)
         line = f"accelerate: {adapter.kind} at {adapter.module}.{adapter.name} {outcome}"
         return jax.tree.unflatten(structure, [remark(line, leaves[0]), *leaves[1:]])

@@ -7,7 +7,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support.accelerated import assert_same, rewrites
+from support.accelerated import assert_same, rewrites, with_gradients
 from support.helpers import all_kernel_calls, collectives, compiled_text
 from support.spellings import Draw
 
@@ -153,13 +153,15 @@ def test_nnx_state_is_updated_as_by_nnx_jit():
     def step(layers, x):
         for layer in layers:
             x = layer(x)
+        layers[0].peak = nnx.Intermediate(x.max())
         return x
 
     def run(wrap):
         rngs = nnx.Rngs(0)
-        layers = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.RMSNorm(8, rngs=rngs)
+        shared = nnx.Dropout(0.5, rngs=rngs)
+        layers = nnx.BatchNorm(8, rngs=rngs), shared, nnx.RMSNorm(8, rngs=rngs), shared
         fn = wrap(step)
-        return [fn(layers, X), fn(layers, X), layers[0].mean[...]]
+        return [fn(layers, X), fn(layers, X), layers[0].mean[...], layers[0].peak.get_value()]
 
     assert_close(run(jk.accelerate), run(nnx.jit), 1e-5)
 
@@ -236,3 +238,42 @@ def test_kernels_run_in_16_bits():
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(jax.value_and_grad(fn, (0, 1)))(*(x.astype("float32") for x in halves))
     assert_close(jax.jit(fast)(*halves), expected, 4e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True}, {"is_causal": True, "local_window_size": (40, 0)}],
+    ids=["full", "causal", "window"],
+)
+@pytest.mark.parametrize("sides", ["", "mask", "bias", "mask bias"])
+def test_attention_on_cudnn(sides, options):
+    draw = Draw(0)
+    arrays = [jnp.bfloat16(draw.normal(2, 128, heads, 64)) for heads in (4, 2, 2)]
+    arrays.append(jnp.bfloat16(draw.normal(1, 4, 128, 128)))
+    mask = (draw.normal(2, 1, 128, 128) > 0) | np.eye(128, dtype=bool) if "mask" in sides else None
+
+    def attend(q, k, v, bias, implementation="cudnn"):
+        bias = bias if "bias" in sides else None
+        return jax.nn.dot_product_attention(
+            q, k, v, bias, mask, implementation=implementation, **options
+        )
+
+    assert rewrites(attend, *arrays) == ATTENTION
+    found = with_gradients(jk.accelerate(attend))(*arrays)
+    with jax.default_matmul_precision("highest"):
+        expected = with_gradients(lambda *x: attend(*x, "xla"))(*map(jnp.float32, arrays))
+    assert_close(jax.tree.map(jnp.float32, found), expected, 2**-5)
+
+
+@pytest.mark.gpu
+def test_a_query_that_sees_no_key_on_cudnn():
+    x, mask = jnp.bfloat16(Draw(0).normal(1, 128, 2, 64)), np.tile(np.arange(128) > 9, (128, 1))
+
+    def attend(x):
+        return jax.nn.dot_product_attention(
+            x, x, x, mask=mask, is_causal=True, implementation="cudnn"
+        )
+
+    assert rewrites(attend, x) == ATTENTION
+    assert_close(jk.accelerate(attend)(x), attend(x), 2**-6)

@@ -4,6 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
+import accelerate_model
 import files
 import fit_kinetics
 import fit_lorenz
@@ -18,7 +19,9 @@ import price_option
 import pytest
 import save_memory
 from PIL import Image
-from support.helpers import needs_nvrtc, run_python
+from support.helpers import ON_GPU, needs_nvrtc, run_python
+
+import jaxkern as jk
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +31,16 @@ def untimed(monkeypatch):
 
     for example in fit_kinetics, fit_lorenz, graphsage, kmeans, meanflow, poisson, price_option:
         monkeypatch.setattr(example, "print_times", print_times)
+
+
+@pytest.mark.slow
+def test_an_unchanged_model_trains_alike_when_accelerated(capsys):
+    with jk.implementation("auto"):
+        ours, plain = accelerate_model.main(["--steps=3"])
+    np.testing.assert_allclose(ours.losses, plain.losses, rtol=1e-2 if ON_GPU else 1e-4)
+    assert ours.losses[-1] < ours.losses[0]
+    found = set(re.findall(r"becomes (\w+)", capsys.readouterr().out))
+    assert found >= {"dot_product_attention", "linear_cross_entropy"}
 
 
 def test_kmeans_clusters_a_csv_and_overwrites_nothing(tmp_path, capsys):

@@ -15,19 +15,19 @@ def rewrites(fn, *args, **options):
     return re.findall(r"becomes (\w+)", jk.explain(jk.accelerate(fn, **options), *args))
 
 
-def _with_gradients(fn):
+def with_gradients(fn):
     def run(*args):
         value, pull = jax.vjp(fn, *args)
         waves = jax.tree.map(lambda x: np.cos(np.arange(x.size)).reshape(x.shape), value)
         gradients = pull(jax.tree.map(lambda x, y: x.astype(y.dtype), waves, value))
         # Together, since a gradient that is 0 but for rounding has no scale of its own.
-        return value, jnp.concatenate([x.ravel() for x in gradients])
+        return value, jnp.concatenate([x.ravel() for x in jax.tree.leaves(gradients)])
 
     return jax.jit(run)
 
 
 def assert_same(fn, *args, tolerance=1e-4):
     with jax.default_matmul_precision("highest"), jk.implementation("reference"):
-        expected = _with_gradients(fn)(*args)
+        expected = with_gradients(fn)(*args)
     with jax.default_matmul_precision("highest"):
-        assert_close(_with_gradients(jk.accelerate(fn))(*args), expected, tolerance)
+        assert_close(with_gradients(jk.accelerate(fn))(*args), expected, tolerance)

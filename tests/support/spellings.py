@@ -56,6 +56,7 @@ ATTENTION_TWISTS = [
     "constant sum",
     "one added to the sum",
     "first weight dropped",
+    "sink left out of the total",
 ]
 
 
@@ -69,7 +70,7 @@ def attention(draw, twist=None):
     fill = draw.choice([-np.inf, -1e9, -1e30, float(np.finfo(np.float32).min)])
     fill = {"mild fill": -2.0, "scale after the mask": -1e30}.get(twist, fill)
     mask = draw.normal(*map(sizes.get, of_mask)) > 0
-    if fill == -np.inf or (twist and "sum" in twist):
+    if fill == -np.inf or (twist and ("sum" in twist or "total" in twist)):
         mask[..., 0] = True
     elif draw.chance():
         mask[0] = False  # These queries see no key.
@@ -79,7 +80,9 @@ def attention(draw, twist=None):
     is_capped, has_bias = scaling != "traced" and draw.chance(0.3), draw.chance(0.4)
     softmax = draw.choice([jax.nn.softmax, _by_hand, _by_logsumexp][: 2 + (fill == -np.inf)])
     repeats, is_shifted = draw.chance(0.3), draw.chance(0.3)
-    of_sinks = draw.choice([None, None, "h", "hg"][2 if twist == "first weight dropped" else 0 :])
+    needs_sinks = twist in ("first weight dropped", "sink left out of the total")
+    of_sinks = draw.choice([None, None, "h", "hg"][2 if needs_sinks else 0 :])
+    divides_last = twist == "sink left out of the total" or (not twist and draw.chance(0.3))
     arrays.append(draw.normal(*map(sizes.get, of_sinks or "")))
     axis = of_s.index(
         {"softmax over the queries": "q", "softmax over the heads": "h"}.get(twist, "k")
@@ -121,8 +124,14 @@ def attention(draw, twist=None):
                 _arranged(sinks, of_sinks, of_s), s.sum(axis, keepdims=True).shape
             )
             start = int(twist == "first weight dropped")
-            p = softmax(jnp.concatenate([s, column], axis), axis)
+            joined = jnp.concatenate([s, column], axis)
+            weights = jnp.exp(joined - joined.max(axis, keepdims=True))
+            p = weights if divides_last else softmax(joined, axis)
             p = jax.lax.slice_in_dim(p, start, start + s.shape[axis], axis=axis)
+            if divides_last:
+                total = p if twist else weights
+                out = jnp.einsum(f"{of_s},{by_v}->{of_out}", p, v)
+                return out / _arranged(total.sum(axis), of_s.replace("k", ""), of_out)
         else:
             p = softmax(
                 s - jax.lax.stop_gradient(s.max(axis, keepdims=True)) if is_shifted else s, axis
@@ -151,6 +160,7 @@ LOSS_TWISTS = [
     "squared losses",
     "bias for each token",
     "weights from the losses",
+    "a share for each class",
 ]
 
 
@@ -160,7 +170,8 @@ def loss(draw, twist=None):
     shifts, is_flat = (x and not twist for x in (shifts, is_flat))
     temperature = 1 if is_capped else draw.choice([1, 1, 0.7])
     picking = draw.choice(["log_softmax", "logsumexp", "one_hot"])
-    ending = draw.choice(["each", "mean", "weighted", "where", "statistics"])
+    ending = draw.choice(["each", "mean", "weighted", "where", "statistics", "all axes", "shares"])
+    ending = "shares" if twist == "a share for each class" else ending
     labels = draw.numbers.integers(0, classes, (batch, length)).astype(np.int32)
     if picking == "one_hot" or draw.chance(0.3):
         labels[0, -1] = -1  # The last class in a gather, and none in a one-hot vector.
@@ -205,7 +216,11 @@ def loss(draw, twist=None):
             "weights from the losses": losses * jnp.exp(-losses),
         }.get(twist, losses)
         entropy = -(jnp.exp(log_probs) * log_probs).sum(-1)
+        spread = shares[..., None, :] if twist == "a share for each class" else shares[..., None]
+        one_hot = jax.nn.one_hot(ids, classes)
         result = {
+            "all axes": -(log_probs * (one_hot * spread)).sum() / shares.sum(),
+            "shares": (one_hot * log_probs * spread).sum((0, -1)),
             "each": losses,
             "mean": losses.mean(),
             "weighted": (losses * shares).sum() / shares.sum(),
@@ -276,6 +291,8 @@ EXPERT_TWISTS = [
     "results returned",
     "one half twice",
     "bias after the gates",
+    "gates in one row",
+    "gates among ones",
 ]
 
 
@@ -286,6 +303,12 @@ def experts(draw, twist=None):
     has_biases, first, second = draw.chance(), draw.order("etf"), draw.order("etd")
     activation = draw.choice([jax.nn.silu, jax.nn.gelu, lambda x: x.clip(max=0.5) * jnp.tanh(x)])
     ids = draw.numbers.integers(-1, count, (tokens, top)).astype(np.int32)
+    spreading = draw.choice(["one_hot", "add", "set", "vmap"])
+    spreading = {"gates in one row": "add", "gates among ones": "add"}.get(twist, spreading)
+    spreading = "one_hot" if twist in ("shifted one-hot", "a gate for each expert") else spreading
+    contracts = twist not in ("bias after the gates", "sum over the tokens") and draw.chance()
+    if spreading == "set":  # The winner among equal indices is not defined.
+        ids = draw.numbers.random((tokens, count)).argsort()[:, :top].astype(np.int32)
 
     def program(x, w_in, w_out, bias_in, bias_out, gates):
         def layer(columns):
@@ -316,10 +339,20 @@ def experts(draw, twist=None):
         weights = (
             one_hot * (gates[:, None] if twist == "a gate for each expert" else gates[..., None])
         ).sum(1)
-        weighted = y * _arranged(weights, "et" if twist == "transposed weights" else "te", second)
+        empty = jnp.full((tokens, count), float(twist == "gates among ones"))
+        rows = jnp.arange(tokens)[:, None]
+        place = empty.at[rows // 9 if twist == "gates in one row" else rows, ids]
+        weights = {
+            "add": place.add(gates),
+            "set": place.set(gates),
+            "vmap": jax.vmap(lambda row, ids, gates: row.at[ids].add(gates))(empty, ids, gates),
+        }.get(spreading, weights)
+        of_weights = "et" if twist == "transposed weights" else "te"
+        weighted = y * _arranged(weights, of_weights, second)
         if twist == "bias after the gates":
             weighted = weighted + _arranged(bias_out, "ed", second)
         out = weighted.sum(second.index("t" if twist == "sum over the tokens" else "e"))
+        out = jnp.einsum(f"{second},{of_weights}->td", y, weights) if contracts else out
         return (out, y) if twist == "results returned" else out
 
     shapes = [(tokens, width), (count, width, 2 * hidden), (count, hidden, width)]

@@ -5,27 +5,31 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxkern._accelerate.axes import Axis, Factor, Layout, Move, Operand, leaves, size_of
 from jaxkern._accelerate.findings import Context, Mismatch, Rewrite
 from jaxkern._accelerate.graph import Value
+from jaxkern._accelerate.patterns.attention_call import Attention, attend
 from jaxkern._accelerate.patterns.common import Scaling, dtype_and_precision
-from jaxkern._accelerate.softmax_states import Bias, Mask, Sink, State, Step, TracedScale
-from jaxkern._accelerate.softmax_uses import Product
-from jaxkern._ops.attention.dot_product_attention import attention
+from jaxkern._accelerate.products import Product
+from jaxkern._accelerate.softmax.states import Bias, Mask, Sink, State, Step, TracedScale
 from jaxkern._ops.attention.problem import MAX_HEAD_SIZE
-from jaxkern._primitive import accum_dtype
 
 # With fewer scores, XLA's few launches end sooner, unless the keys are many, as in decoding.
 _MIN_GPU_SCORES, _MIN_GPU_KEY_ELEMENTS = 2**22, 2**23
 _MIN_CPU_PAIRS = 2**20  # For each head. Fewer scores stay in the cache, and need not be recomputed.
 _MAX_GROUP = 32  # A longer axis that only the queries have is taken for their positions.
+
+
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """A causal rule that is given as a flag. A query sees its own key and `window` before it."""
+
+    queries: Axis
+    keys: Axis
+    window: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,36 +54,9 @@ class _Roles:
         return self.rows(self.heads, self.queries, self.keys)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Attention:
-    """A call, without its arrays.
-
-    Attributes:
-      moves: for the query, the key and the value, and then each bias and each mask.
-      sinks: for those, if there are any.
-      shows: for each mask, the value that shows a pair.
-      fill: what a hidden score became. It decides what a query that sees no key gets.
-      empty_is_zero: whether that is 0 whatever the fill, by a second mask or a sink.
-      traced_scale: whether a scalar multiplies the scores (1), divides them (-1) or neither.
-    """
-
-    moves: tuple[Move, ...]
-    sinks: Move | None
-    result: Move
-    dtype: np.dtype
-    precision: str
-    scaling: Scaling
-    traced_scale: int
-    shows: tuple[bool, ...]
-    fill: float
-    is_fill_added: bool
-    empty_is_zero: bool
-    dropout_rate: float
-    broadcast_dropout: bool
-    factor: float
-
-
-def rewrite(product: Product, results: Mapping[Value, State], context: Context) -> Rewrite:
+def rewrite(
+    product: Product, results: Mapping[Value, State], context: Context, band: Band | None = None
+) -> Rewrite:
     (out, state), *others = results.items()
     if others or state.kind != "attended" or not state.values:
         raise Mismatch("its softmax has other uses than one product with values")
@@ -98,7 +75,10 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
         leaves(product.inner),
         tuple(x for x in leaves(*state.layout) if x not in scores),
     )
-    roles = _roles(scores, leaves(state.classes), query, key, value, set(leaves(*varying)), sinks)
+    positions = set(leaves(*varying, band.queries if band else ()))
+    roles = _roles(scores, leaves(state.classes), query, key, value, positions, sinks)
+    if band and (roles.queries, roles.keys) != (band.queries, band.keys):
+        raise Mismatch("it is causal, and has fewer queries than heads in a group")
     matmuls = [product.node, *(x for x in state.values.value.users if x.name == "dot_general")]
     dtype, precision = dtype_and_precision(matmuls, [query, key, value])
     if not context.rewrites_all:
@@ -115,7 +95,7 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
     keep, is_shared = _dropout(state, roles)
     if state.kept and state.kept.value.node:
         inputs.append(state.kept.value.node.inputs[0])
-    call = _Attention(
+    call = Attention(
         tuple(moves),
         Move.between(sinks.layout, (roles.heads,)) if sinks else None,
         Move.between(roles.rows(roles.queries, roles.heads, value_width), state.layout),
@@ -130,10 +110,12 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
         1 - keep,
         is_shared,
         state.factor * keep,
+        bool(band),
+        band.window if band else None,
     )
     if state.zeroed and state.zeroed != set(masks):
         raise Mismatch("only some of its masks are applied to the probabilities again")
-    run = functools.partial(_attend, call)
+    run = functools.partial(attend, call)
     return Rewrite("attention", "dot_product_attention", product.node, inputs, [out], run)
 
 
@@ -228,68 +210,3 @@ def _dropout(state: State, roles: _Roles) -> tuple[float, bool]:
     if is_shared and drawn != set(roles.queries + roles.keys):
         raise Mismatch("its dropout shares a mask along only some axes")
     return keep, is_shared
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _attend(call: _Attention, *arrays: jax.Array) -> list[jax.Array]:
-    moved = [move(x) for move, x in zip(call.moves, arrays, strict=False)]
-    query, key, value = (x.astype(call.dtype) for x in moved[:3])
-    biases, masks = moved[3 : len(moved) - len(call.shows)], moved[len(moved) - len(call.shows) :]
-    scaling, rest = call.scaling, list(arrays[len(moved) :])
-    options: dict[str, Any] = {"scale": scaling.inner * scaling.outer, "precision": call.precision}
-    if scaling.is_capped:
-        options["softcap"] = scaling.outer
-    if call.traced_scale:
-        options["scale"] *= (
-            rest.pop(0).reshape(()).astype(accum_dtype(call.dtype)) ** call.traced_scale
-        )
-    if call.sinks:
-        options["sinks"] = call.sinks(rest.pop(0))
-    if call.dropout_rate:
-        options |= {"dropout_rate": call.dropout_rate, "dropout_key": rest.pop()}
-        options["broadcast_dropout"] = call.broadcast_dropout
-    if biases:
-        options["bias"] = functools.reduce(jnp.add, biases)
-    factor: Any = call.factor
-    if masks:
-        shown = (mask if shows else ~mask for mask, shows in zip(masks, call.shows, strict=True))
-        options["mask"] = mask = functools.reduce(jnp.logical_and, shown)
-        is_empty = ~mask.any(-1, keepdims=True)
-        if call.empty_is_zero:
-            pass
-        elif call.fill == -math.inf:
-            factor = jnp.where(is_empty.swapaxes(-2, -3), jnp.nan, factor)
-        else:
-            options["mask"] = mask | is_empty
-            query = _for_empty_rows(call, is_empty, query, options)
-    out = attention(query, key, value, **options)
-    # A rate of dropout and its factor cancel, up to their rounding.
-    is_one = isinstance(factor, float | int) and abs(factor - 1) <= jnp.finfo(call.dtype).eps
-    return [call.result(out if is_one else out * factor)]
-
-
-def _for_empty_rows(
-    call: _Attention, is_empty: jax.Array, query: jax.Array, options: dict[str, Any]
-) -> jax.Array:
-    """A query that sees no key sees them all, with the scores that a finite fill gave them.
-
-    It returns the queries, and may add to the options.
-    """
-    fill = jnp.asarray(max(call.fill, float(jnp.finfo(np.float32).min)), accum_dtype(call.dtype))
-    if "bias" in options:  # Joining it with the rows' term would broadcast both.
-        *batch, queries, heads, _ = query.shape
-        table = lax.collapse(
-            jnp.broadcast_to(is_empty[..., 0], (1, *batch, heads, queries)), 0, len(batch) + 1
-        )
-
-        def score_mod(score: jax.Array, item: Any, head: Any, row: Any, _: Any) -> jax.Array:
-            return jnp.where(
-                table[item, head, row], score + fill if call.is_fill_added else 0, score
-            )
-
-        options["score_mod"] = score_mod
-    elif call.is_fill_added:
-        options["bias"] = jnp.where(is_empty, fill, 0)
-    else:
-        return jnp.where(is_empty.swapaxes(-2, -3), 0, query)
-    return query

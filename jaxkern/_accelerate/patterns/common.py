@@ -10,7 +10,7 @@ import numpy as np
 from jaxkern._accelerate.axes import Operand
 from jaxkern._accelerate.findings import Mismatch
 from jaxkern._accelerate.graph import Node
-from jaxkern._accelerate.softmax_states import Scale, Step, Tanh
+from jaxkern._accelerate.softmax.states import Scale, Step, Tanh
 from jaxkern._primitive import arguments
 
 
@@ -43,7 +43,7 @@ def dtype_and_precision(
     matmuls: Sequence[Node], sources: Sequence[Operand]
 ) -> tuple[np.dtype, str]:
     """Operands that were only widened keep their 16 bits, unless a high precision was asked for."""
-    widest = jnp.result_type(*(x.dtype for node in matmuls for x in node.inputs))
+    widest = jnp.result_type(*(x.dtype for node in matmuls for x in node.inputs[:2]))
     narrowest = jnp.result_type(*(x.value.dtype for x in sources))
     precisions = [
         arguments.precision("accelerate", node.params["precision"] or "default")

@@ -10,17 +10,24 @@ import jax.numpy as jnp
 
 from jaxkern import _jaxpr
 from jaxkern._accelerate import axes
-from jaxkern._accelerate.axes import Axis, Layout, Move, Operand, leaves, size_of
+from jaxkern._accelerate.axes import Axis, Move, Operand, leaves, size_of
 from jaxkern._accelerate.findings import Context, Mismatch, Miss, Rewrite
-from jaxkern._accelerate.graph import MOVES, Node, Value
+from jaxkern._accelerate.graph import Node, Value
 from jaxkern._accelerate.patterns.common import dtype_and_precision
-from jaxkern._accelerate.softmax_uses import Product
+from jaxkern._accelerate.patterns.routing import (
+    WeightedSum,
+    chosen_gates,
+    is_cast,
+    unrounded,
+    weighted_sum,
+)
+from jaxkern._accelerate.products import Product
 from jaxkern._ops.experts.moe import moe
 
 _MIN_SAVED_FLOPS = 2**32  # Sorting the tokens takes about as long as this many.
 _SCALAR_FUNCTIONS = {
     *("add", "sub", "mul", "div", "neg", "max", "min", "clamp", "square", "integer_pow"),
-    *("exp", "logistic", "tanh", "erf", "erfc", "copy", "select_n", "lt", "le", "gt", "ge"),
+    *("exp", "logistic", "tanh", "erf", "erfc", "select_n", "lt", "le", "gt", "ge"),
 }
 _Columns = tuple[int, int, int]  # A start, a stop and a stride.
 
@@ -45,74 +52,18 @@ def match(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
         return
     product = Product.of(node)
     experts = product.layout[0]
-    ending = _weighted_sum(Operand(node.output, product.layout), experts)
-    routing = ending and _routing(ending[2], experts)
-    if ending and routing:
+    if ending := weighted_sum(Operand(node.output, product.layout), experts):
         try:
-            yield _rewrite(product, ending[0], ending[1], *routing, context)
+            yield _rewrite(product, ending, context)
         except Mismatch as reason:
             yield Miss("experts", node, str(reason))
 
 
-def _is_cast(node: Node) -> bool:
-    return node.name == "convert_element_type" and node.inputs[0].is_float and node.output.is_float
-
-
-def _unrounded(operand: Operand) -> Operand:
-    """Its source, also before conversions to a narrower float."""
-    own = operand.source()
-    node = own.value.node
-    return _unrounded(own.input(node.inputs[0])) if node and _is_cast(node) else own
-
-
-def _weighted_sum(x: Operand, experts: Axis) -> tuple[Operand, Operand | None, Operand] | None:
-    """The sum over the experts that `x` goes into, with the bias and the weights on the way."""
-    bias = weights = None
-    while node := x.value.only_user:
-        other = node.other_input(x.value) if len(node.inputs) == 2 else x.value
-        is_pair = other is not x.value and node.output.shape == x.value.shape
-        layout: Layout | None = x.layout
-        if node.name == "reduce_sum" and weights:
-            summed = node.params["axes"]
-            kept = tuple(axis for i, axis in enumerate(x.layout) if i not in summed)
-            is_over_experts = leaves(*(x.layout[i] for i in summed)) == leaves(experts)
-            return (Operand(node.output, kept), bias, weights) if is_over_experts else None
-        if node.name in MOVES:
-            layout = axes.after(node, x.layout)
-        elif node.name == "add" and is_pair and not (bias or weights):
-            bias = x.input(other)
-        elif node.name == "mul" and is_pair and not weights:
-            weights = x.input(other)
-        elif not _is_cast(node):
-            return None
-        if layout is None or any(factor.is_filler for factor in leaves(*layout)):
-            return None
-        x = Operand(node.output, layout)
-    return None
-
-
-def _routing(weights: Operand, experts: Axis) -> tuple[Operand, Operand, Axis] | None:
-    """The ids, the gates and their axis, if the weights are a sum of gated one-hot vectors."""
-    total = _unrounded(weights)
-    if not (reduction := total.value.made_by("reduce_sum")) or len(reduction.params["axes"]) != 1:
-        return None
-    (at,), (terms,) = reduction.params["axes"], reduction.inputs
-    (choices,) = axes.fresh([terms.shape[at]])
-    gated = _unrounded(Operand(terms, (*total.layout[:at], choices, *total.layout[at:])))
-    if not (product := gated.value.made_by("mul")):
-        return None
-    for one_hot, gates in product.inputs, product.inputs[::-1]:
-        found = axes.as_one_hot(_unrounded(gated.input(one_hot)))
-        if found and found[1] == leaves(experts):
-            return found[0], gated.input(gates).source(), choices
-    return None
-
-
 def _first_layer(result: Operand, columns: Axis) -> _Layer:
-    own = _unrounded(result)
+    own = unrounded(result)
     bias = None
     if addition := own.value.made_by("add"):
-        terms = [_unrounded(own.input(x)) for x in addition.inputs]
+        terms = [unrounded(own.input(x)) for x in addition.inputs]
         own, bias = terms if terms[0].value.made_by("dot_general") else terms[::-1]
     if not (node := own.value.made_by("dot_general")):
         raise Mismatch(
@@ -136,7 +87,7 @@ class _Activation:
     def __init__(self, hidden: Operand, width: Axis) -> None:
         self.parts: dict[Value, tuple[_Layer, _Columns]] = {}
         self._layers: dict[Value, _Layer] = {}
-        self._hidden, self._width = _unrounded(hidden), width
+        self._hidden, self._width = unrounded(hidden), width
         self._nodes: dict[Node, None] = {}
         self._follow(self._hidden.value)
 
@@ -144,7 +95,7 @@ class _Activation:
         node = value.node
         if value.number is not None or value in self.parts or node in self._nodes:
             return
-        is_scalar_function = node and (node.name in _SCALAR_FUNCTIONS or _is_cast(node))
+        is_scalar_function = node and (node.name in _SCALAR_FUNCTIONS or is_cast(node))
         if value.shape != self._hidden.value.shape:
             raise Mismatch("its activation reads another array")
         if node and is_scalar_function and not self._adds_bias(node):
@@ -189,22 +140,15 @@ class _Activation:
                 else jnp.asarray(x.number, parts[0].dtype if x.is_float else x.dtype)
                 for x in node.inputs
             ]
-            is_cast = _is_cast(node)
             (known[node.output],) = (
-                operands if is_cast else _jaxpr.bind_equation(node.eqn, operands)
+                operands if is_cast(node) else _jaxpr.bind_equation(node.eqn, operands)
             )
         return known[self._hidden.value]
 
 
-def _rewrite(
-    second: Product,
-    result: Operand,
-    bias: Operand | None,
-    ids: Operand,
-    gates: Operand,
-    choices: Axis,
-    context: Context,
-) -> Rewrite:
+def _rewrite(second: Product, ending: WeightedSum, context: Context) -> Rewrite:
+    result, bias, routing = ending.result, ending.bias, ending.routing
+    ids, gates, choices = routing.ids, routing.gates, routing.choices
     experts, width = second.layout[0], second.inner
     by_token = set(ids.factors) - set(leaves(choices))
     hidden, weight = second.operands[:: 1 if by_token <= set(second.operands[0].factors) else -1]
@@ -224,7 +168,10 @@ def _rewrite(
 
     x = layers[0].rows
     placed = {"x": (x, (*tokens, layers[0].inner)), "w_out": (weight, (experts, width, features))}
-    placed |= {"ids": (ids, (*tokens, choices)), "gates": (gates, (*tokens, choices))}
+    placed |= {
+        "ids": (ids, (*tokens, choices)),
+        "gates": (gates, (*tokens, experts if routing.is_dense else choices)),
+    }
     if bias:
         placed["bias_out"] = bias.source(), (experts, features)
     for i, layer in enumerate(layers):
@@ -249,13 +196,18 @@ def _rewrite(
     moves = {name: Move.between(y.layout, layout) for name, (y, layout) in placed.items()}
     back = Move.between((*tokens, features), result.layout)
     options = {"activation": function, "interleaved": interleaved, "precision": precision}
-    run = functools.partial(_run, moves, back, dtype, options)
+    run = functools.partial(_run, moves, back, dtype, routing.is_dense, options)
     inputs = [y.value for y, _ in placed.values()]
     return Rewrite("experts", "moe", second.node, inputs, [result.value], run)
 
 
 def _run(
-    moves: dict[str, Move], back: Move, dtype: Any, options: dict[str, Any], *given: jax.Array
+    moves: dict[str, Move],
+    back: Move,
+    dtype: Any,
+    is_dense: bool,
+    options: dict[str, Any],
+    *given: jax.Array,
 ) -> Sequence[jax.Array]:
     arrays = {name: move(x) for (name, move), x in zip(moves.items(), given, strict=True)}
 
@@ -263,5 +215,7 @@ def _run(
         return tuple(x for name, x in arrays.items() if name.startswith(prefix))
 
     x, w_out, ids, gates = (arrays[name] for name in ("x", "w_out", "ids", "gates"))
+    if is_dense:
+        ids, gates = chosen_gates(ids, gates)
     options = options | {"bias_in": parts("bias_in") or None, "bias_out": arrays.get("bias_out")}
     return [back(moe(x.astype(dtype), parts("w_in"), w_out, ids, gates, **options))]

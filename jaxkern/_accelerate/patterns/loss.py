@@ -12,12 +12,12 @@ import numpy as np
 from jax import lax
 
 from jaxkern import _jaxpr
-from jaxkern._accelerate.axes import Axis, Layout, Move, Operand, leaves, size_of
+from jaxkern._accelerate.axes import Axis, Layout, Move, leaves, size_of
 from jaxkern._accelerate.findings import Context, Mismatch, Rewrite
-from jaxkern._accelerate.graph import MOVES, Node, Value, depends_on
+from jaxkern._accelerate.graph import ANNOTATIONS, MOVES, Node, Value, depends_on
 from jaxkern._accelerate.patterns.common import Scaling, dtype_and_precision
-from jaxkern._accelerate.softmax_states import Bias, Pick, Slice, State, Terms
-from jaxkern._accelerate.softmax_uses import Product
+from jaxkern._accelerate.products import Product
+from jaxkern._accelerate.softmax.states import Bias, Pick, Slice, State, Terms
 from jaxkern._ops.loss.linear_cross_entropy import linear_cross_entropy
 from jaxkern._ops.loss.post_training import linear_log_probs
 from jaxkern._primitive import accum_dtype
@@ -28,14 +28,14 @@ _Range = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class _Head:
-    """A layer without its arrays. They come in the order hidden, weight, bias and labels.
+    """A layer without its arrays, which are: hidden, weight, bias, labels and shares.
 
     Attributes:
       moves: for each of those, to the op's layout with an axis for each factor of the tokens.
       tokens, classes: the ranges that are used.
     """
 
-    moves: tuple[Move, Move, Move | None, Move | None]
+    moves: tuple[Move | None, ...]
     tokens: tuple[_Range, ...]
     classes: _Range
     transposed: bool
@@ -48,7 +48,9 @@ class _Head:
     ) -> tuple[jax.Array, jax.Array, jax.Array, dict[str, Any]]:
         """The hidden states, the weight, the labels and the options."""
         rest = iter(given)
-        hidden, weight, bias, labels = (move(next(rest)) if move else None for move in self.moves)
+        hidden, weight, bias, labels = (
+            move(next(rest)) if move else None for move in self.moves[:4]
+        )
         assert hidden is not None and weight is not None
         hidden = hidden[tuple(slice(*bounds) for bounds in self.tokens)].astype(self.dtype)
         weight = lax.slice_in_dim(weight, *self.classes, axis=int(not self.transposed))
@@ -60,10 +62,34 @@ class _Head:
         return hidden, weight.astype(self.dtype), labels, options
 
     @property
+    def count(self) -> int:
+        return sum(move is not None for move in self.moves)
+
+    def weighted(self, picked: jax.Array, given: Sequence[jax.Array]) -> jax.Array:
+        move = self.moves[4]
+        return picked * move(given[self.count - 1]) if move else picked
+
+    @property
     def temperature(self) -> float:
         """The two numbers of a cap may have been rounded, but must then be taken as they are."""
         scale = self.scaling.inner * self.scaling.outer
         return 1 if abs(scale - 1) < 1e-7 else 1 / scale
+
+
+@dataclasses.dataclass(frozen=True)
+class _Ending:
+    """From a number for each token to a result, which may be their sum over `summed` factors."""
+
+    move: Move
+    summed: int
+
+    @classmethod
+    def between(cls, tokens: Layout, result: Layout) -> "_Ending":
+        summed = [(x,) for x in leaves(*tokens) if x not in leaves(*result)]
+        return cls(Move.between(tokens, (*summed, *result)), len(summed))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.move(x).sum(range(self.summed)) if self.summed else self.move(x)
 
 
 def rewrite(product: Product, results: Mapping[Value, State], context: Context) -> Rewrite:
@@ -78,21 +104,25 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
         raise Mismatch("XLA is faster for so few logits")
 
     (value, state), *others = results.items()
-    moves = [Move.between(tokens, state.layout) for state in states]
+    endings = [_Ending.between(tokens, state.layout) for state in states]
     sign = None if others or not pick or head.temperature != 1 else _sign_of_loss(state.terms, pick)
     if not pick or sign is None:
         terms = tuple(None if state.kind == "argmax" else state.terms for state in states)
         by_pick = (pick.outside, pick.logsumexp) if pick else ("clip", 0)
-        run: Callable[..., Any] = functools.partial(_statistics, head, by_pick, terms, tuple(moves))
+        run: Callable[..., Any] = functools.partial(
+            _statistics, head, by_pick, terms, tuple(endings)
+        )
         return Rewrite("loss", "linear_log_probs", product.node, inputs, list(results), run)
 
     chain = _linear_chain(value, product.node)
-    if not chain:
-        run = functools.partial(_losses, head, pick.outside, sign, moves[0])
+    if chain is None:
+        run = functools.partial(_losses, head, pick.outside, sign, endings[0])
         return Rewrite("loss", "linear_cross_entropy", product.node, inputs, [value], run)
     factors = [x for node, own in chain for x in node.inputs if x is not own]
-    run = functools.partial(_total, head, pick.outside, sign, moves[0], chain, context.may_repeat)
-    total = chain[-1][0].output
+    run = functools.partial(
+        _total, head, pick.outside, sign, endings[0], value.dtype, chain, context.may_repeat
+    )
+    total = chain[-1][0].output if chain else value
     return Rewrite(
         "loss", "linear_cross_entropy", product.node, inputs + factors, [total], jax.jit(run)
     )
@@ -140,18 +170,18 @@ def _head(product: Product, state: State, pick: Pick | None) -> tuple[_Head, lis
     if bias and (len(biases) > 1 or bias.varying() != set(leaves(classes))):
         raise Mismatch("its bias is not one number for each class")
 
+    by_token = (pick.labels, pick.shares) if pick else (None, None)
     transposed = weight.factors[0] in leaves(classes)
     used, ranges = zip(*map(sliced, tokens), strict=True) if tokens else ((), ())
     moves = (
         Move.between(hidden.layout, (*tokens, width)),
         Move.between(weight.layout, (classes, width) if transposed else (width, classes)),
         Move.between(bias.layout, (classes,)) if bias else None,
-        Move.between(pick.labels.layout, used) if pick else None,
+        *(Move.between(x.layout, used) if x else None for x in by_token),
     )
     dtype, precision = dtype_and_precision([product.node], [hidden, weight])
     head = _Head(moves, ranges, sliced(classes)[1], transposed, dtype, precision, scaling)
-    operands: list[Operand | None] = [hidden, weight, bias, pick.labels if pick else None]
-    return head, [x.value for x in operands if x], used
+    return head, [x.value for x in (hidden, weight, bias, *by_token) if x], used
 
 
 def _sign_of_loss(terms: Terms, pick: Pick) -> float | None:
@@ -163,22 +193,22 @@ def _sign_of_loss(terms: Terms, pick: Pick) -> float | None:
     return -terms.picked
 
 
-def _linear_chain(value: Value, product: Node) -> list[tuple[Node, Value]]:
+def _linear_chain(value: Value, product: Node) -> list[tuple[Node, Value]] | None:
     """The nodes from the tokens' losses to a weighted sum, each with the input that it follows."""
     chain = []
     while value.shape and (node := value.only_user) and node.inputs.count(value) == 1:
         others = [x for x in node.inputs if x is not value]
         is_linear = {
-            **dict.fromkeys((*MOVES, "neg", "slice", "reduce_sum", "mul"), True),
+            **dict.fromkeys((*MOVES, *ANNOTATIONS, "neg", "slice", "reduce_sum", "mul"), True),
             "convert_element_type": node.output.is_float,
             "div": node.inputs[0] is value,
             "select_n": len(others) == 2 and others[0] is node.inputs[0] and others[1].number == 0,
         }
         if not is_linear.get(node.name) or depends_on(others, product):
-            return []
+            return None
         chain.append((node, value))
         value = node.output
-    return [] if value.shape else chain
+    return None if value.shape else chain
 
 
 def _in_range(labels: jax.Array, head: _Head) -> tuple[jax.Array, jax.Array]:
@@ -196,7 +226,7 @@ def _statistics(
     head: _Head,
     pick: tuple[str, float],
     wanted: tuple[Terms | None, ...],
-    moves: tuple[Move, ...],
+    endings: tuple[_Ending, ...],
     *given: jax.Array,
 ) -> list[jax.Array]:
     """None stands for the argmax."""
@@ -208,7 +238,7 @@ def _statistics(
     picked = (
         found.log_probs + (1 + logsumexp) * found.logsumexp if logsumexp != -1 else found.log_probs
     )
-    picked = _outside(picked, is_inside, outside)
+    picked = head.weighted(_outside(picked, is_inside, outside), given)
 
     def total(terms: Terms) -> jax.Array:
         pairs = (
@@ -219,35 +249,36 @@ def _statistics(
         return sum((factor * x for factor, x in pairs if factor), jnp.zeros_like(picked))
 
     results = (total(terms) if terms else found.argmax for terms in wanted)
-    return [move(x) for move, x in zip(moves, results, strict=True)]
+    return [ending(x) for ending, x in zip(endings, results, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _losses(
-    head: _Head, outside: str, sign: float, move: Move, *given: jax.Array
+    head: _Head, outside: str, sign: float, ending: _Ending, *given: jax.Array
 ) -> list[jax.Array]:
     hidden, weight, labels, options = head.arrays(given)
     labels, is_inside = _in_range(labels, head)
     with jax.default_matmul_precision(head.precision):
         losses = linear_cross_entropy(hidden, weight, labels, **options)
-    return [move(sign * _outside(losses, is_inside, outside))]
+    return [ending(sign * head.weighted(_outside(losses, is_inside, outside), given))]
 
 
 def _total(
     head: _Head,
     outside: str,
     sign: float,
-    move: Move,
+    ending: _Ending,
+    dtype: np.dtype,
     chain: Sequence[tuple[Node, Value]],
     may_repeat: bool,
     *given: jax.Array,
 ) -> list[jax.Array]:
     """Known weights let the op find the gradients along with the value, which saves a matmul."""
-    count = sum(x is not None for x in head.moves)
-    hidden, weight, labels, options = head.arrays(given[:count])
+    hidden, weight, labels, options = head.arrays(given)
 
     def weighted_sum(losses: jax.Array) -> jax.Array:
-        x, factors = move(sign * losses).astype(chain[0][1].dtype), iter(given[count:])
+        x = ending(sign * head.weighted(losses, given)).astype(dtype)
+        factors = iter(given[head.count :])
         for node, own in chain:
             operands = [x if value is own else next(factors) for value in node.inputs]
             (x,) = _jaxpr.bind_equation(node.eqn, operands)

@@ -6,7 +6,8 @@ from jaxkern._accelerate import axes
 from jaxkern._accelerate.findings import Context, Mismatch, Miss, Rewrite
 from jaxkern._accelerate.graph import Node
 from jaxkern._accelerate.patterns import attention, loss
-from jaxkern._accelerate.softmax_uses import Product, Uses
+from jaxkern._accelerate.products import Product
+from jaxkern._accelerate.softmax.uses import Uses
 
 _MIN_REPORTED_SCORES = 2**22  # A smaller softmax, such as a router's, is not worth a line.
 

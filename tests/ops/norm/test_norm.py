@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.special
 from support import emulation, oracles
-from support.helpers import assert_matches_oracle, exactly, kernel_calls, three_passes
+from support.helpers import ON_GPU, assert_matches_oracle, exactly, kernel_calls, three_passes
 from support.table import ADD_RMS_NORM, CROSS_ENTROPY, LAYER_NORM, RMS_NORM, SOFTMAX
 
 import jaxkern as jk
@@ -108,7 +108,8 @@ def test_fused_norms_at_widths_that_have_no_kernel(name, width):
 
 @pytest.mark.parametrize("output", [0, 1])
 def test_add_rms_norm_with_a_wide_residual_and_one_cotangent(output, monkeypatch):
-    emulation.emulate(monkeypatch, "fused_norm")
+    if not ON_GPU:
+        emulation.emulate(monkeypatch, "fused_norm")
     x, residual, weight = ADD_RMS_NORM.arguments()
     args = x.astype(jnp.bfloat16), residual, weight
     assert jk.add_rms_norm(*args)[output].dtype == args[output].dtype

@@ -4,68 +4,36 @@ Every use of every value on the way must have a rule here. So if the search succ
 needs the scores, and replacing its results removes them.
 """
 
-import dataclasses
 import heapq
 import math
 from dataclasses import replace
 
-import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._accelerate import axes
-from jaxkern._accelerate.axes import Axis, Layout, Operand, leaves
-from jaxkern._accelerate.graph import MOVES, Node, Value
-from jaxkern._accelerate.softmax_states import (
+from jaxkern._accelerate.axes import Operand, leaves
+from jaxkern._accelerate.graph import ANNOTATIONS, MOVES, Node, Value
+from jaxkern._accelerate.products import Product
+from jaxkern._accelerate.softmax import algebra
+from jaxkern._accelerate.softmax.states import (
     Bias,
     Mask,
     Pick,
-    Scale,
     Sink,
     Slice,
     State,
-    Step,
     Tanh,
     Terms,
-    TracedScale,
     Unknown,
 )
 
 _MAX_STEPS = 8
-_COPIES = "convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"
+_COPIES = "convert_element_type", "pvary", *ANNOTATIONS
 _OUTSIDE = {
     lax.GatherScatterMode.FILL_OR_DROP: "nan",
     lax.GatherScatterMode.CLIP: "clip",
     lax.GatherScatterMode.PROMISE_IN_BOUNDS: "clip",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """A matmul whose axes are known."""
-
-    node: Node
-    operands: tuple[Operand, Operand]
-    inner: Axis
-    layout: Layout
-
-    @classmethod
-    def of(cls, node: Node, known: Layout | None = None, side: int = 0) -> "Product":
-        """`known` is the layout of the operand on that side."""
-        contracted, batch = node.params["dimension_numbers"]
-        layouts = [list(axes.fresh(x.shape)) for x in node.inputs]
-        layouts[side] = layouts[side] if known is None else list(known)
-        for pair in contracted, batch:
-            for own, other in zip(pair[side], pair[1 - side], strict=True):
-                layouts[1 - side][other] = layouts[side][own]
-        free = [
-            axis
-            for i, layout in enumerate(layouts)
-            for position, axis in enumerate(layout)
-            if position not in (*contracted[i], *batch[i])
-        ]
-        left, right = (Operand(x, tuple(y)) for x, y in zip(node.inputs, layouts, strict=True))
-        inner = leaves(*(layouts[0][i] for i in contracted[0]))
-        return cls(node, (left, right), inner, (*(layouts[0][i] for i in batch[0]), *free))
 
 
 class Uses:
@@ -93,9 +61,9 @@ class Uses:
 
     def _record(self, value: Value, state: State) -> None:
         self._states[value] = state
-        if value.is_result or state.kind in ("attended", "argmax"):
+        if value.is_result or state.is_final:
             self._leave(value, "the function returns")
-        if state.kind not in ("attended", "argmax"):
+        if not state.is_final:
             for node in set(value.users) - self._seen:
                 self._seen.add(node)
                 heapq.heappush(self._pending, (node.position, node))
@@ -117,7 +85,7 @@ class Uses:
         )
         found = None
         if node.name in MOVES:
-            found = _moved(node, known[0])
+            found = algebra.moved(node, known[0])
         elif node.name in _COPIES:
             found = known[0] if node.output.is_float and node.inputs[0].is_float else None
         elif rule and not is_blocked:
@@ -132,7 +100,7 @@ class Uses:
             node.outputs and node.output.shape == node.inputs[states.index(first)].shape
         )
         is_followed = is_elementwise and len(known) == 1 and node.name != "dot_general"
-        found = _then(first, Unknown(node.name)) if is_followed else None
+        found = algebra.then(first, Unknown(node.name)) if is_followed else None
         if found and len(found.steps) <= _MAX_STEPS:
             self._record(node.output, found)
 
@@ -145,7 +113,7 @@ class Uses:
         return replace(x, is_constant=True) if x.kind in ("scores", "probabilities") else None
 
     def _after_tanh(self, node: Node, x: State) -> State | None:
-        return _then(x, Tanh())
+        return algebra.then(x, Tanh())
 
     def _after_neg(self, node: Node, x: State) -> State | None:
         return replace(x, terms=Terms().plus(x.terms, -1)) if x.kind == "row" else None
@@ -162,33 +130,34 @@ class Uses:
     def _after_log(self, node: Node, x: State) -> State | None:
         if x.kind == "sum":
             return replace(x, kind="row", terms=x.terms.plus(Terms(logsumexp=1)))
-        return replace(x, kind="scores", terms=Terms(logsumexp=-1)) if _is_plain(x) else None
+        return replace(x, kind="scores", terms=Terms(logsumexp=-1)) if algebra.is_plain(x) else None
 
     def _after_is_finite(self, node: Node, x: State) -> State | None:
-        return replace(x, kind="is_finite") if _is_maximum(x) else None
+        return replace(x, kind="is_finite") if algebra.is_maximum(x) else None
 
     def _after_max(self, node: Node, a: State | None, b: State | None) -> State | None:
-        x, other = _one_of(node, a, b)
-        return x if x and _is_maximum(x) and other.number == -math.inf else None
+        x, other = algebra.one_of(node, a, b)
+        return x if x and algebra.is_maximum(x) and other.number == -math.inf else None
 
     def _after_reduce_max(self, node: Node, x: State) -> State | None:
-        if x.kind != "scores" or x.terms != x.terms.maxima or not (row := _reduced(node, x)):
+        if x.kind != "scores" or x.terms != x.terms.maxima or not (row := algebra.reduced(node, x)):
             return None
         row = replace(row, kind="row", terms=x.terms.plus(Terms(maximum=1)), is_constant=False)
         return self._after_stop_gradient(node, row) if x.is_constant else row
 
     def _after_argmax(self, node: Node, x: State) -> State | None:
-        row = _reduced(node, x) if x.kind == "scores" or _is_plain(x) else None
+        row = algebra.reduced(node, x) if x.kind == "scores" or algebra.is_plain(x) else None
         return row and replace(row, kind="argmax")
 
     def _after_reduce_sum(self, node: Node, x: State) -> State | None:
-        if x.kind not in ("exponentials", "weighted", "one_hot") or not (row := _reduced(node, x)):
+        if x.kind == "one_hot":
+            return algebra.picked(node, x)
+        if x.kind not in ("exponentials", "weighted") or not (row := algebra.reduced(node, x)):
             return None
         if x.kind == "exponentials":
             self.softmax = replace(x, classes=row.classes)
-            return None if x.kept or x.factor != 1 else replace(row, kind="sum")
-        if x.kind == "one_hot":
-            return replace(row, kind="row", terms=Terms(picked=1))
+            is_whole = not (x.kept or x.factor != 1 or algebra.has_lost_sink(x))
+            return replace(row, kind="sum") if is_whole else None
         return replace(row, kind="row", terms=x.terms.plus(Terms(logsumexp=1, entropy=-1)))
 
     def _after_concatenate(self, node: Node, x: State | None, *rest: State | None) -> State | None:
@@ -197,13 +166,13 @@ class Uses:
             return None
         (new,) = axes.fresh([node.output.shape[at]])
         sink = Sink(Operand(extra, axes.of_operand(extra, x.layout)), x.layout[at], new)
-        return _then(replace(x, layout=(*x.layout[:at], new, *x.layout[at + 1 :])), sink)
+        return algebra.then(replace(x, layout=(*x.layout[:at], new, *x.layout[at + 1 :])), sink)
 
     def _after_slice(self, node: Node, x: State) -> State | None:
         if any(stride != 1 for stride in node.params["strides"] or ()):
             return None
-        if not _is_raw(x):
-            return _without_sink(node, x)
+        if not algebra.is_raw(x):
+            return algebra.without_sink(node, x)
         layout = list(x.layout)
         ranges = zip(node.params["start_indices"], node.params["limit_indices"], strict=True)
         for i, (start, stop) in enumerate(ranges):
@@ -221,7 +190,11 @@ class Uses:
     ) -> State | None:
         if a and b:
             full, row = (a, b) if b.kind == "row" or sign < 0 else (b, a)
-            if full.kind not in ("scores", "row") or row.kind != "row" or not _fits(full, row):
+            if (
+                full.kind not in ("scores", "row")
+                or row.kind != "row"
+                or not algebra.fits(full, row)
+            ):
                 return None
             if (full.pick and row.pick and full.pick != row.pick) or (
                 full.kind == "scores" and (row.pick or row.terms.entropy)
@@ -229,30 +202,34 @@ class Uses:
                 return None
             terms = full.terms.plus(row.terms, sign)
             return replace(full, terms=terms, classes=row.classes, pick=full.pick or row.pick)
-        x, other = _one_of(node, a, b)
+        x, other = algebra.one_of(node, a, b)
         if not x or sign < 0:
             return None
         term = Operand(other, axes.of_operand(other, x.layout))
         choice = axes.as_choice(term)
-        if choice and max(choice.numbers) == 0 and _hides(min(choice.numbers), node):
+        if choice and max(choice.numbers) == 0 and algebra.hides(min(choice.numbers), node):
             shows = choice.numbers[1] == 0
-            return _then(x, Mask(choice.condition, shows, min(choice.numbers), is_added=True))
-        return _then(x, Bias(term))
+            return algebra.then(
+                x, Mask(choice.condition, shows, min(choice.numbers), is_added=True)
+            )
+        return algebra.then(x, Bias(term))
 
     def _after_sub(self, node: Node, a: State | None, b: State | None) -> State | None:
         return self._after_add(node, a, b, -1)
 
     def _after_mul(self, node: Node, a: State | None, b: State | None) -> State | None:
         if a and b:
-            return _product(a, b) or _product(b, a)
-        x, other = _one_of(node, a, b)
-        if x and x.kind == "scores" and (pick := _one_hot(x, other)):
+            return algebra.product(a, b) or algebra.product(b, a)
+        x, other = algebra.one_of(node, a, b)
+        if x and x.kind == "scores" and (pick := algebra.one_hot(x, other)):
             return pick
-        return _scaled(x, other, divides=False)
+        if x and x.kind == "one_hot":
+            return algebra.with_shares(x, Operand(other, axes.of_operand(other, x.layout)))
+        return algebra.scaled(x, other, divides=False)
 
     def _after_div(self, node: Node, a: State | None, b: State | None) -> State | None:
         if not b:
-            return _scaled(*_one_of(node, a, b), divides=True)
+            return algebra.scaled(*algebra.one_of(node, a, b), divides=True)
         inverse = replace(b, kind="inverse_sum") if b.kind == "sum" else None
         if not a:
             return (
@@ -260,7 +237,7 @@ class Uses:
                 if node.inputs[0].number == 1 and node.output.shape == node.inputs[1].shape
                 else None
             )
-        return inverse and _product(a, inverse)
+        return inverse and algebra.product(a, inverse)
 
     def _after_select_n(
         self, node: Node, which: State | None, *cases: State | None
@@ -271,18 +248,18 @@ class Uses:
         if not x or fill is None or all(cases):
             return None
         if which:  # `logsumexp` replaces a maximum that is not finite.
-            is_maximum = cases[1] and which.kind == "is_finite" and _is_maximum(x)
+            is_maximum = cases[1] and which.kind == "is_finite" and algebra.is_maximum(x)
             return x if is_maximum and math.isfinite(fill) else None
         condition = Operand(node.inputs[0], axes.of_operand(node.inputs[0], x.layout)).source()
         mask = Mask(condition, bool(cases[1]), fill)
         if x.kind == "scores":
-            return _then(x, mask) if _hides(fill, node) else None
+            return algebra.then(x, mask) if algebra.hides(fill, node) else None
         if fill != 0 or x.kind not in ("exponentials", "probabilities"):
             return None
-        same = [step for step in x.steps if isinstance(step, Mask) and _is_same(step, mask)]
+        same = [step for step in x.steps if isinstance(step, Mask) and algebra.is_same(step, mask)]
         if same and (x.kind == "probabilities" or same[0].fill == -math.inf):
             return replace(x, zeroed=x.zeroed | {same[0]}) if x.kind == "probabilities" else x
-        return _dropped(x, condition, 1) if mask.shows else None
+        return algebra.dropped(x, condition, 1) if mask.shows else None
 
     def _after_gather(self, node: Node, x: State | None, indices: State | None) -> State | None:
         if not x or indices:
@@ -314,7 +291,7 @@ class Uses:
             math.prod(labels.shape),
             math.prod(operand.shape) // axes.size_of(classes),
         )
-        if len(set(counts)) > 1 or not _agree(x.classes, classes):
+        if len(set(counts)) > 1 or not algebra.agree(x.classes, classes):
             return None
         layout = axes.reshaped(by_label, node.output.shape)
         pick = Pick(Operand(labels, by_label), outside, x.terms.logsumexp)
@@ -331,140 +308,8 @@ class Uses:
             return None
         self.has_values = True
         product = Product.of(node, x.layout, side=0 if a else 1)
-        if not _agree(x.classes, product.inner):
+        if not algebra.agree(x.classes, product.inner):
             return None
         values = product.operands[1 if a else 0]
         result = replace(x, layout=product.layout, classes=product.inner, values=values)
         return replace(result, kind="attended" if x.kind == "probabilities" else "unnormalized")
-
-
-def _hides(fill: float, node: Node) -> bool:
-    """Whether it is below every score that a softmax could tell from its neighbours."""
-    limits = jnp.finfo(jnp.promote_types(node.output.dtype, "float32"))
-    return fill <= max(-2 / float(limits.eps), float(jnp.finfo(node.output.dtype).min))
-
-
-def _is_raw(x: State) -> bool:
-    return x.kind == "scores" and x.terms == Terms()
-
-
-def _is_maximum(x: State) -> bool:
-    return x.kind == "row" and x.terms == x.terms.maxima
-
-
-def _is_plain(x: State) -> bool:
-    return x.kind == "probabilities" and x.factor == 1 and not (x.kept or x.zeroed)
-
-
-def _agree(a: Axis, b: Axis) -> bool:
-    """Whether these are the same classes, or the first are not known yet."""
-    return bool(b) and (not a or set(leaves(a)) == set(leaves(b)))
-
-
-def _is_same(a: Mask, b: Mask) -> bool:
-    layouts = (list(map(leaves, mask.condition.layout)) for mask in (a, b))
-    return (
-        a.condition.value is b.condition.value
-        and a.shows == b.shows
-        and next(layouts) == next(layouts)
-    )
-
-
-def _then(x: State, step: Step) -> State | None:
-    return replace(x, steps=(*x.steps, step)) if _is_raw(x) else None
-
-
-def _one_of(node: Node, a: State | None, b: State | None) -> tuple[State | None, Value]:
-    """The one input that has a state, if the node does not broadcast it, and the other input."""
-    own, other = node.inputs if a else node.inputs[::-1]
-    return (a or b) if own.shape == node.output.shape and not (a and b) else None, other
-
-
-def _moved(node: Node, x: State) -> State | None:
-    layout = axes.after(node, x.layout)
-    if layout is None:
-        return None
-    is_by_row = x.kind in ("row", "is_finite", "sum", "inverse_sum")
-    has_fillers = any(factor.is_filler for factor in leaves(*layout))
-    return replace(x, layout=layout) if is_by_row or not has_fillers else None
-
-
-def _without_sink(node: Node, x: State) -> State | None:
-    sink = x.steps[-1] if x.steps else None
-    if not (_is_plain(x) and isinstance(sink, Sink) and _agree(x.classes, sink.new)):
-        return None
-    layout = tuple(sink.old if axis == sink.new else axis for axis in x.layout)
-    is_rest = node.output.shape == tuple(map(axes.size_of, layout)) and layout != x.layout
-    is_from_start = not any(node.params["start_indices"])
-    return replace(x, layout=layout, classes=sink.old) if is_rest and is_from_start else None
-
-
-def _reduced(node: Node, x: State) -> State | None:
-    positions = node.params["axes"]
-    classes = leaves(*(x.layout[i] for i in positions))
-    layout = tuple(axis for i, axis in enumerate(x.layout) if i not in positions)
-    return replace(x, layout=layout, classes=classes) if _agree(x.classes, classes) else None
-
-
-def _fits(full: State, row: State) -> bool:
-    """Whether `row` has a number for each of the rows of `full`, in the same place."""
-    if full.steps != row.steps or not _agree(full.classes, row.classes):
-        return False
-    for own, other in zip(full.layout, row.layout, strict=False):
-        factors = leaves(other)
-        if not all(x.is_filler for x in factors) and factors != leaves(own):
-            return False
-    return True
-
-
-def _product(full: State, other: State) -> State | None:
-    if not _fits(full, other if other.classes else replace(other, classes=full.classes)):
-        return None
-    if other.kind == "inverse_sum" and full.terms == other.terms:
-        if full.kind == "exponentials":
-            return replace(full, kind="probabilities", classes=other.classes)
-        return replace(full, kind="attended") if full.kind == "unnormalized" else None
-    if _is_plain(full) and other.kind == "scores" and not other.terms.has_maxima:
-        return replace(full, kind="weighted", terms=other.terms)
-    return None
-
-
-def _scaled(x: State | None, other: Value, divides: bool) -> State | None:
-    if not x:
-        return None
-    if other.number is not None and math.isfinite(other.number) and other.number:
-        number = 1 / other.number if divides else other.number
-        if x.kind == "probabilities":
-            return replace(x, factor=x.factor * number)
-        return _then(x, Scale(number))
-    operand = Operand(other, axes.of_operand(other, x.layout))
-    if not (source := operand.source()).factors:
-        return _then(x, TracedScale(source.value, divides))
-    choice = axes.as_choice(operand)
-    if not divides and choice and choice.numbers[0] == 0:
-        return _dropped(x, choice.condition, choice.numbers[1])
-    return None
-
-
-def _dropped(x: State, kept: Operand, factor: float) -> State | None:
-    draw = kept.value.made_by("_bernoulli")
-    if not draw or x.kind != "probabilities" or x.kept or not _has_one_use(kept.value):
-        return None
-    return replace(x, kept=kept, factor=x.factor * factor)
-
-
-def _has_one_use(value: Value) -> bool:
-    """Until it meets an array that it did not come from."""
-    while node := value.only_user:
-        if sum(x.number is None for x in node.inputs) > 1:
-            return True
-        value = node.output
-    return False
-
-
-def _one_hot(x: State, other: Value) -> State | None:
-    found = axes.as_one_hot(Operand(other, axes.of_operand(other, x.layout)))
-    if not found or x.terms.has_maxima or not _agree(x.classes, found[1]):
-        return None
-    pick = Pick(found[0], "zero", x.terms.logsumexp)
-    return replace(x, kind="one_hot", classes=found[1], pick=pick)

@@ -76,11 +76,13 @@ class Pick:
     Attributes:
       outside: what a label out of range gives: "nan", "clip" or "zero".
       logsumexp: how much of L the elements have, besides z.
+      shares: a number for each row, which multiplies a one-hot vector.
     """
 
     labels: Operand
     outside: str
     logsumexp: float
+    shares: Operand | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +114,7 @@ Kind = Literal[
     "probabilities",
     "weighted",  # The probabilities times z + terms.
     "one_hot",  # A one-hot vector times z + terms.
+    "total",  # The picked elements times their shares, summed over the rows that the layout lacks.
     "row",  # The terms alone.
     "is_finite",  # Whether M is finite.
     "sum",  # A row's sum of exponentials.
@@ -152,4 +155,9 @@ class State:
         """Whether an op can give it, so that any code may use it."""
         if self.kind == "row":
             return not (self.terms.has_maxima or self.is_constant)
-        return self.kind in ("attended", "argmax")
+        return self.is_final
+
+    @property
+    def is_final(self) -> bool:
+        """Whether its uses are no concern of the search."""
+        return self.kind in ("attended", "argmax", "total")

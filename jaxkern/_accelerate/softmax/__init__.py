@@ -1,0 +1,1 @@
+"""Recognises a softmax however it is spelled, for the attention and loss patterns."""
