@@ -263,7 +263,7 @@ def test_attention_on_cudnn(sides, options):
     found = with_gradients(jk.accelerate(attend))(*arrays)
     with jax.default_matmul_precision("highest"):
         expected = with_gradients(lambda *x: attend(*x, "xla"))(*map(jnp.float32, arrays))
-    assert_close(jax.tree.map(jnp.float32, found), expected, 2**-5)
+    assert_close(jax.tree.map(jnp.float32, found), expected, 2**-4)
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ from jaxkern._accelerate import axes
 from jaxkern._accelerate.findings import Context, Miss, Rewrite
 from jaxkern._accelerate.graph import Node, Value
 from jaxkern._ops.norm.norm import layer_norm, rms_norm
+from jaxkern._primitive import settings
 
 _MIN_ELEMENTS = 2**21  # XLA fuses a smaller norm with its neighbours, which saves more.
 
@@ -21,6 +22,8 @@ def match(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
     if not (found := _variance_of(variance)) or not 0 <= eps < math.inf:
         return
     x, is_centred = found
+    if not all(isinstance(size, int) for size in x.shape):  # It is symbolic.
+        return
     if not context.rewrites_all and math.prod(x.shape) < _MIN_ELEMENTS:
         return
     if not (ending := _ending(node, x, is_centred)):
@@ -29,7 +32,12 @@ def match(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
     result, parameters = ending
     moves = [axes.Move.between(y.layout, y.layout[-1:]) for y in parameters.values()]
     spec = _Norm(
-        is_centred, eps, jnp.promote_types(x.dtype, result.dtype), tuple(parameters), tuple(moves)
+        is_centred,
+        eps,
+        jnp.promote_types(x.dtype, result.dtype),
+        tuple(parameters),
+        tuple(moves),
+        context.platform,
     )
     inputs = [x, *(operand.value for operand in parameters.values())]
     op = "layer_norm" if is_centred else "rms_norm"
@@ -43,6 +51,7 @@ class _Norm:
     dtype: jnp.dtype
     names: tuple[str, ...]
     moves: tuple[axes.Move, ...]
+    platform: str
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -51,7 +60,11 @@ def _normalize(norm: _Norm, x: jax.Array, *arrays: jax.Array) -> list[jax.Array]
         name: move(y) for name, move, y in zip(norm.names, norm.moves, arrays, strict=True)
     }
     function = layer_norm if norm.is_centred else rms_norm
-    return [function(x.astype(norm.dtype), eps=norm.eps, **parameters)]
+    # Alone, a norm that fits in L2 is faster in XLA. In a model the kernel is as fast, and saves
+    # only its input for the gradient.
+    prefers_kernel = norm.platform == "cuda" and settings.choice.value == "auto"
+    with settings.implementation("kernel" if prefers_kernel else settings.choice.value):
+        return [function(x.astype(norm.dtype), eps=norm.eps, **parameters)]
 
 
 def _keeps_rows(node: Node) -> bool:
