@@ -23,7 +23,7 @@ def split(tree: Any) -> tuple[list[Any], Any]:
     nnx, nodes = sys.modules.get("flax.nnx"), []
 
     def is_node(x: Any) -> bool:
-        return bool(nnx) and isinstance(x, nnx.Pytree | nnx.Variable)
+        return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
     def taken(x: Any) -> Any:
         if not is_node(x):
