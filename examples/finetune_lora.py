@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained model with LoRA, and samples from it before and after.
+"""Fine-tunes a pretrained model with LoRA or QLoRA, and samples from it before and after.
 
 The model is a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Qwen3-Next.
 Each line of the data is {"text": "..."} or {"messages": [{"role": ..., "content": ...}, ...]}.
@@ -25,6 +25,7 @@ from training import data
 
 import jaxkern as jk
 
+FORMATS = "int4", "nf4", "mxfp4", "int8", "fp8"
 REPORTS = 5
 HELD_OUT_BATCHES = 8
 SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
@@ -39,7 +40,11 @@ def total_loss(
     reduction: str = "mean",
 ) -> jax.Array:
     segment_ids = batch[:, 2] if batch.shape[1] > 2 else None
-    hidden, _ = model.hidden_states(config, params, adapter, batch[:, 0], segment_ids=segment_ids)
+    # Weights are quantised to save memory, which the activations would otherwise use up.
+    recompute = any(isinstance(x, jk.Quantized) for x in params["layers"].values())
+    hidden, _ = model.hidden_states(
+        config, params, adapter, batch[:, 0], segment_ids=segment_ids, recompute=recompute
+    )
     return loss(hidden, model.head(params), batch[:, 1], reduction=reduction)
 
 
@@ -123,6 +128,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     option("--steps", type=int, default=100 if on_gpu else 15, help="0 only samples")
     option("--batch", type=int, default=32 if on_gpu else 4, help="rows of packed examples")
     option("--length", type=int, default=1024, help="longer examples are cut")
+    option("--quantize", choices=FORMATS, help="hold the frozen weights in this format: QLoRA")
     option("--rank", type=int, default=8)
     option("--learning-rate", type=float, default=1e-3)
     option("--tokens", type=int, default=40, help="the most to sample")
@@ -153,7 +159,9 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
             adapter = checkpoint.load_adapter(args.adapter, config)
         else:
             adapter = model.new_adapter(config, args.rank, jax.random.key(0))
-        params = checkpoint.read_params(folder, config, jnp.bfloat16 if on_gpu else jnp.float32)
+        params = checkpoint.read_params(
+            folder, config, jnp.bfloat16 if on_gpu else jnp.float32, args.quantize
+        )
     except ValueError as error:
         parser.error(str(error))
     cut = sum(len(example.tokens) > args.length + 1 for example in examples)

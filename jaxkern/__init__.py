@@ -2,6 +2,7 @@
 
 from jaxkern import _pickling, testing
 from jaxkern._accelerate.accelerate import accelerate
+from jaxkern._accelerate.quantize_weights import quantize_weights
 from jaxkern._custom.elementwise import elementwise
 from jaxkern._custom.module import Inspection, Kernel, Module, cdiv
 from jaxkern._fuse.fuse import fuse
@@ -19,6 +20,8 @@ from jaxkern._ops.loss.post_training import LogProbs, linear_kl_divergence, line
 from jaxkern._ops.norm.fused import add_rms_norm, gated_rms_norm
 from jaxkern._ops.norm.norm import layer_norm, rms_norm
 from jaxkern._ops.norm.softmax import softmax
+from jaxkern._ops.quantized.quantize import quantize
+from jaxkern._ops.quantized.quantized import Quantized
 from jaxkern._ops.sampling.sample import sample
 from jaxkern._ops.sampling.top_k import top_k
 from jaxkern._ops.scan.causal_conv1d import causal_conv1d
@@ -45,6 +48,7 @@ __all__ = [
     "LogProbs",
     "Measurement",
     "Module",
+    "Quantized",
     "Solution",
     "accelerate",
     "add_rms_norm",
@@ -71,6 +75,8 @@ __all__ = [
     "linear_scan",
     "moe",
     "nearest_centroid",
+    "quantize",
+    "quantize_weights",
     "ragged_dot",
     "rms_norm",
     "sample",
@@ -85,5 +91,7 @@ __all__ = [
     "top_k",
 ]
 
-_pickling.publish(Clustering, CompileError, Graph, Inspection, LogProbs, Measurement, Solution)
+_pickling.publish(
+    Clustering, CompileError, Graph, Inspection, LogProbs, Measurement, Quantized, Solution
+)
 _pickling.make_exportable(Clustering, Graph, LogProbs, Solution)

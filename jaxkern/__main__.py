@@ -35,7 +35,7 @@ def _built_in_ops() -> list[str]:
         for name in jaxkern.__all__
         if getattr(getattr(jaxkern, name), "__module__", "").startswith("jaxkern._ops.")
         and name.islower()
-        and name != "solve"  # It is made of XLA's own calls.
+        and name not in ("quantize", "solve")  # They are made of XLA's own calls.
     ]
 
 

@@ -1,19 +1,16 @@
 """Traces a function, and runs it with jaxkern's ops in place of the code that they match."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
-import numpy as np
 
 from jaxkern import _jaxpr
 from jaxkern._accelerate import nnx_graphs
-from jaxkern._accelerate.adapters import ADAPTERS
 from jaxkern._accelerate.findings import Context
 from jaxkern._accelerate.rewriting import Rewriter
-from jaxkern._accelerate.standing_in import standing_in
+from jaxkern._accelerate.tracing import Arrays, trace
 from jaxkern._primitive import arguments, compat, settings
 from jaxkern._primitive.explain import remark
 
@@ -32,7 +29,8 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
 
     Args:
       fn: any function that `jax.jit` could trace. The leaves of its arguments that are not arrays
-        are static. Flax's NNX modules are updated as by `nnx.jit`.
+        are static. Flax's NNX modules are updated as by `nnx.jit`. It sees a `Quantized` as an
+        array, and its matmuls read that as it is stored.
       skip: the rewrites to leave out, of "attention", "loss", "norm", "linear", "experts", "scan"
         and "sampling".
 
@@ -50,9 +48,8 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
         arguments.one_of("accelerate", "a name in skip", name, *_KINDS)
     skipped = frozenset(skip)
 
-    def rewritten(inputs: _Arrays) -> tuple[_Arrays, _Arrays]:
-        with standing_in([adapter for adapter in ADAPTERS if adapter.kind not in skipped]):
-            closed, types = jax.make_jaxpr(functools.partial(_call, fn), return_shape=True)(inputs)
+    def rewritten(inputs: Arrays) -> tuple[Arrays, Arrays]:
+        closed, types = trace(fn, inputs, skipped)
         rewriter = Rewriter(skipped)
         context = Context(compat.platform_of(), settings.choice.value == "kernel")
         results = rewriter.run(context, closed, *inputs.arrays)
@@ -67,42 +64,11 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
     @functools.wraps(fn, updated=())
     def accelerated(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         nodes, inputs = nnx_graphs.split((args, kwargs))
-        result, changes = compiled(_Arrays.of(inputs))
+        result, changes = compiled(Arrays.of(inputs))
         nnx_graphs.update(nodes, changes.whole())
         return result.whole()
 
     return accelerated
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Arrays:
-    """A pytree whose leaves are static unless they are arrays.
-
-    Attributes:
-      others: each leaf with its type, since 1 == 1.0 == True. None stands for an array.
-    """
-
-    arrays: list[Any]
-    others: tuple[tuple[type, Any] | None, ...] = dataclasses.field(metadata={"static": True})
-    structure: Any = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, tree: Any) -> "_Arrays":
-        leaves, structure = jax.tree.flatten(tree)
-        kinds = jax.Array | np.ndarray | np.generic
-        others = tuple(None if isinstance(x, kinds) else (type(x), x) for x in leaves)
-        return cls([x for x in leaves if isinstance(x, kinds)], others, structure)
-
-    def whole(self) -> Any:
-        arrays = iter(self.arrays)
-        leaves = [other[1] if other else next(arrays) for other in self.others]
-        return jax.tree.unflatten(self.structure, leaves)
-
-
-def _call(fn: Callable[..., Any], inputs: _Arrays) -> tuple[_Arrays, _Arrays]:
-    (args, kwargs), changes = nnx_graphs.merge(inputs.whole())
-    return _Arrays.of(fn(*args, **kwargs)), _Arrays.of(changes())
 
 
 def _report(rewriter: Rewriter, closed: _jaxpr.ClosedJaxpr) -> list[str]:

@@ -1,7 +1,7 @@
 """What a pattern is given, and what it reports."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 
@@ -30,6 +30,7 @@ class Rewrite:
       kind: the name that `skip` knows it by.
       op: the function of jaxkern that it calls.
       node: the one whose line is reported.
+      matrices: the inputs that `run` takes as a `Quantized`, if their input axes are these.
     """
 
     kind: str
@@ -38,6 +39,7 @@ class Rewrite:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     run: Callable[..., Sequence[jax.Array]]
+    matrices: Mapping[Value, tuple[bool, ...] | None] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

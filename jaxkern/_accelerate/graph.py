@@ -1,7 +1,7 @@
 """A jaxpr as a graph for patterns to read, with its `jit`s inlined and its constants folded."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -35,6 +35,7 @@ class Value:
       given: a constant's array.
       number: the value of all of its elements, if that is known.
       users: the nodes that read it, and that the program's results or effects need.
+      is_weight: whether it may be a `Quantized` when the program runs.
     """
 
     aval: Any
@@ -43,6 +44,7 @@ class Value:
     number: float | None = None
     users: list["Node"] = dataclasses.field(default_factory=list)
     is_result: bool = False
+    is_weight: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -99,22 +101,36 @@ class Node:
         lines = map(_jaxpr.line_of, reversed(self.nesting))
         return next(filter(None, lines), "an unknown line")
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether its value is that of its input, up to rounding."""
+        return self.name in _COPIES and self.inputs[0].is_float and self.output.is_float
+
+    @property
+    def keeps_weight(self) -> bool:
+        return self.is_copy and self.inputs[0].is_weight
+
     def other_input(self, value: Value) -> Value:
         """The input that is not `value`, for a node that has two."""
         return self.inputs[self.inputs[0] is value]
 
 
 class Graph:
-    """`nodes` are those that the results or the effects need, in the program's order."""
+    """`nodes` are those that the results or the effects need, in the program's order.
 
-    def __init__(self, closed: _jaxpr.ClosedJaxpr) -> None:
+    `weights` are the positions of the arguments that may be quantised.
+    """
+
+    def __init__(self, closed: _jaxpr.ClosedJaxpr, weights: Collection[int] = ()) -> None:
         self.nodes: list[Node] = []
-        self.arguments = [Value(aval) for aval in closed.in_avals]
+        self.arguments = [Value(x, is_weight=i in weights) for i, x in enumerate(closed.in_avals)]
         self.results = self._add(closed, self.arguments, ())
         self.nodes = self.needed_nodes(lambda value: None)
         for node in self.nodes:
             for value in node.inputs:
                 value.users.append(node)
+            if node.keeps_weight:
+                node.output.is_weight = True
         for value in self.results:
             value.is_result = True
 

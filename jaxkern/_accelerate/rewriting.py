@@ -11,7 +11,9 @@ import jax
 from jaxkern import _jaxpr
 from jaxkern._accelerate.findings import Context, Miss, Rewrite
 from jaxkern._accelerate.graph import Graph, Node, Value, depends_on
+from jaxkern._accelerate.matrices import in_dtype, suits
 from jaxkern._accelerate.patterns import PATTERNS
+from jaxkern._ops.quantized.quantized import Quantized, has_quantized
 from jaxkern._primitive import sharding
 
 
@@ -22,16 +24,16 @@ class Rewriter:
         self.skip = skip
         self.report = collections.Counter[str]()
 
-    def run(self, context: Context, closed: _jaxpr.ClosedJaxpr, *arguments: Any) -> list[jax.Array]:
-        graph = Graph(closed)
-        rewrites = list(self._rewrites(graph, context))
+    def run(self, context: Context, closed: _jaxpr.ClosedJaxpr, *arguments: Any) -> list[Any]:
+        """An argument may be a `Quantized`, and so may a result that is one of those."""
+        graph = Graph(closed, {i for i, x in enumerate(arguments) if isinstance(x, Quantized)})
         arrays = dict(zip(graph.arguments, arguments, strict=True))
 
         def read(value: Value) -> Any:
             return arrays.get(value, value.given)
 
-        for step in _schedule(graph, rewrites):
-            operands = list(map(read, step.inputs))
+        for step in self.steps(graph, context):
+            operands = [self._operand(step, i, read(x)) for i, x in enumerate(step.inputs)]
             node = step.node if isinstance(step, Rewrite) else step
             with _jaxpr.in_place_of(*node.nesting), node.eqn.ctx.manager:
                 if isinstance(step, Rewrite):
@@ -44,27 +46,67 @@ class Rewriter:
             )
         return list(map(read, graph.results))
 
-    def _bind(self, node: Node, operands: Sequence[Any], context: Context) -> Sequence[jax.Array]:
-        if not _has_candidates(node):
-            return _jaxpr.bind_equation(node.eqn, operands)
-        if _jaxpr.is_loop(node.eqn) or _jaxpr.is_checkpoint(node.eqn):
-            context = dataclasses.replace(context, may_repeat=True)
-        return _jaxpr.with_bodies(node.eqn, operands, functools.partial(self.run, context))
+    def steps(self, graph: Graph, context: Context) -> list[Node | Rewrite]:
+        findings = list(self._findings(graph, context))
+        steps = _schedule(graph, [x for x in findings if isinstance(x, Rewrite)])
+        made = set(steps)  # A matmul that is part of a larger match is not.
+        for found in findings:
+            heading = f"{found.kind} at {found.node.line}"
+            if isinstance(found, Miss):
+                self.report[f"{heading} is left alone, because {found.reason}"] += 1
+            elif found in made:
+                self.report[f"{heading} becomes {found.op}"] += 1
+        return steps
 
-    def _rewrites(self, graph: Graph, context: Context) -> Iterator[Rewrite]:
+    def _operand(self, step: Node | Rewrite, position: int, x: Any) -> Any:
+        """Widens a quantised weight that the step cannot take."""
+        if not isinstance(x, Quantized):
+            return x
+        if isinstance(step, Rewrite):
+            node, is_taken = step.node, suits(x, step.matrices.get(step.inputs[position]))
+        else:
+            node, is_taken = (
+                step,
+                step.keeps_weight or bool(_jaxpr.bodies_reading(step.eqn, position)),
+            )
+        if is_taken:
+            return x
+        self.report[f"a quantised weight is written out for {node.name} at {node.line}"] += 1
+        return _widened(x, step.inputs[position].aval)
+
+    def _bind(self, node: Node, operands: Sequence[Any], context: Context) -> Sequence[Any]:
+        if node.keeps_weight and has_quantized(*operands):
+            return [in_dtype(operands[0], node.output.dtype)]
+        if not (_has_candidates(node) or has_quantized(*operands)):
+            return _jaxpr.bind_equation(node.eqn, operands)
+        context = inside(node, context)
+
+        def evaluate(body: _jaxpr.ClosedJaxpr, *arguments: Any) -> list[jax.Array]:
+            return list(map(_widened, self.run(context, body, *arguments), body.out_avals))
+
+        rebind = _jaxpr.with_pytrees if has_quantized(*operands) else _jaxpr.with_bodies
+        return rebind(node.eqn, operands, evaluate)
+
+    def _findings(self, graph: Graph, context: Context) -> Iterator[Rewrite | Miss]:
         for node in graph.nodes:
             for pattern in PATTERNS.get(node.name, ()):
                 for found in pattern(node, context):
                     if found.kind in self.skip:
                         continue
-                    if isinstance(found, Rewrite) and (reason := _obstacle(found)):
-                        found = Miss(found.kind, found.node, reason)
-                    heading = f"{found.kind} at {found.node.line}"
-                    if isinstance(found, Miss):
-                        self.report[f"{heading} is left alone, because {found.reason}"] += 1
-                    else:
-                        self.report[f"{heading} becomes {found.op}"] += 1
-                        yield found
+                    reason = _obstacle(found) if isinstance(found, Rewrite) else None
+                    yield Miss(found.kind, found.node, reason) if reason else found
+
+
+def inside(node: Node, context: Context) -> Context:
+    """The context of a node's bodies."""
+    repeats = _jaxpr.is_loop(node.eqn) or _jaxpr.is_checkpoint(node.eqn)
+    return dataclasses.replace(context, may_repeat=context.may_repeat or repeats)
+
+
+def _widened(x: Any, aval: Any) -> jax.Array:
+    if not isinstance(x, Quantized):
+        return x
+    return sharding.vary_as(sharding.conform(x.dequantize().astype(aval.dtype), aval), aval)
 
 
 def _conformed(rewrite: Rewrite, *operands: Any) -> Sequence[jax.Array]:
@@ -107,6 +149,9 @@ def _schedule(graph: Graph, rewrites: Sequence[Rewrite]) -> list[Node | Rewrite]
     for rewrite in rewrites:
         changed |= {x.node for x in (*rewrite.inputs, *rewrite.outputs) if x.node}
     opened = {call for node in changed for call in node.calls}
+    opened |= {
+        call for node in needed for call in node.calls if any(x.is_weight for x in call.inputs)
+    }
 
     def step_of(node: Node) -> Node:
         return next((call for call in node.calls if call not in opened), node)

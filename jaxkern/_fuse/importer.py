@@ -14,7 +14,7 @@ from jaxkern._fuse import cpp, graph, lowering, rewrites, rules  # noqa: F401
 from jaxkern._fuse.expansions import EXPANSIONS, UnsupportedOperation, control
 from jaxkern._fuse.graph import Node, Region, Value
 from jaxkern._fuse.origin import Origin
-from jaxkern._jaxpr import Literal
+from jaxkern._jaxpr import Literal, scan_counts
 from jaxkern._primitive import settings
 
 _CALLS = (
@@ -221,11 +221,7 @@ class _Importer:
         self, eqn: _Equation, inputs: list[Value], outputs: list[Value], origin: Origin
     ) -> list[Value]:
         step = eqn.params["jaxpr"]
-        # A series has one more axis outside than inside. Where JAX counts the others varies.
-        pairs = zip(inputs + outputs, step.in_avals + step.out_avals, strict=True)
-        is_whole = [len(x.shape) == len(aval.shape) for x, aval in pairs]
-        carries = sum(is_whole[len(inputs) :])
-        constants = sum(is_whole[: len(inputs)]) - carries
+        constants, carries = scan_counts(eqn)
         arguments = list(map(_value_of, step.in_avals[constants:]))
         body = self.region(step, arguments, origin, inputs[:constants])
         params = {

@@ -20,6 +20,7 @@ from jaxkern._jaxpr.reading import (
     tag_of,
 )
 from jaxkern._jaxpr.rebinding import (
+    bodies_reading,
     has_body,
     in_place_of,
     is_checkpoint,
@@ -27,7 +28,9 @@ from jaxkern._jaxpr.rebinding import (
     is_plain_call,
     is_transposed,
     line_of,
+    scan_counts,
     with_bodies,
+    with_pytrees,
 )
 from jaxkern._jaxpr.rewriting import (
     on_current_mesh,
@@ -42,6 +45,7 @@ __all__ = [
     "JaxprEqn",
     "Literal",
     "bind_equation",
+    "bodies_reading",
     "computed_residuals",
     "equation_types",
     "equations",
@@ -64,9 +68,11 @@ __all__ = [
     "nested_equations",
     "on_current_mesh",
     "open_jaxpr",
+    "scan_counts",
     "tag_of",
     "with_bodies",
     "with_invariants_hoisted",
+    "with_pytrees",
     "with_tables",
     "without_dead_code",
     "without_varying_axes",

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxkern._jaxpr.evaluating import bind_equation
 
@@ -38,8 +40,7 @@ def with_bodies(eqn: JaxprEqn, operands: Sequence[Any], evaluate: Evaluate) -> S
     params = eqn.params
 
     def function(body: Any) -> Callable[..., Sequence[jax.Array]]:
-        closed = body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
-        return lambda *arguments: tuple(evaluate(closed, *arguments))
+        return lambda *arguments: tuple(evaluate(_closed(body), *arguments))
 
     if is_checkpoint(eqn):
         options = {name: params[name] for name in ("prevent_cse", "policy")}
@@ -56,6 +57,60 @@ def with_bodies(eqn: JaxprEqn, operands: Sequence[Any], evaluate: Evaluate) -> S
 
     name = _BODIES[eqn.primitive.name]
     return bind_equation(eqn.replace(params={**params, name: traced(params[name])}), operands)
+
+
+def _closed(body: Any) -> ClosedJaxpr:
+    return body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """The numbers of constants and carries. Where JAX keeps them varies, so ranks decide."""
+    step = eqn.params["jaxpr"]
+    pairs = zip([*eqn.invars, *eqn.outvars], step.in_avals + step.out_avals, strict=True)
+    is_whole = [getattr(x.aval, "ndim", 0) == getattr(aval, "ndim", 0) for x, aval in pairs]
+    carries = sum(is_whole[len(eqn.invars) :])
+    return sum(is_whole[: len(eqn.invars)]) - carries, carries
+
+
+def bodies_reading(eqn: JaxprEqn, operand: int) -> list[tuple[ClosedJaxpr, int]]:
+    """Each body that gets an operand, and its position there, if `with_pytrees` can pass it."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "scan":
+        constants, carries = scan_counts(eqn)
+        return [] if constants <= operand < constants + carries else [(params["jaxpr"], operand)]
+    if name == "while":
+        position = operand - params["cond_nconsts"]
+        return [(params["body_jaxpr"], position)] * (0 <= position < params["body_nconsts"])
+    if name == "cond":
+        return [(branch, operand - 1) for branch in params["branches"] if operand]
+    return [(_closed(params["jaxpr"]), operand)] if is_checkpoint(eqn) and has_body(eqn) else []
+
+
+def with_pytrees(eqn: JaxprEqn, operands: Sequence[Any], evaluate: Evaluate) -> Sequence[jax.Array]:
+    """`with_bodies`, where the operands that `bodies_reading` lists may be pytrees."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "scan":
+        first, carries = scan_counts(eqn)
+
+        def step(carry: Any, series: Any) -> Any:
+            results = evaluate(params["jaxpr"], *operands[:first], *carry, *series)
+            return list(results[:carries]), list(results[carries:])
+
+        initial, series = list(operands[first : first + carries]), operands[first + carries :]
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        return jax.tree.leaves(lax.scan(step, initial, series, **options))
+    if name == "while":
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        return lax.while_loop(
+            lambda carry: jaxpr_as_fun(params["cond_jaxpr"])(*operands[:first], *carry)[0],
+            lambda carry: list(evaluate(params["body_jaxpr"], *operands[first:second], *carry)),
+            list(operands[second:]),
+        )
+    if name == "cond":
+        branches = [functools.partial(evaluate, branch) for branch in params["branches"]]
+        return lax.switch(operands[0], branches, *operands[1:])
+    whole = eqn.replace(params={**params, "prevent_cse": bool(np.any(params["prevent_cse"]))})
+    return with_bodies(whole, operands, evaluate)
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:

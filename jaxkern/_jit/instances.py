@@ -37,7 +37,12 @@ class Code:
 # A dtype or `Code` becomes a type. Text is a constant of the enum that has the setting's name.
 Setting = bool | int | str | np.dtype | Code
 
-_ELEMENT_TYPES = {"bfloat16": "BFloat16", "float16": "Float16", "float32": "float"}
+_ELEMENT_TYPES = {
+    "bfloat16": "BFloat16",
+    "float16": "Float16",
+    "float32": "float",
+    "uint8": "uint8_t",
+}
 _BLOCK = re.compile(r"// jaxkern block: (\d+) (\d+)")
 _QUIET_SECONDS = 3.0  # A longer wait says what it is for.
 

@@ -41,8 +41,8 @@ def missing_reason(target: str, platform: str) -> str | None:
             nvrtc.check_usable(card.capability)
     except Unsupported as error:
         _native.warn_once(
-            "jaxkern runs attention, experts, the linear losses, linear attention and the centroid "
-            f"search without their kernels, because {error}"
+            "jaxkern runs attention, experts, the linear losses, linear attention, quantised "
+            f"weights and the centroid search without their kernels, because {error}"
         )
         return str(error)
     return None

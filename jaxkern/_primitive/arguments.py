@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeGuard
 
 import jax
@@ -59,9 +59,11 @@ def optional_floats(op: str, name: str, value: object, shape: tuple[int, ...]) -
     return None if value is None else with_shape(op, name, floats(op, name, value), shape)
 
 
-def float_parts(op: str, name: str, value: object, rank: int, axis: int) -> list[jax.Array]:
+def float_parts(
+    op: str, name: str, value: object, rank: int, axis: int, read: Callable[..., Any] = floats
+) -> list[Any]:
     """An array of floats with `rank` axes, or a tuple of them that could be joined along `axis`."""
-    parts = [floats(op, name, x) for x in (value if isinstance(value, tuple) else [value])]
+    parts = [read(op, name, x) for x in (value if isinstance(value, tuple) else [value])]
     shapes = [x.shape for x in parts]
     if not parts or any(len(shape) != rank for shape in shapes):
         found = shapes if isinstance(value, tuple) else shapes[0]
@@ -71,7 +73,7 @@ def float_parts(op: str, name: str, value: object, rank: int, axis: int) -> list
     return parts
 
 
-def joined_shape(parts: Sequence[jax.Array], axis: int) -> tuple[int, ...]:
+def joined_shape(parts: Sequence[compat.Shaped], axis: int) -> tuple[int, ...]:
     shape = parts[0].shape
     return *shape[:axis], sum(x.shape[axis] for x in parts), *shape[axis + 1 :]
 

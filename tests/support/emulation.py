@@ -43,6 +43,7 @@ HANDLERS = {
     "logits": "loss/logits/*.cc",
     "narrow_search": "cluster/nearest_centroid/narrow.cu",
     "norm": "norm/norm/cuda.cu",
+    "quantized": "quantized/matmul/*.cc",
     "sample": "sampling/sample/*.cu",
     "scatter": "sparse/scatter/*.cu",
     "selective_scan": "scan/selective_scan/*.cu",

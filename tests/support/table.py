@@ -12,7 +12,7 @@ import pytest
 
 import jaxkern as jk
 from jaxkern._primitive.compat import platform_of
-from support import oracles
+from support import oracles, weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -650,6 +650,39 @@ RAGGED_DOT = Entry(
 )
 
 
+def _quantized(format):
+    """The rows' width picks the weight, which is a constant."""
+
+    def draw(rng, batch, core):
+        return [rng.normal(size=(*batch, *core))]
+
+    def weight(x):
+        return weights.drawn(format, (x.shape[-1], x.shape[-1] // 2 + 5))
+
+    return Entry(
+        "linear",
+        lambda x: jk.linear(x, weight(x).quantized, precision="highest"),
+        lambda xp, x: x @ weight(x).values.astype(x.dtype),
+        draw,
+        batched=[0],
+        core=(3, 70),
+        ragged=[(1, 1), (9, 129), (33, 64), (70, 300)],
+        empty=[(0, 3)],
+        even=(4, 512),
+        large=(64, 256),
+        has_loop=True,
+        calls={"fwd": 0, "jvp": 0, "vjp": 0},
+        by_itemsize={2: {"other_targets": dict.fromkeys(("fwd", "jvp", "vjp"), "quantized_gemm")}},
+        splits_rows=True,
+        emulated_handlers="quantized",
+        variant=format,
+        is_main=format == "int4",
+    )
+
+
+QUANTIZED = list(map(_quantized, weights.FORMATS))
+
+
 def _routed_tokens(rng, batch, core):
     t, d, f, experts, top = core
     w_in, w_out = (
@@ -745,6 +778,7 @@ OPS = [
         AGGREGATE, "max", [0], **_graph_op("max"), calls={"jvp": 3, "vjp": 3}, stress=lambda x: x
     ),
     NEAREST_CENTROID,
+    *QUANTIZED,
     RMS_NORM,
     RMS_NORM.with_options("bare", draw=_rows_and(0), eps=0.25),
     ADD_RMS_NORM,

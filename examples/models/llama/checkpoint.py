@@ -1,19 +1,23 @@
 """Reads Hugging Face checkpoints, and reads and writes adapters in PEFT's layout."""
 
+import functools
 import json
 import math
 import os
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+import jaxkern as jk
+from models.llama import quantization
 from models.llama.architecture import Config
 from models.llama.config_file import check_positive, read_json
 from models.llama.config_file import read_config as read_config
@@ -22,7 +26,8 @@ from models.llama.model import Adapter, Params
 _FACTOR = re.compile(r"base_model\.model\.model\.layers\.(\d+)\.([\w.]+)\.lora_([AB])\.weight")
 _EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _IN_FLOAT32 = "A_log", "dt_bias"
-_UNUSED = re.compile(r"inv_freq$|^mtp\.")  # Rotary tables, and heads that predict further tokens.
+# Rotary tables, heads that predict further tokens, and the shapes of packed weights.
+_UNUSED = re.compile(r"inv_freq$|^mtp\.|weight_shape$")
 _UNSUPPORTED_IN_ADAPTERS = (
     "use_dora",
     "rank_pattern",
@@ -48,41 +53,73 @@ def locate(model: str) -> Path:
 
 
 def _read_tensors(path: Path) -> dict[str, np.ndarray]:
-    try:
-        return safetensors.numpy.load_file(path)
-    except (OSError, TypeError, safetensors.SafetensorError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
+    return {name: read() for name, read in _tensors_in(path).items()}
 
 
-def read_params(folder: Path, config: Config, dtype: Any) -> Params:
+def _tensors_in(path: Path) -> dict[str, Callable[[], np.ndarray]]:
+    """A function that reads each tensor, so that a model need not fit in the host's memory."""
+
+    def guarded(function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:
+            raise ValueError(f"cannot read {path}: {error}") from None
+
+    file = guarded(safetensors.safe_open, path, "numpy")
+    return {name: functools.partial(guarded, file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+
+
+def read_params(folder: Path, config: Config, dtype: Any, format: str | None = None) -> Params:
+    """With a `format`, the projections and the experts are quantised, one layer's at a time."""
+    settings = read_json(folder / "config.json")
+    scheme = quantization.scheme_of(folder / "config.json", settings.get("quantization_config"))
+    if scheme and format:
+        raise ValueError(f"{folder} is quantised already, as {scheme.format}")
     index = read_json(folder / "model.safetensors.index.json", optional=True)
     files = set(index["weight_map"].values()) if index else {"model.safetensors"}
-    tensors = {
-        name: x for file in sorted(files) for name, x in _read_tensors(folder / file).items()
-    }
+    tensors = {name: x for file in sorted(files) for name, x in _tensors_in(folder / file).items()}
 
-    def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    def take_tensor(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if name not in tensors or (x := tensors.pop(name)()).shape != shape:
+            raise ValueError(f"{folder} has no {name} of shape {shape}, as config.json asks")
+        return x
+
+    def take(name: str, shape: tuple[int, ...]) -> Any:
+        """An array, or the arrays of a quantised weight."""
         layer, _, stacked = name.rpartition(".experts.")
         if name not in tensors and stacked in _EXPERT_PARTS:  # Each expert may be stored alone.
             parts = _EXPERT_PARTS[stacked]
             names = [
                 f"{layer}.experts.{i}.{part}.weight" for i in range(shape[0]) for part in parts
             ]
-            return np.stack([take(n, (shape[1] // len(parts), shape[2])) for n in names]).reshape(
-                shape
-            )
-        if name not in tensors or tensors[name].shape != shape:
-            raise ValueError(f"{folder} has no {name} of shape {shape}, as config.json asks")
-        return tensors.pop(name).astype(np.float32 if name.endswith(_IN_FLOAT32) else dtype)
+            pieces = [take(n, (shape[1] // len(parts), shape[2])) for n in names]
+            return _joined(name, lambda x: np.stack(x).reshape(shape[0], -1, x[0].shape[1]), pieces)
+        stored = scheme and quantization.read(
+            scheme, name, shape, tensors.__contains__, take_tensor
+        )
+        return stored or take_tensor(name, shape).astype(
+            np.float32 if name.endswith(_IN_FLOAT32) else dtype
+        )
+
+    def weight(name: str, shape: tuple[int, ...]) -> Any:
+        x = take(name, shape)
+        if scheme and isinstance(x, quantization.Stored):
+            return quantization.weight_of(scheme, x, dtype)
+        if format and "_proj" in name and not name.endswith(".bias"):
+            return jk.quantize(x.swapaxes(-1, -2), format)
+        return jnp.asarray(x.swapaxes(-1, -2) if ".experts." in name else x)
 
     table = config.vocabulary, config.width
     shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (config.width,)}
-    is_tied = read_json(folder / "config.json").get("tie_word_embeddings")
+    is_tied = settings.get("tie_word_embeddings")
     if is_tied and "lm_head.weight" in tensors and "model.embed_tokens.weight" not in tensors:
         tensors["model.embed_tokens.weight"] = tensors.pop("lm_head.weight")
     if "lm_head.weight" in tensors or not is_tied:
         shapes["lm_head.weight"] = table
-    params: Params = {name: jnp.asarray(take(name, shape)) for name, shape in shapes.items()}
+    params: Params = {name: weight(name, shape) for name, shape in shapes.items()}
+    params = {
+        name: x.dequantize().T if isinstance(x, jk.Quantized) else x for name, x in params.items()
+    }
 
     shapes = config.shapes
     for name, shape in config.projections.items():
@@ -90,13 +127,17 @@ def read_params(folder: Path, config: Config, dtype: Any) -> Params:
             shapes[f"{name}.bias"] = shape[:1]
     params["layers"] = {}
     for name, shape in shapes.items():
-        stack = np.stack(
-            [take(f"model.layers.{i}.{name}", shape) for i in config.layers_with(name)]
-        )
-        params["layers"][name] = jnp.asarray(stack.swapaxes(2, 3) if ".experts." in name else stack)
+        layers = [weight(f"model.layers.{i}.{name}", shape) for i in config.layers_with(name)]
+        params["layers"][name] = _joined(name, jnp.stack, layers)
     if left := [name for name in tensors if not _UNUSED.search(name)]:
         raise ValueError(f"{folder} has {left[0]}, which the model of its config.json has not")
     return params
+
+
+def _joined(name: str, join: Callable[[Any], Any], weights: list[Any]) -> Any:
+    if len(set(map(jax.tree.structure, weights))) > 1:
+        raise ValueError(f"only some of the weights of {name} are quantised")
+    return jax.tree.map(lambda *x: join(x), *weights)
 
 
 def save_adapter(adapter: Adapter, folder: Path, model: str, config: Config | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from training import text
 
+from models.llama import quantization
 from models.llama.architecture import Config, DeltaNet, Experts, Layer
 
 
@@ -36,7 +37,7 @@ FAMILIES = {
         {"normalizes_qk": True, "gates_attention": True, "norm_offset": 1.0},
     ),
 }
-_FIXED = {"hidden_act": "silu", "quantization_config": None, "dual_chunk_attention_config": None}
+_FIXED = {"hidden_act": "silu", "dual_chunk_attention_config": None}
 _SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
 _DELTA_SIZES = (
     "linear_num_key_heads",
@@ -78,6 +79,7 @@ def read_config(folder: Path) -> Config:
     for name, wanted in _FIXED.items():
         if given.get(name, wanted) != wanted:
             raise ValueError(f"{path}: {name} must be {wanted}, got {given[name]}")
+    quantization.scheme_of(path, given.get("quantization_config"))
     family = FAMILIES[model_type]
     given = family.defaults | given
     check_positive(path, given, int, *_SIZES, "num_attention_heads")

@@ -24,7 +24,8 @@ class Parts:
     scale: float
 
     def project(self, name: str, x: jax.Array) -> jax.Array:
-        y = x @ self.weights[f"{name}.weight"].T + self.weights.get(f"{name}.bias", 0)
+        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        y = jk.linear(x, weight, bias, transposed=not isinstance(weight, jk.Quantized))
         if name not in self.factors:
             return y
         a, b = (factor.astype(x.dtype) for factor in self.factors[name])

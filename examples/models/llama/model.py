@@ -1,7 +1,7 @@
 """Llama and its descendants with low-rank adapters, as functions of arrays.
 
-Parameters keep a checkpoint's names and its `[out, in]` layout, but experts are `[in, out]`. Each
-is stacked over the layers that have it.
+Parameters keep a checkpoint's names and its `[out, in]` layout, but experts and quantised weights
+are `[in, out]`. Each is stacked over the layers that have it.
 """
 
 import dataclasses
@@ -72,10 +72,12 @@ def hidden_states(
     cache: Any = None,
     start: Any = 0,
     segment_ids: jax.Array | None = None,
+    recompute: bool = False,
 ) -> tuple[jax.Array, Any]:
     """The states that the head reads, for `tokens [batch, steps]` at the positions from `start`.
 
     `cache`, from `new_cache`, has what came before. Without one, `segment_ids` may pack examples.
+    With `recompute`, the gradient runs the layers again, and keeps only their inputs.
     """
     if cache is not None and segment_ids is not None:
         raise ValueError("packed examples cannot use a cache")
@@ -106,7 +108,11 @@ def hidden_states(
     )
     caches, structure = jax.tree.flatten(cache)
     embedded = params["model.embed_tokens.weight"][tokens]
-    (x, caches), _ = lax.scan(period, (embedded, caches), (jnp.arange(periods), *stacks))
+    (x, caches), _ = lax.scan(
+        jax.checkpoint(period) if recompute else period,
+        (embedded, caches),
+        (jnp.arange(periods), *stacks),
+    )
     return layers.norm(config, x, params["model.norm.weight"]), jax.tree.unflatten(
         structure, caches
     )

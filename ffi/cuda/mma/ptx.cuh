@@ -25,6 +25,13 @@ __device__ inline void cp_async(void* to, const void* from, bool is_in_bounds) {
       : "memory");
 }
 
+// The same for four bytes.
+__device__ inline void cp_async_word(void* to, const void* from, bool is_in_bounds) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(is_in_bounds ? 4 : 0)
+               : "memory");
+}
+
 // Waits for this thread's copies.
 __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -142,6 +149,29 @@ __device__ inline float round_to_tf32(float value) {
   uint32_t bits;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
   return __uint_as_float(bits);
+}
+
+// a b + c for both 16-bit halves of a word. Subnormal numbers are kept.
+template <class T>
+__device__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
+
+// (word & mask) | bits. With two constants, the compiler would make it two instructions.
+__device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// __byte_perm, for selectors whose nibbles are known to be under 8, which spares it a mask.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selectors));
+  return low;
 }
 
 // c[16, 8] += a[16, 2 packs] * b[8, 2 packs]^T, where float is TF32. Lane i has the columns

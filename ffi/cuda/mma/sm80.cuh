@@ -43,16 +43,22 @@ __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
   }
 }
 
-template <class T>
-__device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>& a,
-                        const SquareTile<T>& b, bool accumulate = true) {
+template <class T, int kColumns>
+__device__ void gemm_nt(Accumulator<kColumns>& c, const FragmentA<T, kTileSize>& a,
+                        const SmemTile<T, kColumns>& b, bool accumulate = true) {
   const int lane = threadIdx.x % kWarpSize;
   if (!accumulate) c = {};
+#pragma unroll
+  for (int step = 0; step < kTileSize / 16 && kColumns == 8; step += 2) {
+    const auto right = ldmatrix_x4(&b.at(lane % 8, 2 * step + lane / 8));
+    mma_sync<T>(c.groups[0], a.steps[step], right[0], right[1]);
+    mma_sync<T>(c.groups[0], a.steps[step + 1], right[2], right[3]);
+  }
 #pragma unroll
   for (int step = 0; step < kTileSize / 16; ++step) {
     const auto* const first = &b.at(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2);
 #pragma unroll
-    for (int i = 0; i < kTileSize / 8; i += 2) {
+    for (int i = 0; i + 1 < kColumns / 8; i += 2) {
       const auto right = ldmatrix_x4(first + i * 8 * kPacksPerTileRow);
       mma_sync<T>(c.groups[i], a.steps[step], right[0], right[1]);
       mma_sync<T>(c.groups[i + 1], a.steps[step], right[2], right[3]);

@@ -115,9 +115,9 @@ __device__ void gemm_nt(Accumulator<kColumns>& c, const SmemTile<T, kRows>& a,
   }
 }
 
-template <class T>
-__device__ void gemm_nt(Accumulator<kTileSize>& c, const FragmentA<T, kTileSize>& a,
-                        const SquareTile<T>& b, bool accumulate = true) {
+template <class T, int kColumns>
+__device__ void gemm_nt(Accumulator<kColumns>& c, const FragmentA<T, kTileSize>& a,
+                        const SmemTile<T, kColumns>& b, bool accumulate = true) {
   const uint32_t right = wgmma::descriptor(b.packs);
 #pragma unroll
   for (int step = 0; step < kTileSize / 16; ++step) {

@@ -1,10 +1,10 @@
 """The patterns, by the primitive at which each one starts to look."""
 
 from jaxkern._accelerate.findings import Pattern
-from jaxkern._accelerate.patterns import cudnn, experts, norm, primitives, softmax
+from jaxkern._accelerate.patterns import cudnn, experts, linear, norm, primitives, softmax
 
 PATTERNS: dict[str, list[Pattern]] = {
-    "dot_general": [softmax.match, experts.match],
+    "dot_general": [softmax.match, experts.match, linear.match],
     "custom_vjp_call": [cudnn.match],
     "rsqrt": [norm.match],
     "sqrt": [norm.match],

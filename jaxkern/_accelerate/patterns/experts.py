@@ -13,6 +13,7 @@ from jaxkern._accelerate import axes
 from jaxkern._accelerate.axes import Axis, Move, Operand, leaves, size_of
 from jaxkern._accelerate.findings import Context, Mismatch, Miss, Rewrite
 from jaxkern._accelerate.graph import Node, Value
+from jaxkern._accelerate.matrices import MatrixMove, as_stored
 from jaxkern._accelerate.patterns.common import dtype_and_precision
 from jaxkern._accelerate.patterns.routing import (
     WeightedSum,
@@ -167,7 +168,10 @@ def _rewrite(second: Product, ending: WeightedSum, context: Context) -> Rewrite:
         raise Mismatch("its activation is not a function of one or two equal parts of a layer")
 
     x = layers[0].rows
-    placed = {"x": (x, (*tokens, layers[0].inner)), "w_out": (weight, (experts, width, features))}
+    placed = {
+        "x": (x, (*tokens, layers[0].inner)),
+        "w_out": (as_stored(weight), (experts, width, features)),
+    }
     placed |= {
         "ids": (ids, (*tokens, choices)),
         "gates": (gates, (*tokens, experts if routing.is_dense else choices)),
@@ -178,7 +182,7 @@ def _rewrite(second: Product, ending: WeightedSum, context: Context) -> Rewrite:
         move = Move.between(layer.rows.layout, (*tokens, layer.inner))
         if layer.rows.value is not x.value or move != Move.between(x.layout, placed["x"][1]):
             raise Mismatch("its two first layers read different arrays")
-        placed[f"w_in{i}"] = layer.weight, (experts, layer.inner, layer.columns)
+        placed[f"w_in{i}"] = as_stored(layer.weight), (experts, layer.inner, layer.columns)
         if layer.bias:
             placed[f"bias_in{i}"] = layer.bias, (experts, layer.columns)
     if not all(y.varying() <= set(leaves(*layout)) for y, layout in placed.values()):
@@ -187,22 +191,30 @@ def _rewrite(second: Product, ending: WeightedSum, context: Context) -> Rewrite:
         raise Mismatch("its experts change the width, or only one first layer has a bias")
     spared = size_of(experts) - 2 * size_of(choices)  # Sparse matmuls are about half as efficient.
     flops = 2 * (len(parts) + 1) * size_of(leaves(*tokens, features, width)) * spared
-    if not context.rewrites_all and flops < _MIN_SAVED_FLOPS:
+    weights = {name: y for name, (y, _) in placed.items() if name.startswith("w_")}
+    may_be_quantized = any(y.value.is_weight for y in weights.values())
+    if not (context.rewrites_all or may_be_quantized) and flops < _MIN_SAVED_FLOPS:
         raise Mismatch("XLA is faster for so few tokens or experts")
 
     matrices = [x, weight, *(layer.weight for layer in layers)]
     dtype, precision = dtype_and_precision([second.node, *(y.node for y in layers)], matrices)
     function = (lambda a: activation(a)) if len(parts) == 1 else lambda a, b: activation(a, b)
-    moves = {name: Move.between(y.layout, layout) for name, (y, layout) in placed.items()}
+    moves: dict[str, Any] = {
+        name: MatrixMove.of(y, layout[:1], *layout[1:])
+        if name in weights
+        else Move.between(y.layout, layout)
+        for name, (y, layout) in placed.items()
+    }
     back = Move.between((*tokens, features), result.layout)
     options = {"activation": function, "interleaved": interleaved, "precision": precision}
     run = functools.partial(_run, moves, back, dtype, routing.is_dense, options)
     inputs = [y.value for y, _ in placed.values()]
-    return Rewrite("experts", "moe", second.node, inputs, [result.value], run)
+    is_input = {y.value: moves[name].is_input for name, y in weights.items()}
+    return Rewrite("experts", "moe", second.node, inputs, [result.value], run, is_input)
 
 
 def _run(
-    moves: dict[str, Move],
+    moves: dict[str, Any],
     back: Move,
     dtype: Any,
     is_dense: bool,

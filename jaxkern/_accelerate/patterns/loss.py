@@ -15,11 +15,13 @@ from jaxkern import _jaxpr
 from jaxkern._accelerate.axes import Axis, Layout, Move, leaves, size_of
 from jaxkern._accelerate.findings import Context, Mismatch, Rewrite
 from jaxkern._accelerate.graph import ANNOTATIONS, MOVES, Node, Value, depends_on
+from jaxkern._accelerate.matrices import MatrixMove, as_stored, in_dtype
 from jaxkern._accelerate.patterns.common import Scaling, dtype_and_precision
 from jaxkern._accelerate.products import Product
 from jaxkern._accelerate.softmax.states import Bias, Pick, Slice, State, Terms
 from jaxkern._ops.loss.linear_cross_entropy import linear_cross_entropy
 from jaxkern._ops.loss.post_training import linear_log_probs
+from jaxkern._ops.quantized.quantized import Quantized
 from jaxkern._primitive import accum_dtype
 
 _MIN_LOGITS, _MIN_CLASSES = 2**23, 512  # Smaller logits cost XLA less than a few more launches.
@@ -35,7 +37,7 @@ class _Head:
       tokens, classes: the ranges that are used.
     """
 
-    moves: tuple[Move | None, ...]
+    moves: tuple[Move | MatrixMove | None, ...]
     tokens: tuple[_Range, ...]
     classes: _Range
     transposed: bool
@@ -45,7 +47,7 @@ class _Head:
 
     def arrays(
         self, given: Sequence[jax.Array]
-    ) -> tuple[jax.Array, jax.Array, jax.Array, dict[str, Any]]:
+    ) -> tuple[jax.Array, Any, jax.Array, dict[str, Any]]:
         """The hidden states, the weight, the labels and the options."""
         rest = iter(given)
         hidden, weight, bias, labels = (
@@ -53,13 +55,20 @@ class _Head:
         )
         assert hidden is not None and weight is not None
         hidden = hidden[tuple(slice(*bounds) for bounds in self.tokens)].astype(self.dtype)
-        weight = lax.slice_in_dim(weight, *self.classes, axis=int(not self.transposed))
+        if not isinstance(weight, Quantized):
+            weight = lax.slice_in_dim(weight, *self.classes, axis=int(not self.transposed))
         if labels is None:
             labels = jnp.zeros_like(hidden[..., 0], np.int32)
         options: dict[str, Any] = {"transposed": self.transposed, "ignore_index": None}
         options |= {"bias": None if bias is None else bias[slice(*self.classes)]}
         options |= {"softcap": 1 / self.scaling.inner if self.scaling.is_capped else None}
-        return hidden, weight.astype(self.dtype), labels, options
+        return hidden, in_dtype(weight, self.dtype), labels, options
+
+    def matrices(self, inputs: Sequence[Value]) -> dict[Value, tuple[bool, ...] | None]:
+        move, weight = self.moves[1], inputs[1]
+        assert isinstance(move, MatrixMove)
+        is_whole = self.classes == (0, move.move.shape[not self.transposed])
+        return {weight: move.is_input if is_whole else None}
 
     @property
     def count(self) -> int:
@@ -103,6 +112,7 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
     if not context.rewrites_all and (logits < _MIN_LOGITS or classes < _MIN_CLASSES):
         raise Mismatch("XLA is faster for so few logits")
 
+    found = functools.partial(Rewrite, "loss", matrices=head.matrices(inputs))
     (value, state), *others = results.items()
     endings = [_Ending.between(tokens, state.layout) for state in states]
     sign = None if others or not pick or head.temperature != 1 else _sign_of_loss(state.terms, pick)
@@ -112,20 +122,18 @@ def rewrite(product: Product, results: Mapping[Value, State], context: Context) 
         run: Callable[..., Any] = functools.partial(
             _statistics, head, by_pick, terms, tuple(endings)
         )
-        return Rewrite("loss", "linear_log_probs", product.node, inputs, list(results), run)
+        return found("linear_log_probs", product.node, inputs, list(results), run)
 
     chain = _linear_chain(value, product.node)
     if chain is None:
         run = functools.partial(_losses, head, pick.outside, sign, endings[0])
-        return Rewrite("loss", "linear_cross_entropy", product.node, inputs, [value], run)
+        return found("linear_cross_entropy", product.node, inputs, [value], run)
     factors = [x for node, own in chain for x in node.inputs if x is not own]
     run = functools.partial(
         _total, head, pick.outside, sign, endings[0], value.dtype, chain, context.may_repeat
     )
     total = chain[-1][0].output if chain else value
-    return Rewrite(
-        "loss", "linear_cross_entropy", product.node, inputs + factors, [total], jax.jit(run)
-    )
+    return found("linear_cross_entropy", product.node, inputs + factors, [total], jax.jit(run))
 
 
 def _head(product: Product, state: State, pick: Pick | None) -> tuple[_Head, list[Value], Layout]:
@@ -171,15 +179,16 @@ def _head(product: Product, state: State, pick: Pick | None) -> tuple[_Head, lis
         raise Mismatch("its bias is not one number for each class")
 
     by_token = (pick.labels, pick.shares) if pick else (None, None)
+    dtype, precision = dtype_and_precision([product.node], [hidden, weight])
+    weight = as_stored(weight)
     transposed = weight.factors[0] in leaves(classes)
     used, ranges = zip(*map(sliced, tokens), strict=True) if tokens else ((), ())
     moves = (
         Move.between(hidden.layout, (*tokens, width)),
-        Move.between(weight.layout, (classes, width) if transposed else (width, classes)),
+        MatrixMove.of(weight, (), width, classes, transposed),
         Move.between(bias.layout, (classes,)) if bias else None,
         *(Move.between(x.layout, used) if x else None for x in by_token),
     )
-    dtype, precision = dtype_and_precision([product.node], [hidden, weight])
     head = _Head(moves, ranges, sliced(classes)[1], transposed, dtype, precision, scaling)
     return head, [x.value for x in (hidden, weight, bias, *by_token) if x], used
 

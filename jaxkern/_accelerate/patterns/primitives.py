@@ -1,11 +1,14 @@
 """Primitives of JAX's that one op replaces."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
+from jaxkern._accelerate import axes
 from jaxkern._accelerate.findings import Context, Miss, Rewrite
 from jaxkern._accelerate.graph import Node
+from jaxkern._accelerate.matrices import MatrixMove, as_stored, in_dtype
 from jaxkern._ops.experts.ragged_dot import ragged_dot
 from jaxkern._ops.sampling.top_k import top_k
 
@@ -14,17 +17,24 @@ def match_ragged_dot(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
     numbers, (lhs, rhs, sizes) = node.params["ragged_dot_dimension_numbers"], node.inputs[:3]
     (left, right), batch = numbers.dot_dimension_numbers
     ranks = len(lhs.shape), len(rhs.shape), len(sizes.shape)
-    axes = *left, *numbers.lhs_ragged_dimensions, *numbers.rhs_group_dimensions
-    if ranks != (2, 3, 1) or axes != (1, 0, 0) or any(batch) or node.params.get("group_offset"):
+    roles = *left, *numbers.lhs_ragged_dimensions, *numbers.rhs_group_dimensions
+    if ranks != (2, 3, 1) or roles != (1, 0, 0) or any(batch) or node.params.get("group_offset"):
         yield Miss("experts", node, "its groups are not runs of the rows of a matrix")
         return
 
-    def run(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> list[jax.Array]:
-        weights = rhs if tuple(right) == (1,) else rhs.mT
-        precision = node.params["precision"] or "default"
-        return [ragged_dot(lhs, weights, sizes, precision, node.output.dtype)]
+    if not all(isinstance(size, int) and size for size in rhs.shape):
+        yield Miss("experts", node, "its weights are empty, or have a symbolic shape")
+        return
+    layout = axes.fresh(rhs.shape)
+    weight = as_stored(axes.Operand(rhs, layout))
+    matrix = MatrixMove.of(weight, layout[:1], layout[right[0]], layout[3 - right[0]])
 
-    yield Rewrite("experts", "ragged_dot", node, node.inputs, node.outputs, run)
+    def run(rows: jax.Array, weights: Any, sizes: jax.Array) -> list[jax.Array]:
+        precision, weights = node.params["precision"] or "default", matrix(weights)
+        return [ragged_dot(rows, in_dtype(weights, rhs.dtype), sizes, precision, node.output.dtype)]
+
+    inputs, matrices = [lhs, weight.value, sizes], {weight.value: matrix.is_input}
+    yield Rewrite("experts", "ragged_dot", node, inputs, node.outputs, run, matrices)
 
 
 def match_top_k(node: Node, context: Context) -> Iterator[Rewrite | Miss]:

@@ -17,6 +17,8 @@ from jaxkern._ops.experts.activation import Activation, code_of
 from jaxkern._ops.experts.batching import Batching
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows
 from jaxkern._ops.experts.plain_layer import CONST_PREFIX
+from jaxkern._ops.quantized import units, widen
+from jaxkern._ops.quantized.quantized import Quantized, Weight, checked_weight, has_quantized
 from jaxkern._primitive import (
     Arrays,
     Implementation,
@@ -29,6 +31,7 @@ from jaxkern._primitive import (
     accum_dtype,
     apply,
     arguments,
+    named,
     reference,
     settings,
     sharding,
@@ -37,6 +40,7 @@ from jaxkern._primitive import (
 )
 
 Parts = ArrayLike | tuple[ArrayLike, ...]
+WeightParts = ArrayLike | Quantized | tuple[ArrayLike | Quantized, ...]
 
 _MAX_EXPERTS = _native.CONSTANTS["moe_max_experts"]
 _MAX_SLOTS = _native.CONSTANTS["max_axis_length"]
@@ -45,8 +49,8 @@ _MAX_SLOTS = _native.CONSTANTS["max_axis_length"]
 @with_standard_promotion
 def moe(
     x: ArrayLike,
-    w_in: Parts,
-    w_out: ArrayLike,
+    w_in: WeightParts,
+    w_out: ArrayLike | Quantized,
     expert_ids: ArrayLike,
     gates: ArrayLike,
     *,
@@ -61,7 +65,7 @@ def moe(
     `activation(x @ w_in[e] + bias_in[e]) @ w_out[e] + bias_out[e]`.
 
     No token is dropped. Ids may repeat, and one that is out of range adds nothing. The weights and
-    biases are rounded to the dtype of `x`.
+    biases are rounded to the dtype of `x`. Any weight may be a `Quantized`.
 
     Args:
       x: `[..., d]` floats.
@@ -90,12 +94,12 @@ def moe(
     """
     op = "moe"
     transposed = arguments.flag(op, "transposed", transposed)
-    x, w_out = arguments.floats(op, "x", x, min_rank=1), arguments.floats(op, "w_out", w_out)
+    x, w_out = arguments.floats(op, "x", x, min_rank=1), checked_weight(op, "w_out", w_out)
     features, axis = x.shape[-1], 1 if transposed else 2  # The axis of each weight's outputs.
     if w_out.ndim != 3 or w_out.shape[axis] != features:
         sizes = f"{features}, f" if transposed else f"f, {features}"
         raise ValueError(f"{op}: w_out must have shape (experts, {sizes}), got {w_out.shape}")
-    parts = arguments.float_parts(op, "w_in", w_in, 3, axis)
+    parts = arguments.float_parts(op, "w_in", w_in, 3, axis, checked_weight)
     biases = [] if bias_in is None else arguments.float_parts(op, "bias_in", bias_in, 2, 1)
     bias_out = arguments.optional_floats(op, "bias_out", bias_out, (w_out.shape[0], features))
     ids = arguments.indices(op, "expert_ids", expert_ids)
@@ -103,7 +107,7 @@ def moe(
         expected = ", ".join([*map(str, x.shape[:-1]), "top"])
         raise ValueError(f"{op}: expert_ids must have shape ({expected}), got {ids.shape}")
     gates = arguments.with_shape(op, "gates", arguments.floats(op, "gates", gates), ids.shape)
-    others = [*parts, w_out, ids, gates, *biases, *([] if bias_out is None else [bias_out])]
+    others = jax.tree.leaves([parts, w_out, ids, gates, biases, bias_out])
     interleaved = arguments.flag(op, "interleaved", interleaved)
     function, consts = Activation.of(op, activation, interleaved, x, *others)
 
@@ -117,7 +121,54 @@ def moe(
     if not isinstance(precision := arguments.precision(op, precision), str):
         raise ValueError(f"{op}: precision cannot be a DotAlgorithm of your own, got {precision}")
     inputs = {"x": x, "w_out": w_out, "ids": ids, "gates": gates, "bias_out": bias_out}
-    return _moe(inputs, parts, biases, consts, function, transposed, precision)
+    layer: Callable[..., jax.Array] = _moe
+    if has_quantized(*parts, w_out):
+        layer = _on_widened if widen.pays(x, ids.size // max(experts, 1)) else _on_quantized
+    return layer(inputs, parts, biases, consts, function, transposed, precision)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+def _on_widened(
+    given: dict[str, Any],
+    parts: list[Weight],
+    biases: list[jax.Array],
+    consts: list[jax.Array],
+    activation: Activation,
+    transposed: bool,
+    precision: str,
+) -> jax.Array:
+    """The gradient widens the weights again, and keeps only what the op itself saves."""
+
+    def layer(x: jax.Array, weights: list[Weight]) -> jax.Array:
+        x, weights = units.not_before(x, weights)
+        *parts, w_out = (widen.transposed_weight("moe", w, transposed, x.dtype) for w in weights)
+        inputs = given | {"x": x, "w_out": w_out}
+        return _moe(inputs, parts, biases, consts, activation, True, precision)
+
+    policy = jax.checkpoint_policies.save_only_these_names("jaxkern.moe")
+    return jax.checkpoint(layer, policy=policy)(given["x"], [*parts, given["w_out"]])
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+def _on_quantized(
+    given: dict[str, Any],
+    parts: list[Weight],
+    biases: list[jax.Array],
+    consts: list[jax.Array],
+    *options: Any,
+) -> jax.Array:
+    def layer(given: dict[str, Any], parts: list[Weight], biases: Any, consts: Any) -> jax.Array:
+        x, ids, gates = (lax.collapse(given[name][None], 0, -1) for name in ("x", "ids", "gates"))
+        bias_in = jnp.concatenate(biases, 1) if biases else None
+        experts = plain_layer.Experts(
+            parts, given["w_out"], bias_in, given["bias_out"], consts, *options
+        )
+        gates = gates.astype(accum_dtype(x.dtype))
+        y = plain_layer.by_grouped_matmuls(x, ids, gates, experts, ShardedAxis())
+        return named("moe", y.reshape(given["x"].shape))
+
+    spec = jax.typeof(given["x"]).sharding.spec
+    return sharding.auto_sharded(layer, spec)(given, parts, biases, consts)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)

@@ -24,8 +24,8 @@ class Experts:
       bias_in: `[experts, columns]`, in the order of the columns of `w_in`.
     """
 
-    w_in: list[jax.Array]
-    w_out: jax.Array
+    w_in: list[Any]
+    w_out: Any
     bias_in: jax.Array | None
     bias_out: jax.Array | None
     consts: list[jax.Array]
@@ -53,9 +53,14 @@ class Experts:
 def sorted_layer(
     x: jax.Array, ids: jax.Array, gates: jax.Array, width_axis: ShardedAxis, **others: Any
 ) -> jax.Array:
-    """The layer from grouped matmuls. Rows are permuted, so no gradient needs atomics."""
-    layer = Experts.of(others, x.dtype)
-    (tokens, top), experts, dtype = ids.shape, len(layer.w_out), x.dtype
+    return by_grouped_matmuls(x, ids, gates, Experts.of(others, x.dtype), width_axis)
+
+
+def by_grouped_matmuls(
+    x: jax.Array, ids: jax.Array, gates: jax.Array, layer: Experts, width_axis: ShardedAxis
+) -> jax.Array:
+    """Rows are permuted, so no gradient needs atomics. The weights may be quantised."""
+    (tokens, top), experts, dtype = ids.shape, layer.w_out.shape[0], x.dtype
     is_kept = (ids >= 0) & (ids < experts)
     buckets, gates = jnp.where(is_kept, ids, experts).ravel(), jnp.where(is_kept, gates, 0)
     slots = lax.iota(jnp.int32, buckets.size)

@@ -19,6 +19,8 @@ from jaxkern._ops.experts import blocked, looped
 from jaxkern._ops.experts.batching import Batching
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows, grouped_gemm
 from jaxkern._ops.experts.plan import Epilogue
+from jaxkern._ops.quantized.matmul import matmul
+from jaxkern._ops.quantized.quantized import Quantized, Weight, checked_weight
 from jaxkern._primitive import (
     Arrays,
     Implementation,
@@ -51,7 +53,7 @@ Contract = Callable[[str, Arrays], jax.Array]
 @with_standard_promotion
 def ragged_dot(
     lhs: ArrayLike,
-    rhs: ArrayLike,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -65,7 +67,7 @@ def ragged_dot(
 
     Args:
       lhs: `[m, k]`.
-      rhs: `[groups, k, n]`.
+      rhs: `[groups, k, n]`, or a `Quantized` of that shape.
       group_sizes: `[groups]` integers. With `group_offset`, the sizes of all groups.
       precision: as for `lax.dot`. 16-bit operands are always multiplied exactly, and summed in
         float32.
@@ -81,7 +83,8 @@ def ragged_dot(
     [2.0, 3.0, 3.0, 0.0]
     """
     op = "ragged_dot"
-    lhs, rhs = arguments.array(op, "lhs", lhs), arguments.array(op, "rhs", rhs)
+    lhs = arguments.array(op, "lhs", lhs)
+    rhs = (checked_weight if isinstance(rhs, Quantized) else arguments.array)(op, "rhs", rhs)
     sizes = arguments.indices(op, "group_sizes", group_sizes)
     if lhs.ndim != 2:
         raise ValueError(f"{op}: lhs must have shape (m, k), got {lhs.shape}")
@@ -97,7 +100,7 @@ def ragged_dot(
                 f"{op}: group_offset must be a scalar and group_sizes a vector, got shapes "
                 f"{offset.shape} and {sizes.shape}"
             )
-    common = jnp.result_type(lhs, rhs)
+    common = jnp.result_type(lhs, rhs.dtype if isinstance(rhs, Quantized) else rhs)
     dtype = jax.dtypes.canonicalize_dtype(
         common if preferred_element_type is None else preferred_element_type
     )
@@ -108,7 +111,7 @@ def ragged_dot(
 @functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
 def _ragged_dot(
     lhs: jax.Array,
-    rhs: jax.Array,
+    rhs: Weight,
     sizes: jax.Array,
     offset: jax.Array | None,
     common: np.dtype,
@@ -116,13 +119,18 @@ def _ragged_dot(
     precision: lax.PrecisionLike,
 ) -> jax.Array:
     bounds = _bounds(sharding.gather_along(sizes, 0), offset, lhs.shape[0], rhs.shape[0])
-    lhs, rhs = lhs.astype(common), rhs.astype(common)
+    lhs = lhs.astype(common)
     # JAX checks the precision and the dtype, even if a kernel then has no use for them.
     one = jax.ShapeDtypeStruct((1, 1), common)
     jax.eval_shape(
         functools.partial(lax.dot, precision=precision, preferred_element_type=dtype), one, one
     )
     is_wide = dtype == accum_dtype(common) != common
+    if isinstance(rhs, Quantized):
+        lhs = lhs.astype(dtype) if dtype.itemsize > accum_dtype(common).itemsize else lhs
+        out = matmul("ragged_dot", lhs, rhs, False, precision, bounds=bounds, is_wide=is_wide)
+        return out.astype(dtype)
+    rhs = rhs.astype(common)
     if common not in arguments.FLOATS or not isinstance(precision, str):
         out = _definition("out", dtype, lhs=lhs, rhs=rhs, bounds=bounds, precision=precision)
         lacking = "a DotAlgorithm of your own" if common in arguments.FLOATS else common
@@ -151,11 +159,13 @@ def _bounds(sizes: jax.Array, offset: jax.Array | None, rows: int, groups: int) 
 
 
 def grouped_matmul(
-    rows: jax.Array, weights: jax.Array, bounds: jax.Array, precision: str, transposed: bool = False
+    rows: jax.Array, weights: Weight, bounds: jax.Array, precision: str, transposed: bool = False
 ) -> jax.Array:
-    """`ragged_dot` for other ops, on operands of one dtype and the groups' bounds."""
+    """`ragged_dot` for `moe`, from the groups' bounds, in the dtype of the rows."""
+    if isinstance(weights, Quantized):
+        return matmul("moe", rows, weights, transposed, precision, bounds=bounds)
     given, result = ("out", "lhs") if transposed else ("lhs", "out")
-    inputs = {given: rows, "rhs": weights, "bounds": bounds}
+    inputs = {given: rows, "rhs": weights.astype(rows.dtype), "bounds": bounds}
     return apply(_op(result, False), inputs, precision=precision)[0]
 
 

@@ -9,8 +9,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._ops.experts.activation import Activation
-from jaxkern._ops.experts.moe import Parts
+from jaxkern._ops.experts.moe import Parts, WeightParts
 from jaxkern._ops.norm.norm import rms_norm
+from jaxkern._ops.quantized.matmul import matmul
+from jaxkern._ops.quantized.quantized import Quantized, Weight, checked_weight, has_quantized
 from jaxkern._primitive import accum_dtype, arguments, named, with_standard_promotion
 from jaxkern._primitive.explain import note
 
@@ -20,7 +22,7 @@ _OP = "linear"
 @with_standard_promotion
 def linear(
     x: ArrayLike,
-    weight: Parts,
+    weight: WeightParts,
     bias: Parts | None = None,
     *,
     norm: ArrayLike | None = None,
@@ -39,7 +41,7 @@ def linear(
     Args:
       x: `[..., inputs]` floats.
       weight: `[inputs, outputs]`. A tuple, such as `(gate, up)` or `(q, k, v)`, is read as if it
-        were joined along the outputs, and is not copied.
+        were joined along the outputs, and is not copied. Any part may be a `Quantized`.
       bias: `[outputs]`, or a tuple of its parts.
       norm: the `[inputs]` weight of an RMS norm. With None, `x` is not normalised.
       eps: that of the norm.
@@ -60,7 +62,7 @@ def linear(
     x = arguments.floats(_OP, "x", x, min_rank=1)
     transposed = arguments.flag(_OP, "transposed", transposed)
     axis = 0 if transposed else 1
-    parts = arguments.float_parts(_OP, "weight", weight, 2, axis)
+    parts = arguments.float_parts(_OP, "weight", weight, 2, axis, checked_weight)
     shape = arguments.joined_shape(parts, axis)
     if shape[1 - axis] != x.shape[-1]:
         sizes = f"outputs, {x.shape[-1]}" if transposed else f"{x.shape[-1]}, outputs"
@@ -73,7 +75,9 @@ def linear(
     interleaved = arguments.flag(_OP, "interleaved", interleaved)
     function, consts = None, list[jax.Array]()
     if activation is not None:
-        function, consts = Activation.of(_OP, activation, interleaved, x, *parts, *biases)
+        function, consts = Activation.of(
+            _OP, activation, interleaved, x, *jax.tree.leaves(parts), *biases
+        )
         outputs, rest = divmod(outputs, function.arguments)
         if rest:
             raise ValueError(f"{_OP}: a gated activation needs an even number of outputs")
@@ -85,13 +89,13 @@ def linear(
         x = rms_norm(x, norm, eps=arguments.number(_OP, "eps", eps))
     options = function, transposed, arguments.precision(_OP, precision), out_sharding
     y = _linear(x, parts, biases, residual, consts, *options)
-    return note(_OP, x, "XLA's matmul", named(_OP, y))
+    return named(_OP, y) if has_quantized(*parts) else note(_OP, x, "XLA's matmul", named(_OP, y))
 
 
 @functools.partial(jax.jit, static_argnums=(5, 6, 7, 8), inline=True)
 def _linear(
     x: jax.Array,
-    parts: list[jax.Array],
+    parts: list[Weight],
     biases: list[jax.Array],
     residual: jax.Array | None,
     consts: list[jax.Array],
@@ -101,10 +105,14 @@ def _linear(
     out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None,
 ) -> jax.Array:
     axes = ((x.ndim - 1,), (int(transposed),)), ((), ())
-    products = [
-        lax.dot_general(x, w.astype(x.dtype), axes, precision, out_sharding=out_sharding)
-        for w in parts
-    ]
+
+    def product(w: Weight) -> jax.Array:
+        if not isinstance(w, Quantized):
+            return lax.dot_general(x, w.astype(x.dtype), axes, precision, out_sharding=out_sharding)
+        y = matmul(_OP, x, w, transposed, precision)
+        return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
+
+    products = list(map(product, parts))
     if biases:
         widths = [y.shape[-1] for y in products]
         if [b.size for b in biases] != widths:

@@ -16,6 +16,8 @@ from jax import lax
 
 from jaxkern._ops.loss import common, vocabulary_parallel
 from jaxkern._ops.matmul import wide_matmul
+from jaxkern._ops.quantized.matmul import matmul
+from jaxkern._ops.quantized.quantized import Quantized, Weight
 from jaxkern._primitive import Arrays, FlatCall, accum_dtype, call_target, sharding
 
 # Each chunk reads and writes the weight's whole gradient, which fewer tokens would not amortise.
@@ -81,15 +83,20 @@ def map_token_chunks(
 
 
 def logits_of(
-    hidden: jax.Array, weight: jax.Array, bias: jax.Array | None, precision: str, is_wide: bool
+    op: str,
+    hidden: jax.Array,
+    weight: Weight,
+    bias: jax.Array | None,
+    precision: str,
+    is_wide: bool,
 ) -> jax.Array:
     """In the dtype of `hidden`, unless `is_wide`. The bias broadcasts against them."""
-    weight = weight.astype(hidden.dtype)
-    logits = (
-        wide_matmul(hidden, weight, precision)
-        if is_wide
-        else jnp.matmul(hidden, weight, precision=precision)
-    )
+    if isinstance(weight, Quantized):
+        logits = matmul(op, hidden, weight, False, precision, is_wide=is_wide)
+    elif is_wide:
+        logits = wide_matmul(hidden, weight.astype(hidden.dtype), precision)
+    else:
+        logits = jnp.matmul(hidden, weight.astype(hidden.dtype), precision=precision)
     return logits if bias is None else (logits + bias).astype(logits.dtype)
 
 
@@ -165,7 +172,9 @@ def _run_chunk(
     precision, is_wide = options.pop("precision"), options.pop("is_wide")
     transposed = options.pop("transposed")
     matmul = functools.partial(jnp.matmul, precision=precision)
-    linear = functools.partial(logits_of, precision=precision, is_wide=is_wide)
+    linear = functools.partial(
+        logits_of, flat.problem.call.op.name, precision=precision, is_wide=is_wide
+    )
     vocabulary = flat.split["v"]
     loss_pass: _LossPass
     if vocabulary.is_split:

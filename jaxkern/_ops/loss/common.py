@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 
 from jaxkern import _native
 from jaxkern._ops.matmul import wide_matmul
+from jaxkern._ops.quantized.quantized import checked_weight, swapped
 from jaxkern._primitive import accum_dtype, arguments
 
 # The kernels get these in place of `ignore_index`, and of any other label that is not a class.
@@ -34,11 +36,11 @@ def checked_options(
 
 def checked_layer(
     op: str, hidden: object, weight: object, transposed: bool, prefix: str = ""
-) -> tuple[jax.Array, jax.Array, int]:
+) -> tuple[jax.Array, Any, int]:
     """The hidden states, the weight and the number of classes."""
     transposed = arguments.flag(op, "transposed", transposed)
     hidden = arguments.floats(op, f"{prefix}hidden", hidden, min_rank=1)
-    weight, width = arguments.floats(op, f"{prefix}weight", weight), hidden.shape[-1]
+    weight, width = checked_weight(op, f"{prefix}weight", weight), hidden.shape[-1]
     if weight.ndim != 2 or weight.shape[transposed] != width or 0 in weight.shape:
         sizes = f"vocabulary, {width}" if transposed else f"{width}, vocabulary"
         raise ValueError(
@@ -47,9 +49,9 @@ def checked_layer(
     return hidden, weight, weight.shape[not transposed]
 
 
-def as_matrix(weight: jax.Array, transposed: bool) -> jax.Array:
+def as_matrix(weight: Any, transposed: bool) -> Any:
     """`[..., width, classes]`. XLA folds the transposition into a matmul."""
-    return weight.mT if transposed else weight
+    return swapped(weight) if transposed else weight
 
 
 def weight_gradient(

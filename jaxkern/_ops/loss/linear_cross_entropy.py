@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._ops.loss import chunked_logits, chunked_vocabulary, common, exponentials
+from jaxkern._ops.loss.quantized_heads import apply_loss, widened_if_faster
+from jaxkern._ops.quantized.quantized import Quantized, has_quantized
 from jaxkern._primitive import (
     Implementation,
     Op,
@@ -17,7 +19,6 @@ from jaxkern._primitive import (
     Rejection,
     Signature,
     accum_dtype,
-    apply,
     arguments,
     compat,
     handler,
@@ -30,7 +31,7 @@ from jaxkern._primitive.weighted_sum import weighted_sum
 @with_standard_promotion
 def linear_cross_entropy(
     hidden: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | Quantized,
     labels: ArrayLike,
     *,
     token_weights: ArrayLike | None = None,
@@ -92,6 +93,7 @@ def linear_cross_entropy(
     if recompute is None:
         recompute = jnp.float16 in (hidden.dtype, weight.dtype)
     recompute = arguments.flag(op, "recompute", recompute)
+    transposed, [(hidden, weight)] = widened_if_faster(op, transposed, (hidden, weight))
     return _loss(
         hidden,
         weight,
@@ -145,12 +147,12 @@ def _loss(
             "bias": bias,
         }
         op = _op(labels.ndim, transposed, recompute or reduction == "none")
-        return apply(op, inputs, precision=precision, **dict(options))[0]
+        return apply_loss(op, inputs, precision=precision, **dict(options))[0]
 
     operands = token_weights, hidden, weight, labels, *([] if bias is None else [bias])
     if reduction == "none":
         return weighted_losses(*operands)
-    if recompute:
+    if recompute or has_quantized(weight):
         return weighted_losses(*operands).sum()
     return weighted_sum("linear_cross_entropy", weighted_losses, *operands)
 
@@ -174,7 +176,14 @@ def _definition(
         losses: Callable[..., jax.Array] = functools.partial(common.row_loss, **options)
         for _ in labels.shape:
             losses = jax.vmap(losses)
-        return [losses(chunked_logits.logits_of(hidden, weight, bias, precision, is_wide), labels)]
+        return [
+            losses(
+                chunked_logits.logits_of(
+                    "linear_cross_entropy", hidden, weight, bias, precision, is_wide
+                ),
+                labels,
+            )
+        ]
 
     return token_weights * chunked_logits.map_token_chunks(of_tokens, weight, hidden, labels)[0]
 

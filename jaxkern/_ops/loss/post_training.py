@@ -12,12 +12,12 @@ from jax.typing import ArrayLike
 
 from jaxkern._ops.loss import chunked_logits, chunked_vocabulary, common
 from jaxkern._ops.loss.logits import scaled, weighted
-from jaxkern._ops.matmul import wide_matmul
+from jaxkern._ops.loss.quantized_heads import apply_loss, widened_if_faster
+from jaxkern._ops.quantized.quantized import Quantized
 from jaxkern._primitive import (
     Op,
     Signature,
     accum_dtype,
-    apply,
     arguments,
     compat,
     with_standard_promotion,
@@ -46,7 +46,7 @@ class LogProbs:
 @with_standard_promotion
 def linear_log_probs(
     hidden: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | Quantized,
     labels: ArrayLike,
     *,
     bias: ArrayLike | None = None,
@@ -82,6 +82,7 @@ def linear_log_probs(
     hidden, weight, classes = common.checked_layer(op, hidden, weight, transposed)
     labels = common.checked_labels(op, labels, hidden.shape[:-1], ignore_index)
     bias = arguments.optional_floats(op, "bias", bias, (classes,))
+    transposed, [(hidden, weight)] = widened_if_faster(op, transposed, (hidden, weight))
     options = _options(op, transposed, softcap=softcap)
     return _log_probs(hidden, weight, labels, bias, _temperature(op, temperature), options)
 
@@ -89,9 +90,9 @@ def linear_log_probs(
 @with_standard_promotion
 def linear_kl_divergence(
     hidden: ArrayLike,
-    weight: ArrayLike,
+    weight: ArrayLike | Quantized,
     teacher_hidden: ArrayLike,
-    teacher_weight: ArrayLike,
+    teacher_weight: ArrayLike | Quantized,
     *,
     temperature: ArrayLike = 1.0,
     reverse: bool = False,
@@ -133,6 +134,8 @@ def linear_kl_divergence(
     arguments.with_shape(op, "teacher_weight", teacher[1], shape)
     if where is not None:
         where = arguments.broadcastable(op, "where", arguments.bools(op, "where", where), tokens)
+    layers = (hidden, weight), (teacher[0], teacher[1])
+    transposed, [(hidden, weight), teacher] = widened_if_faster(op, transposed, *layers)
     options = _options(op, transposed, softcap=softcap, teacher_softcap=teacher_softcap)
     options += (("reverse", arguments.flag(op, "reverse", reverse)),)
     return _divergence(hidden, weight, *teacher, where, _temperature(op, temperature), options)
@@ -184,7 +187,7 @@ def _log_probs(
 ) -> LogProbs:
     is_used, transposed = labels != common.IGNORED, dict(options)["transposed"]
     inputs = {**_layer(hidden, weight, is_used, temperature), "labels": labels, "bias": bias}
-    log_probs, *others = apply(_log_probs_op(labels.ndim, transposed), inputs, **dict(options))
+    log_probs, *others = apply_loss(_log_probs_op(labels.ndim, transposed), inputs, **dict(options))
     # Multiplying by NaN, unlike selecting it, makes the derivatives NaN too.
     log_probs *= jnp.where(common.is_invalid(labels, weight.shape[not transposed]), jnp.nan, 1.0)
     return LogProbs(*(jnp.where(is_used, x, 0) for x in (log_probs, *others)))
@@ -204,7 +207,7 @@ def _divergence(
     inputs = _layer(hidden, weight, where, temperature)
     inputs |= {f"teacher_{name}": x for name, x in teacher.items()}
     op = _divergence_op(hidden.ndim - 1, dict(options)["transposed"])
-    (divergence,) = apply(op, inputs, **dict(options))
+    (divergence,) = apply_loss(op, inputs, **dict(options))
     return divergence if where is None else jnp.where(where, divergence, 0)
 
 
@@ -222,7 +225,9 @@ def _log_probs_definition(
     weight = common.as_matrix(weight, transposed)
 
     def of_tokens(hidden: jax.Array, labels: jax.Array) -> list[jax.Array]:
-        logits = chunked_logits.logits_of(hidden, weight, bias, precision, is_wide=True)
+        logits = chunked_logits.logits_of(
+            "linear_log_probs", hidden, weight, bias, precision, is_wide=True
+        )
         z = scaled(logits, softcap, inverse_temperature)
         log_p = jax.nn.log_softmax(z)
         is_label = jnp.arange(z.shape[-1], dtype=jnp.int32) == labels[..., None]
@@ -247,7 +252,8 @@ def _divergence_definition(
     precision: str,
 ) -> list[jax.Array]:
     def log_probabilities(x: jax.Array, w: jax.Array, cap: float) -> jax.Array:
-        logits = wide_matmul(x, common.as_matrix(w, transposed).astype(x.dtype), precision)
+        matrix = common.as_matrix(w, transposed)
+        logits = chunked_logits.logits_of("linear_kl_divergence", x, matrix, None, precision, True)
         logits = logits.astype(accum_dtype(hidden.dtype))
         return jax.nn.log_softmax(scaled(logits, cap, inverse_temperature))
 

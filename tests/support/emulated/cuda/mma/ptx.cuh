@@ -14,6 +14,10 @@ __device__ inline void cp_async(void* to, const void* from, bool exists) {
   *static_cast<uint4*>(to) = exists ? *static_cast<const uint4*>(from) : uint4{};
 }
 
+__device__ inline void cp_async_word(void* to, const void* from, bool exists) {
+  *static_cast<uint32_t*>(to) = exists ? *static_cast<const uint32_t*>(from) : 0;
+}
+
 __device__ inline void cp_async_wait_all() {}
 __device__ inline void cp_async_commit() {}
 template <int kPending>
@@ -102,6 +106,30 @@ struct alignas(8) MBarrier {
 
 __device__ inline float round_to_tf32(float value) {
   return isnan(value) ? NAN : bit_cast<float>((bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu);
+}
+
+template <class T>
+__device__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  Values<float, 2> result;
+  for (int i = 0; i < 2; ++i) {
+    const auto half = [&](uint32_t word) -> double {
+      const uint16_t bits = word >> 16 * i;
+      // XLA has the host flush subnormal floats to zero.
+      const bool is_subnormal = std::is_same_v<T, BFloat16> && !(bits & 0x7f80);
+      return is_subnormal ? (bits & 0x7f) * (bits >> 15 ? -0x1p-133 : 0x1p-133) : widen(T{bits});
+    };
+    result[i] = half(a) * half(b) + half(c);
+  }
+  return Pack<T, 2>::from_values(result).words[0];
+}
+
+__device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  return (word & mask) | bits;
+}
+
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  if (selectors & 0x8888) __trap();
+  return __byte_perm(low, high, selectors);
 }
 
 template <class T>

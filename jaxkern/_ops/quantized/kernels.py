@@ -1,0 +1,74 @@
+"""Calls the handlers in ffi/ops/quantized. Leaves are `[sets, matrices, ...]`, and in units."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern._ops import templates
+from jaxkern._ops.quantized import packing, plan
+from jaxkern._ops.quantized.blocked import Reading
+from jaxkern._ops.quantized.formats import Scheme
+from jaxkern._ops.quantized.packing import TILE_OUTPUTS, Leaves
+from jaxkern._primitive import Arrays, Problem, Rejection, aligned, unsupported
+
+_GEMM = "jaxkern_quantized_gemm"
+
+
+def check(problem: Problem, dtype: np.dtype, weight_dtype: np.dtype) -> Rejection | None:
+    """`dtype` is the one that the weight is widened to."""
+    if rejection := templates.check_target(problem, _GEMM):
+        return rejection
+    if dtype.itemsize > 2:
+        return unsupported(f"the kernels widen a quantised weight to 16 bits, and not to {dtype}")
+    if weight_dtype.itemsize == 2 and weight_dtype != dtype:
+        return unsupported(f"the weight is {weight_dtype}, and is used as {dtype}")
+    return None
+
+
+def _operands(leaves: Leaves) -> Arrays:
+    present = {name: x for name, x in leaves._asdict().items() if x is not None}
+    return {name: lax.collapse(x, 2, 4) for name, x in present.items()}
+
+
+def gemm(
+    problem: Problem,
+    reading: Reading,
+    x: jax.Array,
+    leaves: Leaves,
+    bounds: jax.Array | None,
+    dtype: np.dtype,
+) -> jax.Array:
+    """From `[groups or 1, items, rows, inner]`. The result has `dtype`, or is float32."""
+    groups = max(len(y) for y in jax.tree.leaves((x, leaves, bounds)))
+    (_, items, rows, inner), features = x.shape, reading.features(leaves)
+    matrices = 0 if bounds is None else bounds.shape[2]
+    shape = plan.Shape(groups * items, rows, matrices, inner, features)
+    splits = plan.splits(shape, templates.cards_of(problem)[0])
+    dtypes = x.dtype, dtype if splits == 1 else np.dtype(np.float32)
+    y = templates.call_templates(
+        problem,
+        _GEMM,
+        functools.partial(plan.gemm, reading.scheme, leaves, reading.transposed, shape, dtypes),
+        {"x": aligned(x), **_operands(leaves), **({} if bounds is None else {"bounds": bounds})},
+        {"y": jax.ShapeDtypeStruct((groups, items, splits, rows, features), dtypes[1])},
+        {},
+    )["y"]
+    return functools.reduce(jnp.add, jnp.unstack(aligned(y), axis=2))
+
+
+def widen(problem: Problem, scheme: Scheme, leaves: Leaves, dtype: np.dtype) -> jax.Array:
+    """`[sets, matrices, outputs, inputs]`."""
+    sets, matrices, units, _, tiles, _ = leaves.codes.shape
+    core = tiles * TILE_OUTPUTS, units * packing.unit_size(scheme)
+    out = templates.call_templates(
+        problem,
+        "jaxkern_quantized_widen",
+        functools.partial(plan.widen, scheme, leaves, dtype),
+        _operands(leaves),
+        {"out": jax.ShapeDtypeStruct((1, sets * matrices, *core), dtype)},
+        {},
+    )["out"]
+    return aligned(out).reshape(sets, matrices, *core)

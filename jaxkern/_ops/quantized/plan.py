@@ -1,0 +1,119 @@
+"""Chooses the configuration of the kernels in ffi/ops/quantized."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+from jaxkern._jit.cards import Card
+from jaxkern._jit.instances import Instance, Setting
+from jaxkern._ops.quantized import packing
+from jaxkern._ops.quantized.formats import Scheme
+from jaxkern._ops.quantized.packing import Leaves
+from jaxkern._ops.templates import by_name
+
+_MULTIPROCESSORS = 132  # Those of an H100. Another card's waves are filled a little less evenly.
+_TILE, _STAGE_STEPS = 64, 2
+_MAX_STAGES = 8
+_SHUFFLED = 2
+_MAX_MMA_SYNC_ROWS = 16
+_MIN_SPLIT_INNER = 1024  # A shorter split does not pay for the sum of the splits.
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """Of a matmul. `groups` is 0 unless its rows are in groups, each with its own matrix."""
+
+    items: int
+    rows: int
+    groups: int
+    inner: int
+    features: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """The terms are those of gemm.cuh. `resident` blocks share a multiprocessor."""
+
+    rows: int
+    feature_tiles: int
+    slices: int
+    resident: int
+
+    @classmethod
+    def of(cls, shape: Shape, card: Card) -> Self:
+        wanted = _ceil(3 * shape.rows, 2 * shape.groups) if shape.groups else shape.rows
+        rows = int(np.clip(1 << (wanted - 1).bit_length(), 8, 128 if card.has_wgmma else 64))
+        if rows <= 16:
+            return cls(rows, 1, 2, 3 if card.shared_bytes > 200 << 10 else 2)
+        if rows == 32 or not card.has_wgmma:
+            return cls(rows, 2, 1, 2 if card.shared_bytes > 160 << 10 else 1)
+        # Wider blocks read x less often, but may leave the last wave emptier.
+        options = cls(rows, 3, 1, 1), cls(rows, 2, 1, 1)
+        return min(
+            options, key=lambda x: _ceil(x.blocks(shape), _MULTIPROCESSORS) * x.feature_tiles
+        )
+
+    def blocks(self, shape: Shape) -> int:
+        row_tiles = max(_ceil(shape.rows, self.rows), min(shape.groups, shape.rows))
+        return shape.items * row_tiles * _ceil(shape.features, self.feature_tiles * _TILE)
+
+
+def splits(shape: Shape, card: Card) -> int:
+    """Into how many parts blocks divide the inner axis, so that they fill the card."""
+    tiling = Tiling.of(shape, card)
+    room = _MULTIPROCESSORS * tiling.resident // tiling.blocks(shape)
+    return max(1, min(room, shape.inner // _MIN_SPLIT_INNER))
+
+
+def _format(scheme: Scheme, leaves: Leaves, dtype: np.dtype) -> dict[str, Setting]:
+    return {
+        "t": dtype,
+        "shuffled": _SHUFFLED,
+        "format": scheme.format,
+        "group_size": scheme.group_size or 0,
+        "scale": leaves.scales.dtype,
+        "has_zero_points": leaves.zero_points is not None,
+        "tile_bytes": 4 * packing.tile_words(scheme),
+        "scale_bytes": packing.tile_scales(scheme) * leaves.scales.dtype.itemsize,
+    }
+
+
+def gemm(
+    scheme: Scheme,
+    leaves: Leaves,
+    transposed: bool,
+    shape: Shape,
+    dtypes: tuple[np.dtype, np.dtype],
+    card: Card,
+) -> dict[str, Instance]:
+    """`dtypes` are those of x and the result."""
+    tiling = Tiling.of(shape, card)
+    groups = 2 if scheme.group_size == 32 else 1
+    square = _TILE * (_TILE * scheme.bits // 8 + groups * (leaves.scales.dtype.itemsize + 1))
+    step = tiling.slices * (tiling.rows * _TILE * 2 + tiling.feature_tiles * square)
+    room = card.shared_bytes // tiling.resident - 2048  # Each block has a reserve, and is aligned.
+    # So few rows leave tensor cores idle anyway, and mma.sync needs no fence after cp.async.
+    card = dataclasses.replace(card, has_wgmma=card.has_wgmma and tiling.rows > _MAX_MMA_SYNC_ROWS)
+    return by_name(
+        Instance.of(
+            "quantized/matmul/gemm.cuh",
+            "quantized_gemm",
+            card,
+            **_format(scheme, leaves, dtypes[0]),
+            result=dtypes[1],
+            transposed=transposed,
+            is_grouped=bool(shape.groups),
+            stages=int(np.clip(room // (_STAGE_STEPS * step), 3, _MAX_STAGES)),
+            **dataclasses.asdict(tiling),
+        )
+    )
+
+
+def widen(scheme: Scheme, leaves: Leaves, dtype: np.dtype, card: Card) -> dict[str, Instance]:
+    settings = _format(scheme, leaves, dtype)
+    return by_name(Instance.of("quantized/matmul/widen.cuh", "widen_weights", card, **settings))
