@@ -13,7 +13,7 @@ export JAXKERN_CUDA ?= $(if $(GPU_REQUIREMENTS),AUTO,OFF)
 BUILD_INPUTS := CMakeLists.txt pyproject.toml $(wildcard tools/*.py) $(shell find ffi)
 NATIVE_SOURCES := $(shell find ffi jaxkern examples tests -name '*.cc' -o -name '*.cu*' -o -name '*.h')
 BUILT := $(VENV)/.built-$(JAXKERN_CUDA)
-TENSOR_CORE_OPS := dot_product_attention gated_delta_rule linear_attention linear_cross_entropy \
+TENSOR_CORE_OPS := dot_product_attention gated_delta_rule linear linear_attention linear_cross_entropy \
 	linear_kl_divergence linear_log_probs moe nearest_centroid ragged_dot
 # Each worker has its own JAX, which takes about a gigabyte.
 TEST_WORKERS ?= auto --maxprocesses 8
@@ -35,7 +35,7 @@ test-all: build
 test-mma-sync: export JAXKERN_MMA_SYNC = 1
 test-mma-sync: build
 	$(BIN)/python -m pytest -q -n $(TEST_WORKERS) -m "not huge" $(ARGS) \
-		$(addprefix tests/ops/,attention cluster experts loss/test_logit_gemm.py scan/test_linear_attention.py)
+		$(addprefix tests/ops/,attention cluster experts loss/test_logit_gemm.py quantized scan/test_linear_attention.py)
 	$(BIN)/python tools/sanitize.py $(TENSOR_CORE_OPS)
 
 # Real collectives. On a GPU, the two processes share one card and use NCCL.

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from jaxkern._accelerate.axes import Axis, Layout, Move, Operand, leaves
+from jaxkern._ops.quantized.arrangement import Arrangement
 from jaxkern._ops.quantized.quantized import (
-    Arrangement,
     Quantized,
     Weight,
     arrangement_of,

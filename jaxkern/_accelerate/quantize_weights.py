@@ -13,8 +13,9 @@ from jaxkern._accelerate.findings import Context, Rewrite
 from jaxkern._accelerate.graph import Graph
 from jaxkern._accelerate.rewriting import Rewriter, inside
 from jaxkern._accelerate.tracing import Arrays, trace
+from jaxkern._ops.quantized.arrangement import Arrangement
 from jaxkern._ops.quantized.quantize import checked_scheme, quantize_as
-from jaxkern._ops.quantized.quantized import Arrangement, has_quantized
+from jaxkern._ops.quantized.quantized import has_quantized
 from jaxkern._primitive import arguments, compat
 
 _T = TypeVar("_T")

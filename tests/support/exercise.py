@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from support import fused, programs, random_kernels
+from support import fused, programs, random_kernels, weights
 from support.helpers import ROOT, all_kernel_calls
 from support.rankings import hard_rows
 from support.table import OPS
@@ -170,6 +170,22 @@ def other_paths(name):
             ]
             + [(partial(passes, x.op), x.arguments((), large, "float16")) for x in variants]
         )
+    if name == "linear":  # Quantised weights: each tiling, a split, groups, and a widened weight.
+
+        def linear(format, rows, shape, **options):
+            weight = weights.drawn(format, shape, "bfloat16", **options).quantized
+            if len(shape) == 2:
+                return partial(passes, partial(jk.linear, weight=weight)), [normal(rows, shape[0])]
+            op = partial(jk.ragged_dot, rhs=weight, group_sizes=np.int32([9, 0, rows - 12]))
+            return partial(passes, op), [normal(rows, shape[1])]
+
+        return [
+            *(linear(format, 5, (2200, 70)) for format in weights.FORMATS),
+            *(linear("int4", rows, (900, 210)) for rows in (13, 29, 50, 140)),
+            linear("int4", 513, (130, 70), group_size=32, has_zero_points=True),
+            linear("fp8", 40, (3, 130, 70)),
+            linear("nf4", 1600, (3, 130, 70)),
+        ]
     if name == "linear_cross_entropy":
         labels = np.int32([0, 70_000, -100])
         mean = partial(jk.linear_cross_entropy, reduction="mean", transposed=True)

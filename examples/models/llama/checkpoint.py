@@ -65,8 +65,18 @@ def _tensors_in(path: Path) -> dict[str, Callable[[], np.ndarray]]:
         except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:
             raise ValueError(f"cannot read {path}: {error}") from None
 
+    @functools.cache
+    def as_bytes() -> dict[str, Any]:
+        return dict(safetensors.deserialize(path.read_bytes()))
+
+    def read(name: str) -> np.ndarray:
+        if file.get_slice(name).get_dtype() != "F8_E4M3":
+            return file.get_tensor(name)
+        stored = as_bytes().pop(name)  # The library has no NumPy dtype for these.
+        return np.frombuffer(stored["data"], jnp.float8_e4m3fn).reshape(stored["shape"])
+
     file = guarded(safetensors.safe_open, path, "numpy")
-    return {name: functools.partial(guarded, file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+    return {name: functools.partial(guarded, read, name) for name in file.offset_keys()}
 
 
 def read_params(folder: Path, config: Config, dtype: Any, format: str | None = None) -> Params:

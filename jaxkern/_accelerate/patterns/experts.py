@@ -200,7 +200,7 @@ def _rewrite(second: Product, ending: WeightedSum, context: Context) -> Rewrite:
     dtype, precision = dtype_and_precision([second.node, *(y.node for y in layers)], matrices)
     function = (lambda a: activation(a)) if len(parts) == 1 else lambda a, b: activation(a, b)
     moves: dict[str, Any] = {
-        name: MatrixMove.of(y, layout[:1], *layout[1:])
+        name: MatrixMove.of(y, layout[:1], layout[1], layout[2])
         if name in weights
         else Move.between(y.layout, layout)
         for name, (y, layout) in placed.items()

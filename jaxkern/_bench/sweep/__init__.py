@@ -9,6 +9,7 @@ from jaxkern._bench.sweep import (
     linear,
     loss,
     norm,
+    quantized,
     sampling,
     scan,
     solve,
@@ -17,7 +18,19 @@ from jaxkern._bench.sweep import (
 from jaxkern._bench.sweep.draw import Draw
 from jaxkern._bench.workload import Workload
 
-_FAMILIES = norm, loss, sampling, scan, attention, linear, experts, sparse, cluster, solve
+_FAMILIES = (
+    norm,
+    loss,
+    sampling,
+    scan,
+    attention,
+    linear,
+    experts,
+    quantized,
+    sparse,
+    cluster,
+    solve,
+)
 DRAWS = [draw for family in _FAMILIES for draw in family.DRAWS]
 
 

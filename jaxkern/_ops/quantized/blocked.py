@@ -17,9 +17,10 @@ from jaxkern._ops.matmul import wide_matmul
 from jaxkern._ops.quantized import packing
 from jaxkern._ops.quantized.formats import Scheme
 from jaxkern._ops.quantized.packing import TILE_OUTPUTS, Leaves
-from jaxkern._primitive import accum_dtype
+from jaxkern._primitive import accum_dtype, compat
 
-_BLOCK_ELEMENTS = 2**21  # A block stays in a cache between its widening and its matmul.
+_BLOCK_ELEMENTS = 2**21  # On a CPU, a block stays in a cache between its widening and its matmul.
+_GPU_BLOCK_ELEMENTS = 2**28
 _MIN_TILE_ROWS, _MAX_TILE_ROWS = 8, 1024
 
 
@@ -55,7 +56,8 @@ def matmul(reading: Reading, x: jax.Array, leaves: Leaves) -> jax.Array:
     """`x @ weight` for `[..., inner]` rows, in float32 or wider."""
     axis = 0 if reading.transposed else 2
     count, features = leaves.codes.shape[axis], reading.features(leaves)
-    size = min(count, max(1, _BLOCK_ELEMENTS * count // (features * x.shape[-1])))
+    elements = _BLOCK_ELEMENTS if compat.platform_of() == "cpu" else _GPU_BLOCK_ELEMENTS
+    size = min(count, max(1, elements * count // (features * x.shape[-1])))
 
     @jax.checkpoint
     def of_block(start: jax.Array) -> jax.Array:
@@ -69,7 +71,7 @@ def matmul(reading: Reading, x: jax.Array, leaves: Leaves) -> jax.Array:
         return wide_matmul(x, weight.T if reading.transposed else weight, reading.precision)
 
     # The last block may overlap the one before it.
-    starts = np.minimum(np.arange(0, count, size, np.int32), count - size)
+    starts = np.minimum(np.arange(0, count, size, dtype=np.int32), count - size)
     blocks = jnp.moveaxis(lax.map(of_block, starts), 0, -2)
     overlap = -count % size * (features // count)
     earlier = lax.collapse(blocks[..., :-1, :], blocks.ndim - 2)
@@ -101,4 +103,4 @@ def grouped_matmul(reading: Reading, x: jax.Array, leaves: Leaves, bounds: jax.A
         return lax.dynamic_update_slice_in_dim(y, terms, start, 0), None
 
     tiles = min(rows, groups + rows // height)
-    return lax.scan(add_tile, zeros, np.arange(tiles, dtype=np.int32))[0]
+    return lax.scan(add_tile, zeros, jnp.arange(tiles, dtype=jnp.int32))[0]

@@ -1,6 +1,7 @@
 """Calls the handlers in ffi/ops/quantized. Leaves are `[sets, matrices, ...]`, and in units."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +13,35 @@ from jaxkern._ops.quantized import packing, plan
 from jaxkern._ops.quantized.blocked import Reading
 from jaxkern._ops.quantized.formats import Scheme
 from jaxkern._ops.quantized.packing import TILE_OUTPUTS, Leaves
-from jaxkern._primitive import Arrays, Problem, Rejection, aligned, unsupported
+from jaxkern._primitive import Arrays, Problem, Rejection, aligned, arguments, unsupported
 
 _GEMM = "jaxkern_quantized_gemm"
 
 
-def check(problem: Problem, dtype: np.dtype, weight_dtype: np.dtype) -> Rejection | None:
-    """`dtype` is the one that the weight is widened to."""
+def check(problem: Problem, dtype: np.dtype, precision: Any = None) -> Rejection | None:
+    """`dtype` is the one that the weight is used in. Only few rows give their `precision`."""
     if rejection := templates.check_target(problem, _GEMM):
         return rejection
-    if dtype.itemsize > 2:
-        return unsupported(f"the kernels widen a quantised weight to 16 bits, and not to {dtype}")
-    if weight_dtype.itemsize == 2 and weight_dtype != dtype:
-        return unsupported(f"the weight is {weight_dtype}, and is used as {dtype}")
+    is_enough = isinstance(precision, str) and arguments.allows_tf32(precision)
+    if dtype.itemsize > (4 if is_enough else 2):
+        return unsupported(
+            f"the kernels take {dtype} only for few rows, at TF32's precision"
+            if dtype.itemsize == 4
+            else f"tensor cores do not take {dtype}"
+        )
     return None
 
 
 def _operands(leaves: Leaves) -> Arrays:
     present = {name: x for name, x in leaves._asdict().items() if x is not None}
     return {name: lax.collapse(x, 2, 4) for name, x in present.items()}
+
+
+def _as_two_rows(x: jax.Array) -> jax.Array:
+    """Each row of float32 as two of bfloat16 that add up to it, to 16 bits."""
+    high = (x.view(jnp.uint32) & np.uint32(0xFFFF0000)).view(jnp.float32)  # Rounding may overflow.
+    low = jnp.where(jnp.isinf(x), 0, x - high)
+    return lax.collapse(jnp.stack([high, low], 3), 2, 4).astype(jnp.bfloat16)
 
 
 def gemm(
@@ -40,8 +51,14 @@ def gemm(
     leaves: Leaves,
     bounds: jax.Array | None,
     dtype: np.dtype,
+    terms: int = 1,
 ) -> jax.Array:
     """From `[groups or 1, items, rows, inner]`. The result has `dtype`, or is float32."""
+    if x.dtype == np.float32:
+        terms = 1 if reading.dtype == jnp.bfloat16 else 2
+        bounds = None if bounds is None else 2 * bounds
+        y = gemm(problem, reading, _as_two_rows(x), leaves, bounds, x.dtype, terms)
+        return y[:, :, ::2] + y[:, :, 1::2]
     groups = max(len(y) for y in jax.tree.leaves((x, leaves, bounds)))
     (_, items, rows, inner), features = x.shape, reading.features(leaves)
     matrices = 0 if bounds is None else bounds.shape[2]
@@ -51,7 +68,9 @@ def gemm(
     y = templates.call_templates(
         problem,
         _GEMM,
-        functools.partial(plan.gemm, reading.scheme, leaves, reading.transposed, shape, dtypes),
+        functools.partial(
+            plan.gemm, reading.scheme, leaves, reading.transposed, shape, dtypes, terms
+        ),
         {"x": aligned(x), **_operands(leaves), **({} if bounds is None else {"bounds": bounds})},
         {"y": jax.ShapeDtypeStruct((groups, items, splits, rows, features), dtypes[1])},
         {},

@@ -163,7 +163,7 @@ def _by_kernel(
     bounds: jax.Array | None,
     dtype: np.dtype,
 ) -> jax.Array:
-    if math.prod(x.shape[1:3]) <= MAX_FEW_ROWS * leaves.codes.shape[1]:
+    if math.prod(x.shape[1:3]) <= MAX_FEW_ROWS * leaves.codes.shape[1] or x.dtype.itemsize > 2:
         return kernels.gemm(problem, reading, x, leaves, bounds, dtype)
     x, leaves = units.not_before(x, leaves)
     weight = kernels.widen(problem, reading.scheme, leaves, x.dtype)
@@ -179,7 +179,11 @@ def _by_kernel(
 
 
 def _check_kernel(problem: Problem) -> Rejection | None:
-    return kernels.check(problem, problem.dtype, problem.options["reading"].dtype)
+    rows = math.prod(problem.batch_shape) * problem.sizes.get("m", 1)
+    are_few = rows <= MAX_FEW_ROWS * problem.sizes.get("g", 1)
+    return kernels.check(
+        problem, problem.dtype, problem.options["reading"].precision if are_few else None
+    )
 
 
 def _describe(problem: Problem) -> str:

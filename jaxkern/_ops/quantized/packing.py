@@ -34,7 +34,7 @@ _NATURAL, _STORED = "IsthqpOur", {4: "IOrqstphu", 8: "IOsrqthpu"}
 class Leaves(NamedTuple):
     codes: jax.Array
     scales: jax.Array
-    zero_points: jax.Array | None
+    zero_points: jax.Array | None = None
 
 
 def unit_size(scheme: Scheme) -> int:
@@ -60,7 +60,7 @@ def _reordered(
 
 
 def _shifts(scheme: Scheme) -> np.ndarray:
-    return np.arange(0, 32, scheme.bits, np.uint32)
+    return np.arange(0, 32, scheme.bits, dtype=np.uint32)
 
 
 def pack(scheme: Scheme, codes: jax.Array) -> jax.Array:

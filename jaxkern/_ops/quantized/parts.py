@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._ops.quantized.formats import FP8_BLOCK, GROUP_SIZES, INT4_OFFSET, Scheme
+from jaxkern._ops.quantized.packing import Leaves
 from jaxkern._primitive import arguments, compat, with_standard_promotion
 
 _OP = "Quantized.from_parts"
@@ -22,7 +23,7 @@ def require(op: str, condition: jax.Array, mistake: str) -> None:
 @with_standard_promotion
 def checked(
     format: str, values: Any, scales: Any, zero_points: Any, dtype: Any, group_size: int | None
-) -> tuple[Scheme, jax.Array, jax.Array, jax.Array | None, np.dtype]:
+) -> tuple[Scheme, Leaves, np.dtype]:
     scheme, dtype = Scheme.checked(_OP, format, group_size), jax.dtypes.canonicalize_dtype(dtype)
     if dtype not in arguments.FLOATS:
         raise TypeError(f"{_OP}: dtype must be a float of 16 bits or more, got {dtype}")
@@ -41,7 +42,7 @@ def checked(
     arguments.with_shape(_OP, "scales", scales, (*leading, groups, columns))
 
     stored = scheme.stored_scales(
-        scales, scales.dtype if scales.dtype.itemsize <= 4 else np.float32
+        scales, scales.dtype if scales.dtype.itemsize <= 4 else np.dtype(np.float32)
     )
     require(_OP, jnp.isfinite(scheme.factors(stored)), "scales must be finite")
     if format == "mxfp4":
@@ -55,7 +56,7 @@ def checked(
             raise ValueError(f"{_OP}: only int4 has zero_points, and not {format}")
         zero_points = _integers("zero_points", zero_points, format).astype(jnp.int8)
         arguments.with_shape(_OP, "zero_points", zero_points, scales.shape)
-    return scheme, _codes(values, format), stored, zero_points, dtype
+    return scheme, Leaves(_codes(values, format), stored, zero_points), dtype
 
 
 def _integers(name: str, x: Any, format: str) -> jax.Array:

@@ -70,10 +70,11 @@ def splits(shape: Shape, card: Card) -> int:
     return max(1, min(room, shape.inner // _MIN_SPLIT_INNER))
 
 
-def _format(scheme: Scheme, leaves: Leaves, dtype: np.dtype) -> dict[str, Setting]:
+def _format(scheme: Scheme, leaves: Leaves, dtype: np.dtype, terms: int = 1) -> dict[str, Setting]:
     return {
         "t": dtype,
         "shuffled": _SHUFFLED,
+        "terms": terms,
         "format": scheme.format,
         "group_size": scheme.group_size or 0,
         "scale": leaves.scales.dtype,
@@ -89,9 +90,10 @@ def gemm(
     transposed: bool,
     shape: Shape,
     dtypes: tuple[np.dtype, np.dtype],
+    terms: int,
     card: Card,
 ) -> dict[str, Instance]:
-    """`dtypes` are those of x and the result."""
+    """`dtypes` are those of x and the result. A weight is widened to a sum of `terms` numbers."""
     tiling = Tiling.of(shape, card)
     groups = 2 if scheme.group_size == 32 else 1
     square = _TILE * (_TILE * scheme.bits // 8 + groups * (leaves.scales.dtype.itemsize + 1))
@@ -104,7 +106,7 @@ def gemm(
             "quantized/matmul/gemm.cuh",
             "quantized_gemm",
             card,
-            **_format(scheme, leaves, dtypes[0]),
+            **_format(scheme, leaves, dtypes[0], terms),
             result=dtypes[1],
             transposed=transposed,
             is_grouped=bool(shape.groups),

@@ -9,10 +9,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from jaxkern._ops.quantized.arrangement import Arrangement
 from jaxkern._ops.quantized.formats import FP8_BLOCK, Scheme
 from jaxkern._ops.quantized.packing import Leaves
 from jaxkern._ops.quantized.parts import require
-from jaxkern._ops.quantized.quantized import Arrangement, Quantized, from_codes
+from jaxkern._ops.quantized.quantized import Quantized, from_codes
 from jaxkern._primitive import arguments, sharding, with_standard_promotion
 
 _OP = "quantize"
@@ -153,7 +154,7 @@ def _rounded(weight: jax.Array, scheme: Scheme, zero_point: bool) -> Leaves:
 
     targets = np.array(_SPANS if zero_point else _TARGETS[scheme.format], np.float32)
     first = jnp.full_like(largest, targets[0]), jnp.full_like(largest, jnp.inf)
-    codes, scales, zeros = candidate(lax.scan(keep_better, first, targets)[0][0])
+    codes, scales, zeros = candidate(lax.scan(keep_better, first, jnp.asarray(targets))[0][0])
     is_finite = jnp.isfinite(groups.astype(jnp.float32)).all(axes, keepdims=True)
     scales = jnp.where(is_finite, scales, scheme.stored_scales(jnp.float32(jnp.nan), dtype))
 

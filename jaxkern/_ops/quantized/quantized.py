@@ -15,55 +15,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._ops.quantized import packing, parts
+from jaxkern._ops.quantized.arrangement import Arrangement
 from jaxkern._ops.quantized.formats import Scheme
 from jaxkern._ops.quantized.packing import TILE_INPUTS, TILE_OUTPUTS, Leaves
 from jaxkern._primitive import arguments, sharding, with_standard_promotion
 from jaxkern._primitive.partitioning import mesh_axes
-
-
-@dataclasses.dataclass(frozen=True)
-class Arrangement:
-    """Which of a weight's last axes make up a matrix's inputs. The others make up its outputs.
-
-    Attributes:
-      sizes: those of these axes. The first of each kind is -1, since the stored arrays decide it,
-        so that a shard of a weight is a weight too.
-    """
-
-    is_input: tuple[bool, ...] = (True, False)
-    sizes: tuple[int, ...] = (-1, -1)
-
-    @classmethod
-    def of(cls, is_input: Sequence[bool], shape: Sequence[int]) -> Self:
-        firsts = is_input.index(True), is_input.index(False)
-        sizes = shape[len(shape) - len(is_input) :]
-        return cls(tuple(is_input), tuple(-1 if i in firsts else n for i, n in enumerate(sizes)))
-
-    def core_shape(self, inputs: int, outputs: int) -> tuple[int, ...]:
-        def first(kind: bool) -> int:
-            own = (n for n, x in zip(self.sizes, self.is_input, strict=True) if x == kind)
-            return (inputs if kind else outputs) // -math.prod(own)
-
-        return tuple(
-            first(x) if n < 0 else n for n, x in zip(self.sizes, self.is_input, strict=True)
-        )
-
-    def _order(self, rank: int) -> list[int]:
-        leading = rank - len(self.is_input)
-        return [
-            *range(leading),
-            *(leading + np.argsort(np.logical_not(self.is_input), stable=True)).tolist(),
-        ]
-
-    def to_matrices(self, weight: jax.Array) -> jax.Array:
-        leading = weight.ndim - len(self.is_input)
-        x = lax.collapse(weight.transpose(self._order(weight.ndim)), leading + sum(self.is_input))
-        return lax.collapse(x, leading, x.ndim - 1)
-
-    def from_matrices(self, x: jax.Array) -> jax.Array:
-        shape = x.shape[:-2] + self.core_shape(*x.shape[-2:])
-        order = self._order(len(shape))
-        return x.reshape([shape[i] for i in order]).transpose(np.argsort(order).tolist())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +31,10 @@ class _Static:
 
     def to_plain(self) -> tuple[Any, ...]:
         """As numbers and text, which pickles and exports can hold."""
-        scheme, arrangement = map(dataclasses.astuple, (self.scheme, self.arrangement))
+        scheme, arrangement = (
+            dataclasses.astuple(self.scheme),
+            dataclasses.astuple(self.arrangement),
+        )
         return packing.VERSION, scheme, self.dtype.name, self.padding, arrangement
 
     @classmethod
@@ -133,10 +92,10 @@ class Quantized:
           dtype: that of the weight.
           group_size: for "int4". The default is the largest that fits `scales`.
         """
-        scheme, *arrays, dtype = parts.checked(
+        scheme, unpacked, dtype = parts.checked(
             format, values, scales, zero_points, dtype, group_size
         )
-        return from_codes(scheme, Leaves(*arrays), dtype, Arrangement())
+        return from_codes(scheme, unpacked, dtype, Arrangement())
 
     @property
     def format(self) -> str:
@@ -191,7 +150,7 @@ class Quantized:
     @classmethod
     def tree_unflatten(cls, static: _Static, leaves: Sequence[Any]) -> Self:
         own = object.__new__(cls)
-        own._static, own._leaves = static, Leaves(*[*leaves, None][:3])
+        own._static, own._leaves = static, Leaves(*leaves)
         return own
 
 
@@ -295,8 +254,8 @@ def _shardings(weight: Quantized, given: NamedSharding | PartitionSpec) -> Quant
     if not isinstance(given, NamedSharding | PartitionSpec):
         kind = type(given).__name__
         raise TypeError(f"{op}: sharding must be a NamedSharding or a PartitionSpec, got {kind}")
-    is_named = isinstance(given, NamedSharding)
-    spec, mesh = (given.spec, given.mesh) if is_named else (given, jax.sharding.get_abstract_mesh())
+    spec = given.spec if isinstance(given, NamedSharding) else given
+    mesh = given.mesh if isinstance(given, NamedSharding) else jax.sharding.get_abstract_mesh()
     if len(spec) > weight.ndim:
         raise ValueError(f"{op}: {spec} has more axes than a weight of shape {weight.shape}")
     names = [*spec, *[None] * (weight.ndim - len(spec))]
@@ -314,5 +273,5 @@ def _shardings(weight: Quantized, given: NamedSharding | PartitionSpec) -> Quant
             )
     by_group = matrix if scheme.group_size else [None, matrix[1]]
     specs = [PartitionSpec(*leading, *x) for x in (matrix, by_group, by_group)]
-    leaves = [given.update(spec=x) if is_named else x for x in specs]
+    leaves = [given.update(spec=x) if isinstance(given, NamedSharding) else x for x in specs]
     return Quantized.tree_unflatten(weight._static, leaves[: len(jax.tree.leaves(weight))])

@@ -76,7 +76,7 @@ def _op(function: str, scheme: Scheme, dtype: np.dtype) -> Op:
 
     kernel = Implementation(
         functools.partial(_run, scheme),
-        lambda problem: kernels.check(problem, dtype, problem.options["weight_dtype"]),
+        lambda problem: kernels.check(problem, dtype),
         f"the kernel that widens {scheme.format}",
     )
     signature = f"{units.slots(scheme, '')} -> out(o {TILE_OUTPUTS} i {unit}):{dtype.name}"

@@ -73,6 +73,23 @@ def test_each_tiling(format, rows, inputs, outputs, path):
     check(lambda x: jk.linear(x, quantized), lambda x: x @ values, normal(rows, inputs))
 
 
+@each_card
+@pytest.mark.quick(4)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("format", ["int4", "nf4", "mxfp4", "int8", "fp8"])
+def test_float32_rows_keep_more_than_tf32s_bits_and_all_of_its_range(format, dtype, path):
+    quantized = jk.quantize(normal(2, 130, 40, dtype=dtype), format)
+    values, sizes = np.float64(quantized.dequantize()), np.int32([1, 2])
+    scales = np.float32([[1e-25], [1], [1e25]])
+    check(
+        lambda x: jk.ragged_dot(x * scales, quantized, sizes) / scales,
+        lambda x: oracles.ragged_dot(jnp, x, values, sizes),
+        normal(3, 130, dtype="float32"),
+        # Levels and scales that bfloat16 lacks are rounded before their product is.
+        factor=1500 if dtype == "bfloat16" and format in ("nf4", "fp8") else 20,
+    )
+
+
 @each_path
 def test_a_layer_of_transposed_parts(path):
     gate = jk.quantize(normal(24, 70) / 8, "nf4", transposed=True)

@@ -95,8 +95,10 @@ JAXKERN_KERNEL quantized_gemm(const QuantizedGemm<typename Config::T>& p) {
   const int own_row = own_tile * kRowsPerPass + thread_in_warpgroup() / kPacksPerTileRow;
   const int own_pack = threadIdx.x % kPacksPerTileRow;
   const int own_column = own_pack * kPackSize<T>;
-  const T* const x = keep_in_register(p.x[at] + int64_t{rows.start + own_row} * p.inner + own_column);
-  const typename Square<Config>::template Line<Config::kTransposed> line(p.weights, matrix, feature_tile);
+  const T* const x =
+      keep_in_register(p.x[at] + int64_t{rows.start + own_row} * p.inner + own_column);
+  const typename Square<Config>::template Line<Config::kTransposed> line(p.weights, matrix,
+                                                                         feature_tile);
   const int rows_left = pinned(rows.size - own_row);
   const unsigned x_steps = pinned(ceil_div(p.inner - own_column, kTileSize));
   const unsigned x_pack = pinned(own_row * kPacksPerTileRow + (own_pack ^ own_row % 8));
@@ -119,7 +121,7 @@ JAXKERN_KERNEL quantized_gemm(const QuantizedGemm<typename Config::T>& p) {
 
 #pragma unroll 1
   for (int stage = 0; stage < kStages - kBusyStages; ++stage) load(stage, stage);
-  const typename Square<Config>::Table table;
+  const typename Square<Config>::Table table = {};
   Accumulator<kRows> sums = {};
   fence_operands(sums);
 #pragma unroll 1
@@ -129,9 +131,11 @@ JAXKERN_KERNEL quantized_gemm(const QuantizedGemm<typename Config::T>& p) {
     __syncthreads();
     load(stage + kStages - kBusyStages, free);
 #pragma unroll
-    for (int i = 0; i < kStageSteps; ++i) {
+    for (int j = 0; j < kStageSteps * Config::kTerms; ++j) {
+      const int i = j / Config::kTerms, term = j % Config::kTerms;
       const Square<Config>& square = shared.stages.weights[slot][warpgroup][i];
-      auto weights = Config::kTransposed ? square.by_input(table) : square.by_output(table);
+      auto weights =
+          Config::kTransposed ? square.by_input(table, term) : square.by_output(table, term);
       gemm_commit([&] { gemm_nt(sums, weights, shared.stages.x[slot][slice][i]); }, weights);
       gemm_wait<1>();
     }

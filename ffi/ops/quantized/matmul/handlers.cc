@@ -1,6 +1,6 @@
-#include "xla/handler.h"
 #include "ops/quantized/matmul/problem.h"
 #include "runtime/instances.h"
+#include "xla/handler.h"
 
 namespace jaxkern::quantized {
 namespace {
@@ -18,7 +18,8 @@ PackedWeights read_weights(const Call& call, const Instance& kernel) {
   if (weights.output_tiles > UINT32_MAX / kernel.setting("tile_bytes")) {
     throw std::invalid_argument("the weight has too many outputs; split it");
   }
-  weights.groups = group_size ? ceil_div(int64_t{weights.input_tiles} * kTileInputs, group_size) : 1;
+  weights.groups =
+      group_size ? ceil_div(int64_t{weights.input_tiles} * kTileInputs, group_size) : 1;
   const auto array = [&](const char* name, int rows, int tile_bytes, int alignment) {
     const Buffer* const found = call.buffer(name);
     const size_t tiles = weights.sets * weights.matrices * rows * weights.output_tiles;
@@ -43,7 +44,8 @@ void gemm(const Call& call, Stream stream) {
   if (kernel.setting("transposed")) std::swap(inner, features);
   const int rows = call.size("x", -2), splits = call.size("y", -3);
   const bool is_grouped = kernel.setting("is_grouped");
-  const int row_tiles = ceil_div(rows, kernel.setting("rows")) + (is_grouped ? weights.matrices + 2 : 0);
+  const int row_tiles =
+      ceil_div(rows, kernel.setting("rows")) + (is_grouped ? weights.matrices + 2 : 0);
   const int feature_blocks = ceil_div(features, kernel.setting("feature_tiles") * kTileSize);
   dispatch<Float16, BFloat16>(call.dtype("x"), [&]<class T>() {
     const QuantizedGemm<T> p = {
@@ -73,8 +75,8 @@ void widen_weights(const Call& call, Stream stream) {
   const PackedWeights weights = read_weights(call, kernel);
   const int64_t matrices = weights.sets * weights.matrices;
   dispatch<Float16, BFloat16>(call.dtype("out"), [&]<class T>() {
-    T* const out = call.whole<T>("out", {matrices, weights.output_tiles * kTileOutputs,
-                                         weights.input_tiles * kTileInputs});
+    T* const out = call.whole<T>(
+        "out", {matrices, weights.output_tiles * kTileOutputs, weights.input_tiles * kTileInputs});
     if (!are_pack_aligned(out)) throw std::invalid_argument("the result is not aligned");
     const int64_t blocks = matrices * ceil_div(weights.output_tiles, kSquareTiles) *
                            ceil_div(weights.input_tiles, kWidenedSquares);

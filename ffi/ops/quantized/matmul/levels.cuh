@@ -59,14 +59,15 @@ __device__ inline uint32_t pinned(uint32_t value) {
 template <class T>
 class NormalFloats {
  public:
-  __device__ NormalFloats() {
-    const Values<float, 16> levels = {-1.0f,      -0.6961928f, -0.5250731f, -0.3949175f,
+  // The second `term` has what rounding the levels leaves out.
+  __device__ explicit NormalFloats(int term) {
+    const Values<float, 16> levels = {-1.0f,       -0.6961928f, -0.5250731f, -0.3949175f,
                                       -0.2844414f, -0.1847734f, -0.0910500f, 0.0f,
-                                      0.0795803f, 0.1609302f,  0.2461123f,  0.3379152f,
-                                      0.4407098f, 0.5626170f,  0.7229568f,  1.0f};
+                                      0.0795803f,  0.1609302f,  0.2461123f,  0.3379152f,
+                                      0.4407098f,  0.5626170f,  0.7229568f,  1.0f};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const uint32_t bits = narrow<T>(levels[i]).bits;
+      const uint32_t bits = narrow<T>(levels[i] - term * widen(narrow<T>(levels[i]))).bits;
       low_[i / 4] |= (bits & 0xff) << i % 4 * 8;
       high_[i / 4] |= bits >> 8 << i % 4 * 8;
       if (threadIdx.x % 16 == i) own_ = bits;
@@ -81,7 +82,9 @@ class NormalFloats {
     Pairs pairs;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const auto level = [&](int nibble) { return __shfl_sync(kFullMask, own_, word >> 4 * nibble); };
+      const auto level = [&](int nibble) {
+        return __shfl_sync(kFullMask, own_, word >> 4 * nibble);
+      };
       pairs[j] = level(j + 4) * 0x10000 + level(j);
     }
     return pairs;
@@ -142,7 +145,7 @@ __device__ Pairs levels(const Values<uint32_t, kWordsPerStep<kFormat>>& words,
       // In two's complement, the top bit is subtracted from the other seven.
       const uint32_t word = words[j / 2] >> 8 * (j % 2);
       pairs[j] = fma_pairs<T>(mask_and_set(word, twice(0x7f), kBase), kOne,
-                                 mask_and_set(word, twice(0x80), kBase | kSignBits));
+                              mask_and_set(word, twice(0x80), kBase | kSignBits));
     } else if constexpr (kFormat == Format::kFp8) {
       const uint32_t tiny = as_wider_float<T, 8>(words[j / 2] << 8 * (1 - j % 2), 4);
       pairs[j] = multiply_pairs<T>(tiny, power_of_two<T>(kExponentBias<T> - 7 + kUnit<T, kFormat>));

@@ -1,6 +1,7 @@
 // The codes and scales of 64 inputs and 64 outputs in shared memory, and their way to registers.
 //
 // Config has T, kFormat, Scale, kGroupSize and kHasZeroPoints. A group size of 0 means all inputs.
+// With two kTerms, a weight is the sum of two bfloat16 numbers, which has more bits than TF32.
 #pragma once
 
 #include "cuda/mma/gemm.cuh"
@@ -19,8 +20,14 @@ class alignas(kPackBytes) Square {
   static constexpr int kScalesPerTile = kFormat == Format::kFp8 ? 1 : kTileOutputs;
 
  public:
-  struct NoTable {};
-  using Table = std::conditional_t<kFormat == Format::kNf4, NormalFloats<T>, NoTable>;
+  struct Absent {
+    int unused;
+  };
+  struct Levels {
+    NormalFloats<T> rounded{0};
+    std::conditional_t<Config::kTerms == 1, Absent, NormalFloats<T>> rest{1};
+  };
+  using Table = std::conditional_t<kFormat == Format::kNf4, Levels, Absent>;
 
   // A warpgroup's copies of a line of squares, which runs along the inputs or, if kTransposed,
   // along the outputs. What lies outside the weights becomes zeros.
@@ -33,11 +40,13 @@ class alignas(kPackBytes) Square {
       // `tile` is the output tile that this thread copies from, of the square's four.
       const auto source = [&](const void* array, int64_t row, int tile_bytes, int tile, int byte) {
         const int tiles_left = from.output_tiles - output_tile - tile;
-        const int steps = kTransposed ? (line < from.input_tiles) * ceil_div(tiles_left, kSquareTiles)
-                                      : (tiles_left > 0) * from.input_tiles;
+        const int steps = kTransposed
+                              ? (line < from.input_tiles) * ceil_div(tiles_left, kSquareTiles)
+                              : (tiles_left > 0) * from.input_tiles;
         const int64_t offset = (row * from.output_tiles + output_tile) * tile_bytes + byte;
         return Source{keep_in_register(static_cast<const char*>(array) + offset),
-                      unsigned(kTransposed ? kSquareTiles : from.output_tiles) * tile_bytes, int(pinned(steps))};
+                      unsigned(kTransposed ? kSquareTiles : from.output_tiles) * tile_bytes,
+                      int(pinned(steps))};
       };
       const auto by_group = [&](const void* array, int tile_bytes) {
         const int row_bytes = kSquareTiles * tile_bytes, byte = 4 * thread_in_warpgroup();
@@ -57,8 +66,8 @@ class alignas(kPackBytes) Square {
     __device__ void load_async(Square& to, int step) const {
 #pragma unroll
       for (int i = 0; i < kWords; ++i) {
-        cp_async(reinterpret_cast<char*>(to.codes_[0][i]) + own_pack_, codes_.at(step) + i * kWarpSize * kPackBytes,
-                 step < codes_.steps);
+        cp_async(reinterpret_cast<char*>(to.codes_[0][i]) + own_pack_,
+                 codes_.at(step) + i * kWarpSize * kPackBytes, step < codes_.steps);
       }
       const auto load_by_group = [&](auto& array, const Source& source) {
         if (own_word_ >= sizeof(array)) return;
@@ -88,7 +97,7 @@ class alignas(kPackBytes) Square {
   };
 
   // The weights, with the outputs as rows.
-  __device__ FragmentA<T, kTileSize> by_output(const Table& table) const {
+  __device__ FragmentA<T, kTileSize> by_output(const Table& table, int term = 0) const {
     const int warp = thread_in_warpgroup() / kWarpSize;
     Values<Pack<uint32_t, 4>, kWords> packs;
 #pragma unroll
@@ -96,12 +105,13 @@ class alignas(kPackBytes) Square {
     const auto words = bit_cast<Values<Values<uint32_t, kWords>, kSteps>>(packs);
     FragmentA<T, kTileSize> fragment;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) fragment.steps[step] = widened(table, words[step], warp, step, step);
+    for (int step = 0; step < kSteps; ++step)
+      fragment.steps[step] = widened(table, words[step], warp, step, step, term);
     return fragment;
   }
 
   // The same with the inputs as rows. Each warp transposes its own step of all four tiles.
-  __device__ FragmentA<T, kTileSize> by_input(const Table& table) const {
+  __device__ FragmentA<T, kTileSize> by_input(const Table& table, int term) const {
     const int step = thread_in_warpgroup() / kWarpSize;
     FragmentA<T, kTileSize> fragment;
 #pragma unroll
@@ -110,7 +120,7 @@ class alignas(kPackBytes) Square {
       Values<uint32_t, kWords> words;
 #pragma unroll
       for (int i = 0; i < kWords; ++i) words[i] = pack.words[step * kWords % 4 + i];
-      const Pairs pairs = widened(table, words, tile, step, tile);
+      const Pairs pairs = widened(table, words, tile, step, tile, term);
       fragment.steps[tile] = {movmatrix(pairs[0]), movmatrix(pairs[2]), movmatrix(pairs[1]),
                               movmatrix(pairs[3])};
     }
@@ -129,23 +139,38 @@ class alignas(kPackBytes) Square {
     }
   }
 
-  __device__ Pairs widened(const Table& table, const Values<uint32_t, kWords>& words, int tile, int step, int turn) const {
+  __device__ Pairs widened(const Table& table, const Values<uint32_t, kWords>& words, int tile,
+                           int step, int turn, int term) const {
     const int group = step * kGroups / kSteps;
-    Values<uint32_t, 2> scales, offsets;
+    Values<uint32_t, 2> scales, rests = {}, offsets;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int output = tile * kTileOutputs + threadIdx.x % kWarpSize / 4 + 8 * half;
-      scales[half] = as_pair(scales_[group][kScalesPerTile == 1 ? tile : output]);
+      const Scale scale = scales_[group][kScalesPerTile == 1 ? tile : output];
+      scales[half] = as_pair(scale);
+      if constexpr (Config::kTerms > 1 && !std::is_same_v<Scale, uint8_t>) {
+        rests[half] = pair_of<T>(widen(scale) - widen(narrow<T>(widen(scale))));
+      }
       offsets[half] = offset_of<T>(Config::kHasZeroPoints ? zero_points_[group][output] : 0);
     }
-    Pairs pairs;
+    Pairs pairs, level_rests = {};
     if constexpr (kFormat == Format::kNf4) {
-      pairs = turn < Config::kShuffled ? table.by_shuffles(words[0]) : table.by_bytes(words[0]);
+      const auto look_up = [&](const NormalFloats<T>& floats) {
+        return turn < Config::kShuffled ? floats.by_shuffles(words[0]) : floats.by_bytes(words[0]);
+      };
+      pairs = look_up(table.rounded);
+      if constexpr (Config::kTerms > 1) level_rests = term ? look_up(table.rest) : level_rests;
     } else {
       pairs = levels<T, kFormat>(words, offsets);
     }
 #pragma unroll
-    for (int j = 0; j < 4; ++j) pairs[j] = multiply_pairs<T>(pairs[j], scales[j % 2]);
+    for (int j = 0; j < 4; ++j) {
+      const uint32_t level = pairs[j], scale = scales[j % 2];
+      pairs[j] = multiply_pairs<T>(level, scale);
+      if (!term) continue;
+      const uint32_t error = fma_pairs<T>(level, scale, pairs[j] ^ kSignBits);
+      pairs[j] = fma_pairs<T>(level_rests[j], scale, fma_pairs<T>(level, rests[j % 2], error));
+    }
     return pairs;
   }
 
