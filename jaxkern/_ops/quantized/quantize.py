@@ -18,23 +18,16 @@ from jaxkern._primitive import arguments, sharding, with_standard_promotion
 
 _OP = "quantize"
 # The levels to which a group's element of largest magnitude is tried, with its sign. The first
-# clips nothing, and later ones may. mxfp4's scale is then rounded down to a power of two.
+# clips nothing. Clipping more than these do lowers the squared error further, but raises a model's
+# perplexity. mxfp4's scale is then rounded down to a power of two.
 _TARGETS = {
-    "int4": (7, -7, -7.5, -8, -8.33, -8.67, -9, -9.5, -10, 7.4, 7.9),
-    "nf4": (1, 1.04, 1.08, 1.14, 1.2, -1, -1.04, -1.08, -1.14, -1.2),
-    "mxfp4": (3, 6, 1.5),
-    "int8": (126, 127, 129, 132, 136, 142),
+    "int4": (7, 7.3, -7, -7.25, -7.5, -7.75, -8, -8.25, -8.5),
+    "nf4": (1, 1.03, 1.06, -1, -1.03, -1.06),
+    "mxfp4": (3, 4),
+    "int8": (126, 127, 128, 130),
     "fp8": (448, 420, 392, 364),
 }
-_SPANS = (
-    14,
-    15,
-    15.5,
-    16,
-    16.5,
-    17,
-    18,
-)  # With a zero point, the levels that a group's range covers.
+_SPANS = 14, 14.5, 15, 15.25, 15.5, 16  # With a zero point, the levels that a group's range covers.
 
 
 def quantize(
