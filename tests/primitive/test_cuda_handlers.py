@@ -91,8 +91,10 @@ def test_sample_draws_what_plain_jax_draws(emulate, card, n):
     assert ran_emulated(lambda x: jk.sample(key, x, top_k=5), x)
     for top_k, top_p in (n, 0.2), (5, 1.0), (5000, 0.9):
         with jk.implementation("reference"):
-            expected = jk.sample(key, x, top_k=top_k, top_p=top_p)
-        np.testing.assert_array_equal(jk.sample(key, x, top_k=top_k, top_p=top_p), expected)
+            expected = jk.sample(key, x, top_k=top_k, top_p=top_p, return_log_probs=True)
+        np.testing.assert_array_equal(jk.sample(key, x, top_k=top_k, top_p=top_p), expected[0])
+        found = jk.sample(key, x, top_k=top_k, top_p=top_p, return_log_probs=True)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.quick(4)

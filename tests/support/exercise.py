@@ -31,7 +31,9 @@ def selections(name):
     """Ties and masks, which send the selection down its other paths."""
     select = {
         "top_k": jk.top_k,
-        "sample": lambda x, k: jk.sample(jax.random.key(0), x, top_k=k, top_p=0.5, min_p=0.1),
+        "sample": lambda x, k: jk.sample(
+            jax.random.key(0), x, top_k=k, top_p=0.5, min_p=0.1, return_log_probs=k > 50
+        ),
     }.get(name)
     sizes = [(7, 3), (1025, 50), (20_001, 50), (20_001, 1500), (9001, 5000)] if select else []
     return [
@@ -182,9 +184,17 @@ def other_paths(name):
         return [
             *(linear(format, 5, (2200, 70)) for format in weights.FORMATS),
             *(linear("int4", rows, (900, 210)) for rows in (13, 29, 50, 140)),
-            linear("int4", 513, (130, 70), group_size=32, has_zero_points=True),
+            linear("int4", 769, (130, 70), group_size=32, has_zero_points=True),
+            linear("int8", 3, (70, 51_000)),
+            linear("mxfp4", 100, (130, 24_000)),
+            (
+                partial(
+                    passes, partial(jk.linear, weight=weights.drawn("nf4", (130, 70)).quantized)
+                ),
+                [normal(5, 130, dtype="float32")],
+            ),
             linear("fp8", 40, (3, 130, 70)),
-            linear("nf4", 1600, (3, 130, 70)),
+            linear("nf4", 2400, (3, 130, 70)),
         ]
     if name == "linear_cross_entropy":
         labels = np.int32([0, 70_000, -100])

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxkern._ops.experts.activation import Activation
@@ -13,6 +14,7 @@ from jaxkern._ops.experts.ragged_dot import grouped_matmul
 from jaxkern._primitive import ShardedAxis, finite_if
 
 CONST_PREFIX = "activation_input"  # It starts the name of each array an activation closes over.
+_MAX_COMPARED_PAIRS = 2**16  # Comparing each id with each expert takes one launch, and not four.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +67,7 @@ def by_grouped_matmuls(
     buckets, gates = jnp.where(is_kept, ids, experts).ravel(), jnp.where(is_kept, gates, 0)
     slots = lax.iota(jnp.int32, buckets.size)
     in_order, order = lax.sort_key_val(buckets, slots)
-    is_last = in_order != jnp.pad(in_order, (0, 1), constant_values=experts)[1:]
-    limits = jnp.zeros(experts + 1, jnp.int32)
-    limits = limits.at[jnp.where(is_last, in_order, experts) + 1].set(slots + 1, mode="drop")
-    limits = lax.cummax(limits)
-    bounds = jnp.stack([limits[:-1], limits[1:]], -1)
+    bounds = _bounds(in_order, experts)
 
     def permuted(by_slot: jax.Array, permutation: jax.Array) -> jax.Array:
         return by_slot.at[permutation].get(mode="promise_in_bounds", unique_indices=True)
@@ -99,6 +97,19 @@ def by_grouped_matmuls(
         terms += confined(for_each_row(layer.bias_out)) * confined(weights)
     by_slot = permuted(terms, jnp.argsort(order)).reshape(tokens, top, x.shape[1])
     return by_slot.sum(1, gates.dtype).astype(dtype)
+
+
+def _bounds(ids: jax.Array, experts: int) -> jax.Array:
+    """The first row and the end of each expert, from ids that are in order."""
+    pairs = ids.size * experts
+    if isinstance(pairs, int) and pairs <= _MAX_COMPARED_PAIRS:
+        edges = np.arange(experts, dtype=np.int32)[:, None] + np.arange(2, dtype=np.int32)
+        return (ids < edges[..., None]).sum(-1, jnp.int32)
+    is_last = ids != jnp.pad(ids, (0, 1), constant_values=experts)[1:]
+    ends = lax.iota(jnp.int32, ids.size) + 1
+    limits = jnp.zeros(experts + 1, jnp.int32)
+    limits = lax.cummax(limits.at[jnp.where(is_last, ids, experts) + 1].set(ends, mode="drop"))
+    return jnp.stack([limits[:-1], limits[1:]], -1)
 
 
 def gathered_layer(x: jax.Array, ids: jax.Array, gates: jax.Array, **others: Any) -> jax.Array:

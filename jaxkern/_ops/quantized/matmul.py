@@ -39,7 +39,7 @@ from jaxkern._primitive import (
 )
 
 # With more rows for each matrix, it is faster to widen the weight once, and multiply that.
-MAX_FEW_ROWS = 512
+MAX_FEW_ROWS = 768
 
 # From rows `[groups or 1, items, rows, inner]`, flat leaves, any bounds and the least dtype.
 _Backend = Callable[[Problem, Reading, jax.Array, Leaves, jax.Array | None, np.dtype], jax.Array]

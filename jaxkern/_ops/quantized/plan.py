@@ -13,11 +13,12 @@ from jaxkern._ops.quantized.packing import Leaves
 from jaxkern._ops.templates import by_name
 
 _MULTIPROCESSORS = 132  # Those of an H100. Another card's waves are filled a little less evenly.
-_TILE, _STAGE_STEPS = 64, 2
-_MAX_STAGES = 8
-_SHUFFLED = 2
-_MAX_MMA_SYNC_ROWS = 16
+_TILE = 64
+_MIN_STAGES, _MAX_STAGES = 3, 5
+_BYTES_IN_FLIGHT = 48 << 10  # For a multiprocessor. More of them only delay its first step.
+_MAX_MMA_SYNC_ROWS = 8  # So few leave wgmma mostly idle, and its fence costs more than it gains.
 _MIN_SPLIT_INNER = 1024  # A shorter split does not pay for the sum of the splits.
+_SHUFFLED = 2
 
 
 def _ceil(a: int, b: int) -> int:
@@ -43,20 +44,28 @@ class Tiling:
     feature_tiles: int
     slices: int
     resident: int
+    steps: int = 2  # One is widened while the tensor cores have the other.
 
     @classmethod
     def of(cls, shape: Shape, card: Card) -> Self:
         wanted = _ceil(3 * shape.rows, 2 * shape.groups) if shape.groups else shape.rows
         rows = int(np.clip(1 << (wanted - 1).bit_length(), 8, 128 if card.has_wgmma else 64))
+        is_large = card.shared_bytes > 200 << 10
         if rows <= 16:
-            return cls(rows, 1, 2, 3 if card.shared_bytes > 200 << 10 else 2)
-        if rows == 32 or not card.has_wgmma:
-            return cls(rows, 2, 1, 2 if card.shared_bytes > 160 << 10 else 1)
+            # With several waves of blocks, small ones hide each other's start and end.
+            if (small := cls(rows, 1, 1, 6 if is_large else 3)).waves(shape) > 1:
+                return small
+            return cls(rows, 1, 2, 3 if is_large else 1)
+        if not card.has_wgmma:
+            return cls(rows, 2, 1, 1)
+        if (narrow := cls(min(rows, 64), 1, 2, 1)).waves(shape) == 1:
+            return narrow
         # Wider blocks read x less often, but may leave the last wave emptier.
         options = cls(rows, 3, 1, 1), cls(rows, 2, 1, 1)
-        return min(
-            options, key=lambda x: _ceil(x.blocks(shape), _MULTIPROCESSORS) * x.feature_tiles
-        )
+        return min(options, key=lambda x: x.waves(shape) * (x.feature_tiles + 0.5))
+
+    def waves(self, shape: Shape) -> int:
+        return _ceil(self.blocks(shape), _MULTIPROCESSORS * self.resident)
 
     def blocks(self, shape: Shape) -> int:
         row_tiles = max(_ceil(shape.rows, self.rows), min(shape.groups, shape.rows))
@@ -70,6 +79,13 @@ def splits(shape: Shape, card: Card) -> int:
     return max(1, min(room, shape.inner // _MIN_SPLIT_INNER))
 
 
+def _tile_bytes(scheme: Scheme, leaves: Leaves) -> tuple[int, int]:
+    """Those of its codes, and of one group's scales."""
+    return 4 * packing.tile_words(scheme), packing.tile_scales(
+        scheme
+    ) * leaves.scales.dtype.itemsize
+
+
 def _format(scheme: Scheme, leaves: Leaves, dtype: np.dtype, terms: int = 1) -> dict[str, Setting]:
     return {
         "t": dtype,
@@ -79,8 +95,7 @@ def _format(scheme: Scheme, leaves: Leaves, dtype: np.dtype, terms: int = 1) -> 
         "group_size": scheme.group_size or 0,
         "scale": leaves.scales.dtype,
         "has_zero_points": leaves.zero_points is not None,
-        "tile_bytes": 4 * packing.tile_words(scheme),
-        "scale_bytes": packing.tile_scales(scheme) * leaves.scales.dtype.itemsize,
+        **dict(zip(("tile_bytes", "scale_bytes"), _tile_bytes(scheme, leaves), strict=True)),
     }
 
 
@@ -96,10 +111,12 @@ def gemm(
     """`dtypes` are those of x and the result. A weight is widened to a sum of `terms` numbers."""
     tiling = Tiling.of(shape, card)
     groups = 2 if scheme.group_size == 32 else 1
-    square = _TILE * (_TILE * scheme.bits // 8 + groups * (leaves.scales.dtype.itemsize + 1))
-    step = tiling.slices * (tiling.rows * _TILE * 2 + tiling.feature_tiles * square)
+    tile, scales = _tile_bytes(scheme, leaves)
+    square = _TILE // packing.TILE_OUTPUTS * (tile + groups * scales) + groups * _TILE
+    weights = tiling.steps * tiling.slices * tiling.feature_tiles * square
+    stage = weights + tiling.steps * tiling.slices * tiling.rows * _TILE * 2
     room = card.shared_bytes // tiling.resident - 2048  # Each block has a reserve, and is aligned.
-    # So few rows leave tensor cores idle anyway, and mma.sync needs no fence after cp.async.
+    wanted = 1 + _ceil(_BYTES_IN_FLIGHT, weights * tiling.resident)
     card = dataclasses.replace(card, has_wgmma=card.has_wgmma and tiling.rows > _MAX_MMA_SYNC_ROWS)
     return by_name(
         Instance.of(
@@ -110,7 +127,7 @@ def gemm(
             result=dtypes[1],
             transposed=transposed,
             is_grouped=bool(shape.groups),
-            stages=int(np.clip(room // (_STAGE_STEPS * step), 3, _MAX_STAGES)),
+            stages=min(room // stage, max(wanted, _MIN_STAGES), _MAX_STAGES),
             **dataclasses.asdict(tiling),
         )
     )

@@ -1,7 +1,8 @@
 """Drawing tokens from filtered logits."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,8 @@ def sample(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
-) -> jax.Array:
+    return_log_probs: bool = False,
+) -> Any:
     """Draws a token from each row of `softmax(logits / temperature)`, after the filters.
 
     Filters apply in the order of the arguments, each to what the one before left, renormalised.
@@ -52,9 +54,11 @@ def sample(
       top_k: keeps exactly this many. 0 or less keeps all.
       top_p: keeps the fewest whose probability reaches this, from 0 to 1.
       min_p: keeps those at least this many times as likely as the first, from 0 to 1.
+      return_log_probs: whether to return each token's log-probability too, after the temperature
+        and the filters. It is float32 or wider, and has no derivative. A greedy choice has 0.
 
     Returns:
-      int32 tokens of shape `logits.shape[:-1]`.
+      int32 tokens of shape `logits.shape[:-1]`, or those and their log-probabilities.
 
     >>> logits = jnp.log(jnp.array([[0.1, 0.7, 0.2], [0.1, 0.1, 0.8]]))
     >>> jk.sample(jax.random.key(0), logits, top_p=0.6).tolist()
@@ -86,13 +90,19 @@ def sample(
         filters["top_p"] = checked("top_p", top_p, 0, 1)
     if min_p is not None:
         filters["min_p"] = checked("min_p", min_p, 0, 1)
-    return _sample(key, logits, checked("temperature", temperature, 0, math.inf), filters)
+    return_log_probs = arguments.flag(op, "return_log_probs", return_log_probs)
+    temperature = checked("temperature", temperature, 0, math.inf)
+    return _sample(key, logits, temperature, filters, return_log_probs)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=4)
 def _sample(
-    key: jax.Array, logits: jax.Array, temperature: jax.Array, filters: dict[str, jax.Array]
-) -> jax.Array:
+    key: jax.Array,
+    logits: jax.Array,
+    temperature: jax.Array,
+    filters: dict[str, jax.Array],
+    return_log_probs: bool,
+) -> Any:
     rows = logits.shape[:-1]
     dtype = accum_dtype(logits.dtype)
     tiny = jnp.finfo(dtype).tiny
@@ -109,7 +119,8 @@ def _sample(
     seed = lax.bitcast_convert_type(jax.random.bits(key, (*rows, 2), jnp.uint32), jnp.int32)
     inputs = {"logits": logits, "seed": seed}
     inputs |= {name: jnp.broadcast_to(x, rows) for name, x in per_row.items()}
-    return apply(_SAMPLE, lax.stop_gradient(inputs))[0]
+    token, log_prob = apply(_SAMPLE, lax.stop_gradient(inputs))
+    return (token, log_prob) if return_log_probs else token
 
 
 _GROUPS = _native.CONSTANTS["sample_token_groups"]  # Token i is in group i % _GROUPS.
@@ -129,7 +140,7 @@ def _definition(
     top_k: jax.Array | None = None,
     top_p: jax.Array | float = 1.0,
     min_p: jax.Array | float = 0.0,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     """Rejection sampling, step for step as ffi/ops/sampling/sample/problem.h describes it."""
     z = logits.astype(accum_dtype(logits.dtype))
     z = jnp.where(jnp.isnan(z), -jnp.inf, jnp.minimum(z, jnp.finfo(z.dtype).max))
@@ -159,11 +170,20 @@ def _definition(
         is_accepted = (take(weights, token) >= min_p) & is_in_nucleus
         return _Round(~is_accepted & (above.sum() > 0), above, number + 1, token)
 
-    return lax.while_loop(
+    token = lax.while_loop(
         lambda previous: previous.is_rejected,
         lambda previous: draw_and_test(previous.weights, previous.number),
         draw_and_test(weights, jnp.zeros_like(seed[0])),
     ).token
+    kept = weights
+    if not isinstance(top_p, float):
+        ranked = jnp.sort(weights, descending=True)
+        above = jnp.pad(ranked.cumsum()[:-1], (1, 0))
+        kept = jnp.where((top_p >= 1) | (above < nucleus_weight) | (ids == 0), ranked, 0)
+    log_prob = (take(z, token) - row_max) * inverse_temperature - jnp.log(
+        kept.sum(where=kept >= min_p)
+    )
+    return token, jnp.where(is_greedy, 0, jnp.minimum(log_prob, 0))
 
 
 def _draw(weights: jax.Array, seed: jax.Array, round_number: jax.Array) -> jax.Array:
@@ -191,7 +211,7 @@ _SAMPLE = Op(
     name="sample",
     signature=Signature(
         "logits(v), seed(2):int32, inverse_temperature():accum,"
-        " top_k():int32, top_p():accum, min_p():accum -> token():int32"
+        " top_k():int32, top_p():accum, min_p():accum -> token():int32, log_prob():accum"
     ),
     definition=_definition,
     implementations={"fwd": [handler()]},

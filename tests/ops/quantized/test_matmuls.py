@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import emulation, oracles, weights
 from support.emulation import each_card, each_path
-from support.helpers import compiled_text, exactly, three_passes
+from support.helpers import ON_GPU, compiled_text, exactly, three_passes
 from support.weights import FORMATS
 
 import jaxkern as jk
@@ -65,7 +65,8 @@ def test_each_weight_is_widened_to_its_value(format, dtype, route, path, lowered
 @pytest.mark.quick(4)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(1, 2200, 17), (13, 700, 130), (20, 64, 2100), (50, 1500, 200), (140, 300, 200)],
+    [(1, 2200, 17), (13, 700, 130), (20, 64, 2100), (50, 1500, 200), (140, 300, 200)]
+    + [(3, 300, 51_000), (30, 300, 24_000), (100, 300, 24_000), (100, 300, 16_000)] * ON_GPU,
 )
 @pytest.mark.parametrize("format", ["int4", "fp8"])
 def test_each_tiling(format, rows, inputs, outputs, path):

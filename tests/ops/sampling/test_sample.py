@@ -65,6 +65,34 @@ def test_a_key_gives_one_token_on_every_path(options):
         np.testing.assert_array_equal(program(logits), tokens)
 
 
+@on_both_paths
+@pytest.mark.quick(12)
+@each_filter
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_log_probs_are_those_after_the_filters(dtype, options, choice):
+    # Most values are tied with others, and some are negative or masked.
+    logits = (np.random.default_rng(0).normal(0, 2, (6, 2500)) * 3).round() / 3 - np.arange(6)[
+        :, None
+    ] * 2
+    logits = np.where(np.arange(2500) % 7, logits, -np.inf).astype(jnp.dtype(dtype))
+    with jk.implementation(choice):
+        tokens, log_probs = jk.sample(KEY, logits, return_log_probs=True, **options)
+        np.testing.assert_array_equal(tokens, jk.sample(KEY, logits, **options))
+    expected = [
+        oracles.token_probabilities(np.float64(row), **options)[i]
+        for row, i in zip(logits, tokens, strict=True)
+    ]
+    np.testing.assert_allclose(log_probs, np.log(expected), atol=1e-5)
+
+
+@on_both_paths
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}])
+def test_the_only_choice_has_log_prob_0(options, choice):
+    logits = jnp.array([[-1.0, -3.0, -2.0], [-jnp.inf] * 3, [0.0, jnp.inf, jnp.nan]])
+    with jk.implementation(choice):
+        assert not jk.sample(KEY, logits, return_log_probs=True, **options)[1].any()
+
+
 @pytest.mark.parametrize("k", [2, 50, 1500, 5000])
 def test_hard_rows_end_with_a_token_that_top_k_keeps(k):
     logits = hard_rows(20_001)

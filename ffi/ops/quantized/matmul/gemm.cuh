@@ -3,7 +3,7 @@
 // A block computes up to kRows rows and 64 kFeatureTiles features, over its split of the inner
 // axis. It has kSlices warpgroups for each tile of features, which take turns along that axis. In a
 // step, a warpgroup widens one square of weights into registers, and multiplies it by a tile of x.
-// Every thread copies too, by cp.async, into a ring of stages that hold two steps for each slice.
+// Every thread copies too, by cp.async, into a ring of stages that hold kSteps for each slice.
 //
 // Shared memory: the tiles of x, and then the squares. At the end it holds the slices' sums, which
 // are added up and transposed through it.
@@ -13,8 +13,6 @@
 #include "ops/quantized/matmul/square.cuh"
 
 namespace jaxkern::quantized {
-
-constexpr int kStageSteps = 2;  // One is widened while the tensor cores have the other.
 
 // Rows whose matrix is out of range get zeros.
 struct RowTile {
@@ -29,8 +27,8 @@ struct GemmMemory {
 
   union {
     struct {
-      Rows x[Config::kStages][Config::kSlices][kStageSteps];
-      Square<Config> weights[Config::kStages][kWarpgroups][kStageSteps];
+      Rows x[Config::kStages][Config::kSlices][Config::kSteps];
+      Square<Config> weights[Config::kStages][kWarpgroups][Config::kSteps];
     } stages;
     float sums[Config::kSlices][Config::kRows][kFeatures + 4];  // The 4 spread a warp over banks.
     RowTile found;
@@ -87,7 +85,7 @@ JAXKERN_KERNEL quantized_gemm(const QuantizedGemm<typename Config::T>& p) {
   const int own_tile = warpgroup % kFeatureTiles, slice = warpgroup / kFeatureTiles;
   const int feature_tile = feature_block * kFeatureTiles + own_tile;
   const int64_t matrix = (p.weights.sets == 1 ? 0 : at.group) * p.weights.matrices + rows.matrix;
-  const int all_stages = ceil_div(p.inner, kSlices * kStageSteps * kTileSize);
+  const int all_stages = ceil_div(p.inner, kSlices * Config::kSteps * kTileSize);
   const int split_stages = ceil_div(all_stages, p.splits), first = part % p.splits * split_stages;
   const bool has_matrix = unsigned(rows.matrix) < p.weights.matrices;
   const int stages = has_matrix ? min(split_stages, all_stages - first) : 0;
@@ -104,8 +102,8 @@ JAXKERN_KERNEL quantized_gemm(const QuantizedGemm<typename Config::T>& p) {
   const unsigned x_pack = pinned(own_row * kPacksPerTileRow + (own_pack ^ own_row % 8));
   const auto load = [&](int stage, int slot) {
 #pragma unroll
-    for (int i = 0; i < kStageSteps && stage < stages; ++i) {
-      const unsigned step = ((first + stage) * kSlices + slice) * kStageSteps + i;
+    for (int i = 0; i < Config::kSteps && stage < stages; ++i) {
+      const unsigned step = ((first + stage) * kSlices + slice) * Config::kSteps + i;
       line.load_async(shared.stages.weights[slot][warpgroup][i], step);
       // The rows past the last are left as they are, since they reach no result.
       auto* const to = shared.stages.x[slot][slice][i].packs[0] + x_pack;
@@ -131,7 +129,7 @@ JAXKERN_KERNEL quantized_gemm(const QuantizedGemm<typename Config::T>& p) {
     __syncthreads();
     load(stage + kStages - kBusyStages, free);
 #pragma unroll
-    for (int j = 0; j < kStageSteps * Config::kTerms; ++j) {
+    for (int j = 0; j < Config::kSteps * Config::kTerms; ++j) {
       const int i = j / Config::kTerms, term = j % Config::kTerms;
       const Square<Config>& square = shared.stages.weights[slot][warpgroup][i];
       auto weights =

@@ -72,8 +72,10 @@ class NormalFloats {
       high_[i / 4] |= bits >> 8 << i % 4 * 8;
       if (threadIdx.x % 16 == i) own_ = bits;
     }
+    // It is 0. ptxas would move a known constant into a register again before each of its uses.
+    const uint32_t unknown = pinned(threadIdx.x) - threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) low_[i] = pinned(low_[i]), high_[i] = pinned(high_[i]);
+    for (int i = 0; i < 4; ++i) low_[i] += unknown, high_[i] += unknown;
     own_ = pinned(own_);
   }
 

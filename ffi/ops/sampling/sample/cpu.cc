@@ -11,18 +11,22 @@ class Sampler {
   explicit Sampler(int width) : width_(width), logits_(width), weights_(width) {}
 
   template <class T>
-  int sample(const T* row, const Sampling& sampling) {
+  int sample(const T* row, const Sampling& sampling, float* log_prob) {
     float *const z = logits_.data(), *const weights = weights_.data();
     for_each_lane(width_, [=](int i) { z[i] = sanitized(row[i]); });
     keep_largest(z, width_, 1, kept_);
     const float best = z[index_of(kept_[0])];
     row_max = best;
+    if (log_prob) *log_prob = 0;
     if (sampling.is_greedy(row_max)) return index_of(kept_[0]);
     sampling_ = sampling;
     for_each_lane(width_, [=](int i) { weights[i] = sampling.weight(z[i], best); });
     if (sampling.top_k < width_) keep_largest(z, width_, sampling.top_k, kept_);
     const Key threshold = sampling.top_k < width_ ? kept_.back() : kNoKey;
-    return sampling.token(*this, threshold, sum_weights(threshold));
+    const float total = sum_weights(threshold);
+    const int token = sampling.token(*this, threshold, total);
+    if (log_prob) *log_prob = sampling.log_prob<T>(*this, threshold, total, token);
+    return token;
   }
 
   float logit(int i) const { return logits_[i]; }
@@ -75,7 +79,8 @@ Job handle(const Call& call) {
       Sampler sampler(p.width);
       for (int64_t row = begin; row < end; ++row) {
         const Position at = p.batch.locate(row);
-        *p.token[at] = sampler.sample(p.logits[at], p.sampling(at));
+        *p.token[at] =
+            sampler.sample(p.logits[at], p.sampling(at), p.log_prob ? p.log_prob[at] : nullptr);
       }
     })};
   });

@@ -9,7 +9,8 @@ namespace {
 void handle(const Call& call, cudaStream_t stream) {
   dispatch_sample(call, [&]<class T>(const Sample<T>& p) {
     const dim3 block(std::bit_ceil<unsigned>(std::clamp(p.width, kWarpSize, kTokenGroups)));
-    launch(sample_kernel<T>, {p.batch.size(), block}, stream, p);
+    launch(p.log_prob ? sample_kernel<T, true> : sample_kernel<T, false>, {p.batch.size(), block},
+           stream, p);
   });
 }
 

@@ -1,5 +1,6 @@
 // The rejection sampler of problem.h. A block takes a row, and each thread one group of its tokens.
-// The row is read once to sum its weights, and once more for each draw that top-p has to test.
+// The row is read once to sum its weights, and once more for each draw that top-p has to test. A
+// log-probability under top-p takes a bisection too, with a pass for each bit of a logit.
 //
 // Shared memory: the reductions' scratch, and a BlockSelect for top-k.
 #pragma once
@@ -96,7 +97,7 @@ struct TokenRow {
 };
 
 // The block has a thread for each group that has a token.
-template <class T>
+template <class T, bool kHasLogProb>
 __global__ void __launch_bounds__(kTokenGroups) sample_kernel(const Sample<T> p) {
   __shared__ BlockSelect block_select;
   const Position at = p.batch.locate(blockIdx.x);
@@ -120,6 +121,10 @@ __global__ void __launch_bounds__(kTokenGroups) sample_kernel(const Sample<T> p)
   }
   if (total > 0) token = sampling.token(row, threshold, total);
   if (threadIdx.x == 0) *p.token[at] = token;
+  if constexpr (kHasLogProb) {
+    const float log_prob = total > 0 ? sampling.log_prob<T>(row, threshold, total, token) : 0;
+    if (threadIdx.x == 0) *p.log_prob[at] = log_prob;
+  }
 }
 
 }  // namespace jaxkern::sampling

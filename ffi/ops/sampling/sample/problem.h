@@ -88,7 +88,51 @@ struct Sampling {
     }
   }
 
+  // The log of a token's probability among those that the filters keep. `threshold` and `total` are
+  // those that token() started with.
+  template <class T, class Row>
+  JAXKERN_INLINE float log_prob(Row& row, Key threshold, float total, int drawn) const {
+    const auto weight_from = [&](uint32_t order) {
+      return row.sum_weights(max_key(threshold, Key{order} << 32));
+    };
+    const auto weight_of = [&](uint32_t order) {
+      return weight(from_ordered_bits(order), row.row_max);
+    };
+    const uint32_t highest = ordered_bits(sanitized(row.row_max)),
+                   lowest = ordered_bits(-kInfinity);
+    float kept = total;
+    if (min_p > 0) {
+      const auto fails = [&](uint32_t x) {
+        return x <= lowest || (x < highest && weight_of(x) < min_p);
+      };
+      kept = weight_from(last_where(fails, 1) + 1);
+    }
+    if (const float wanted = top_p * total; top_p < 1 && wanted <= kept) {
+      // The nucleus ends among the tokens of one value. Values of T differ by at least kStep.
+      constexpr uint32_t kStep = sizeof(T) > 2                 ? 1
+                                 : std::is_same_v<T, BFloat16> ? 1 << 16
+                                                               : 1 << 13;
+      const auto is_enough = [&](uint32_t x) {
+        return x <= lowest || (x <= highest && weight_from(x) >= wanted);
+      };
+      const uint32_t last = last_where(is_enough, kStep);
+      const float above = weight_from(last + kStep),
+                  each = weight_of(last >> 31 ? last : last + kStep - 1);
+      const float ties = fmaxf(ceilf((wanted - above) / each), 1);
+      kept = fminf(fminf(kept, weight_from(last)), above + each * ties);
+    }
+    return fminf((row.logit(drawn) - row.row_max) * inverse_temperature - logf(kept), 0);
+  }
+
  private:
+  // The largest multiple of `step`, a power of two, of which a condition holds that 0 meets.
+  template <class Condition>
+  JAXKERN_INLINE static uint32_t last_where(Condition holds, uint32_t step) {
+    uint32_t last = 0;
+    for (uint32_t bit = 1u << 31; bit >= step; bit >>= 1) last |= holds(last | bit) ? bit : 0;
+    return last;
+  }
+
   // The smallest values decide the draw, and log1p gives those a float's full precision.
   JAXKERN_INLINE static float to_exponential(uint32_t bits) {
     return -log1pf(-fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f));
@@ -103,6 +147,7 @@ struct Sample {
   Items<const int32_t> seed, top_k;
   Items<const float> inverse_temperature, top_p, min_p;
   Items<int32_t> token;
+  Items<float> log_prob;  // Optional.
 
   JAXKERN_INLINE Sampling sampling(Position at) const {
     const int k = top_k ? *top_k[at] : width;

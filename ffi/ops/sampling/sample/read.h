@@ -15,7 +15,7 @@ auto dispatch_sample(const Call& call, Body body) {
         call.batch(), n, call.input<T>("logits", {n}), call.input<int32_t>("seed", {2}),
         call.input<int32_t>("top_k", {}, kOptional), call.input<float>("inverse_temperature", {}),
         call.input<float>("top_p", {}, kOptional), call.input<float>("min_p", {}, kOptional),
-        call.output<int32_t>("token", {})});
+        call.output<int32_t>("token", {}), call.output<float>("log_prob", {}, kOptional)});
   });
 }
 
