@@ -18,13 +18,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from models.llama import checkpoint, model
+from models.llama import checkpoint, decoding, model
 from models.llama.model import Adapter, Config, Params
 from progress import progress, report
-from training import data
+from training import data, generation
 
 import jaxkern as jk
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMATS = "int4", "nf4", "mxfp4", "int8", "fp8"
 REPORTS = 5
 HELD_OUT_BATCHES = 8
@@ -119,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     on_gpu = jax.default_backend() != "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
     option = parser.add_argument
-    option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    option("--model", default=DEFAULT_MODEL, help="a hub name or a folder")
     option("--data", type=Path, metavar="FILE", help="JSONL; default: made-up orders")
     option("--encoding", help="of FILE, if it is not UTF-8 and has no byte-order mark")
     option("--output", type=Path, default=Path("adapter"), help="a new folder for the adapter")
@@ -169,8 +170,12 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     print(f"\n--- prompt\n{tokenizer.decode(prompt)}", flush=True)
 
     def show_sample(title: str) -> None:
-        options = {"max_new_tokens": args.tokens, "stop_tokens": tokenizer.stop_tokens, **SAMPLING}
-        reply = model.generate(config, params, adapter, prompt, jax.random.key(1), **options)
+        weights, limits = (params, adapter), (args.tokens, tokenizer.stop_tokens)
+        start = decoding.prefill(config, weights, [prompt], args.tokens)
+        drawn = generation.sample(
+            decoding.Decoder(config), weights, *start, jax.random.key(1), *limits, **SAMPLING
+        )
+        reply = [x for x in drawn.tokens[drawn.is_real].tolist() if x not in tokenizer.stop_tokens]
         print(f"\n--- {title}\n{tokenizer.decode(reply)}\n", flush=True)
 
     show_sample("before" if args.steps else "sample")

@@ -26,7 +26,7 @@ from models.hybrid import HybridLM, masked_attention
 from models.mamba import Mamba2LM, MambaLM
 from models.transformer import Transformer
 from progress import progress, report
-from training import cluster, text
+from training import cluster, generation, text
 from training.checkpoints import Checkpoints
 
 import jaxkern as jk
@@ -176,13 +176,19 @@ def report_steps(steps: int) -> list[int]:
 
 
 def generate(model: Any, prompt: np.ndarray, known_tokens: int) -> list[int]:
-    decode, cache, tokens = nnx.jit(type(model).decode), model.init_cache(1), prompt.tolist()
-    for position in range(len(prompt) + SAMPLE_TOKENS):
-        logits, cache = decode(model, jnp.array([tokens[position]]), cache)
-        if position + 1 == len(tokens):
-            key = jax.random.key(position)
-            tokens.append(int(jk.sample(key, logits[0, :known_tokens], temperature=TEMPERATURE)))
-    return tokens
+    graph, weights = nnx.split(model)
+
+    @jax.jit
+    def decode(weights: Any, tokens: jax.Array, _: Any, cache: Any) -> tuple[jax.Array, Any]:
+        logits, cache = nnx.merge(graph, weights).decode(tokens, cache)
+        return logits[:, :known_tokens], cache
+
+    cache = model.init_cache(1)
+    for token in prompt:
+        logits, cache = decode(weights, token[None], None, cache)
+    limits = jax.random.key(0), SAMPLE_TOKENS
+    drawn = generation.sample(decode, weights, logits, cache, *limits, temperature=TEMPERATURE)
+    return [*prompt.tolist(), *drawn.tokens[0].tolist()]
 
 
 def compare(config: Config, ours: Run, plain: Run) -> None:

@@ -8,6 +8,7 @@ from jaxkern._custom.module import Inspection, Kernel, Module, cdiv
 from jaxkern._fuse.fuse import fuse
 from jaxkern._jit.compiler import CompileError
 from jaxkern._measure import Measurement, benchmark
+from jaxkern._ops.attention.cached_attention import cached_attention
 from jaxkern._ops.attention.dot_product_attention import dot_product_attention
 from jaxkern._ops.cluster.kmeans import Clustering, kmeans
 from jaxkern._ops.cluster.nearest_centroid import nearest_centroid
@@ -54,6 +55,7 @@ __all__ = [
     "add_rms_norm",
     "aggregate",
     "benchmark",
+    "cached_attention",
     "causal_conv1d",
     "cdiv",
     "cross_entropy",

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,9 @@ import pytest
 from support.helpers import ON_GPU, compiled_text, kernel_calls
 
 import jaxkern as jk
-from jaxkern import _measure
+from jaxkern import _measure, _native
 from jaxkern.__main__ import main
+from jaxkern._ops import templates
 from jaxkern.testing._compare import assert_close
 
 x = np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4)
@@ -138,6 +141,17 @@ def test_benchmark_counts_arguments_results_and_scratch():
 def test_a_repeated_call_is_neither_merged_nor_dropped():
     hlo = compiled_text(_measure._repeated(jk.rms_norm, 3), x)
     assert kernel_calls(hlo) == {"rms_norm_fwd": 2 * _measure._CHAIN}  # Before the loop, and in it.
+
+
+def test_info_asks_only_about_targets_that_exist(monkeypatch):
+    asked = set()
+    for module in _native, templates:
+        monkeypatch.setattr(module, "missing_reason", lambda target, _: asked.add(target))
+    assert main(["info"]) == 0
+    files = (Path(__file__).parents[1] / "ffi").rglob("*.[ch]*")
+    registered = {x for file in files for x in re.findall(r'"(jaxkern_\w+)"', file.read_text())}
+    assert "jaxkern_logit_gemm" in asked
+    assert asked <= registered
 
 
 def test_info_says_what_will_run(capsys):

@@ -108,7 +108,8 @@ class Tokenizer:
         }
         self._end = [None, *self._tokens(self._special.get("eos_token", ""))][-1]
         ends = read_json(folder / "generation_config.json", optional=True).get("eos_token_id")
-        self.stop_tokens = {*(ends if isinstance(ends, list) else [ends]), self._end} - {None}
+        ends = [*(ends if isinstance(ends, list) else [ends]), self._end]
+        self.stop_tokens: set[int] = {token for token in ends if token is not None}
 
         template = settings.get("chat_template")
         if (folder / "chat_template.jinja").exists():

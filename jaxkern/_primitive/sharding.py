@@ -128,13 +128,21 @@ def auto_sharded(function: Callable[..., _T], out_spec: Sequence[Any]) -> Callab
 
     JAX cannot infer how a gather or a scatter is sharded.
     """
+    return _auto_sharded(function, PartitionSpec(*out_spec))
 
+
+def auto_sharded_like(function: Callable[..., _T], like: Any) -> Callable[..., _T]:
+    """The same, for results that are sharded as the arrays of `like` are."""
+    return _auto_sharded(function, jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like))
+
+
+def _auto_sharded(function: Callable[..., _T], specs: Any) -> Callable[..., _T]:
     def wrapped(*args: Any) -> _T:
         meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(args))
         mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
         if mesh is None:
             return function(*args)
-        sharding = NamedSharding(mesh, PartitionSpec(*out_spec))
+        sharding = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
         with jax.sharding.use_abstract_mesh(mesh):
             auto = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
             return auto(*args)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from models.llama import checkpoint, model
+from models.llama import checkpoint, decoding, model
 from training import data
 
 import jaxkern as jk
@@ -74,14 +74,19 @@ def exact_float32():
 
 @pytest.mark.quick(2)
 @each_family
-def test_logits_are_those_of_transformers_with_a_cache_too(tmp_path, family):
+def test_logits_are_those_of_transformers_with_a_cache_too(tmp_path, family, monkeypatch):
     config, params = write(tmp_path, family)
-    run = jax.jit(lambda *args: model.hidden_states(config, params, model.Adapter({}, 0), *args))
-    tokens, cache = jnp.array([TOKENS]), model.new_cache(config, 1, 9, jnp.float32)
-    for start in (0, 4):
-        piece, cache = run(tokens[:, start : start + 4], cache, start)
-    for hidden in (run(tokens)[0], piece):
-        assert_close(hidden[0, -1] @ model.head(params), np.array(LOGITS[family]), 2e-4)
+    weights = params, model.Adapter({}, 0)
+    hidden, _ = jax.jit(lambda: model.hidden_states(config, *weights, jnp.array([TOKENS])))()
+    assert_close(hidden[0, -1] @ model.head(params), np.array(LOGITS[family]), 2e-4)
+
+    # Prompts of unequal length go in pieces, and each has two replies.
+    monkeypatch.setattr(decoding, "PROMPT_PIECE", 4)
+    logits, cache = decoding.prefill(config, weights, [TOKENS, TOKENS[:-1], TOKENS[:2]], 1, 2)
+    tokens = jnp.array([0, 0, TOKENS[-1], 0, 0, 0])
+    later, _ = decoding.Decoder(config)(weights, tokens, jnp.arange(6) > 1, cache)
+    for found in logits[1], later[2]:
+        assert_close(found, np.array(LOGITS[family]), 2e-4)
 
 
 @pytest.mark.slow

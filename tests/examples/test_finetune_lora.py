@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
-from models.llama import checkpoint, model
+from models.llama import checkpoint, decoding, model
 from support import tiny_llama
 from support.tiny_llama import CONFIG, TEMPLATE, chat, jsonl, textbook_logits
-from training import chat_template, data
+from training import chat_template, data, generation
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close
@@ -36,8 +36,10 @@ def test_a_saved_adapter_means_what_peft_does_and_the_cache_changes_nothing(fold
         merged[name] = merged[name].astype(float) + settings["lora_alpha"] / settings["r"] * b @ a
 
     adapter, prompt = checkpoint.load_adapter(tmp_path / "saved", config), [1, 4, 7]
-    options = {"max_new_tokens": 6, "stop_tokens": set(), "temperature": 0}
-    tokens = prompt + model.generate(config, params, adapter, prompt, jax.random.key(0), **options)
+    weights, decode = (params, adapter), decoding.Decoder(config)
+    start = decoding.prefill(config, weights, [prompt], 6)
+    drawn = generation.sample(decode, weights, *start, jax.random.key(0), 6, temperature=0)
+    tokens = prompt + drawn.tokens[0].tolist()
     expected = textbook_logits(merged, tokens)
     assert tokens[3:] == expected[2:-1].argmax(-1).tolist()
     hidden, _ = model.hidden_states(config, params, adapter, jnp.array([tokens]))

@@ -11,7 +11,23 @@ from jax import lax
 import jaxkern as jk
 from models.llama.architecture import Config, DeltaNet, Experts, Layer
 
-Caches = list[jax.Array]  # The arrays of `model.new_cache`, or none.
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """What decoding remembers. The terms are those of `jk.cached_attention`.
+
+    Attributes:
+      keys, values: the pages of all attention layers, one layer's after another's.
+      recurrent: for DeltaNets, the convolutions' last inputs and the states, stacked by layer.
+    """
+
+    keys: jax.Array
+    values: jax.Array
+    recurrent: list[jax.Array]
+    page_table: jax.Array
+    lengths: jax.Array
+    starts: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,26 +55,29 @@ class Parts:
 class Context:
     positions: jax.Array
     segment_ids: jax.Array | None
-    slot: jax.Array  # The layer's index in the caches.
+    counts: jax.Array | None  # With a cache, how many of each sequence's tokens are real.
+    slot: jax.Array  # The layer's index among those of its kind.
+
+
+def _norm_weight(config: Config, stored: jax.Array) -> jax.Array:
+    return stored.astype(jnp.float32) + config.norm_offset if config.norm_offset else stored
 
 
 def norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
-    if config.norm_offset:
-        weight = weight.astype(jnp.float32) + config.norm_offset
-    return jk.rms_norm(x, weight, eps=config.eps)
+    return jk.rms_norm(x, _norm_weight(config, weight), eps=config.eps)
 
 
 def layer(
-    parts: Parts, kind: Layer, context: Context, x: jax.Array, caches: Caches
-) -> tuple[jax.Array, Caches]:
+    parts: Parts, kind: Layer, context: Context, x: jax.Array, cache: Cache | None
+) -> tuple[jax.Array, Cache | None]:
     h = parts.norm("input_layernorm", x)
     if kind.delta_net:
-        h, caches = _delta_net(parts, kind.delta_net, context, h, caches)
+        h, cache = _delta_net(parts, kind.delta_net, context, h, cache)
     else:
-        h, caches = _attention(parts, kind.window, context, h, caches)
+        h, cache = _attention(parts, kind.window, context, h, cache)
     x += h
     h = parts.norm("post_attention_layernorm", x)
-    return x + (_experts(parts, kind.experts, h) if kind.experts else _mlp(parts, "mlp", h)), caches
+    return x + (_experts(parts, kind.experts, h) if kind.experts else _mlp(parts, "mlp", h)), cache
 
 
 def _heads(x: jax.Array, count: int) -> jax.Array:
@@ -73,40 +92,49 @@ def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
 
 
 def _attention(
-    parts: Parts, window: int | None, context: Context, x: jax.Array, caches: Caches
-) -> tuple[jax.Array, Caches]:
+    parts: Parts, window: int | None, context: Context, x: jax.Array, cache: Cache | None
+) -> tuple[jax.Array, Cache | None]:
     config, positions = parts.config, context.positions
     q, gate = jnp.split(
         _heads(parts.project("self_attn.q_proj", x), config.heads), [config.head_dim], -1
     )
     k, v = (_heads(parts.project(f"self_attn.{p}_proj", x), config.key_heads) for p in "kv")
-    if config.normalizes_qk:
-        q, k = parts.norm("self_attn.q_norm", q), parts.norm("self_attn.k_norm", k)
-    angles = positions[:, None] * np.array(config.frequencies, np.float32)
-    q, k = _rotate(q, angles), _rotate(k, angles)
-
+    angles = positions[..., None] * np.array(config.frequencies, np.float32)
+    norms = {
+        f"{name}_norm": _norm_weight(config, parts.weights[f"self_attn.{name[0]}_norm.weight"])
+        for name in ("query", "key")
+        if config.normalizes_qk
+    }
     options: dict[str, Any] = {}
-    if caches:
-        place = context.slot, 0, 0, positions[0], 0, 0
-        caches = [lax.dynamic_update_slice(caches[0], jnp.stack([k, v])[None], place), *caches[1:]]
-        k, v = caches[0][context.slot]
-        distances = positions[:, None] - jnp.arange(k.shape[1])
-        options["mask"] = (distances >= 0) & (distances < (window or k.shape[1]))
+    if window and (cache or window < len(positions)):
+        options["local_window_size"] = window - 1, 0
+    if cache:
+        pages = len(cache.keys) // len(config.layers_with("self_attn"))
+        options |= {"page_table": cache.page_table + context.slot * pages, "starts": cache.starts}
+        options |= {"counts": context.counts, "rope": (jnp.cos(angles), jnp.sin(angles)), **norms}
+        stored = cache.keys, cache.values
+        h, (keys, values) = jk.cached_attention(
+            q, k, v, stored, cache.lengths, eps=config.eps, **options
+        )
+        assert values is not None
+        cache = dataclasses.replace(cache, keys=keys, values=values)
     else:
-        options["is_causal"] = True
-        if window and window < len(positions):
-            options["local_window_size"] = window - 1, 0
+        if norms:
+            q, k = (
+                jk.rms_norm(x, w, eps=config.eps)
+                for x, w in zip((q, k), norms.values(), strict=True)
+            )
         if context.segment_ids is not None:
             options["segment_ids"] = context.segment_ids
-    h = config.attention(q, k, v, **options)
+        h = config.attention(_rotate(q, angles), _rotate(k, angles), v, is_causal=True, **options)
     if config.gates_attention:
         h *= jax.nn.sigmoid(gate)
-    return parts.project("self_attn.o_proj", lax.collapse(h, 2)), caches
+    return parts.project("self_attn.o_proj", lax.collapse(h, 2)), cache
 
 
 def _delta_net(
-    parts: Parts, sizes: DeltaNet, context: Context, x: jax.Array, caches: Caches
-) -> tuple[jax.Array, Caches]:
+    parts: Parts, sizes: DeltaNet, context: Context, x: jax.Array, cache: Cache | None
+) -> tuple[jax.Array, Cache | None]:
     def projected(name: str, widths: list[int]) -> list[jax.Array]:
         """The checkpoint has the parts of each key head next to each other."""
         y = _heads(parts.project(f"linear_attn.{name}", x), sizes.key_heads)
@@ -115,9 +143,16 @@ def _delta_net(
     group, weights = sizes.heads // sizes.key_heads, parts.weights
     *qkv, z = projected("in_proj_qkvz", [sizes.key_size] * 2 + [group * sizes.value_size] * 2)
     b, a = (y.astype(jnp.float32) for y in projected("in_proj_ba", [group, group]))
-    inputs, state = (cache[context.slot] for cache in caches[1:]) if caches else (None, None)
-    mixed, inputs = jk.causal_conv1d(
-        jnp.concatenate(qkv, -1),
+    inputs, state = (x[context.slot] for x in cache.recurrent) if cache else (None, None)
+    decay = -jnp.exp(weights["linear_attn.A_log"]) * jax.nn.softplus(
+        a + weights["linear_attn.dt_bias"]
+    )
+    joined, beta = jnp.concatenate(qkv, -1), jax.nn.sigmoid(b)
+    if context.counts is not None:  # Padding neither decays the state nor writes to it.
+        is_real = (jnp.arange(x.shape[1]) < context.counts[:, None])[..., None]
+        decay, beta = jnp.where(is_real, decay, 0), jnp.where(is_real, beta, 0)
+    mixed, _ = jk.causal_conv1d(
+        joined,
         weights["linear_attn.conv1d.weight"][:, 0].T,
         activation="silu",
         initial=inputs,
@@ -128,22 +163,20 @@ def _delta_net(
         _heads(q, sizes.key_heads),
         _heads(k, sizes.key_heads),
         _heads(v, sizes.heads),
-        -jnp.exp(weights["linear_attn.A_log"])
-        * jax.nn.softplus(a + weights["linear_attn.dt_bias"]),
-        jax.nn.sigmoid(b),
+        decay,
+        beta,
         normalize_qk=True,
         initial=state,
         segment_ids=context.segment_ids,
     )
-    if caches:
-        caches = [
-            caches[0],
-            caches[1].at[context.slot].set(inputs),
-            caches[2].at[context.slot].set(state),
-        ]
+    if cache and inputs is not None and context.counts is not None:
+        last = context.counts[:, None, None] + jnp.arange(sizes.taps - 1)[:, None]
+        inputs = jnp.take_along_axis(jnp.concatenate([inputs, joined], 1), last, 1)
+        pairs = zip(cache.recurrent, (inputs, state), strict=True)
+        cache = dataclasses.replace(cache, recurrent=[x.at[context.slot].set(y) for x, y in pairs])
     scale = weights["linear_attn.norm.weight"]
     h = jk.gated_rms_norm(h, _heads(z, sizes.heads), scale, eps=parts.config.eps)
-    return parts.project("linear_attn.out_proj", lax.collapse(h, 2)), caches
+    return parts.project("linear_attn.out_proj", lax.collapse(h, 2)), cache
 
 
 def _mlp(parts: Parts, module: str, x: jax.Array) -> jax.Array:
