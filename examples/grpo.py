@@ -1,4 +1,4 @@
-"""Teaches a pretrained model to give the result of a sum and nothing else, by GRPO on an adapter.
+"""Teaches a pretrained model to give the result of a sum in a few tokens, by GRPO on an adapter.
 
 Each step samples several replies to each prompt from the weights that it trains. A reply that is
 better than the others of its group is made likelier.
@@ -41,13 +41,12 @@ class Batch(NamedTuple):
 
 def draw_task(rng: np.random.Generator) -> tuple[str, int]:
     a, b = rng.integers(1, 10, 2).tolist()
-    return f"What is {a} + {b}? Reply with the number only.", a + b
+    return f"What is {a} + {b}? Be brief.", a + b
 
 
 def reward(reply: str, answer: int) -> float:
-    """If the last number is the answer, the share of the reply that it takes up."""
-    is_right = re.findall(r"\d+", reply)[-1:] == [str(answer)]
-    return len(str(answer)) / len(reply.strip(" .\n")) if is_right else 0.0
+    """Whether the last number of the reply is the answer."""
+    return float(re.findall(r"\d+", reply)[-1:] == [str(answer)])
 
 
 def batch_of(prompts: list[list[int]], drawn: generation.Drawn, rewards: np.ndarray) -> Batch:

@@ -62,7 +62,7 @@ def test_grpo_raises_the_reward_and_its_sampler_agrees_with_its_trainer(
 
 
 @pytest.mark.parametrize(
-    ("reply", "expected"), [("7.", 1), ("It is 7", 1 / 7), ("17", 0), ("7 or 8", 0)]
+    ("reply", "expected"), [("7.", 1), ("3 + 4 = 7", 1), ("17", 0), ("7 or 8", 0)]
 )
 def test_the_reward_checks_the_answer(reply, expected):
     assert grpo.reward(reply, 7) == expected

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._ops.attention import caches
+from jaxkern._ops.attention import caches, paged
 from jaxkern._ops.attention.caches import Cache
 from jaxkern._ops.norm.norm import rms_norm
 from jaxkern._primitive import accum_dtype, arguments, named, sharding, with_standard_promotion
@@ -208,12 +208,19 @@ def _step(
             options.window,
         )
         cache = cache.with_tokens(k, given["v"], spans)
-        rules = {
-            "softcap": options.softcap,
-            "scale": scale if given["factor"] is None else given["factor"],
-        }
-        rules["local_window_size"] = None if options.window is None else (options.window, 0)
-        out = caches.attend(q, cache, spans, options.value_size, given["sinks"], rules)
+        rules = caches.Rules(
+            scale,
+            given["factor"],
+            options.softcap,
+            options.window,
+            given["sinks"],
+            options.value_size,
+        )
+        out = (paged.attend if paged.suits(q, cache, rules) else caches.attend)(
+            q, cache, spans, rules
+        )
+        is_real = jnp.arange(q.shape[1], dtype=jnp.int32) < spans.counts[:, None]
+        out = jnp.where((is_real & spans.failed[:, None])[..., None, None], jnp.nan, out)
         return out, (cache.keys, cache.values)
 
     like = arrays["q"], (cache.keys, cache.values)

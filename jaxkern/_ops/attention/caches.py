@@ -1,6 +1,7 @@
 """Writes to a cache of keys and values, and attends to it by `dot_product_attention`."""
 
 import dataclasses
+import math
 from typing import Any, Self
 
 import jax
@@ -11,7 +12,7 @@ from jaxkern._ops.attention.dot_product_attention import attention
 from jaxkern._primitive import accum_dtype
 
 _PIECE_ELEMENTS = 2**24  # Of the keys that are gathered or converted at a time.
-_MIN_PIECE_SLOTS = 128
+MIN_PIECE_SLOTS = 128
 
 
 @jax.tree_util.register_dataclass
@@ -29,6 +30,15 @@ class Cache:
     def room(self) -> int:
         """The most tokens that a sequence can have."""
         return self.keys.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    def holds(self, dtype: jnp.dtype) -> bool:
+        """Whether its keys and values are plain arrays of this dtype."""
+        is_scaled = self.key_scale is not None or self.value_scale is not None
+        return (
+            not is_scaled
+            and self.values is not None
+            and dtype == self.keys.dtype == self.values.dtype
+        )
 
     def locate(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The page and the slot of each of `[B, n]` positions."""
@@ -105,36 +115,41 @@ class Spans:
         return options
 
 
-def attend(
-    q: jax.Array,
-    cache: Cache,
-    spans: Spans,
-    value_size: int | None,
-    sinks: jax.Array | None,
-    options: dict[str, Any],
-) -> jax.Array:
-    is_plain = cache.page_table is None and cache.key_scale is None and cache.value_scale is None
-    if is_plain and cache.values is not None and q.dtype == cache.keys.dtype == cache.values.dtype:
-        options = options | spans.visibility(0, cache.room)
-        out = attention(q, cache.keys, cache.values, sinks=sinks, **options)
-    else:
-        out = _attend_in_pieces(q, cache, spans, value_size, sinks, options).astype(q.dtype)
-    is_real = jnp.arange(q.shape[1], dtype=jnp.int32) < spans.counts[:, None]
-    return jnp.where((is_real & spans.failed[:, None])[..., None, None], jnp.nan, out)
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The scale is `factor`, if there is one. A latent cache has a `value_size`."""
+
+    scale: float
+    factor: jax.Array | None
+    softcap: float | None
+    window: int | None
+    sinks: jax.Array | None
+    value_size: int | None = None
+
+    def options(self) -> dict[str, Any]:
+        """Those of attention, apart from the sinks."""
+        return {
+            "scale": self.scale if self.factor is None else self.factor,
+            "softcap": self.softcap,
+            "local_window_size": None if self.window is None else (self.window, 0),
+        }
 
 
-def _attend_in_pieces(
-    q: jax.Array,
-    cache: Cache,
-    spans: Spans,
-    value_size: int | None,
-    sinks: jax.Array | None,
-    options: dict[str, Any],
+def attend(q: jax.Array, cache: Cache, spans: Spans, rules: Rules) -> jax.Array:
+    if cache.page_table is None and cache.holds(q.dtype):
+        assert cache.values is not None
+        options = rules.options() | spans.visibility(0, cache.room)
+        return attention(q, cache.keys, cache.values, sinks=rules.sinks, **options)
+    slots = _PIECE_ELEMENTS // max(len(q) * math.prod(cache.keys.shape[2:]), 1)
+    return attend_in_pieces(q, cache, spans, rules, max(slots, MIN_PIECE_SLOTS))
+
+
+def attend_in_pieces(
+    q: jax.Array, cache: Cache, spans: Spans, rules: Rules, slots: int
 ) -> jax.Array:
-    """Copies a few slots of each sequence at a time, and merges the results by their logsumexp."""
-    (batch, *_), dtype = q.shape, accum_dtype(q.dtype)
-    slot_elements = max(batch * cache.keys[0, 0].size, 1)
-    size = min(cache.room, max(_PIECE_ELEMENTS // slot_elements, _MIN_PIECE_SLOTS))
+    """Copies these many slots of each sequence at a time, and merges the results."""
+    batch, dtype, size = len(q), accum_dtype(q.dtype), min(cache.room, slots)
+    options, value_size, sinks = rules.options(), rules.value_size, rules.sinks
 
     def merge_piece(state: tuple[jax.Array, jax.Array], first: jax.Array) -> Any:
         positions = jnp.broadcast_to(first + jnp.arange(size, dtype=jnp.int32), (batch, size))
@@ -159,7 +174,8 @@ def _attend_in_pieces(
     width = value_size if cache.values is None else cache.values.shape[-1]
     zeros = jnp.zeros_like(q, dtype, shape=(*q.shape[:3], width))
     logsumexp = zeros[..., 0] + (-jnp.inf if sinks is None else sinks.astype(dtype))
-    return lax.scan(step, (zeros, logsumexp), jnp.arange(0, cache.room, size, jnp.int32))[0][0]
+    (out, _), _ = lax.scan(step, (zeros, logsumexp), jnp.arange(0, cache.room, size, jnp.int32))
+    return out.astype(q.dtype)
 
 
 def _merged(*parts: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

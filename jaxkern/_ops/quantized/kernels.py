@@ -62,7 +62,7 @@ def gemm(
     groups = max(len(y) for y in jax.tree.leaves((x, leaves, bounds)))
     (_, items, rows, inner), features = x.shape, reading.features(leaves)
     matrices = 0 if bounds is None else bounds.shape[2]
-    shape = plan.Shape(groups * items, rows, matrices, inner, features)
+    shape = plan.Shape(groups * items, rows, matrices, inner, features, reading.scheme.bits)
     splits = plan.splits(shape, templates.cards_of(problem)[0])
     dtypes = x.dtype, dtype if splits == 1 else np.dtype(np.float32)
     y = templates.call_templates(

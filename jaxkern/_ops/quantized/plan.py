@@ -18,7 +18,6 @@ _MIN_STAGES, _MAX_STAGES = 3, 5
 _BYTES_IN_FLIGHT = 48 << 10  # For a multiprocessor. More of them only delay its first step.
 _MAX_MMA_SYNC_ROWS = 8  # So few leave wgmma mostly idle, and its fence costs more than it gains.
 _MIN_SPLIT_INNER = 1024  # A shorter split does not pay for the sum of the splits.
-_SHUFFLED = 2
 
 
 def _ceil(a: int, b: int) -> int:
@@ -34,6 +33,7 @@ class Shape:
     groups: int
     inner: int
     features: int
+    bits: int  # Of a code.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +55,9 @@ class Tiling:
             # With several waves of blocks, small ones hide each other's start and end.
             if (small := cls(rows, 1, 1, 6 if is_large else 3)).waves(shape) > 1:
                 return small
+            # Wide codes take little work for their bytes, so one warpgroup keeps up with them.
+            if is_large and shape.bits == 8 and small.blocks(shape) > 2 * _MULTIPROCESSORS:
+                return cls(rows, 1, 1, 3)
             return cls(rows, 1, 2, 3 if is_large else 1)
         if not card.has_wgmma:
             return cls(rows, 2, 1, 1)
@@ -89,7 +92,6 @@ def _tile_bytes(scheme: Scheme, leaves: Leaves) -> tuple[int, int]:
 def _format(scheme: Scheme, leaves: Leaves, dtype: np.dtype, terms: int = 1) -> dict[str, Setting]:
     return {
         "t": dtype,
-        "shuffled": _SHUFFLED,
         "terms": terms,
         "format": scheme.format,
         "group_size": scheme.group_size or 0,

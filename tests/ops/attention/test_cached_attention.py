@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from support import emulation, oracles
 from support.attention import normal
-from support.emulation import each_card
+from support.emulation import each_card, each_path
 from support.helpers import all_kernel_calls
 
 import jaxkern as jk
@@ -23,12 +23,13 @@ BATCH, ROOM, PAGE, HEADS, KEY_HEADS, WIDTH = 3, 24, 4, 4, 2, 16
 LENGTHS = np.int32([0, 7, 19])
 TABLE = np.int32(np.random.default_rng(0).permutation(18).reshape(BATCH, -1))
 each_layout = pytest.mark.parametrize("table", [None, TABLE], ids=["contiguous", "paged"])
+each_dtype = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 5e-3)])
 
 
 @pytest.fixture(autouse=True)
 def small_exact_pieces(monkeypatch):
     monkeypatch.setattr(caches, "_PIECE_ELEMENTS", 1)
-    monkeypatch.setattr(caches, "_MIN_PIECE_SLOTS", 10)
+    monkeypatch.setattr(caches, "MIN_PIECE_SLOTS", 10)
     with jax.default_matmul_precision("highest"):
         yield
 
@@ -72,13 +73,45 @@ def test_it_appends_and_attends_and_unused_slots_do_not_count(table, tokens):
         np.testing.assert_array_equal(found, stored(text, LENGTHS + counts, table))
 
 
-@each_layout
-@each_card
-def test_16_bits_run_on_the_decoding_kernel(path, table):
-    new, texts = problem(2, "bfloat16")
-    args = *new, [stored(x, LENGTHS, table) for x in texts], LENGTHS
+@pytest.mark.parametrize(("page", "tokens", "width"), [(16, 1, 64), (5, 3, 136), (640, 8, 24)])
+@each_path
+def test_the_decoding_kernel_reads_shared_pages_where_they_are(path, page, tokens, width):
+    lengths, counts = np.int32([600, 3, 290, 90, 641, 70]), np.int32([1, tokens, tokens, 0, 1, 1])
+    starts = np.int32([0, 2, 270, 0, 0, 0])
+    q, k, v = (normal(6, tokens, n, width, dtype="bfloat16", seed=n) for n in (6, 2, 2))
+    table = np.int32(np.random.default_rng(1).permutation(6 * 640 // page).reshape(6, -1))
+    table[2, : 290 // page], table[5, 0] = table[0, : 290 // page], 2**30
+    cache = [normal(table.size, page, 2, width, dtype="bfloat16", seed=seed) for seed in (1, 2)]
+    texts = [np.float64(x[table % table.size]).reshape(6, 640, 2, width) for x in cache]
+    is_used = np.zeros((table.size, page, 1, 1), bool)
+    for i, length in enumerate(lengths[:3]):
+        is_used[table[i, np.arange(length) // page], np.arange(length) % page] = True
+        for text, new in zip(texts, (k, v), strict=True):
+            text[i, length : length + counts[i]] = new[i, : counts[i]]
+    cache = [np.where(is_used, x, np.nan).astype(x.dtype) for x in cache]
+    options = {"softcap": 5.0, "local_window_size": 400, "sinks": normal(6)}
+
+    args = q, k, v, cache, lengths
+    attend = partial(jk.cached_attention, page_table=table, counts=counts, starts=starts, **options)
     with jax.default_matmul_precision("default"):
-        compiled = jax.jit(partial(jk.cached_attention, page_table=table)).lower(*args).compile()
+        compiled = jax.jit(attend).lower(*args).compile()
+    text = compiled.as_text()
+    assert all_kernel_calls(text) == ({} if path == "jax" else {"decode_attention_fwd": 1})
+    assert ("page_table" in text) or path == "jax"
+    options |= {"mask": np.arange(640) >= starts[:, None, None, None], "query_offset": lengths}
+    expected = oracles.dot_product_attention(
+        np, np.float64(q), *texts, is_causal=True, query_seq_lengths=counts, **options
+    )
+    expected[4:, 0] = np.nan  # One passes the end of its pages, and one has a page out of range.
+    assert_close(compiled(*args)[0], expected, 2e-2)
+
+
+@each_card
+def test_a_contiguous_cache_runs_on_the_decoding_kernel(path):
+    new, texts = problem(2, "bfloat16")
+    args = *new, [stored(x, LENGTHS, None) for x in texts], LENGTHS
+    with jax.default_matmul_precision("default"):
+        compiled = jax.jit(jk.cached_attention).lower(*args).compile()
     assert "decode_attention_fwd" in all_kernel_calls(compiled.as_text())
     assert_close(compiled(*args)[0], exact(new[0], *texts), 2e-2)
 
@@ -139,8 +172,9 @@ def test_a_bad_length_or_page_gives_nan_and_writes_nothing(length, page):
 
 
 @each_layout
-def test_the_gradient_is_that_of_attention(table):
-    new, texts = problem(2)
+@each_dtype
+def test_the_gradient_is_that_of_attention(table, dtype, tolerance):
+    new, texts = problem(2, dtype)
     cache, weights = [stored(x, LENGTHS, table) for x in texts], normal(*new[0].shape, seed=4)
     positions = np.arange(BATCH)[:, None], LENGTHS[:, None] + np.arange(2)
 
@@ -152,28 +186,30 @@ def test_the_gradient_is_that_of_attention(table):
         out = oracles.dot_product_attention(jnp, q, k, v, is_causal=True, query_offset=LENGTHS)
         return (weights * out).sum()
 
-    assert_close(*(jax.jit(jax.grad(f, (0, 1, 2)))(*new) for f in (ours, plain)), 1e-5)
+    assert_close(*(jax.jit(jax.grad(f, (0, 1, 2)))(*new) for f in (ours, plain)), tolerance)
 
 
 @each_layout
-def test_it_maps_over_models(table):
-    new, texts = problem(1)
+@each_dtype
+def test_it_maps_over_models(table, dtype, tolerance):
+    new, texts = problem(1, dtype)
     cache = [stored(x, LENGTHS, table) for x in texts]
     queries = np.stack([new[0], -new[0]])
     attend = jax.vmap(lambda q: jk.cached_attention(q, *new[1:], cache, LENGTHS, page_table=table))
-    assert_close(attend(queries)[0], np.stack([exact(q, *texts) for q in queries]), 1e-5)
+    assert_close(attend(queries)[0], np.stack([exact(q, *texts) for q in queries]), tolerance)
 
 
 @pytest.mark.on_cpu
 @each_layout
-def test_heads_stay_sharded_on_an_explicit_mesh(table):
-    new, texts = problem(1)
+@each_dtype
+def test_heads_stay_sharded_on_an_explicit_mesh(table, dtype, tolerance):
+    new, texts = problem(1, dtype)
     with jax.set_mesh(jax.make_mesh((2,), ("heads",), axis_types=(AxisType.Explicit,))):
         spec = P(None, None, "heads", None)
         args = jax.device_put((*new, [stored(x, LENGTHS, table) for x in texts]), spec)
         out, cache = jax.jit(jk.cached_attention)(*args, LENGTHS, page_table=table)
     assert out.sharding.spec == cache[0].sharding.spec == spec
-    assert_close(out, exact(new[0], *texts), 1e-5)
+    assert_close(out, exact(new[0], *texts), tolerance)
 
 
 @pytest.mark.parametrize(

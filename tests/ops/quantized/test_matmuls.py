@@ -66,7 +66,14 @@ def test_each_weight_is_widened_to_its_value(format, dtype, route, path, lowered
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
     [(1, 2200, 17), (13, 700, 130), (20, 64, 2100), (50, 1500, 200), (140, 300, 200)]
-    + [(3, 300, 51_000), (30, 300, 24_000), (100, 300, 24_000), (100, 300, 16_000)] * ON_GPU,
+    + [
+        (3, 300, 51_000),
+        (9, 300, 24_000),
+        (30, 300, 24_000),
+        (100, 300, 24_000),
+        (100, 300, 16_000),
+    ]
+    * ON_GPU,
 )
 @pytest.mark.parametrize("format", ["int4", "fp8"])
 def test_each_tiling(format, rows, inputs, outputs, path):
