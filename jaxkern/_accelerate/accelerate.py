@@ -17,7 +17,7 @@ from jaxkern._primitive.explain import remark
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-_KINDS = "attention", "loss", "norm", "linear", "experts", "scan", "sampling"
+_KINDS = "attention", "loss", "norm", "linear", "activation", "experts", "scan", "sampling"
 
 
 def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[_P, _T]:
@@ -31,8 +31,8 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
       fn: any function that `jax.jit` could trace. The leaves of its arguments that are not arrays
         are static. Flax's NNX modules are updated as by `nnx.jit`. It sees a `Quantized` as an
         array, and its matmuls read that as it is stored.
-      skip: the rewrites to leave out, of "attention", "loss", "norm", "linear", "experts", "scan"
-        and "sampling".
+      skip: the rewrites to leave out, of "attention", "loss", "norm", "linear", "activation",
+        "experts", "scan" and "sampling".
 
     >>> def attend(q, k, v):
     ...     return jax.nn.softmax(q @ k.mT) @ v

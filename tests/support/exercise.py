@@ -110,6 +110,15 @@ def other_paths(name):
         args = [normal(*shape, dtype=dtype) for shape in shapes]
         return partial(passes, attend) if queries > 8 else attend, args
 
+    def paged(page, tokens, width):
+        """With lengths and pages that are out of range."""
+        table = np.int32(rng.permutation(400).reshape(5, -1))
+        table[1, 0], table[2, -1] = 400, -1
+        lengths = np.int32([80 * page - tokens, 9, 300, 80 * page, -2])
+        cache = [normal(400, page, 2, width) for _ in "kv"]
+        new = [normal(5, tokens, heads, width) for heads in (6, 2, 2)]
+        return partial(jk.cached_attention, page_table=table), [*new, cache, lengths]
+
     def iterate(x):
         return jax.vmap(lambda x: jk.fixed_point(jk.softmax, x, max_steps=20))(x)
 
@@ -147,6 +156,7 @@ def other_paths(name):
                 partial(jk.dot_product_attention, key_value_seq_lengths=np.array([0, 999])),
                 attention(1, 1001, 72)[1],
             ),
+            *(paged(*sizes) for sizes in [(16, 1, 128), (5, 3, 40)]),
             (repaired, [x.at[0, 50].set(np.nan) for x in attention(65, 391, 40)[1]]),
             *map(modified, (3, 133, 133), ("float16", "bfloat16", "float32")),
         ]

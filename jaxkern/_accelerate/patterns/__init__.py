@@ -1,7 +1,15 @@
 """The patterns, by the primitive at which each one starts to look."""
 
 from jaxkern._accelerate.findings import Pattern
-from jaxkern._accelerate.patterns import cudnn, experts, linear, norm, primitives, softmax
+from jaxkern._accelerate.patterns import (
+    activation,
+    cudnn,
+    experts,
+    linear,
+    norm,
+    primitives,
+    softmax,
+)
 
 PATTERNS: dict[str, list[Pattern]] = {
     "dot_general": [softmax.match, experts.match, linear.match],
@@ -10,4 +18,5 @@ PATTERNS: dict[str, list[Pattern]] = {
     "sqrt": [norm.match],
     "ragged_dot_general": [primitives.match_ragged_dot],
     "top_k": [primitives.match_top_k],
+    **{name: [activation.match] for name in activation.FUNCTIONS},
 }
