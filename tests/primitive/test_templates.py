@@ -71,6 +71,13 @@ PROGRAMS = {
     ),
     "float32 attention": lambda: (three_passes(jk.dot_product_attention), *[wide(256, 2, 64)] * 3),
     "decoding": lambda: (jk.dot_product_attention, narrow(1, 2, 64), *[narrow(999, 2, 64)] * 2),
+    "paged decoding": lambda: (
+        lambda x, pages: jk.cached_attention(
+            x, x, x, (pages,) * 2, 9, page_table=jnp.arange(40)[None]
+        ),
+        narrow(1, 1, 2, 256),
+        narrow(40, 16, 2, 256),
+    ),
     "experts": lambda: MOE,
     "float32 experts": lambda: (MOE[0], *(wide(*x.shape) for x in MOE[1:])),
     "delta rule": lambda: delta_rule(256, 128),
