@@ -1,4 +1,4 @@
-"""Random calls of `dot_product_attention`."""
+"""Random calls of `dot_product_attention` and `cached_attention`."""
 
 import dataclasses
 import math
@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._bench.sweep.call import Call, documents
 from jaxkern._bench.sweep.draw import Draw
-from jaxkern._bench.workload import Function, f64, integers, normal
+from jaxkern._bench.workload import Function, bf16, f16, f32, f64, integers, normal
 
 
 def _jax_nn(
@@ -36,6 +37,11 @@ def _jax_nn(
     return jax.nn.dot_product_attention(
         q, k, v, mask=mask, implementation=implementation, **options
     )
+
+
+def _suits_jax_nn(draw: Draw, dtype: DTypeLike) -> bool:
+    """Its softmax is float32, and on a CPU it refuses float16."""
+    return dtype != f64 and (draw.on_gpu or dtype != f16)
 
 
 def _in_blocks(b: Any, head: Any, i: Any, j: Any) -> Any:
@@ -89,7 +95,7 @@ def _attention(draw: Draw) -> Call:
         shape=(batch, queries, keys, heads, key_heads, width),
         dtype=dtype,
         arrays=arrays,
-        plain=[] if dtype == f64 else [partial(_jax_nn, "xla")],  # Its softmax is float32.
+        plain=[partial(_jax_nn, "xla")] * _suits_jax_nn(draw, dtype),
         optional=optional,
         options=options,
         flops=4 * batch * heads * queries * keys * width,
@@ -99,4 +105,53 @@ def _attention(draw: Draw) -> Call:
     return dataclasses.replace(call, plain_if_supported=[partial(_jax_nn, "cudnn")])
 
 
-DRAWS = [_attention]
+def _append_and_attend(
+    implementation: Literal["xla", "cudnn"],
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cache: tuple[jax.Array, jax.Array],
+    lengths: jax.Array,
+    page_table: jax.Array | None = None,
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    pages, slots = jnp.arange(len(q)), lengths
+    if page_table is not None:
+        index, slots = jnp.divmod(lengths, cache[0].shape[1])
+        pages = page_table[pages, index]
+    new = tuple(x.at[pages, slots].set(y[:, 0]) for x, y in zip(cache, (k, v), strict=True))
+    k, v = (x if page_table is None else jax.lax.collapse(x[page_table], 1, 3) for x in new)
+    return _jax_nn(implementation, q, k, v, key_value_seq_lengths=lengths + 1), new
+
+
+def _cached_attention(draw: Draw) -> Call:
+    """The bench donates nothing, so every side also copies the cache."""
+    width, dtype = draw.width(64, 96, 128, 128, 256), draw.one_of(bf16, bf16, f16, f32)
+    key_heads, group = draw.one_of(1, 2, 4, 8), draw.one_of(1, 2, 4, 8)
+    page, slots = draw.one_of(16, 64), draw.elements / key_heads / width
+    most = draw.count(min(16384, slots) / page)
+    batch, is_paged = draw.count(min(256, slots / most / page)), draw.chance(0.6)
+    stored = (batch * most, page) if is_paged else (batch, most * page)
+
+    def arrays() -> tuple[Any, ...]:
+        new = (normal((batch, 1, n * key_heads, width), dtype) for n in (group, 1, 1))
+        cache = tuple(normal((*stored, key_heads, width), dtype) for _ in range(2))
+        return *new, cache, integers((batch,), most * page).astype(jnp.int32)
+
+    def table() -> jax.Array:
+        return jax.random.permutation(jax.random.key(0), batch * most).reshape(batch, most)
+
+    has_cudnn = draw.on_gpu and dtype != f32
+    return Call(
+        op="cached_attention",
+        shape=(batch, most * page, key_heads * group, key_heads, width),
+        dtype=dtype,
+        arrays=arrays,
+        plain=[partial(_append_and_attend, "xla")] * _suits_jax_nn(draw, dtype),
+        plain_if_supported=[partial(_append_and_attend, "cudnn")] * has_cudnn,
+        optional={"page_table": table} if is_paged else {},
+        is_differentiable=False,
+        flops=2 * batch * key_heads * group * most * page * width,
+    )
+
+
+DRAWS = [_attention, _cached_attention]

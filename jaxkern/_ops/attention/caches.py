@@ -11,7 +11,7 @@ from jax import lax
 from jaxkern._ops.attention.dot_product_attention import attention
 from jaxkern._primitive import accum_dtype
 
-_PIECE_ELEMENTS = 2**24  # Of the keys that are gathered or converted at a time.
+_PIECE_ELEMENTS = 2**24  # So many elements of the keys are gathered or converted at a time.
 MIN_PIECE_SLOTS = 128
 
 
@@ -127,7 +127,7 @@ class Rules:
     value_size: int | None = None
 
     def options(self) -> dict[str, Any]:
-        """Those of attention, apart from the sinks."""
+        """The options of attention, apart from the sinks."""
         return {
             "scale": self.scale if self.factor is None else self.factor,
             "softcap": self.softcap,

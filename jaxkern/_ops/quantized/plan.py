@@ -12,7 +12,7 @@ from jaxkern._ops.quantized.formats import Scheme
 from jaxkern._ops.quantized.packing import Leaves
 from jaxkern._ops.templates import by_name
 
-_MULTIPROCESSORS = 132  # Those of an H100. Another card's waves are filled a little less evenly.
+_MULTIPROCESSORS = 132  # An H100 has these. Another card's waves are filled a little less evenly.
 _TILE = 64
 _MIN_STAGES, _MAX_STAGES = 3, 5
 _BYTES_IN_FLIGHT = 48 << 10  # For a multiprocessor. More of them only delay its first step.
@@ -26,14 +26,14 @@ def _ceil(a: int, b: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
-    """Of a matmul. `groups` is 0 unless its rows are in groups, each with its own matrix."""
+    """A matmul's sizes. `groups` is 0 unless its rows are in groups, each with its own matrix."""
 
     items: int
     rows: int
     groups: int
     inner: int
     features: int
-    bits: int  # Of a code.
+    code_bits: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Tiling:
             if (small := cls(rows, 1, 1, 6 if is_large else 3)).waves(shape) > 1:
                 return small
             # Wide codes take little work for their bytes, so one warpgroup keeps up with them.
-            if is_large and shape.bits == 8 and small.blocks(shape) > 2 * _MULTIPROCESSORS:
+            if is_large and shape.code_bits == 8 and small.blocks(shape) > 2 * _MULTIPROCESSORS:
                 return cls(rows, 1, 1, 3)
             return cls(rows, 1, 2, 3 if is_large else 1)
         if not card.has_wgmma:
@@ -83,7 +83,7 @@ def splits(shape: Shape, card: Card) -> int:
 
 
 def _tile_bytes(scheme: Scheme, leaves: Leaves) -> tuple[int, int]:
-    """Those of its codes, and of one group's scales."""
+    """The bytes of its codes, and of one group's scales."""
     return 4 * packing.tile_words(scheme), packing.tile_scales(
         scheme
     ) * leaves.scales.dtype.itemsize
