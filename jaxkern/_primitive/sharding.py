@@ -132,7 +132,7 @@ def auto_sharded(function: Callable[..., _T], out_spec: Sequence[Any]) -> Callab
 
 
 def auto_sharded_like(function: Callable[..., _T], like: Any) -> Callable[..., _T]:
-    """The same, for results that are sharded as the arrays of `like` are."""
+    """`auto_sharded`, for results that are sharded as the arrays of `like` are."""
     return _auto_sharded(function, jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like))
 
 

@@ -18,6 +18,7 @@ _MIN_STAGES, _MAX_STAGES = 3, 5
 _BYTES_IN_FLIGHT = 48 << 10  # For a multiprocessor. More of them only delay its first step.
 _MAX_MMA_SYNC_ROWS = 8  # So few leave wgmma mostly idle, and its fence costs more than it gains.
 _MIN_SPLIT_INNER = 1024  # A shorter split does not pay for the sum of the splits.
+_SHUFFLED_TURNS = 2  # In these turns nf4's levels come from shuffles, in others from byte permutes.
 
 
 def _ceil(a: int, b: int) -> int:
@@ -92,6 +93,7 @@ def _tile_bytes(scheme: Scheme, leaves: Leaves) -> tuple[int, int]:
 def _format(scheme: Scheme, leaves: Leaves, dtype: np.dtype, terms: int = 1) -> dict[str, Setting]:
     return {
         "t": dtype,
+        "shuffled": _SHUFFLED_TURNS,
         "terms": terms,
         "format": scheme.format,
         "group_size": scheme.group_size or 0,

@@ -26,7 +26,7 @@ from jaxkern._primitive.partitioning import mesh_axes
 class _Static:
     scheme: Scheme
     dtype: np.dtype
-    padding: tuple[int, int]  # Of the inputs and the outputs.
+    padding: tuple[int, int]  # What is added to the inputs and to the outputs.
     arrangement: Arrangement
 
     def to_plain(self) -> tuple[Any, ...]:

@@ -156,7 +156,7 @@ class alignas(kPackBytes) Square {
     Pairs pairs, level_rests = {};
     if constexpr (kFormat == Format::kNf4) {
       const auto look_up = [&](const NormalFloats<T>& floats) {
-        return turn < 2 ? floats.by_shuffles(words[0]) : floats.by_bytes(words[0]);
+        return turn < Config::kShuffled ? floats.by_shuffles(words[0]) : floats.by_bytes(words[0]);
       };
       pairs = look_up(table.rounded);
       if constexpr (Config::kTerms > 1) level_rests = term ? look_up(table.rest) : level_rests;
