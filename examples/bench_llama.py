@@ -56,7 +56,7 @@ class Step:
 
     def update(self, state: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
         def loss_of(params: model.Params) -> jax.Array:
-            hidden, _ = model.hidden_states(self.config, params, model.Adapter({}, 0.0), tokens)
+            hidden = model.hidden_states(self.config, params, model.Adapter({}, 0.0), tokens)
             args = hidden, model.head(params), jnp.roll(tokens, -1, 1)
             if self.choice == "reference":
                 return plain_loss(*args)

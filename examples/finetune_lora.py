@@ -43,7 +43,7 @@ def total_loss(
     segment_ids = batch[:, 2] if batch.shape[1] > 2 else None
     # Weights are quantised to save memory, which the activations would otherwise use up.
     recompute = any(isinstance(x, jk.Quantized) for x in params["layers"].values())
-    hidden, _ = model.hidden_states(
+    hidden = model.hidden_states(
         config, params, adapter, batch[:, 0], segment_ids=segment_ids, recompute=recompute
     )
     return loss(hidden, model.head(params), batch[:, 1], reduction=reduction)
@@ -170,11 +170,12 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     print(f"\n--- prompt\n{tokenizer.decode(prompt)}", flush=True)
 
     def show_sample(title: str) -> None:
-        weights, limits = (params, adapter), (args.tokens, tokenizer.stop_tokens)
-        start = decoding.prefill(config, weights, [prompt], args.tokens)
-        drawn = generation.sample(
-            decoding.Decoder(config), weights, *start, jax.random.key(1), *limits, **SAMPLING
-        )
+        limits = jax.random.key(1), args.tokens, tokenizer.stop_tokens
+        with decoding.unstacked(config, params, adapter) as weights:
+            start = decoding.prefill(config, weights, [prompt], args.tokens)
+            drawn = generation.sample(
+                decoding.Decoder(config), weights, *start, *limits, **SAMPLING
+            )
         reply = [x for x in drawn.tokens[drawn.is_real].tolist() if x not in tokenizer.stop_tokens]
         print(f"\n--- {title}\n{tokenizer.decode(reply)}\n", flush=True)
 

@@ -12,52 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from finetune_lora import DEFAULT_MODEL, FORMATS
-from models.llama import checkpoint, decoding, model
-from models.llama.model import Adapter, Config, Params
+from models.llama import checkpoint, decoding
+from models.llama.model import Adapter, Config
 from timing import copy_rate
 from training import data, generation
 
 PROMPTS = "Why is the sky blue?", "Write a short poem about a graphics card that dreams of rest."
 
 
-def bytes_of_a_step(config: Config, params: Params, sequences: int, cached_tokens: float) -> float:
-    """What a step must read: the weights that it uses, and the keys and values."""
-    head = model.head(params)
-    slot = 2 * config.key_heads * config.head_dim * head.itemsize
-    total = head.nbytes + cached_tokens * slot * len(config.layers_with("self_attn"))
-    for name, weight in params["layers"].items():
-        experts = config.kinds[config.layers_with(name)[0]].experts if ".experts." in name else None
-        unused = (1 - experts.top / experts.count) ** sequences if experts else 0
-        total += weight.nbytes * (1 - unused)
-    return total
-
-
-def main(argv: Sequence[str] | None = None) -> list[list[int]]:
-    on_gpu = jax.default_backend() != "cpu"
-    parser = argparse.ArgumentParser(description=__doc__)
-    option = parser.add_argument
-    option("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
-    option("--model", default=DEFAULT_MODEL, help="a hub name or a folder")
-    option("--adapter", type=Path, metavar="FOLDER")
-    option("--quantize", choices=FORMATS)
-    option("--tokens", type=int, default=256 if on_gpu else 48, help="the most in a reply")
-    option("--temperature", type=float, default=0.7, help="0 takes the likeliest token")
-    option("--top-p", type=float, default=0.9)
-    option("--seed", type=int, default=0)
-    args = parser.parse_args(argv)
-    if not (args.tokens > 0 and args.temperature >= 0 and 0 <= args.top_p <= 1):
-        parser.error("--tokens must be positive, --temperature 0 or more, and --top-p from 0 to 1")
-    try:
-        folder = checkpoint.locate(args.model)
-        config, tokenizer = checkpoint.read_config(folder), data.Tokenizer(folder)
-        prompts = list(map(tokenizer.prompt, args.prompts))
-        adapter = checkpoint.load_adapter(args.adapter, config) if args.adapter else Adapter({}, 0)
-        dtype = jnp.bfloat16 if on_gpu else jnp.float32
-        weights = checkpoint.read_params(folder, config, dtype, args.quantize), adapter
-        logits, cache = decoding.prefill(config, weights, prompts, args.tokens)
-    except ValueError as error:
-        parser.error(str(error))
-
+def reply_to(
+    prompts: list[list[int]],
+    args: argparse.Namespace,
+    config: Config,
+    weights: decoding.Weights,
+    tokenizer: data.Tokenizer,
+) -> list[list[int]]:
+    logits, cache = decoding.prefill(config, weights, prompts, args.tokens)
     replies: list[list[int]] = [[] for _ in prompts]
     shown, times = "", []
     print(f"--- {args.prompts[0]}", flush=True)
@@ -79,11 +49,42 @@ def main(argv: Sequence[str] | None = None) -> list[list[int]]:
     if len(times) > 1:  # The first burst waits for the compiler.
         rate = len(prompts) * generation.BURST / np.median(np.diff(times))
         print(f"\n{rate:,.0f} tokens a second, with a batch of {len(prompts)}")
-        if on_gpu:
+        if jax.default_backend() != "cpu":
             cached = sum(map(len, prompts)) + sum(map(len, replies)) / 2
-            seconds = bytes_of_a_step(config, weights[0], len(prompts), cached) / copy_rate()
+            seconds = decoding.bytes_of_a_step(config, weights, len(prompts), cached) / copy_rate()
             print(f"the memory's bandwidth allows {len(prompts) / seconds:,.0f}")
     return replies
+
+
+def main(argv: Sequence[str] | None = None) -> list[list[int]]:
+    on_gpu = jax.default_backend() != "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    option = parser.add_argument
+    option("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
+    option("--model", default=DEFAULT_MODEL, help="a hub name or a folder")
+    option("--adapter", type=Path, metavar="FOLDER")
+    option("--quantize", choices=FORMATS)
+    option("--tokens", type=int, default=256 if on_gpu else 48, help="the most in a reply")
+    option("--temperature", type=float, default=0.7, help="0 takes the likeliest token")
+    option("--top-p", type=float, default=0.9)
+    option("--seed", type=int, default=0)
+    args = parser.parse_args(argv)
+    if not (args.tokens > 0 and args.temperature >= 0 and 0 <= args.top_p <= 1):
+        parser.error("--tokens must be positive, --temperature 0 or more, and --top-p from 0 to 1")
+    try:
+        folder = checkpoint.locate(args.model)
+        config, tokenizer = checkpoint.read_config(folder), data.Tokenizer(folder)
+        prompts = list(map(tokenizer.prompt, args.prompts))
+        if not all(prompts):
+            raise ValueError("every prompt needs a token")
+        adapter = checkpoint.load_adapter(args.adapter, config) if args.adapter else Adapter({}, 0)
+        dtype = jnp.bfloat16 if on_gpu else jnp.float32
+        params = checkpoint.read_params(folder, config, dtype, args.quantize)
+    except ValueError as error:
+        parser.error(str(error))
+
+    with decoding.unstacked(config, params, adapter) as weights:
+        return reply_to(prompts, args, config, weights, tokenizer)
 
 
 if __name__ == "__main__":

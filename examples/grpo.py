@@ -69,7 +69,7 @@ def policy_loss(
     config: Config, adapter: Adapter, params: Params, batch: Batch
 ) -> tuple[jax.Array, jax.Array]:
     """The loss, and how far the sampler's log-probabilities are from the trainer's on average."""
-    hidden, _ = model.hidden_states(config, params, adapter, jnp.asarray(batch.tokens))
+    hidden = model.hidden_states(config, params, adapter, jnp.asarray(batch.tokens))
     log_probs = jk.linear_log_probs(hidden, model.head(params), batch.labels).log_probs
     gaps, count = jax.lax.stop_gradient(log_probs - batch.log_probs), (batch.labels != -100).sum()
     weights = jnp.minimum(jnp.exp(gaps), MAX_RATIO) * batch.advantages
@@ -116,10 +116,11 @@ def main(argv: Sequence[str] | None = None) -> tuple[list[float], list[float]]:
     moments, means, gaps = optimizer.init(adapter), [], []
     for step in progress(range(1, args.steps + 1)):
         questions, answers = zip(*(draw_task(rng) for _ in range(args.prompts)), strict=True)
-        prompts, weights = list(map(tokenizer.prompt, questions)), (params, adapter)
-        start = decoding.prefill(config, weights, prompts, REPLY_TOKENS, args.replies)
+        prompts = list(map(tokenizer.prompt, questions))
         limits = jax.random.key(step), REPLY_TOKENS, tokenizer.stop_tokens
-        drawn = generation.sample(decoding.Decoder(config), weights, *start, *limits)
+        with decoding.unstacked(config, params, adapter) as weights:
+            start = decoding.prefill(config, weights, prompts, REPLY_TOKENS, args.replies)
+            drawn = generation.sample(decoding.Decoder(config), weights, *start, *limits)
         replies = [
             tokenizer.decode(x[real].tolist())
             for x, real in zip(drawn.tokens, drawn.is_real, strict=True)

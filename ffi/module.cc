@@ -9,6 +9,7 @@
 #include "ops/cluster/nearest_centroid/wide.h"
 #include "ops/experts/grouped_gemm/problem.h"
 #include "ops/experts/moe/problem.h"
+#include "ops/linear/few_rows/problem.h"
 #include "ops/loss/cross_entropy/problem.h"
 #include "ops/norm/norm/problem.h"
 #include "ops/sampling/sample/problem.h"
@@ -58,6 +59,7 @@ std::map<std::string, int64_t> constants() {
       {"linear_attention_narrow_key_width", scan::kNarrowKeyWidth},
       {"linear_attention_max_width", scan::kMaxRecurrentWidth},
       {"linear_attention_min_log_decay", scan::kMinLogDecay},
+      {"linear_max_parts", linear::kMaxParts},
       {"moe_max_experts", experts::kMaxExperts},
       {"sample_token_groups", sampling::kTokenGroups},
       {"scatter_table_bytes", sparse::kTableBytes},
@@ -69,9 +71,11 @@ std::map<std::string, int64_t> constants() {
 nb::list handlers() {
   nb::list table;
   for (const Target& target : targets()) {
-    table.append(nb::make_tuple(target.platform, target.name,
-                                nb::capsule(reinterpret_cast<void*>(target.entry)),
-                                nb::cpp_function(target.workspace)));
+    nb::dict stages;
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(target.entry));
+    if (target.record) stages["record"] = nb::capsule(reinterpret_cast<void*>(target.record));
+    table.append(
+        nb::make_tuple(target.platform, target.name, stages, nb::cpp_function(target.workspace)));
   }
   return table;
 }

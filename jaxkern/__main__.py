@@ -21,10 +21,10 @@ from jaxkern._primitive import compat, settings
 
 # For the ops whose kernels are compiled at run time, one of their targets.
 _TEMPLATE_TARGETS = {
-    "cached_attention": "jaxkern_decode_attention_fwd",
+    "cached_attention": "jaxkern_cached_attention_fwd",
     "dot_product_attention": "jaxkern_flash_attention_fwd",
     "gated_delta_rule": "jaxkern_chunked_attention_scan",
-    "linear": "jaxkern_quantized_gemm",
+    "linear": "jaxkern_few_rows",
     "linear_attention": "jaxkern_chunked_attention_scan",
     "linear_kl_divergence": "jaxkern_logit_gemm",
     "linear_log_probs": "jaxkern_logit_gemm",

@@ -1,4 +1,4 @@
-// An all-gather among the blocks of a cluster, through their shared memory. It needs sm_90.
+// How the blocks of a cluster use each other's shared memory. It needs sm_90.
 #pragma once
 
 namespace jaxkern {
@@ -9,6 +9,38 @@ constexpr int kMaxClusterSize = 8;  // What every card with clusters allows.
 __device__ inline void cluster_arrive() {
 #if __CUDA_ARCH__ >= 900
   __cluster_barrier_arrive_relaxed();
+#endif
+}
+
+// __syncthreads for a cluster of kSize blocks.
+template <int kSize>
+__device__ void cluster_sync() {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (kSize > 1) {
+    __cluster_barrier_arrive();
+    return __cluster_barrier_wait();
+  }
+#endif
+  __syncthreads();
+}
+
+// What another block has in the same place of its shared memory.
+template <int kSize, class Value>
+__device__ const Value& in_block(int rank, const Value& own) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (kSize > 1) return *static_cast<const Value*>(__cluster_map_shared_rank(&own, rank));
+#endif
+  return own;
+}
+
+// A block must not end while another reads its shared memory.
+template <int kSize>
+__device__ void cluster_finish() {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (kSize > 1) {
+    __cluster_barrier_arrive_relaxed();
+    __cluster_barrier_wait();
+  }
 #endif
 }
 

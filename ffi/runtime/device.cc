@@ -8,10 +8,18 @@ Handle function_of(const Binary& binary, Handle context, unsigned shared_bytes) 
   return KernelTable::of(context).find(binary.digest, true)->prepare(binary, shared_bytes);
 }
 
-DriverLaunch describe(LaunchShape shape, Stream stream, const ClusterAttribute& cluster) {
-  return {{shape.blocks, 1, 1}, {shape.threads, 1, 1}, shape.shared_bytes, stream, &cluster,
-          shape.cluster > 1};
-}
+struct Description {
+  LaunchAttribute attributes[2];
+  DriverLaunch launch;
+
+  Description(LaunchShape shape, Stream stream)
+      : launch{
+            {shape.blocks, 1, 1}, {shape.threads, 1, 1}, shape.shared_bytes, stream, attributes} {
+    unsigned& count = launch.attribute_count;
+    if (shape.cluster > 1) attributes[count++] = {LaunchAttribute::kCluster, {shape.cluster, 1, 1}};
+    if (shape.is_dependent) attributes[count++] = {LaunchAttribute::kIsDependent, {1}};
+  }
+};
 
 }  // namespace
 
@@ -28,20 +36,20 @@ Device::Device(Stream stream) : stream_(stream), current_(stream) {
   max_shared_bytes = attribute(kMaxSharedBytesPerBlock);
 }
 
-void Device::launch(const Binary& binary, LaunchShape shape, const void* parameters, size_t) const {
+void Device::launch(const Binary& binary, LaunchShape shape, const void* parameters,
+                    size_t bytes) const {
+  if (Recorder::current) return Recorder::current->launch(binary, shape, parameters, bytes);
   const Handle function = function_of(binary, current_->context, shape.shared_bytes);
-  const ClusterAttribute cluster = {.blocks = {shape.cluster, 1, 1}};
-  const DriverLaunch config = describe(shape, stream_, cluster);
+  const Description described(shape, stream_);
   void* arguments[] = {const_cast<void*>(parameters)};
-  driver().launch(&config, function, arguments, nullptr);
+  driver().launch(&described.launch, function, arguments, nullptr);
 }
 
 int Device::resident_clusters(const Binary& binary, LaunchShape shape) const {
   const Handle function = function_of(binary, current_->context, shape.shared_bytes);
-  const ClusterAttribute cluster = {.blocks = {shape.cluster, 1, 1}};
-  const DriverLaunch config = describe(shape, nullptr, cluster);
-  int clusters = 0;
-  return driver().resident_clusters.unchecked(&clusters, function, &config) ? 0 : clusters;
+  const Description described(shape, nullptr);
+  int count = 0;
+  return driver().resident_clusters.unchecked(&count, function, &described.launch) ? 0 : count;
 }
 
 void Device::encode_tensor_map(void* tensor_map, const TensorLayout& layout) const {

@@ -16,10 +16,10 @@ namespace jaxkern {
 using Stream = CUstream_st*;
 using Handle = void*;  // A CUcontext, CUmodule, CUfunction or CUevent.
 
-// CUlaunchAttribute, holding the size of a cluster.
-struct ClusterAttribute {
-  int id = 4;
-  alignas(8) std::array<unsigned, 16> blocks;
+// CUlaunchAttribute
+struct LaunchAttribute {
+  enum { kCluster = 4, kIsDependent = 6 } id;
+  alignas(8) std::array<unsigned, 16> value;
 };
 
 // CUlaunchConfig
@@ -27,7 +27,7 @@ struct DriverLaunch {
   std::array<unsigned, 3> grid, block;
   unsigned shared_bytes;
   Stream stream;
-  const ClusterAttribute* attributes = nullptr;
+  const LaunchAttribute* attributes = nullptr;
   unsigned attribute_count = 0;
 };
 

@@ -37,7 +37,7 @@ LaunchShape Instance::shape_of(Grid grid) const {
   }
   return {unsigned(grid.blocks), unsigned(grid.threads ? grid.threads : setting("threads")),
           unsigned(grid.shared_bytes ? grid.shared_bytes : setting("shared_bytes")),
-          unsigned(grid.cluster)};
+          unsigned(grid.cluster), grid.is_dependent};
 }
 
 Instances::Instances(const Call& call, Stream stream) : device(stream), call_(call) {
@@ -50,6 +50,7 @@ Instances::Instances(const Call& call, Stream stream) : device(stream), call_(ca
   for (card_ = 0; 4 * size_t(card_ + 1) <= cards.size(); ++card_) {
     const int64_t* const card = &cards[4 * card_];
     uses_tma = card[3];
+    can_launch_early = card[0] >= 90;
     const bool is_in_range = card[0] <= device.capability && device.capability <= card[1];
     if (is_in_range && card[2] <= device.max_shared_bytes) return;
   }

@@ -16,6 +16,7 @@ struct Grid {
   int64_t blocks;
   int64_t threads = 0, shared_bytes = 0;
   int cluster = 1;
+  bool is_dependent = false;
 };
 
 class Instance {
@@ -54,6 +55,7 @@ class Instances {
 
   const Device device;
   bool uses_tma;
+  bool can_launch_early;  // Whether they were compiled to wait, as a dependent launch must.
 
  private:
   std::string attribute_of(std::string_view role) const;

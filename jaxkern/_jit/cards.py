@@ -9,6 +9,7 @@ from jaxkern import _gpu
 # from sm_80 on has 99 or more.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
 _LEAST_SHARED_KIB = 99
+MULTIPROCESSORS = 132  # An H100 has these. Another card's waves are filled a little less evenly.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Card:
     consumers: int = 1
     has_wgmma: bool = False
     is_portable: bool = False
+
+    @property
+    def has_clusters(self) -> bool:
+        """Dependent launches came with them."""
+        return self.capability >= 90
 
     @property
     def architecture(self) -> str:

@@ -14,11 +14,22 @@ from jaxkern._jit import cards, instances, nvrtc
 from jaxkern._jit.cards import Card
 from jaxkern._jit.compiler import Unsupported
 from jaxkern._jit.instances import Compiled, Instance
-from jaxkern._primitive import Arrays, Problem, Rejection, call_target, rehearsal, unsupported
+from jaxkern._primitive import (
+    Arrays,
+    Problem,
+    Rejection,
+    call_target,
+    compat,
+    rehearsal,
+    unsupported,
+)
 from jaxkern._primitive.handler import Attribute, Types
 
 # The instances of one call on one card, by the roles that their handler knows them by.
 Plan = Callable[[Card], Mapping[str, Instance]]
+
+# The option with which XLA lets a handler's launches be dependent ones in its CUDA graphs.
+EARLY = {"uses_pdl": True}
 
 _ANY_LATER_CARD = 2**31 - 1
 
@@ -46,6 +57,11 @@ def missing_reason(target: str, platform: str) -> str | None:
         )
         return str(error)
     return None
+
+
+def are_available(target: str) -> bool:
+    """Whether what is being traced would run the kernels of `target`."""
+    return missing_reason(target, compat.platform_of()) is None
 
 
 def check_target(problem: Problem, target: str) -> Rejection | None:

@@ -89,6 +89,7 @@ class Target(NamedTuple):
 
     platform: str
     is_export: bool
+    is_partitioned: bool
 
 
 def define_primitive(
@@ -124,7 +125,8 @@ def define_primitive(
         return batch(operands, dims, **params)
 
     def lowering_rule(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
-        target = Target(platform, ctx.module_context.lowering_parameters.for_export)
+        module = ctx.module_context
+        target = Target(platform, module.lowering_parameters.for_export, _is_partitioned(module))
         function = lower(target, ctx.avals_in, ctx.avals_out, **params)
         if not keeps_varying_axes:
             ctx = ctx.replace(avals_in=[_jaxpr.without_varying_axes(aval) for aval in ctx.avals_in])
@@ -135,6 +137,14 @@ def define_primitive(
     for platform in ("cpu", "cuda"):
         mlir.register_lowering(primitive, functools.partial(lowering_rule, platform), platform)
     return primitive
+
+
+def _is_partitioned(module: Any) -> bool:
+    """Inside a `shard_map`, only the mesh axes that are not manual are left to XLA."""
+    context = module.axis_context
+    if mesh := getattr(context, "mesh", None):
+        return any(n > 1 for name, n in mesh.shape.items() if name not in context.manual_axes)
+    return getattr(context, "num_devices", 1) > 1
 
 
 def compile_and_run(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:

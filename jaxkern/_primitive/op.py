@@ -220,12 +220,14 @@ class Problem:
 
     Attributes:
       is_export: whether `jax.export` is lowering it, so that it may run on another machine.
+      is_partitioned: whether XLA is to divide the program among several devices.
     """
 
     call: Call
     avals: Sequence[Shaped]
     platform: str
     is_export: bool = False
+    is_partitioned: bool = False
 
     @property
     def dtype(self) -> np.dtype:

@@ -240,7 +240,7 @@ def _lowering_rule(
     hint: object,
 ) -> Callable[..., list[jax.Array]]:
     rehearsal.forget(call, in_avals)
-    problem = Problem(call, in_avals, target.platform, target.is_export)
+    problem = Problem(call, in_avals, *target)
     if 0 in problem.batch_shape:  # Each result is empty, or a sum of nothing.
         return lambda *operands: [jnp.zeros(aval.shape, aval.dtype) for aval in out_avals]
     selected = selection.select(problem)

@@ -77,14 +77,15 @@ def exact_float32():
 def test_logits_are_those_of_transformers_with_a_cache_too(tmp_path, family, monkeypatch):
     config, params = write(tmp_path, family)
     weights = params, model.Adapter({}, 0)
-    hidden, _ = jax.jit(lambda: model.hidden_states(config, *weights, jnp.array([TOKENS])))()
+    hidden = jax.jit(lambda: model.hidden_states(config, *weights, jnp.array([TOKENS])))()
     assert_close(hidden[0, -1] @ model.head(params), np.array(LOGITS[family]), 2e-4)
 
     # Prompts of unequal length go in pieces, and each has two replies.
     monkeypatch.setattr(decoding, "PROMPT_PIECE", 4)
-    logits, cache = decoding.prefill(config, weights, [TOKENS, TOKENS[:-1], TOKENS[:2]], 1, 2)
     tokens = jnp.array([0, 0, TOKENS[-1], 0, 0, 0])
-    later, _ = decoding.Decoder(config)(weights, tokens, jnp.arange(6) > 1, cache)
+    with decoding.unstacked(config, *weights) as own:
+        logits, cache = decoding.prefill(config, own, [TOKENS, TOKENS[:-1], TOKENS[:2]], 1, 2)
+        later, _ = decoding.Decoder(config)(own, tokens, jnp.arange(6) > 1, cache)
     for found in logits[1], later[2]:
         assert_close(found, np.array(LOGITS[family]), 2e-4)
 

@@ -36,13 +36,13 @@ def test_a_saved_adapter_means_what_peft_does_and_the_cache_changes_nothing(fold
         merged[name] = merged[name].astype(float) + settings["lora_alpha"] / settings["r"] * b @ a
 
     adapter, prompt = checkpoint.load_adapter(tmp_path / "saved", config), [1, 4, 7]
-    weights, decode = (params, adapter), decoding.Decoder(config)
-    start = decoding.prefill(config, weights, [prompt], 6)
-    drawn = generation.sample(decode, weights, *start, jax.random.key(0), 6, temperature=0)
+    with decoding.unstacked(config, params, adapter) as weights:
+        start = *decoding.prefill(config, weights, [prompt], 6), jax.random.key(0)
+        drawn = generation.sample(decoding.Decoder(config), weights, *start, 6, temperature=0)
     tokens = prompt + drawn.tokens[0].tolist()
     expected = textbook_logits(merged, tokens)
     assert tokens[3:] == expected[2:-1].argmax(-1).tolist()
-    hidden, _ = model.hidden_states(config, params, adapter, jnp.array([tokens]))
+    hidden = model.hidden_states(config, params, adapter, jnp.array([tokens]))
     assert_close(hidden[0] @ model.head(params), expected, 1e-4)
 
 

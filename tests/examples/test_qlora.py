@@ -67,7 +67,7 @@ def test_a_quantised_checkpoint_gives_the_logits_of_its_values(folder, settings,
 
     config, tokens = checkpoint.read_config(folder), np.arange(9)
     params = checkpoint.read_params(folder, config, jnp.float32)
-    hidden, _ = model.hidden_states(config, params, model.Adapter({}, 1.0), tokens[None])
+    hidden = model.hidden_states(config, params, model.Adapter({}, 1.0), tokens[None])
     assert_close(hidden[0] @ model.head(params), textbook_logits(tensors, tokens), 1e-4)
     with pytest.raises(ValueError, match="quantised already"):
         checkpoint.read_params(folder, config, jnp.float32, "nf4")

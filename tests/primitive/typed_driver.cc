@@ -14,7 +14,9 @@
 #include "xla/call.cc"
 
 static_assert(sizeof(jaxkern::DriverLaunch) == sizeof(CUlaunchConfig));
-static_assert(sizeof(jaxkern::ClusterAttribute) == sizeof(CUlaunchAttribute));
+static_assert(sizeof(jaxkern::LaunchAttribute) == sizeof(CUlaunchAttribute));
+static_assert(int(jaxkern::LaunchAttribute::kIsDependent) ==
+              CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 static_assert(sizeof(jaxkern::TileArray<float>::tensor_map) == sizeof(CUtensorMap));
 
 namespace {

@@ -33,10 +33,12 @@ CARDS = {
 # The files of each set of handlers, under ffi/ops.
 HANDLERS = {
     "attention": "attention/[dfm]*/*.cc",
+    "cached_attention": "attention/cached/*.cc",
     "causal_conv1d": "scan/causal_conv1d/*.cu",
     "cross_entropy": "loss/cross_entropy/*.cu",
     "cudnn_repair": "attention/repair/*.cc",
     "experts": "experts/*/*.cc",
+    "few_rows": "linear/few_rows/*.cc",
     "fused_norm": "norm/norm/fused.cu",
     "linear_attention": "scan/linear_attention/*.cc",
     "linear_scan": "scan/linear_scan/*.cu",
@@ -140,6 +142,11 @@ def emulate(monkeypatch, handlers, card="hopper"):
     monkeypatch.setattr(instances, "build", _build_instance)
     # The next test may not emulate, and a compile that nothing waits for is wasted time here.
     monkeypatch.setattr(rehearsal, "upcoming_kernels", lambda problem: ())
+
+
+def has_large_memory(path):
+    """Whether a block on this path's card has Hopper's shared memory."""
+    return path != "jax" and cards.wanted()[0].shared_bytes > 200 << 10
 
 
 _CARD_NAMES = ("gpu",) if ON_GPU else tuple(CARDS)

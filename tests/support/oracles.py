@@ -303,3 +303,12 @@ def causal_conv1d(xp, x, weight, bias=0.0, *, activation=None, initial=None, seg
     past = xp.zeros((*x.shape[:-2], len(weight) - 1, x.shape[-1])) if initial is None else initial
     past, z = _recur(xp, step, past, [xp.moveaxis(x, -2, 0), _restarts(xp, segment_ids, x)])
     return xp.moveaxis(z * (1 + xp.tanh(z / 2)) / 2 if activation else z, 0, -2), past
+
+
+def rotated(x, angles, first=0):
+    """Rotates the channels of `[batch, tokens, heads, width]` from `first` on, in NumPy."""
+    half, x = angles.shape[-1], np.array(x, np.float64)
+    a, b = slice(first, first + half), slice(first + half, first + 2 * half)
+    z = (x[..., a] + 1j * x[..., b]) * np.exp(1j * angles)[:, :, None]
+    x[..., a], x[..., b] = z.real, z.imag
+    return x

@@ -672,9 +672,9 @@ def _quantized(format):
         large=(64, 256),
         has_loop=True,
         calls={"fwd": 0, "jvp": 0, "vjp": 0},
-        by_itemsize={2: {"other_targets": dict.fromkeys(("fwd", "jvp", "vjp"), "quantized_gemm")}},
+        by_itemsize={2: {"other_targets": dict.fromkeys(("fwd", "jvp", "vjp"), "few_rows")}},
         splits_rows=True,
-        emulated_handlers="quantized",
+        emulated_handlers="few_rows quantized",
         variant=format,
         is_main=format == "int4",
     )

@@ -11,23 +11,9 @@ from jax import lax
 import jaxkern as jk
 from models.llama.architecture import Config, DeltaNet, Experts, Layer
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    """What decoding remembers. The terms are those of `jk.cached_attention`.
-
-    Attributes:
-      keys, values: the pages of all attention layers, one layer's after another's.
-      recurrent: for DeltaNets, the convolutions' last inputs and the states, stacked by layer.
-    """
-
-    keys: jax.Array
-    values: jax.Array
-    recurrent: list[jax.Array]
-    page_table: jax.Array
-    lengths: jax.Array
-    starts: jax.Array
+# What a layer remembers while decoding: attention's pages of keys and of values, or a DeltaNet's
+# last inputs and its state.
+Memory = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +25,35 @@ class Parts:
     factors: dict[str, tuple[jax.Array, jax.Array]]
     scale: float
 
-    def project(self, name: str, x: jax.Array) -> jax.Array:
-        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
-        y = jk.linear(x, weight, bias, transposed=not isinstance(weight, jk.Quantized))
+    def project(
+        self, x: jax.Array, *names: str, norm: str = "", is_gated: bool = False, onto: Any = None
+    ) -> jax.Array:
+        """Side by side, after the norm of that name. SwiGLU and a residual may follow."""
+        weights = tuple(self.weights[f"{name}.weight"] for name in names)
+        biases = tuple(b for name in names if (b := self.weights.get(f"{name}.bias")) is not None)
+        are_dense = {not isinstance(weight, jk.Quantized) for weight in weights}
+        if (
+            len(are_dense) == 1
+            and len(biases) in (0, len(names))
+            and not self.factors.keys() & names
+        ):
+            return jk.linear(
+                x,
+                weights,
+                biases or None,
+                norm=_norm_weight(self.config, self.weights[f"{norm}.weight"]) if norm else None,
+                eps=self.config.eps,
+                activation="swiglu" if is_gated else None,
+                residual=onto,
+                transposed=are_dense.pop(),
+            )
+        x = self.norm(norm, x) if norm else x
+        products = [self._adapted(name, x) for name in names]
+        y = jax.nn.silu(products[0]) * products[1] if is_gated else jnp.concatenate(products, -1)
+        return y if onto is None else onto + y
+
+    def _adapted(self, name: str, x: jax.Array) -> jax.Array:
+        y = dataclasses.replace(self, factors={}).project(x, name)
         if name not in self.factors:
             return y
         a, b = (factor.astype(x.dtype) for factor in self.factors[name])
@@ -53,10 +65,11 @@ class Parts:
 
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """While decoding, `cached` has the options of `jk.cached_attention` that all layers share."""
+
     positions: jax.Array
-    segment_ids: jax.Array | None
-    counts: jax.Array | None  # With a cache, how many of each sequence's tokens are real.
-    slot: jax.Array  # The layer's index among those of its kind.
+    segment_ids: jax.Array | None = None
+    cached: dict[str, jax.Array] | None = None
 
 
 def _norm_weight(config: Config, stored: jax.Array) -> jax.Array:
@@ -68,16 +81,15 @@ def norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def layer(
-    parts: Parts, kind: Layer, context: Context, x: jax.Array, cache: Cache | None
-) -> tuple[jax.Array, Cache | None]:
-    h = parts.norm("input_layernorm", x)
+    parts: Parts, kind: Layer, context: Context, x: jax.Array, memory: Memory | None = None
+) -> tuple[jax.Array, Memory | None]:
     if kind.delta_net:
-        h, cache = _delta_net(parts, kind.delta_net, context, h, cache)
+        x, memory = _delta_net(parts, kind.delta_net, context, x, memory)
     else:
-        h, cache = _attention(parts, kind.window, context, h, cache)
-    x += h
-    h = parts.norm("post_attention_layernorm", x)
-    return x + (_experts(parts, kind.experts, h) if kind.experts else _mlp(parts, "mlp", h)), cache
+        x, memory = _attention(parts, kind.window, context, x, memory)
+    if kind.experts:
+        return x + _experts(parts, kind.experts, parts.norm("post_attention_layernorm", x)), memory
+    return _mlp(parts, "mlp", x, "post_attention_layernorm", x), memory
 
 
 def _heads(x: jax.Array, count: int) -> jax.Array:
@@ -92,13 +104,14 @@ def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
 
 
 def _attention(
-    parts: Parts, window: int | None, context: Context, x: jax.Array, cache: Cache | None
-) -> tuple[jax.Array, Cache | None]:
+    parts: Parts, window: int | None, context: Context, x: jax.Array, memory: Memory | None
+) -> tuple[jax.Array, Memory | None]:
     config, positions = parts.config, context.positions
-    q, gate = jnp.split(
-        _heads(parts.project("self_attn.q_proj", x), config.heads), [config.head_dim], -1
-    )
-    k, v = (_heads(parts.project(f"self_attn.{p}_proj", x), config.key_heads) for p in "kv")
+    qkv = parts.project(x, *(f"self_attn.{p}_proj" for p in "qkv"), norm="input_layernorm")
+    width = config.key_heads * config.head_dim
+    q, k, v = lax.split(qkv, [qkv.shape[2] - 2 * width, width, width], 2)
+    q, gate = jnp.split(_heads(q, config.heads), [config.head_dim], -1)
+    k, v = _heads(k, config.key_heads), _heads(v, config.key_heads)
     angles = positions[..., None] * np.array(config.frequencies, np.float32)
     norms = {
         f"{name}_norm": _norm_weight(config, parts.weights[f"self_attn.{name[0]}_norm.weight"])
@@ -106,18 +119,13 @@ def _attention(
         if config.normalizes_qk
     }
     options: dict[str, Any] = {}
-    if window and (cache or window < len(positions)):
+    if window and (memory or window < len(positions)):
         options["local_window_size"] = window - 1, 0
-    if cache:
-        pages = len(cache.keys) // len(config.layers_with("self_attn"))
-        options |= {"page_table": cache.page_table + context.slot * pages, "starts": cache.starts}
-        options |= {"counts": context.counts, "rope": (jnp.cos(angles), jnp.sin(angles)), **norms}
-        stored = cache.keys, cache.values
-        h, (keys, values) = jk.cached_attention(
-            q, k, v, stored, cache.lengths, eps=config.eps, **options
-        )
+    if memory and context.cached:
+        options |= {"rope": (jnp.cos(angles), jnp.sin(angles)), **norms, **context.cached}
+        h, (keys, values) = jk.cached_attention(q, k, v, memory, eps=config.eps, **options)
         assert values is not None
-        cache = dataclasses.replace(cache, keys=keys, values=values)
+        memory = keys, values
     else:
         if norms:
             q, k = (
@@ -129,27 +137,30 @@ def _attention(
         h = config.attention(_rotate(q, angles), _rotate(k, angles), v, is_causal=True, **options)
     if config.gates_attention:
         h *= jax.nn.sigmoid(gate)
-    return parts.project("self_attn.o_proj", lax.collapse(h, 2)), cache
+    return parts.project(lax.collapse(h, 2), "self_attn.o_proj", onto=x), memory
 
 
 def _delta_net(
-    parts: Parts, sizes: DeltaNet, context: Context, x: jax.Array, cache: Cache | None
-) -> tuple[jax.Array, Cache | None]:
+    parts: Parts, sizes: DeltaNet, context: Context, x: jax.Array, memory: Memory | None
+) -> tuple[jax.Array, Memory | None]:
+    normalized = parts.norm("input_layernorm", x)
+    counts = context.cached["counts"] if context.cached else None
+
     def projected(name: str, widths: list[int]) -> list[jax.Array]:
         """The checkpoint has the parts of each key head next to each other."""
-        y = _heads(parts.project(f"linear_attn.{name}", x), sizes.key_heads)
+        y = _heads(parts.project(normalized, f"linear_attn.{name}"), sizes.key_heads)
         return [lax.collapse(part, 2) for part in lax.split(y, widths, 3)]
 
     group, weights = sizes.heads // sizes.key_heads, parts.weights
     *qkv, z = projected("in_proj_qkvz", [sizes.key_size] * 2 + [group * sizes.value_size] * 2)
     b, a = (y.astype(jnp.float32) for y in projected("in_proj_ba", [group, group]))
-    inputs, state = (x[context.slot] for x in cache.recurrent) if cache else (None, None)
+    inputs, state = memory or (None, None)
     decay = -jnp.exp(weights["linear_attn.A_log"]) * jax.nn.softplus(
         a + weights["linear_attn.dt_bias"]
     )
     joined, beta = jnp.concatenate(qkv, -1), jax.nn.sigmoid(b)
-    if context.counts is not None:  # Padding neither decays the state nor writes to it.
-        is_real = (jnp.arange(x.shape[1]) < context.counts[:, None])[..., None]
+    if counts is not None:  # Padding neither decays the state nor writes to it.
+        is_real = (jnp.arange(x.shape[1]) < counts[:, None])[..., None]
         decay, beta = jnp.where(is_real, decay, 0), jnp.where(is_real, beta, 0)
     mixed, _ = jk.causal_conv1d(
         joined,
@@ -169,29 +180,29 @@ def _delta_net(
         initial=state,
         segment_ids=context.segment_ids,
     )
-    if cache and inputs is not None and context.counts is not None:
-        last = context.counts[:, None, None] + jnp.arange(sizes.taps - 1)[:, None]
-        inputs = jnp.take_along_axis(jnp.concatenate([inputs, joined], 1), last, 1)
-        pairs = zip(cache.recurrent, (inputs, state), strict=True)
-        cache = dataclasses.replace(cache, recurrent=[x.at[context.slot].set(y) for x, y in pairs])
+    if inputs is not None and counts is not None:
+        last = counts[:, None, None] + jnp.arange(sizes.taps - 1)[:, None]
+        memory = jnp.take_along_axis(jnp.concatenate([inputs, joined], 1), last, 1), state
     scale = weights["linear_attn.norm.weight"]
     h = jk.gated_rms_norm(h, _heads(z, sizes.heads), scale, eps=parts.config.eps)
-    return parts.project("linear_attn.out_proj", lax.collapse(h, 2)), cache
+    return parts.project(lax.collapse(h, 2), "linear_attn.out_proj", onto=x), memory
 
 
-def _mlp(parts: Parts, module: str, x: jax.Array) -> jax.Array:
-    gate, up = (parts.project(f"{module}.{name}_proj", x) for name in ("gate", "up"))
-    return parts.project(f"{module}.down_proj", jax.nn.silu(gate) * up)
+def _mlp(parts: Parts, module: str, x: jax.Array, norm: str = "", onto: Any = None) -> jax.Array:
+    h = parts.project(x, f"{module}.gate_proj", f"{module}.up_proj", norm=norm, is_gated=True)
+    return parts.project(h, f"{module}.down_proj", onto=onto)
 
 
 def _experts(parts: Parts, sizes: Experts, x: jax.Array) -> jax.Array:
-    scores = parts.project("mlp.gate", x).astype(jnp.float32)
-    gates, ids = jk.top_k(jax.nn.softmax(scores), sizes.top)
+    scores = parts.project(x, "mlp.gate")
     if sizes.normalizes_gates:
-        gates /= gates.sum(-1, keepdims=True)
+        best, ids = jk.top_k(scores, sizes.top)
+        gates = jax.nn.softmax(best.astype(jnp.float32))
+    else:
+        gates, ids = jk.top_k(jax.nn.softmax(scores.astype(jnp.float32)), sizes.top)
     w_in, w_out = (parts.weights[f"mlp.experts.{name}_proj"] for name in ("gate_up", "down"))
     y = jk.moe(x, w_in, w_out, ids, gates)
     if sizes.shared_width:
-        gate = jax.nn.sigmoid(parts.project("mlp.shared_expert_gate", x))
+        gate = jax.nn.sigmoid(parts.project(x, "mlp.shared_expert_gate"))
         y += gate * _mlp(parts, "mlp.shared_expert", x)
     return y

@@ -53,23 +53,14 @@ def hidden_states(
     params: Params,
     adapter: Adapter,
     tokens: jax.Array,
-    cache: Any = None,
-    counts: jax.Array | None = None,
     segment_ids: jax.Array | None = None,
     recompute: bool = False,
-) -> tuple[jax.Array, Any]:
-    """The states that the head reads, for `tokens [batch, steps]`, and the new cache.
+) -> jax.Array:
+    """The states that the head reads, for `tokens [batch, steps]`. `segment_ids` may pack examples.
 
-    A `layers.Cache` has what came before, and `counts` then says how many of each sequence's tokens
-    are real. Without one, `segment_ids` may pack examples.
     With `recompute`, the gradient runs the layers again, and keeps only their inputs.
     """
-    if cache is not None and segment_ids is not None:
-        raise ValueError("packed examples cannot use a cache")
-    positions, size = jnp.arange(tokens.shape[1]), config.period
-    if cache:
-        positions += (cache.lengths - cache.starts)[:, None]
-    periods = config.layers // size
+    context, size = layers.Context(jnp.arange(tokens.shape[1]), segment_ids), config.period
 
     def of_layer(stacks: dict[str, Any], i: int) -> dict[str, Any]:
         """What layer `i` of a period has, from the stacks of that period."""
@@ -79,26 +70,19 @@ def hidden_states(
             if i in (having := config.layers_with(name))
         }
 
-    def period(carry: Any, inputs: Any) -> tuple[Any, None]:
-        (x, cache), (index, weights, factors) = carry, inputs
+    def period(x: jax.Array, inputs: Any) -> tuple[jax.Array, None]:
         for i, kind in enumerate(config.kinds[:size]):
-            parts = layers.Parts(config, of_layer(weights, i), of_layer(factors, i), adapter.scale)
-            alike = config.layers_with("linear_attn" if kind.delta_net else "self_attn")
-            slot = index * (len(alike) // periods) + alike.index(i)
-            context = layers.Context(positions, segment_ids, counts, slot)
-            x, cache = layers.layer(parts, kind, context, x, cache)
-        return (x, cache), None
+            weights, factors = (of_layer(stacks, i) for stacks in inputs)
+            x, _ = layers.layer(
+                layers.Parts(config, weights, factors, adapter.scale), kind, context, x
+            )
+        return x, None
 
     # Like periods run in a scan, so compile time does not grow with depth.
     stacks = jax.tree.map(
-        lambda x: x.reshape(periods, -1, *x.shape[1:]), (params["layers"], adapter.factors)
+        lambda x: x.reshape(config.layers // size, -1, *x.shape[1:]),
+        (params["layers"], adapter.factors),
     )
     embedded = params["model.embed_tokens.weight"][tokens]
-    (x, cache), _ = lax.scan(
-        jax.checkpoint(period) if recompute else period,
-        (embedded, cache),
-        (jnp.arange(periods), *stacks),
-    )
-    if cache:
-        cache = dataclasses.replace(cache, lengths=cache.lengths + counts)
-    return layers.norm(config, x, params["model.norm.weight"]), cache
+    x, _ = lax.scan(jax.checkpoint(period) if recompute else period, embedded, stacks)
+    return layers.norm(config, x, params["model.norm.weight"])

@@ -151,6 +151,27 @@ __device__ inline float round_to_tf32(float value) {
   return __uint_as_float(bits);
 }
 
+// Two floats as two bytes of E4M3 or E5M2. Large ones saturate. These two need sm_89.
+template <bool kIsE5m2>
+__device__ uint32_t to_float8_pair(float first, float second) {
+  uint16_t pair;
+  if constexpr (kIsE5m2) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+// Two such bytes as a pair of float16.
+template <bool kIsE5m2>
+__device__ uint32_t from_float8_pair(uint16_t pair) {
+  if constexpr (kIsE5m2) return __byte_perm(pair, 0, 0x1404);
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
 // a b + c for both 16-bit halves of a word. Subnormal numbers are kept.
 template <class T>
 __device__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {

@@ -13,6 +13,11 @@ __device__ inline int warpgroup_index() {
   return __shfl_sync(kFullMask, threadIdx.x / kWarpgroupSize, 0);
 }
 
+// Hides where a value came from. ptxas would compute a cheap one again in each turn of a loop.
+__device__ inline uint32_t pinned(uint32_t value) {
+  return __shfl_sync(kFullMask, value, threadIdx.x % kWarpSize);
+}
+
 // For the first two warpgroups. A barrier number in a register would reserve all 16 barriers.
 __device__ inline void warpgroup_sync() {
   if (threadIdx.x < kWarpgroupSize) {
@@ -202,7 +207,13 @@ __device__ inline float quad_max(float x) {
   return quad_reduce(x, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// Lane i of those four gets word i of each. So the pairs of four groups of columns become packs.
+// Sums over the eight lanes that copy one row of a tile.
+__device__ inline float octet_sum(float x) {
+  x = quad_sum(x);
+  return x + __shfl_xor_sync(kFullMask, x, 4);
+}
+
+// Lane i of a quad gets word i of each. So the pairs of four groups of columns become packs.
 __device__ inline Values<uint32_t, 4> quad_transpose(Values<uint32_t, 4> words) {
 #pragma unroll
   for (int bit = 1; bit <= 2; ++bit) {

@@ -88,12 +88,6 @@ Attention<T, R> read_attention(const Call& call) {
   const int64_t items = call.batch().size();
   const float* const scales = call.whole<float>("scales", {items, k, kHeadScales}, kOptional);
   static_assert(sizeof(HeadScales) == kHeadScales * sizeof(float));
-  const auto by_key = [&](const char* name, int width) -> Items<const T> {
-    if (!call.has("page_table")) return call.input<T>(name, {s, k, width});
-    const Parameter<T> pages = call.parameter<T>(name, {s, k, width}, kRequired);
-    if (pages.is_accum_type) throw std::invalid_argument("the pages must have the query's type");
-    return {static_cast<const T*>(pages.data), pages.group_stride, 0};
-  };
   const Attention<T, R> p = {.batch = call.batch(),
                              .visibility = read_visibility(call, t, s),
                              .heads = n,
@@ -104,8 +98,8 @@ Attention<T, R> read_attention(const Call& call) {
                              .scale = float(call.option<double>("scale")),
                              .softcap = float(call.option<double>("softcap")),
                              .query = call.input<T>("query", {t, n, d}),
-                             .key = by_key("key", d),
-                             .value = by_key("value", v),
+                             .key = call.input<T>("key", {s, k, d}),
+                             .value = call.input<T>("value", {s, k, v}),
                              .sinks = call.input<float>("sinks", {n}, kOptional),
                              .scales = reinterpret_cast<const HeadScales*>(scales),
                              .dropout = read_dropout(call, n, t, s),

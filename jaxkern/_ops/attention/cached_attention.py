@@ -1,29 +1,17 @@
 """One step of generation: appends new tokens to a cache of keys and values, and attends to it."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._ops.attention import caches, paged
-from jaxkern._ops.attention.caches import Cache
-from jaxkern._ops.norm.norm import rms_norm
-from jaxkern._primitive import accum_dtype, arguments, named, sharding, with_standard_promotion
+from jaxkern._ops.attention.cached_step import step
+from jaxkern._primitive import arguments, with_standard_promotion
 
 _OP = "cached_attention"
 _FLOAT8 = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
 _Pair = tuple[ArrayLike, ArrayLike | None]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    eps: float
-    value_size: int | None
-    window: int | None
-    softcap: float | None
 
 
 @with_standard_promotion
@@ -99,8 +87,9 @@ def cached_attention(
         given = arguments.broadcastable(_OP, name, arguments.indices(_OP, name, x), (batch,))
         return jnp.broadcast_to(given, (batch,))
 
-    arrays: dict[str, Any] = {"q": q, "k": k, "v": v, "lengths": by_sequence("lengths", lengths)}
-    arrays["counts"] = by_sequence("counts", tokens if counts is None else counts)
+    arrays: dict[str, Any] = {"query": q, "key": k, "value": v}
+    arrays["lengths"] = by_sequence("lengths", lengths)
+    arrays["counts"] = None if counts is None else by_sequence("counts", counts)
     arrays["starts"] = None if starts is None else by_sequence("starts", starts)
     for name, x, size in (
         ("query_norm", query_norm, width),
@@ -108,16 +97,23 @@ def cached_attention(
         ("sinks", sinks, heads),
     ):
         arrays[name] = arguments.optional_floats(_OP, name, x, (size,))
-    arrays["rope"] = None if rope is None else _checked_rope(rope, q, width - (value_size or 0))
-    static_scale, factor = arguments.scale(_OP, max(width, 1) ** -0.5 if scale is None else scale)
-    options = _Options(
-        arguments.number(_OP, "eps", eps),
-        value_size,
-        _checked_window(local_window_size),
-        None if softcap is None else arguments.number(_OP, "softcap", softcap, allow_zero=False),
-    )
-    stored = _checked_cache(cache, page_table, cache_scales, k, v)
-    return _step(arrays | {"factor": factor}, stored, static_scale, options)
+    if rope is not None:
+        arrays["cos"], arrays["sin"] = _checked_rope(rope, q, width - (value_size or 0))
+    scale = max(width, 1) ** -0.5 if scale is None else scale
+    static_scale, arrays["factor"] = arguments.scale(_OP, scale)
+    options = {
+        "eps": arguments.number(_OP, "eps", eps),
+        "scale": static_scale,
+        "softcap": None
+        if softcap is None
+        else arguments.number(_OP, "softcap", softcap, allow_zero=False),
+        "window": _checked_window(local_window_size),
+        "value_size": value_size,
+    }
+    arrays |= _checked_cache(cache, page_table, cache_scales, k, v)
+    present = {name: x for name, x in arrays.items() if x is not None}
+    out, keys, *values = step(present, tuple(options.items()))
+    return out, (keys, values[0] if values else None)
 
 
 def _pair(name: str, value: object) -> tuple[Any, Any]:
@@ -144,7 +140,7 @@ def _checked_rope(rope: object, q: jax.Array, channels: int) -> list[jax.Array]:
 
 def _checked_cache(
     cache: object, page_table: Any, scales: object, k: jax.Array, v: jax.Array | None
-) -> Cache:
+) -> dict[str, Any]:
     keys, values = _pair("cache", cache)
     if (values is None) != (v is None):
         raise ValueError(f"{_OP}: v and the cache's values must both be None, or both be arrays")
@@ -170,59 +166,14 @@ def _checked_cache(
         if scale is not None:
             scale = arguments.floats(_OP, "cache_scales", scale, also=["integers"])
             arguments.broadcastable(_OP, "cache_scales", scale, k.shape[2:3])
+            scale = scale.reshape(()) if scale.size == 1 else scale
         return arguments.with_shape(_OP, name, stored, (*slots, *new.shape[2:])), scale
 
     key_scale, value_scale = (None, None) if scales is None else _pair("cache_scales", scales)
     keys, key_scale = checked("the cache's keys", keys, k, key_scale)
-    if v is None:
-        return Cache(keys, None, page_table, key_scale, None)
-    values, value_scale = checked("the cache's values", values, v, value_scale)
-    return Cache(keys, values, page_table, key_scale, value_scale)
-
-
-def _rotated(x: jax.Array, cos: jax.Array, sin: jax.Array, first: int) -> jax.Array:
-    half, wide = cos.shape[-1], x.astype(accum_dtype(x.dtype))
-    before, a, b, after = jnp.split(wide, [first, first + half, first + 2 * half], -1)
-    cos, sin = cos[:, :, None], sin[:, :, None]
-    return jnp.concatenate([before, a * cos - b * sin, b * cos + a * sin, after], -1).astype(
-        x.dtype
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _step(
-    arrays: dict[str, Any], cache: Cache, scale: float, options: _Options
-) -> tuple[jax.Array, tuple[jax.Array, jax.Array | None]]:
-    def prepared(x: jax.Array, norm: jax.Array | None, rope: Any) -> jax.Array:
-        x = x if norm is None else rms_norm(x, norm, eps=options.eps)
-        return x if rope is None else _rotated(x, rope[0], rope[1], options.value_size or 0)
-
-    def step(given: dict[str, Any], cache: Cache) -> tuple[jax.Array, Any]:
-        q = prepared(given["q"], given["query_norm"], given["rope"])
-        k = prepared(given["k"], given["key_norm"], given["rope"])
-        spans = caches.Spans.of(
-            cache,
-            given["lengths"],
-            given["counts"].clip(0, q.shape[1]),
-            given["starts"],
-            options.window,
+    arrays = {"keys": keys, "key_scale": key_scale, "page_table": page_table}
+    if v is not None:
+        arrays["values"], arrays["value_scale"] = checked(
+            "the cache's values", values, v, value_scale
         )
-        cache = cache.with_tokens(k, given["v"], spans)
-        rules = caches.Rules(
-            scale,
-            given["factor"],
-            options.softcap,
-            options.window,
-            given["sinks"],
-            options.value_size,
-        )
-        out = (paged.attend if paged.suits(q, cache, rules) else caches.attend)(
-            q, cache, spans, rules
-        )
-        is_real = jnp.arange(q.shape[1], dtype=jnp.int32) < spans.counts[:, None]
-        out = jnp.where((is_real & spans.failed[:, None])[..., None, None], jnp.nan, out)
-        return out, (cache.keys, cache.values)
-
-    like = arrays["q"], (cache.keys, cache.values)
-    out, stored = sharding.auto_sharded_like(step, like)(arrays, cache)
-    return named(_OP, out), stored
+    return arrays

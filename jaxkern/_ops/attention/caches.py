@@ -15,7 +15,6 @@ _PIECE_ELEMENTS = 2**24  # So many elements of the keys are gathered or converte
 MIN_PIECE_SLOTS = 128
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cache:
     """Without a `page_table`, sequence i has the one page i. A scale is a scalar or `[heads]`."""

@@ -23,12 +23,12 @@ from jaxkern._primitive import (
 
 _TARGET = "jaxkern_decode_attention_fwd"
 # Each eight rows read the keys again, mostly from L2. With more queries, tiles of 64 rows win.
-MAX_QUERIES = 8
+_MAX_QUERIES = 8
 
 
 def _check(problem: Problem) -> Rejection | None:
-    if problem.sizes["t"] > MAX_QUERIES:
-        return unsupported(f"the decoding kernel takes up to {MAX_QUERIES} queries")
+    if problem.sizes["t"] > _MAX_QUERIES:
+        return unsupported(f"the decoding kernel takes up to {_MAX_QUERIES} queries")
     if rejection := check_tensor_cores(problem, _TARGET):
         return rejection
     if not has_packed_halves(problem):
@@ -39,10 +39,7 @@ def _check(problem: Problem) -> Rejection | None:
 
 
 def _decode(scales: jax.Array | None, flat: FlatCall) -> Arrays:
-    sizes, options = flat.sizes, handler_options(flat.problem)
-    if flat.problem.has("page_table"):
-        options["page_size"] = flat.problem.options["page_size"]
-        sizes = {**sizes, "s": sizes["m"] * flat.problem.options["page_size"]}
+    sizes = flat.sizes
     results = {"out": layout.rows_type(flat, "t", sizes["k"] * sizes["g"], sizes["v"])}
     if "logsumexp" in flat.results:
         results["logsumexp"] = layout.logsumexp_type(flat)
@@ -52,7 +49,7 @@ def _decode(scales: jax.Array | None, flat: FlatCall) -> Arrays:
         functools.partial(plan.decode, flat),
         layout.operands(flat, scales),
         with_workspace(results, _TARGET, flat.problem.platform, sizes, np.dtype(np.int32)),
-        options,
+        handler_options(flat.problem),
     )
     # The repair stores whole packs.
     return {name: aligned(found[name]) for name in results}

@@ -221,7 +221,6 @@ def decode(flat: FlatCall, card: Card) -> dict[str, Instance]:
         key_tiles=_tiles(problem, "d"),
         is_masked=rows_differ or has_mask(problem) or problem.has("query_ids"),
         rows_differ=rows_differ,
-        is_paged=problem.has("page_table"),
         **generated.mask_function(problem, flat.sizes),
         **generated.score_function(problem, flat.sizes),
     )

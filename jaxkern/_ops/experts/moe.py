@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxkern import _native
 from jaxkern._fuse.scalar import Untranslatable
-from jaxkern._ops.experts import fused_layer, plain_layer
+from jaxkern._ops.experts import few_tokens, fused_layer, plain_layer
 from jaxkern._ops.experts.activation import Activation, code_of
 from jaxkern._ops.experts.batching import Batching
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows
@@ -124,7 +124,7 @@ def moe(
     layer: Callable[..., jax.Array] = _moe
     if has_quantized(*parts, w_out):
         layer = _on_widened if widen.pays(x, ids.size // max(experts, 1)) else _on_quantized
-    return layer(inputs, parts, biases, consts, function, transposed, precision)
+    return few_tokens.layer(layer, inputs, parts, biases, consts, function, transposed, precision)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)

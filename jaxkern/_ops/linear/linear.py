@@ -1,7 +1,10 @@
 """A linear layer, with the norm before it and the activation and the residual after it."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +13,16 @@ from jax.typing import ArrayLike
 
 from jaxkern._ops.experts.activation import Activation
 from jaxkern._ops.experts.moe import Parts, WeightParts
+from jaxkern._ops.linear import few_rows, weights
 from jaxkern._ops.norm.norm import rms_norm
 from jaxkern._ops.quantized.matmul import matmul
 from jaxkern._ops.quantized.quantized import Quantized, Weight, checked_weight, has_quantized
-from jaxkern._primitive import accum_dtype, arguments, named, with_standard_promotion
+from jaxkern._primitive import Problem, accum_dtype, arguments, named, with_standard_promotion
 from jaxkern._primitive.explain import note
+from jaxkern._primitive.shortcut import Shortcut, may_take_shortcut
 
 _OP = "linear"
+_MAX_ROWS, _MAX_QUANTIZED_ROWS = 64, 128  # With more, a layer gains little from being one launch.
 
 
 @with_standard_promotion
@@ -84,50 +90,96 @@ def linear(
     elif interleaved:
         raise ValueError(f"{_OP}: interleaved=True needs a gated activation")
     residual = arguments.optional_floats(_OP, "residual", residual, (*x.shape[:-1], outputs))
-    if norm is not None:
-        norm = arguments.optional_floats(_OP, "norm", norm, x.shape[-1:])
-        x = rms_norm(x, norm, eps=arguments.number(_OP, "eps", eps))
-    options = function, transposed, arguments.precision(_OP, precision), out_sharding
-    y = _linear(x, parts, biases, residual, consts, *options)
-    return named(_OP, y) if has_quantized(*parts) else note(_OP, x, "XLA's matmul", named(_OP, y))
+    norm = arguments.optional_floats(_OP, "norm", norm, x.shape[-1:])
+    eps = 0.0 if norm is None else arguments.number(_OP, "eps", eps)
+    options = Options(eps, function, transposed, arguments.precision(_OP, precision), out_sharding)
+    rows = {"x": x} if residual is None else {"x": x, "y": residual}
+    return _linear(rows, Weights(parts, biases, norm, consts), options)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8), inline=True)
-def _linear(
-    x: jax.Array,
-    parts: list[Weight],
-    biases: list[jax.Array],
-    residual: jax.Array | None,
-    consts: list[jax.Array],
-    activation: Activation | None,
-    transposed: bool,
-    precision: lax.PrecisionLike,
-    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None,
-) -> jax.Array:
-    axes = ((x.ndim - 1,), (int(transposed),)), ((), ())
+@dataclasses.dataclass(frozen=True)
+class Options:
+    eps: float
+    activation: Activation | None
+    transposed: bool
+    precision: lax.PrecisionLike
+    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None
+
+
+class Weights(NamedTuple):
+    parts: list[Weight]
+    biases: list[jax.Array]
+    norm: jax.Array | None
+    consts: list[jax.Array]  # The arrays that the activation closes over.
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _linear(rows: dict[str, jax.Array], given: Weights, options: Options) -> jax.Array:
+    """`rows` has x, and as "y" any residual."""
+    x, parts = rows["x"], given.parts
+    biases = weights.matching_biases(given.biases, parts, options.transposed)
+    given = given._replace(biases=[b.astype(x.dtype) for b in biases])
+    max_rows = _MAX_QUANTIZED_ROWS if has_quantized(*parts) else _MAX_ROWS
+    if not (
+        may_take_shortcut(rows, given)
+        and math.prod(x.shape[:-1]) <= max_rows
+        and not (given.consts or options.out_sharding)
+        and jnp.result_type(*rows.values()).itemsize <= 4
+        and weights.suit(parts, options.transposed, options.activation, x.dtype)
+    ):
+        return _general(rows, given, options)
+    width = sum(w.shape[not options.transposed] for w in parts)
+    width //= options.activation.arguments if options.activation else 1
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], width), jnp.result_type(*rows.values()))
+    return _FEW_ROWS(rows, given, (options,), result, max_rows)
+
+
+def _general(rows: dict[str, jax.Array], given: Weights, options: Options) -> jax.Array:
+    x, activation, out_sharding = rows["x"], options.activation, options.out_sharding
+    x = x if given.norm is None else rms_norm(x, given.norm, eps=options.eps)
+    axes = ((x.ndim - 1,), (int(options.transposed),)), ((), ())
 
     def product(w: Weight) -> jax.Array:
         if not isinstance(w, Quantized):
-            return lax.dot_general(x, w.astype(x.dtype), axes, precision, out_sharding=out_sharding)
-        y = matmul(_OP, x, w, transposed, precision)
+            w = w.astype(x.dtype)
+            y = lax.dot_general(x, w, axes, options.precision, out_sharding=out_sharding)
+            return note(_OP, x, "XLA's matmul", y)
+        y = matmul(_OP, x, w, options.transposed, options.precision)
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
-    products = list(map(product, parts))
-    if biases:
-        widths = [y.shape[-1] for y in products]
-        if [b.size for b in biases] != widths:
-            biases = list(lax.split(jnp.concatenate(biases), widths))
-        products = [
-            y + lax.broadcast_to_rank(b.astype(x.dtype), x.ndim)
-            for y, b in zip(products, biases, strict=True)
-        ]
+    products = list(map(product, given.parts))
+    for i, bias in enumerate(given.biases):
+        products[i] += lax.broadcast_to_rank(bias, x.ndim)
     is_pair = len(products) == 2 and products[0].shape == products[1].shape
     if activation and activation.gating == "halves" and is_pair:
-        y = activation(products, consts)
+        y = activation(products, given.consts)
     else:
         y = jnp.concatenate(products, -1)
-        y = activation.of_columns(y, consts) if activation else y
-    if residual is None:
-        return y.astype(x.dtype)
-    dtype = jnp.result_type(x, residual)
-    return (y.astype(accum_dtype(dtype)) + residual).astype(dtype)
+        y = activation.of_columns(y, given.consts) if activation else y
+    if "y" not in rows:
+        return named(_OP, y.astype(x.dtype))
+    dtype = jnp.result_type(x, rows["y"])
+    return named(_OP, (y.astype(accum_dtype(dtype)) + rows["y"]).astype(dtype))
+
+
+def _in_one_launch(
+    problem: Problem, rows: dict[str, jax.Array], given: Weights, options: Options
+) -> list[jax.Array]:
+    x, norm, residual = rows["x"], given.norm, rows.get("y")
+    dtype = jnp.result_type(*rows.values())
+    if norm is not None and x.dtype != jnp.bfloat16:  # Before it is scaled, float16 may overflow.
+        x, norm = rms_norm(x, norm, eps=options.eps), None
+    if norm is not None and norm.dtype != x.dtype:
+        norm = norm.astype(jnp.float32)
+    parts = weights.as_parts(given.parts, given.biases, options.transposed)
+    extras = few_rows.Extras(norm, options.eps, options.activation)
+    has_halves = options.activation and options.activation.gating == "halves"
+    if residual is not None and (len(parts) == 1 or has_halves):
+        extras = dataclasses.replace(extras, residual=residual.astype(dtype)[None, None])
+    results = few_rows.multiply(problem, x[None, None], parts, extras, dtype)
+    blocks = [y.reshape(len(x), -1).astype(dtype) for y in results]
+    is_added = residual is None or extras.residual is not None
+    return blocks if is_added else [jnp.hstack(blocks) + residual]
+
+
+_FEW_ROWS = Shortcut(_OP, _general, _in_one_launch, weights.check)

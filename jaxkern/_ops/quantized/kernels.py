@@ -1,4 +1,4 @@
-"""Calls the handlers in ffi/ops/quantized. Leaves are `[sets, matrices, ...]`, and in units."""
+"""Runs the kernels on a quantised weight. Leaves are `[sets, matrices, ...]`, and in units."""
 
 import functools
 from typing import Any
@@ -9,18 +9,17 @@ import numpy as np
 from jax import lax
 
 from jaxkern._ops import templates
+from jaxkern._ops.linear import few_rows
 from jaxkern._ops.quantized import packing, plan
 from jaxkern._ops.quantized.blocked import Reading
 from jaxkern._ops.quantized.formats import Scheme
 from jaxkern._ops.quantized.packing import TILE_OUTPUTS, Leaves
 from jaxkern._primitive import Arrays, Problem, Rejection, aligned, arguments, unsupported
 
-_GEMM = "jaxkern_quantized_gemm"
-
 
 def check(problem: Problem, dtype: np.dtype, precision: Any = None) -> Rejection | None:
     """`dtype` is the one that the weight is used in. Only few rows give their `precision`."""
-    if rejection := templates.check_target(problem, _GEMM):
+    if rejection := templates.check_target(problem, few_rows.TARGET):
         return rejection
     is_enough = isinstance(precision, str) and arguments.allows_tf32(precision)
     if dtype.itemsize > (4 if is_enough else 2):
@@ -59,23 +58,16 @@ def gemm(
         bounds = None if bounds is None else 2 * bounds
         y = gemm(problem, reading, _as_two_rows(x), leaves, bounds, x.dtype, terms)
         return y[:, :, ::2] + y[:, :, 1::2]
-    groups = max(len(y) for y in jax.tree.leaves((x, leaves, bounds)))
-    (_, items, rows, inner), features = x.shape, reading.features(leaves)
-    matrices = 0 if bounds is None else bounds.shape[2]
-    shape = plan.Shape(groups * items, rows, matrices, inner, features, reading.scheme.bits)
-    splits = plan.splits(shape, templates.cards_of(problem)[0])
-    dtypes = x.dtype, dtype if splits == 1 else np.dtype(np.float32)
-    y = templates.call_templates(
-        problem,
-        _GEMM,
-        functools.partial(
-            plan.gemm, reading.scheme, leaves, reading.transposed, shape, dtypes, terms
-        ),
-        {"x": aligned(x), **_operands(leaves), **({} if bounds is None else {"bounds": bounds})},
-        {"y": jax.ShapeDtypeStruct((groups, items, splits, rows, features), dtypes[1])},
-        {},
-    )["y"]
-    return functools.reduce(jnp.add, jnp.unstack(aligned(y), axis=2))
+    part = as_part(reading.scheme, leaves, reading.transposed, reading.features(leaves), terms)
+    return few_rows.multiply(problem, x, [part], few_rows.Extras(bounds=bounds), dtype)[0]
+
+
+def as_part(
+    scheme: Scheme, leaves: Leaves, transposed: bool, features: int, terms: int = 1
+) -> few_rows.Part:
+    settings = {"is_dense": False, "transposed": transposed, **plan.settings(scheme, leaves, terms)}
+    size = plan.square_bytes(scheme, leaves)
+    return few_rows.Part(_operands(leaves), settings, scheme.bits, size, features)
 
 
 def widen(problem: Problem, scheme: Scheme, leaves: Leaves, dtype: np.dtype) -> jax.Array:

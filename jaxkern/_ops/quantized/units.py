@@ -45,6 +45,12 @@ def in_units(weight: Quantized) -> Leaves:
     return Leaves(codes, *jax.tree.map(of_groups, by_group))
 
 
+def as_one_set(weight: Quantized) -> Leaves:
+    """The leaves of a matrix or a stack of them, as `[1, matrices, ...]`."""
+    leaves = from_slots(scheme_of(weight), in_units(weight)._asdict())
+    return jax.tree.map(lambda x: x.reshape(1, -1, *x.shape[-4:]), leaves)
+
+
 def slots(scheme: Scheme, leading: str) -> str:
     """For a signature in which `i` counts the units of the inputs, and `o` the output tiles."""
     by_group = f"{leading} {'i groups' if scheme.group_size else ''} o scales"

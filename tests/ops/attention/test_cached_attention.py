@@ -1,24 +1,18 @@
 """`cached_attention`, against attention over each sequence's whole text in NumPy."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import emulation, oracles
+from support import oracles
 from support.attention import normal
-from support.emulation import each_card, each_path
-from support.helpers import all_kernel_calls
 
 import jaxkern as jk
 from jaxkern._ops.attention import caches
 from jaxkern.testing._compare import assert_close
 
-HANDLERS = "attention"
-path = emulation.path
 BATCH, ROOM, PAGE, HEADS, KEY_HEADS, WIDTH = 3, 24, 4, 4, 2, 16
 LENGTHS = np.int32([0, 7, 19])
 TABLE = np.int32(np.random.default_rng(0).permutation(18).reshape(BATCH, -1))
@@ -73,57 +67,6 @@ def test_it_appends_and_attends_and_unused_slots_do_not_count(table, tokens):
         np.testing.assert_array_equal(found, stored(text, LENGTHS + counts, table))
 
 
-@pytest.mark.parametrize(("page", "tokens", "width"), [(16, 1, 64), (5, 3, 136), (640, 8, 24)])
-@each_path
-def test_the_decoding_kernel_reads_shared_pages_where_they_are(path, page, tokens, width):
-    lengths, counts = np.int32([600, 3, 290, 90, 641, 70]), np.int32([1, tokens, tokens, 0, 1, 1])
-    starts = np.int32([0, 2, 270, 0, 0, 0])
-    q, k, v = (normal(6, tokens, n, width, dtype="bfloat16", seed=n) for n in (6, 2, 2))
-    table = np.int32(np.random.default_rng(1).permutation(6 * 640 // page).reshape(6, -1))
-    table[2, : 290 // page], table[5, 0] = table[0, : 290 // page], 2**30
-    cache = [normal(table.size, page, 2, width, dtype="bfloat16", seed=seed) for seed in (1, 2)]
-    texts = [np.float64(x[table % table.size]).reshape(6, 640, 2, width) for x in cache]
-    is_used = np.zeros((table.size, page, 1, 1), bool)
-    for i, length in enumerate(lengths[:3]):
-        is_used[table[i, np.arange(length) // page], np.arange(length) % page] = True
-        for text, new in zip(texts, (k, v), strict=True):
-            text[i, length : length + counts[i]] = new[i, : counts[i]]
-    cache = [np.where(is_used, x, np.nan).astype(x.dtype) for x in cache]
-    options = {"softcap": 5.0, "local_window_size": 400, "sinks": normal(6)}
-
-    args = q, k, v, cache, lengths
-    attend = partial(jk.cached_attention, page_table=table, counts=counts, starts=starts, **options)
-    with jax.default_matmul_precision("default"):
-        compiled = jax.jit(attend).lower(*args).compile()
-    text = compiled.as_text()
-    assert all_kernel_calls(text) == ({} if path == "jax" else {"decode_attention_fwd": 1})
-    assert ("page_table" in text) or path == "jax"
-    options |= {"mask": np.arange(640) >= starts[:, None, None, None], "query_offset": lengths}
-    expected = oracles.dot_product_attention(
-        np, np.float64(q), *texts, is_causal=True, query_seq_lengths=counts, **options
-    )
-    expected[4:, 0] = np.nan  # One passes the end of its pages, and one has a page out of range.
-    assert_close(compiled(*args)[0], expected, 2e-2)
-
-
-@each_card
-def test_a_contiguous_cache_runs_on_the_decoding_kernel(path):
-    new, texts = problem(2, "bfloat16")
-    args = *new, [stored(x, LENGTHS, None) for x in texts], LENGTHS
-    with jax.default_matmul_precision("default"):
-        compiled = jax.jit(jk.cached_attention).lower(*args).compile()
-    assert "decode_attention_fwd" in all_kernel_calls(compiled.as_text())
-    assert_close(compiled(*args)[0], exact(new[0], *texts), 2e-2)
-
-
-def turned(x, angles, first):
-    half, x = angles.shape[-1], np.float64(x)
-    a, b = slice(first, first + half), slice(first + half, first + 2 * half)
-    z = (x[..., a] + 1j * x[..., b]) * np.exp(1j * angles)[:, :, None]
-    x[..., a], x[..., b] = z.real, z.imag
-    return x
-
-
 @pytest.mark.parametrize("value_size", [None, 8], ids=["grouped", "latent"])
 def test_queries_and_keys_are_normalised_and_rotated(value_size):
     (q, k, v), (keys, values) = problem(2)
@@ -134,7 +77,7 @@ def test_queries_and_keys_are_normalised_and_rotated(value_size):
     out, cache = jk.cached_attention(q, k, None if value_size else v, cache, LENGTHS, **options)
 
     q, k = (
-        turned(oracles.rms_norm(np, np.float64(x), weight), angles, value_size or 0)
+        oracles.rotated(oracles.rms_norm(np, np.float64(x), weight), angles, value_size or 0)
         for x, weight in zip((q, k), weights, strict=True)
     )
     keys[np.arange(BATCH)[:, None], LENGTHS[:, None] + np.arange(2)] = k

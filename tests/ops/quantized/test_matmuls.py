@@ -19,7 +19,7 @@ from jaxkern._ops.quantized import blocked, matmul, widen
 from jaxkern.testing._compare import assert_close
 
 path = emulation.path
-HANDLERS = "quantized experts logits scatter"
+HANDLERS = "few_rows quantized experts logits scatter"
 TOLERANCES = {"bfloat16": 2**-6, "float16": 2**-9, "float32": 1e-5}
 
 
@@ -58,7 +58,7 @@ def test_each_weight_is_widened_to_its_value(format, dtype, route, path, lowered
     }
     np.testing.assert_allclose(np.float64(rows), values[::9], **close)
     np.testing.assert_allclose(np.float64(columns), values.T[-15:], **close)
-    assert lowered_targets == {"quantized_gemm" if route == "few rows" else "quantized_widen"}
+    assert lowered_targets == {"few_rows" if route == "few rows" else "quantized_widen"}
 
 
 @each_card
@@ -224,7 +224,7 @@ def test_a_cpu_widens_a_block_at_a_time(monkeypatch):
 @pytest.mark.parametrize("spec", [P(None, "model"), P("model"), P("model", None, None)], ids=str)
 @pytest.mark.parametrize("format", ["int4", "int8"])
 def test_a_sharded_weight_is_not_gathered(format, spec, axis_type, monkeypatch):
-    emulation.emulate(monkeypatch, "quantized")
+    emulation.emulate(monkeypatch, "few_rows quantized")
     mesh = jax.make_mesh((4,), ["model"], (axis_type,), devices=jax.devices("cpu"))
     quantized, values = weights.drawn(format, (4, 512, 64)[-max(len(spec), 2) :], "bfloat16")
     sizes, x = np.int32([1, 0, 3, 2]), normal(6, 512)

@@ -8,6 +8,7 @@
 #include "runtime/scheduler.cc"
 #include "xla/call.cc"
 #include "xla/handler.cc"
+#include "xla/record.cc"
 
 #include "handlers.h"
 #include "runtime/guarded_buffer.h"

@@ -36,35 +36,21 @@ int64_t workspace(const Sizes& sizes) {
   return scratch.words();
 }
 
-// The keys are `slots` in all, and an item's are those of the pages in its row of the table.
-Pages read_pages(const Call& call, int slots) {
-  const int64_t size = call.option<int64_t>("page_size"), most = call.size("page_table", -1);
-  if (size < 1 || size > slots || slots % size || most > kMaxSequenceLength / size) {
-    throw std::invalid_argument("the keys are not whole pages, or the table has too many");
-  }
-  return {call.input<int32_t>("page_table", {most}), int(size), int(slots / size)};
-}
-
 void decode(const Call& call, Stream stream) {
   dispatch<Float16, BFloat16>(call.dtype("query"), [&]<class T>() {
     Attention<T, T> problem = read_attention<T, T>(call);
     read_value_results(call, problem);
-    const Pages pages = call.has("page_table") ? read_pages(call, problem.keys()) : Pages{};
-    if (pages.table) problem.visibility.columns.count = call.size("page_table", -1) * pages.size;
     Scratch scratch(call);
     const DecodeMemory memory(scratch, Extent::of(problem), problem.key_heads, problem.value_width);
     memory.repair.give_to(problem);
-    const AttentionDecode<T> p = {problem,           memory.split_keys,  memory.splits,
-                                  memory.split_outs, memory.split_stats, pages};
+    const AttentionDecode<T> p = {problem, memory.split_keys, memory.splits, memory.split_outs,
+                                  memory.split_stats};
 
     const Instances instances(call, stream);
     // XLA may pass a slice of a cache, at any alignment.
     const bool is_aligned = are_pack_aligned(p.query.data, p.key.data, p.value.data);
-    const Instance kernel = instances[is_aligned ? "aligned" : "unaligned"];
-    if (kernel.setting("is_paged") != call.has("page_table")) {
-      throw std::invalid_argument("the kernel is for another kind of cache");
-    }
-    kernel.launch({p.batch.size() * p.splits * p.key_heads * p.row_blocks()}, p);
+    instances[is_aligned ? "aligned" : "unaligned"].launch(
+        {p.batch.size() * p.splits * p.key_heads * p.row_blocks()}, p);
     if (p.splits > 1) {
       const int64_t warps = std::min<int64_t>(ceil_div(p.splits, 4), kWarpSize);
       instances["merge_splits"].launch(

@@ -7,9 +7,8 @@
 //   S = Q K^T     The lanes' columns are permuted, but in the same way in Q and K.
 //   O^T = V^T P^T The accumulator of S is already the fragment of P^T. byte_perm transposes V.
 //
-// A key that no row sees is never read. Shared memory holds which rows see each key, and each
-// warp's result, for the block to merge. For a paged cache it holds each key's slot too, so that no
-// load of a key waits for one from the page table.
+// A key that no row sees is never read. Shared memory holds which rows see each key, and then each
+// warp's result, for the block to merge.
 #pragma once
 
 #include "cuda/mma/tiles.cuh"
@@ -57,7 +56,6 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
   __shared__ float warp_outs[kDecodeWarps][kDecodeRows][kWidth + 1];
   __shared__ DecodeSoftmax warp_stats[kDecodeWarps][kDecodeRows];
   __shared__ unsigned char rows_that_see[Config::kIsMasked ? kMaxSplitKeys : 1];
-  __shared__ int slots[Config::kIsPaged ? kMaxSplitKeys : 1];
 
   // Neighbouring blocks read the same keys, or neighbouring heads of them.
   const unsigned row_blocks = p.row_blocks(), heads = blockIdx.x / row_blocks;
@@ -86,17 +84,8 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
       }
       rows_that_see[key - begin] = Config::kRowsDiffer ? bits : -bits;
     }
+    __syncthreads();
   }
-  if constexpr (Config::kIsPaged) {
-#pragma unroll 4
-    for (int key = begin + threadIdx.x; key < end; key += kDecodeThreads) {
-      slots[key - begin] = p.pages.slot_of(at, key);
-    }
-  }
-  if constexpr (Config::kIsMasked || Config::kIsPaged) __syncthreads();
-  const auto slot_of = [&](int key) {
-    return Config::kIsPaged ? slots[min(key, end - 1) - begin] : key;
-  };
   const auto seen_by = [&](int key) -> unsigned {
     return key >= end ? 0 : Config::kIsMasked ? rows_that_see[key - begin] : ~0u;
   };
@@ -135,7 +124,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
 #pragma unroll
       for (int i = 0; i < 2 * kKeyTiles; ++i) {
         const int column = 32 * i + 8 * quad_lane;
-        k[half][i] = load_words<kAligned>(keys + slot_of(key) * key_stride + column,
+        k[half][i] = load_words<kAligned>(keys + key * key_stride + column,
                                           seen_by(key) && column < p.key_width);
       }
     }
@@ -144,7 +133,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
 #pragma unroll
       for (int i = 0; i < kValueTiles; ++i) {
         const int key = own_key(j), column = 64 * i + 8 * row;
-        v[j][i] = load_words<kAligned>(values + slot_of(key) * value_stride + column,
+        v[j][i] = load_words<kAligned>(values + key * value_stride + column,
                                        seen_by(key) && column < p.value_width);
       }
     }

@@ -16,22 +16,11 @@ struct KeyRange {
   int begin, end;
 };
 
-// Where an item's keys are, if all items share one array of pages.
-struct Pages {
-  Items<const int32_t> table;
-  int size, count;
-
-  JAXKERN_INLINE int slot_of(Position at, int key) const {
-    return clamped(table[at][key / size], 0, count - 1) * size + key % size;
-  }
-};
-
 template <class T>
 struct AttentionDecode : Attention<T, T> {
   int split_keys, splits;
   float* split_outs;   // [batch, queries, heads, splits, width], unless there is one split
   float* split_stats;  // [batch, queries, heads, splits, 2]
-  Pages pages;         // Optional.
 
   JAXKERN_INLINE int row_blocks() const {
     return ceil_div(this->queries() * this->group_size(), kDecodeRows);

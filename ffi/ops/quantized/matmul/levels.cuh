@@ -50,11 +50,6 @@ __device__ uint32_t as_wider_float(uint32_t word, int exponent_bits) {
   return mask_and_set(word, kSignBits, word >> shift & kMagnitude >> shift);
 }
 
-// Hides where a value came from. ptxas would compute a cheap one again in each turn of a loop.
-__device__ inline uint32_t pinned(uint32_t value) {
-  return __shfl_sync(kFullMask, value, threadIdx.x % kWarpSize);
-}
-
 // Looks up NF4's levels. Either way alone would be bound by one unit, so steps use them in turn.
 template <class T>
 class NormalFloats {

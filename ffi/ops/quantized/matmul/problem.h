@@ -1,10 +1,9 @@
-// Matmuls with a weight of 4-bit or 8-bit codes. _ops/quantized/packing.py defines its layout.
+// A weight of 4-bit or 8-bit codes. _ops/quantized/packing.py defines its layout.
 //
 //   weight[i, o] = (level(code[i, o]) - zero_point[group of i, o]) scale[group of i, o]
-//   y = x weight,   or transposed,   y = x weight^T
 //
 // The codes are in tiles of 64 inputs and 16 outputs. A tile is what the lanes of one warp hold as
-// the left operand of four tensor-core steps, so the kernels compute y^T = weight^T x^T.
+// the left operand of four tensor-core steps, which is how ops/linear/few_rows multiplies by it.
 #pragma once
 
 #include "common/batch.h"
@@ -24,19 +23,6 @@ struct PackedWeights {
   const void* zero_points;  // [groups, outputs] of int8_t, and optional.
   int matrices, input_tiles, output_tiles, groups;
   int64_t sets;  // One for each group of the batch, or one for all.
-};
-
-template <class T>
-struct QuantizedGemm {
-  Batch batch;
-  PackedWeights weights;
-  Items<const T> x;
-  // Optional: matrix g has the rows from bounds[g][0] up to bounds[g][1], and the next begins
-  // there. Other rows get zeros.
-  Items<const int32_t> bounds;
-  void* y;  // [batch, splits, rows, features] of Config::Result. The splits are yet to be summed.
-  int rows, inner, features;
-  int row_tiles, feature_blocks, splits;
 };
 
 constexpr int kWidenedSquares = 4;  // For each block.

@@ -20,6 +20,7 @@ class alignas(kPackBytes) Square {
   static constexpr int kScalesPerTile = kFormat == Format::kFp8 ? 1 : kTileOutputs;
 
  public:
+  using Weights = PackedWeights;
   struct Absent {
     int unused;
   };
@@ -34,7 +35,8 @@ class alignas(kPackBytes) Square {
   template <bool kTransposed>
   class Line {
    public:
-    __device__ Line(const PackedWeights& from, int64_t matrix, int line) {
+    __device__ Line(const PackedWeights& from, int64_t matrix, unsigned first_feature) {
+      const int line = first_feature / kTileSize;
       const int input_tile = kTransposed ? line : 0;
       const int output_tile = kTransposed ? 0 : line * kSquareTiles;
       // `tile` is the output tile that this thread copies from, of the square's four.
@@ -76,6 +78,15 @@ class alignas(kPackBytes) Square {
       };
       load_by_group(to.scales_, scales_);
       if constexpr (Config::kHasZeroPoints) load_by_group(to.zero_points_, zero_points_);
+    }
+
+    __device__ void prefetch(int step) const {
+#pragma unroll
+      for (int i = 0; i < kWords && step < codes_.steps; ++i) {
+        prefetch_to_l2(codes_.at(step) + i * kWarpSize * kPackBytes);
+      }
+      if (own_word_ >= sizeof(Square::scales_) || step >= scales_.steps) return;
+      prefetch_to_l2(scales_.at(kTransposed ? step : group_of(step)));
     }
 
    private:

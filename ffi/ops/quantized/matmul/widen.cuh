@@ -22,7 +22,7 @@ JAXKERN_KERNEL widen_weights(const Widen<typename Config::T>& p) {
   const int output_tile = blockIdx.x / runs % columns * kSquareTiles;
   const int64_t matrix = blockIdx.x / runs / columns;
   const typename Square<Config>::template Line<false> line(weights, matrix,
-                                                           output_tile / kSquareTiles);
+                                                           output_tile * kTileOutputs);
 #pragma unroll
   for (int i = 0; i < kWidenedSquares; ++i) line.load_async(squares[i], first + i);
   const typename Square<Config>::Table table = {};

@@ -108,6 +108,30 @@ __device__ inline float round_to_tf32(float value) {
   return isnan(value) ? NAN : bit_cast<float>((bit_cast<uint32_t>(value) + 0x1000) & ~0x1fffu);
 }
 
+template <bool kIsE5m2>
+__device__ uint32_t to_float8_pair(float first, float second) {
+  constexpr int kMantissa = kIsE5m2 ? 2 : 3, kLowest = kIsE5m2 ? -14 : -6;
+  const auto byte = [](float x) -> uint32_t {
+    if (isnan(x)) return 0x7f;
+    const float size = fminf(fabsf(x), kIsE5m2 ? 57344 : 448);
+    const int exponent = size < ldexpf(1, kLowest) ? kLowest : ilogbf(size);
+    const int units = nearbyintf(ldexpf(size, kMantissa - exponent));
+    return (((exponent - kLowest) << kMantissa) + units) | (signbit(x) ? 0x80 : 0);
+  };
+  return byte(first) | byte(second) << 8;
+}
+
+template <bool kIsE5m2>
+__device__ uint32_t from_float8_pair(uint16_t pair) {
+  const auto half = [](uint32_t byte) -> uint32_t {
+    if (kIsE5m2) return byte << 8;
+    if ((byte & 0x7f) == 0x7f) return 0x7fff;
+    const Float16 tiny = {uint16_t((byte & 0x80) << 8 | (byte & 0x7f) << 7)};
+    return narrow<Float16>(widen(tiny) * 256).bits;
+  };
+  return half(pair & 0xff) | half(pair >> 8) << 16;
+}
+
 template <class T>
 __device__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   Values<float, 2> result;

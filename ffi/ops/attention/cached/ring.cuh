@@ -1,0 +1,143 @@
+// Copies tiles of 64 keys and values from the cache into a ring of stages in shared memory.
+//
+// Eight lanes copy a key. A slot that is not in use is never read, and becomes zeros. Float8 is
+// widened into one 16-bit stage, and each thread widens what it copied, so that needs no barrier.
+#pragma once
+
+#include "cuda/mma/gemm.cuh"
+#include "ops/attention/cached/tokens.cuh"
+
+namespace jaxkern::attention {
+
+template <class Config>
+class Ring {
+  using T = typename Config::T;
+  using Element = StoredElement<Config>;
+  static constexpr int kThreads = Config::kWarpgroups * kWarpgroupSize, kKeysPerPass = kThreads / 8;
+  static constexpr int kPasses = kTileSize / kKeysPerPass;
+  static constexpr int kKeyTiles = tiles_for(Config::kKeyWidth);
+  static constexpr int kValueTiles = Config::kIsLatent ? 0 : tiles_for(Config::kValueWidth);
+  // A chunk is what eight lanes copy at once.
+  static constexpr int kChunk = 8 * kPackSize<Element>;
+  static constexpr int kKeyChunks = ceil_div(Config::kKeyWidth, kChunk);
+  static constexpr int kChunks = kKeyChunks + ceil_div(kValueTiles * kTileSize, kChunk);
+
+  struct WideMemory {
+    SquareTile<T> tiles[Config::kStages][kKeyTiles + kValueTiles];
+  };
+  struct NarrowMemory {
+    SquareTile<T> tiles[1][kKeyTiles + kValueTiles];
+    uint4 narrow[Config::kStages][kPasses][kChunks][kThreads];
+  };
+
+ public:
+  using Memory = std::conditional_t<kIsFloat8<Config>, NarrowMemory, WideMemory>;
+
+  // It has the keys [begin, end) of the tiles from `tile` on.
+  __device__ Ring(const CachedAttention<T>& p, Memory& memory, int sequence, int head, int tile,
+                  int begin, int end)
+      : p_(p),
+        memory_(memory),
+        sequence_(sequence),
+        head_(head),
+        next_(tile * kTileSize),
+        begin_(begin),
+        end_(end) {
+    look_up_pages();
+  }
+
+  // Starts to copy the next tile, if there is one.
+  __device__ void load(int slot) {
+    if (next_ < end_) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) load_key(slot, pass);
+      next_ += kTileSize;
+      look_up_pages();
+    }
+    cp_async_commit();
+  }
+
+  // Waits for the oldest tile. The keys are its first squares.
+  __device__ const SquareTile<T>* acquire(int slot) {
+    cp_async_wait<Config::kStages - 1>();
+    if constexpr (kIsFloat8<Config>) {
+      widen(slot);
+      load(slot);
+    }
+    fence_async_proxy();
+    __syncthreads();
+    return memory_.tiles[kIsFloat8<Config> ? 0 : slot];
+  }
+
+  __device__ void release(int slot) {
+    __syncthreads();
+    if (!kIsFloat8<Config>) load(slot);
+  }
+
+ private:
+  __device__ static int row(int pass) { return pass * kKeysPerPass + threadIdx.x / 8; }
+
+  // It runs a tile ahead, so that no copy waits for the table.
+  __device__ void look_up_pages() {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int key = next_ + row(pass);
+      pages_[pass] = key >= begin_ && key < end_ ? page_of<Config>(p_, sequence_, key) : -1;
+    }
+  }
+
+  __device__ void load_key(int slot, int pass) {
+    const bool is_used = unsigned(pages_[pass]) < p_.pages;
+    const int64_t index =
+        is_used ? vector_index<Config>(p_, pages_[pass], next_ + row(pass), head_) : 0;
+    const int pack = threadIdx.x % 8;
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const bool is_key = i < kKeyChunks;
+      const int width = is_key ? Config::kKeyWidth : Config::kValueWidth;
+      const int channel = (is_key ? i : i - kKeyChunks) * kChunk + pack * kPackSize<Element>;
+      const auto* const from = static_cast<const Element*>(is_key ? p_.keys : p_.values);
+      void* to = &memory_.tiles[kIsFloat8<Config> ? 0 : slot][i].at(row(pass), pack);
+      if constexpr (kIsFloat8<Config>) to = &memory_.narrow[slot][pass][i][threadIdx.x];
+      cp_async(to, from + index * width + channel, is_used && channel < width);
+    }
+  }
+
+  // A pack becomes two. The lanes of a chunk's second square store them in the other order, so that
+  // eight lanes use all banks.
+  __device__ void widen(int slot) {
+    const int square = threadIdx.x % 8 / 4, pack = threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < kPasses * kChunks; ++i) {
+      const int pass = i / kChunks, chunk = i % kChunks;
+      const bool is_key = chunk < kKeyChunks;
+      const int tile = 2 * (is_key ? chunk : chunk - kKeyChunks) + square;
+      if (tile >= (is_key ? kKeyTiles : kValueTiles)) continue;
+      const uint4 bytes = memory_.narrow[slot][pass][chunk][threadIdx.x];
+      auto& to = memory_.tiles[0][is_key ? tile : kKeyTiles + tile];
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        const bool is_upper = turn != square;
+        const uint32_t words[] = {is_upper ? bytes.z : bytes.x, is_upper ? bytes.w : bytes.y};
+        Pack<T, 8> wide;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          wide.words[j] =
+              from_float8_pair<Config::kStored == Stored::kE5m2>(words[j / 2] >> j % 2 * 16);
+          if constexpr (!std::is_same_v<T, Float16>) {
+            wide.words[j] =
+                Pack<T, 2>::from_values(Pack<Float16, 2>{wide.words[j]}.values()).words[0];
+          }
+        }
+        to.at(row(pass), pack + is_upper) = wide;
+      }
+    }
+  }
+
+  const CachedAttention<T>& p_;
+  Memory& memory_;
+  int sequence_, head_, next_, begin_, end_;
+  int pages_[kPasses];
+};
+
+}  // namespace jaxkern::attention

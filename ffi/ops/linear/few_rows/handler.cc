@@ -1,0 +1,129 @@
+#include "xla/handler.h"
+#include "ops/linear/few_rows/problem.h"
+#include "ops/quantized/matmul/read.h"
+
+namespace jaxkern::linear {
+namespace {
+
+// The arrays of part i have i at the end of their names. Returns the weight's sets and matrices.
+template <class T>
+std::pair<int64_t, int> read_weights(const Call& call, const Instance& kernel,
+                                     const std::string& index, int inner, Part<T>& part) {
+  const bool is_transposed = kernel.setting("transposed");
+  if (!kernel.setting("is_dense")) {
+    part.packed = quantized::read_weights(call, kernel, index);
+    int inputs = part.packed.input_tiles * quantized::kTileInputs;
+    part.outputs = part.packed.output_tiles * quantized::kTileOutputs;
+    if (is_transposed) std::swap(inputs, part.outputs);
+    if (inputs < inner || part.first % kTileSize) {
+      throw std::invalid_argument("the codes do not match x");
+    }
+    return {part.packed.sets, part.packed.matrices};
+  }
+  const std::string name = "weight" + index;
+  const int matrices = call.size(name, -3);
+  part.outputs = call.size(name, is_transposed ? -2 : -1);
+  const int rows = is_transposed ? part.outputs : inner;
+  const int columns = is_transposed ? inner : part.outputs;
+  if (columns % kPackSize<T>) throw std::invalid_argument("a weight's rows are not whole packs");
+  const T* const data = call.whole<T>(name, {matrices, rows, columns});
+  part.dense = {data, rows, columns, are_pack_aligned(data + (is_transposed ? 0 : part.first))};
+  return {call.buffer(name)->shape[0], matrices};
+}
+
+// An array of T or float, as the kernel was compiled to expect.
+template <class T>
+void* result_like(const Call& call, const Instance& kernel, const std::string& name,
+                  Call::Core core) {
+  const auto read = [&]<class Result>() -> const void* {
+    if (call.has(name)) return call.contiguous_input<Result>(name, core);
+    return call.output<Result>(name, core).data;
+  };
+  const DType dtype = kernel.setting("result_bytes") == 4 ? DType::kFloat32 : kDType<T>;
+  const void* const data = dispatch<float, T>(dtype, read);
+  if (!are_pack_aligned(data)) throw std::invalid_argument(name + " is not aligned");
+  return const_cast<void*>(data);
+}
+
+template <class T>
+void read_parts(const Call& call, const Instance& kernel, FewRows<T>& p) {
+  const auto firsts = call.option<RawCall::Integers>("firsts");
+  const bool has_halves = kernel.setting("has_halves");
+  const int shrinks = kernel.setting("is_interleaved") ? 2 : 1;
+  const int block_features = (has_halves ? 1 : kernel.setting("feature_tiles")) * kTileSize;
+  const int partials = kernel.setting("cluster") > 1 ? 1 : p.splits;
+  p.part_count = firsts.size();
+  if (p.part_count < 1 || p.part_count > kMaxParts || (has_halves && p.part_count != 2)) {
+    throw std::invalid_argument("the weight has the wrong number of parts");
+  }
+  for (int i = 0; i < p.part_count; ++i) {
+    Part<T>& part = p.parts[i];
+    const std::string index = std::to_string(i), y = has_halves ? "y0" : "y" + index;
+    const int width = call.size(y, -1);
+    part.first = firsts[i];
+    part.features = width * shrinks;
+    const auto [sets, matrices] = read_weights(call, kernel, index, p.inner, part);
+    if (i == 0) p.has_sets = sets > 1, p.matrices = matrices;
+    if (p.has_sets != (sets > 1) || p.matrices != matrices || part.features % 4 || part.first < 0 ||
+        part.features > part.outputs - part.first) {
+      throw std::invalid_argument("a part of the weight does not match the others, or its result");
+    }
+    if (kernel.setting("has_bias")) {
+      part.outputs = call.size("bias" + index, -1);
+      part.bias = call.whole<T>("bias" + index, {matrices, part.outputs});
+      if (p.has_sets || part.features > part.outputs - part.first) {
+        throw std::invalid_argument("a bias does not match its weight");
+      }
+    }
+    part.y = result_like<T>(call, kernel, y, {partials, p.rows, width});
+    if (kernel.setting("has_residual")) {
+      p.residual = result_like<T>(call, kernel, "residual", {partials, p.rows, width});
+    }
+    if (has_halves && i == 1) break;
+    part.first_block = p.feature_blocks;
+    p.feature_blocks += ceil_div(part.features, block_features);
+  }
+}
+
+void few_rows(const Call& call, Stream stream) {
+  const Instances instances(call, stream);
+  const Instance kernel = instances["few_rows"];
+  dispatch<Float16, BFloat16>(call.dtype("x"), [&]<class T>() {
+    const int sources = call.size("x", -2), inner = call.size("x", -1);
+    FewRows<T> p = {.batch = call.batch(),
+                    .x = call.input<T>("x", {sources, inner}),
+                    .eps = float(call.option<double>("eps")),
+                    .rows = call.size("y0", -2),
+                    .inner = inner,
+                    .splits = std::max(kernel.setting("cluster"), call.size("y0", -3))};
+    read_parts(call, kernel, p);
+    p.repeats = p.rows / sources;
+    p.row_tiles = ceil_div(p.rows, kernel.setting("rows"));
+    if (kernel.setting("has_ids")) {
+      p.routes = call.input<int32_t>("ids", {sources, p.repeats});
+      p.row_tiles = p.rows;
+    } else if (kernel.setting("has_bounds")) {
+      p.routes = call.input<int32_t>("bounds", {p.matrices, 2});
+      p.row_tiles += p.matrices + 2;
+    }
+    if (p.rows != sources * (kernel.setting("has_ids") ? p.repeats : 1)) {
+      throw std::invalid_argument("x and y have different numbers of rows");
+    }
+    if (const int bytes = kernel.setting("norm_bytes")) {
+      p.norm = bytes == 4 ? static_cast<void*>(call.whole<float>("norm", {inner}))
+                          : call.whole<T>("norm", {inner});
+    }
+    if (inner % kPackSize<T> || !are_pack_aligned(p.x.data, p.norm)) {
+      throw std::invalid_argument("x or the norm's weight is not aligned");
+    }
+    kernel.launch({.blocks = p.batch.size() * p.feature_blocks * p.row_tiles * p.splits,
+                   .cluster = kernel.setting("cluster"),
+                   .is_dependent = instances.can_launch_early},
+                  p);
+  });
+}
+
+const Registration<few_rows> kFewRows("jaxkern_few_rows", no_workspace, Capture::kRecorded);
+
+}  // namespace
+}  // namespace jaxkern::linear
