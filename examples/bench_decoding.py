@@ -89,6 +89,9 @@ class Ours:
         )
         return new_weights(self.config, self.format), cache
 
+    def rewound(self, cache: Any) -> Any:
+        return dataclasses.replace(cache, lengths=cache.lengths - STEPS)
+
     def step(self, weights: Any, tokens: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
         return decoding.Decoder(self.config)(weights, tokens, jnp.ones(self.batch, bool), cache)
 
@@ -112,6 +115,9 @@ class Plain:
                 if f"{parts[0]}_proj.weight" in own:
                     own[name] = jnp.vstack([own.pop(f"{part}_proj.weight") for part in parts]).T
         return weights, (_memories(self.config, self.batch, ROOM), jnp.full(self.batch, CACHED))
+
+    def rewound(self, cache: Any) -> Any:
+        return cache[0], cache[1] - STEPS
 
     def step(self, weights: Any, tokens: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
         (memories, lengths), embedding = cache, weights.outer["model.embed_tokens.weight"]
@@ -175,13 +181,14 @@ def compiled(side: Ours | Plain) -> Callable[..., Any]:
             logits, cache = side.step(weights, *state)
             return (logits.argmax(-1), cache), None
 
-        return lax.scan(step, (jnp.arange(side.batch), cache), length=STEPS)[0]
+        tokens, cache = lax.scan(step, (jnp.arange(side.batch), cache), length=STEPS)[0]
+        return tokens, side.rewound(cache)
 
     return jax.jit(run, donate_argnums=1).lower(*jax.eval_shape(side.operands)).compile()
 
 
 def seconds_of_a_step(run: Callable[..., Any], weights: Any, cache: Any) -> float:
-    """The best of three runs, after one that warms up. Each adds STEPS tokens to the cache."""
+    """The best of three runs, after one that warms up."""
     times = []
     for _ in range(4):
         start = time.perf_counter()

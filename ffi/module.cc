@@ -71,11 +71,9 @@ std::map<std::string, int64_t> constants() {
 nb::list handlers() {
   nb::list table;
   for (const Target& target : targets()) {
-    nb::dict stages;
-    stages["execute"] = nb::capsule(reinterpret_cast<void*>(target.entry));
-    if (target.record) stages["record"] = nb::capsule(reinterpret_cast<void*>(target.record));
-    table.append(
-        nb::make_tuple(target.platform, target.name, stages, nb::cpp_function(target.workspace)));
+    table.append(nb::make_tuple(target.platform, target.name,
+                                nb::capsule(reinterpret_cast<void*>(target.entry)),
+                                nb::cpp_function(target.workspace)));
   }
   return table;
 }

@@ -55,16 +55,12 @@ JIT_TARGETS = (
 
 HOST_FUNCTION_TARGET = "jaxkern_function_fwd"
 
-# XLA's interface for recording launches changes between releases. ffi/xla/record.cc has this one.
-_CAN_RECORD = jaxlib.version.__version__ == "0.11.2"
-
 WorkspaceSize = Callable[[Mapping[str, int]], int]
 
 
 def _register_handlers() -> dict[tuple[str, str], WorkspaceSize]:
     built_in = {}
-    for platform, target, stages, workspace_size in _ffi.handlers():
-        handler = stages if "record" in stages and _CAN_RECORD else stages["execute"]
+    for platform, target, handler, workspace_size in _ffi.handlers():
         xla_platform = "CUDA" if platform == "cuda" else platform
         if target == JIT_HANDLER:
             for name in JIT_TARGETS:

@@ -12,12 +12,17 @@ __device__ inline void cluster_arrive() {
 #endif
 }
 
-// __syncthreads for a cluster of kSize blocks.
+// __syncthreads for the shared memory of a cluster of kSize blocks.
 template <int kSize>
 __device__ void cluster_sync() {
 #if __CUDA_ARCH__ >= 900
   if constexpr (kSize > 1) {
+#if __CUDACC_VER_MAJOR__ >= 13  // The barrier's own fence would wait for global memory too.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+    __cluster_barrier_arrive_relaxed();
+#else
     __cluster_barrier_arrive();
+#endif
     return __cluster_barrier_wait();
   }
 #endif

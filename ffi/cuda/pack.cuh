@@ -98,6 +98,26 @@ __device__ inline Values<uint32_t, 4> load_streaming(const void* from) {
 #endif
 }
 
+// Eight elements of a stream, or zeros. XLA may pass a slice of a buffer, at any alignment.
+template <bool kAligned, class T>
+__device__ Values<uint32_t, 4> load_words(const T* from, bool exists) {
+  if (!exists) return {};
+  Values<uint32_t, 4> words;
+  if constexpr (kAligned) {
+    words = load_streaming(from);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = from[2 * i].bits | uint32_t{from[2 * i + 1].bits} << 16;
+  }
+  return words;
+}
+
+// A plain load of eight elements. Unlike `load`, it stays on its side of a barrier.
+template <class T>
+__device__ Pack<T, 8> pack_at(const T* from) {
+  return *reinterpret_cast<const Pack<T, 8>*>(from);
+}
+
 // Unlike a load, this takes no registers.
 __device__ inline void prefetch_to_l2(const void* line) {
 #ifdef __CUDA_ARCH__

@@ -36,9 +36,7 @@ Device::Device(Stream stream) : stream_(stream), current_(stream) {
   max_shared_bytes = attribute(kMaxSharedBytesPerBlock);
 }
 
-void Device::launch(const Binary& binary, LaunchShape shape, const void* parameters,
-                    size_t bytes) const {
-  if (Recorder::current) return Recorder::current->launch(binary, shape, parameters, bytes);
+void Device::launch(const Binary& binary, LaunchShape shape, const void* parameters, size_t) const {
   const Handle function = function_of(binary, current_->context, shape.shared_bytes);
   const Description described(shape, stream_);
   void* arguments[] = {const_cast<void*>(parameters)};

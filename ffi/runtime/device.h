@@ -14,13 +14,6 @@ struct LaunchShape {
   bool is_dependent;  // Whether it may start early, as cuda/dependent_launch.cuh describes.
 };
 
-// While there is one on a thread, it gets the launches in place of their stream.
-struct Recorder {
-  static inline thread_local Recorder* current = nullptr;
-
-  virtual void launch(const Binary&, LaunchShape, const void* parameters, size_t bytes) = 0;
-};
-
 // An array of five axes for TMA, which copies swizzled tiles of the first two.
 struct TensorLayout {
   const void* data;

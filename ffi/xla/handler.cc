@@ -136,7 +136,7 @@ BoundHandler bind_handler(const char* name, CpuHandler handler, Capture) {
 }
 
 BoundHandler bind_handler(const char* name, CudaHandler handler, Capture capture) {
-  if (capture != Capture::kRefused) capturable_handlers()[name] = handler;
+  if (capture == Capture::kAllowed) capturable_handlers()[name] = handler;
   auto enqueue = [=](CUstream_st* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                      ffi::Dictionary attributes) {
     try {
@@ -156,7 +156,7 @@ BoundHandler bind_handler(const char* name, CudaHandler handler, Capture capture
                      .RemainingArgs()
                      .RemainingRets()
                      .Attrs();
-  return to_function(capture != Capture::kRefused
+  return to_function(capture == Capture::kAllowed
                          ? std::move(binding).To(enqueue, {ffi::Traits::kCmdBufferCompatible})
                          : std::move(binding).To(enqueue));
 }

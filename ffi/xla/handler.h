@@ -5,8 +5,9 @@
 
 #include "cpu/job.h"
 #include "xla/call.h"
-#include "xla/record.h"
 
+struct XLA_FFI_CallFrame;
+struct XLA_FFI_Error;
 struct CUstream_st;
 
 namespace jaxkern {
@@ -23,15 +24,13 @@ struct Target {
   const char* name;
   XLA_FFI_Error* (*entry)(XLA_FFI_CallFrame*);
   WorkspaceSize workspace;
-  XLA_FFI_Error* (*record)(XLA_FFI_CallFrame*);  // Optional.
 };
 
 std::vector<Target>& targets();
 
 using BoundHandler = std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)>;
-// Whether a CUDA handler may run while its stream is captured into a graph. One that does nothing
-// but launch instances can be recorded too, as record.h describes.
-enum class Capture { kAllowed, kRefused, kRecorded };
+// Whether a CUDA handler may run while its stream is recorded into a graph.
+enum class Capture { kAllowed, kRefused };
 BoundHandler bind_handler(const char* name, CpuHandler handler, Capture);
 BoundHandler bind_handler(const char* name, CudaHandler handler, Capture capture);
 
@@ -50,10 +49,8 @@ struct Registration {
                         Capture capture = Capture::kAllowed) {
     // Never freed: XLA's threads may outlive static destructors.
     static const BoundHandler* bound = new BoundHandler(bind_handler(name, kHandler, capture));
-    const auto recorded = [](XLA_FFI_CallFrame* frame) { return record(*bound, frame); };
     targets().push_back({std::is_invocable_v<decltype(kHandler), RawCall> ? "cpu" : "cuda", name,
-                         [](XLA_FFI_CallFrame* frame) { return (*bound)(frame); }, workspace,
-                         capture == Capture::kRecorded ? +recorded : nullptr});
+                         [](XLA_FFI_CallFrame* frame) { return (*bound)(frame); }, workspace});
   }
 };
 

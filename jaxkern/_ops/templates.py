@@ -28,9 +28,6 @@ from jaxkern._primitive.handler import Attribute, Types
 # The instances of one call on one card, by the roles that their handler knows them by.
 Plan = Callable[[Card], Mapping[str, Instance]]
 
-# The option with which XLA lets a handler's launches be dependent ones in its CUDA graphs.
-EARLY = {"uses_pdl": True}
-
 _ANY_LATER_CARD = 2**31 - 1
 
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _native
 from jaxkern._jit.cards import MULTIPROCESSORS, Card
 from jaxkern._jit.instances import Instance
 from jaxkern._ops import templates
@@ -20,14 +19,15 @@ from jaxkern._primitive import (
     Sizes,
     Split,
     aligned,
+    arguments,
     slower,
     unsupported,
 )
 
 TARGET = "jaxkern_cached_attention_fwd"
-_TILE, _TILE_BYTES = 64, 8192
+_TILE, _TILE_BYTES, _HANDOVER_BYTES = 64, 8 << 10, 11 << 10
 _FLOAT8 = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_MAX_TILES = _native.CONSTANTS["max_axis_length"]
+_MAX_TILES = 2**22  # Times the number of shares, it fits in 32 bits.
 _MAX_WARPGROUP_TILES = 4  # Of values. More would not fit in its registers.
 _MAX_FUSED_TOKENS = 16  # More are written by a kernel of their own, since many blocks read each.
 _MAX_CONTIGUOUS_TOKENS = 32  # For more, the kernels of training are faster.
@@ -57,10 +57,17 @@ class Tiling:
         fixed, stage = key_tiles, sum(stored)
         if _dtypes(problem)["keys"].itemsize == 1:
             fixed, stage = fixed + stage, sum(-(-n // 2) for n in stored)
-        stages = 2
-        size = (fixed + stages * stage) * _TILE_BYTES
-        resident = min((card.shared_bytes + 1024) // (size + 1024), 4 if value_tiles == 1 else 3)
-        return cls(1 + (value_tiles > _MAX_WARPGROUP_TILES), stages, resident)
+        is_narrow, warpgroups = (
+            _dtypes(problem)["keys"].itemsize == 1,
+            1 + (value_tiles > _MAX_WARPGROUP_TILES),
+        )
+        # Float8 is widened into a stage of its own, so one more is loading while that is in use.
+        stages = 1 if is_narrow else 2
+        size = (fixed + stages * stage) * _TILE_BYTES + _HANDOVER_BYTES * (warpgroups - 1)
+        by_registers = {1: 4, 2: 3}.get(value_tiles, 2 // warpgroups)
+        return cls(
+            warpgroups, stages, min((card.shared_bytes + 1024) // (size + 1024), by_registers)
+        )
 
 
 def _check(problem: Problem) -> Rejection | None:
@@ -84,7 +91,7 @@ def _check(problem: Problem) -> Rejection | None:
         Tiling.of(problem, x).resident for x in cards
     ):
         return unsupported("the heads are too wide")
-    if max(room, sizes["b"] * _tiles(room), sizes["t"] * sizes["g"]) > _MAX_TILES:
+    if max(sizes["b"] * _tiles(room), sizes["t"] * sizes["g"]) > _MAX_TILES:
         return unsupported("the cache is too long")
     if problem.is_partitioned and sizes["k"] == 1:
         return slower("devices could not divide its query heads")
@@ -100,6 +107,10 @@ def _plan(
     stored, is_latent = _dtypes(problem)["keys"], not problem.has("values")
     common: dict[str, Any] = {
         "t": problem.dtype,
+        "sequences": sizes["b"],
+        "tokens": sizes["t"],
+        "key_heads": sizes["k"],
+        "shares": shares,
         "group": sizes["g"],
         "value_width": sizes["v"],
     }
@@ -124,7 +135,6 @@ def _plan(
             "cached_attention",
             **tokens,
             **dataclasses.asdict(Tiling.of(problem, card)),
-            halves=1 + (sizes["t"] * sizes["g"] > _TILE // 2),
             has_softcap=bool(problem.options["softcap"]),
             appends=appends,
         )
@@ -139,10 +149,12 @@ def _plan(
 
 
 def _shares(problem: Problem, sizes: Sizes) -> int:
-    """As many as fill the card once."""
+    """As many as fill the card once, or a few less if sequences of equal length then stay whole."""
     room = MULTIPROCESSORS * Tiling.of(problem, templates.cards_of(problem)[0]).resident
-    tiles = sizes["b"] * _tiles(sizes["s"] * sizes.get("m", 1))
-    return max(1, min(room // (sizes["k"] * _tiles(sizes["t"] * sizes["g"])), tiles))
+    batch, tiles = sizes["b"], _tiles(sizes["s"] * sizes.get("m", 1))
+    most = max(1, min(room // (sizes["k"] * _tiles(sizes["t"] * sizes["g"])), batch * tiles))
+    counts = range(most, most * 15 // 16 - 1, -1)
+    return next((n for n in counts if n and not (n % batch and batch % n)), most)
 
 
 def _run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
@@ -173,7 +185,6 @@ def _run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array
     scratch = {
         "partial_outs": jax.ShapeDtypeStruct((*partials, sizes["v"]), np.float32),
         "partial_stats": jax.ShapeDtypeStruct((*partials, 2), np.float32),
-        "cuts": jax.ShapeDtypeStruct((1, shares, 2), np.int32),
     }
     window = options["window"]
     results = templates.call_templates(
@@ -186,8 +197,7 @@ def _run(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array
             "eps": options["eps"],
             "scale": options["scale"],
             "softcap": options["softcap"] or 0.0,
-            "window": _MAX_TILES if window is None else window,
-            **templates.EARLY,
+            "window": arguments.INT32_MAX if window is None else window,
         },
         {name: f"new_{name}" for name in ("keys", "values") if name in arrays},
     )

@@ -110,7 +110,6 @@ def multiply(
         {
             "firsts": np.array([x.first for x in parts], np.int64),
             "eps": extras.eps,
-            **templates.EARLY,
         },
     )
     return [functools.reduce(jnp.add, jnp.unstack(aligned(y), axis=2)) for y in results.values()]

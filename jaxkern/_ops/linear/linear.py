@@ -178,8 +178,9 @@ def _in_one_launch(
         extras = dataclasses.replace(extras, residual=residual.astype(dtype)[None, None])
     results = few_rows.multiply(problem, x[None, None], parts, extras, dtype)
     blocks = [y.reshape(len(x), -1).astype(dtype) for y in results]
-    is_added = residual is None or extras.residual is not None
-    return blocks if is_added else [jnp.hstack(blocks) + residual]
+    if residual is not None and extras.residual is None:
+        return [jnp.hstack(blocks) + residual]
+    return blocks
 
 
 _FEW_ROWS = Shortcut(_OP, _general, _in_one_launch, weights.check)

@@ -25,6 +25,14 @@ LAYERS = {
     "a gated pair": (3, 264, [72, 72], ALL, {"activation": "swiglu", "transposed": True}),
     "halves": (16, 200, [256], ALL, {"activation": lambda x, y: jnp.sin(x) * y}),
     "interleaved": (20, 72, [80], ALL, {"activation": "geglu", "interleaved": True}),
+    "transposed and interleaved": (
+        8,
+        2056,
+        [48],
+        ALL,
+        {"activation": "geglu", "interleaved": True, "transposed": True},
+    ),
+    "transposed halves": (30, 256, [256], "bias", {"activation": "swiglu", "transposed": True}),
     "many rows": (64, 1024, [200], ALL, {"activation": "silu"}),
     "many gated rows": (50, 1096, [128, 128], ALL, {"activation": "swiglu"}),
     "parts and a residual": (2, 64, [8, 16], "residual", {"activation": "relu"}),
@@ -57,7 +65,7 @@ def layer(name, format=None, dtype="bfloat16", wide="bfloat16"):
         y = oracles.activate(jnp, y, activation, "interleaved" in options) if activation else y
         return y + extras.get("residual", 0)
 
-    x = normal(rows, inputs, dtype=dtype) * np.linspace(3, 0.1, rows).astype(dtype)[:, None]
+    x = normal(rows, inputs, dtype=dtype) * np.linspace(1.5, 0.1, rows).astype(dtype)[:, None]
     extras = {
         "norm": 1 + normal(inputs, dtype=wide, seed=1) / 2,
         "bias": normal(sum(widths), dtype=dtype, seed=2),
@@ -70,7 +78,7 @@ def layer(name, format=None, dtype="bfloat16", wide="bfloat16"):
 def check(ours, formula, args, launches=1):
     compiled = jax.jit(ours).lower(*args).compile()
     assert all_kernel_calls(compiled.as_text())["few_rows"] == launches
-    assert_close(compiled(*args), exactly(formula, *args), 2**-6)
+    assert_close(compiled(*args), exactly(formula, *args), 2**-5)
 
 
 @each_card

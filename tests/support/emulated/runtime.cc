@@ -8,7 +8,6 @@
 #include "runtime/scheduler.cc"
 #include "xla/call.cc"
 #include "xla/handler.cc"
-#include "xla/record.cc"
 
 #include "handlers.h"
 #include "runtime/guarded_buffer.h"

@@ -18,16 +18,16 @@ void* read_cache(const Call& call, const char* name, int64_t bytes) {
 
 template <class T>
 CachedAttention<T> read(const Call& call, const Instance& kernel) {
-  const int b = call.size("query", -5), t = call.size("query", -4), k = call.size("query", -3);
+  const int b = kernel.setting("sequences"), t = kernel.setting("tokens"),
+            k = kernel.setting("key_heads");
   const int g = kernel.setting("group"), half = kernel.setting("rope_half");
   const int d = kernel.setting("key_width"), v = kernel.setting("value_width");
   const int pages = call.size("new_keys", -4), slots = call.size("new_keys", -3);
-  const int page_size = kernel.setting("page_size"), shares = call.size("cuts", -2);
+  const int page_size = kernel.setting("page_size"), shares = kernel.setting("shares");
   const int table_size = page_size ? call.size("page_table", -1) : 1;
   const int64_t room = int64_t{table_size} * slots, rows = int64_t{t} * g;
   if ((page_size ? slots != page_size : pages != b) || room > kMaxAxisLength ||
-      b * ceil_div(room, kTileSize) > kMaxAxisLength || rows > kMaxAxisLength ||
-      (kernel.setting("halves") == 1 && rows > kTileSize / 2)) {
+      b * ceil_div(room, kTileSize) * shares > UINT32_MAX) {
     throw std::invalid_argument("the kernel does not suit this cache");
   }
   const bool has_values = !kernel.setting("is_latent");
@@ -65,19 +65,13 @@ CachedAttention<T> read(const Call& call, const Instance& kernel) {
           .value_scale_stride = is_by_head("value_scale"),
           .partial_outs = call.whole<float>("partial_outs", {2 * shares - 1, k, rows, v}),
           .partial_stats = call.whole<float>("partial_stats", {2 * shares - 1, k, rows, 2}),
-          .cuts = reinterpret_cast<Cut*>(call.whole<int32_t>("cuts", {shares, 2})),
           .eps = float(call.option<double>("eps")),
           .scale = float(call.option<double>("scale")),
           .softcap = float(call.option<double>("softcap")),
           .window = int(std::clamp<int64_t>(call.option<int64_t>("window"), 0, room)),
-          .sequences = b,
-          .tokens = t,
-          .key_heads = k,
           .pages = pages,
           .table_size = table_size,
-          .room = int(room),
-          .shares = shares,
-          .row_blocks = int(ceil_div(rows, kTileSize))};
+          .room = int(room)};
 }
 
 void step(const Call& call, Stream stream) {
@@ -86,26 +80,30 @@ void step(const Call& call, Stream stream) {
   dispatch<Float16, BFloat16>(call.dtype("query"), [&]<class T>() {
     const CachedAttention<T> p = read<T>(call, kernel);
     if (!are_pack_aligned(p.query, p.key, p.value, p.keys, p.values, p.out, p.query_norm,
-                          p.key_norm, p.cos, p.sin, p.partial_outs, p.partial_stats, p.cuts)) {
+                          p.key_norm, p.cos, p.sin, p.partial_outs, p.partial_stats)) {
       throw std::invalid_argument("an array is not aligned");
     }
+    bool follows = false;
     const auto launch = [&](const Instance& instance, int64_t blocks) {
-      instance.launch({.blocks = blocks, .is_dependent = instances.can_launch_early}, p);
+      instance.launch({.blocks = blocks, .is_dependent = follows}, p);
+      follows = instances.can_launch_early;
     };
+    const int64_t key_heads = kernel.setting("key_heads"), shares = kernel.setting("shares");
+    const int tokens = kernel.setting("tokens"), rows = tokens * kernel.setting("group");
     if (!kernel.setting("appends")) {
-      launch(instances["append_tokens"], int64_t{p.sequences} * p.key_heads * tiles_for(p.tokens));
+      launch(instances["append_tokens"],
+             kernel.setting("sequences") * key_heads * tiles_for(tokens));
     }
-    launch(kernel, int64_t{p.shares} * p.key_heads * p.row_blocks);
-    if (p.shares == 1) return;
+    launch(kernel, shares * key_heads * tiles_for(rows));
+    if (shares == 1) return;
     const Instance merge = instances["merge_shares"];
-    const int64_t packs = int64_t{p.tokens} * p.key_heads * kernel.setting("group") *
-                          kernel.setting("value_width") / 8;
+    const int64_t packs = key_heads * rows * kernel.setting("value_width") / 8;
     launch(merge,
-           (p.shares - 1) * ceil_div(packs * merge.setting("lanes"), merge.setting("threads")));
+           (shares - 1) * ceil_div(packs * merge.setting("lanes"), merge.setting("threads")));
   });
 }
 
-const Registration<step> kStep("jaxkern_cached_attention_fwd", no_workspace, Capture::kRecorded);
+const Registration<step> kStep("jaxkern_cached_attention_fwd");
 
 }  // namespace
 }  // namespace jaxkern::attention

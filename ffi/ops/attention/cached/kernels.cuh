@@ -3,7 +3,7 @@
 // A block takes one share, for one key head and up to 64 of its rows. Neighbouring blocks have the
 // other heads of the same keys. For each sequence, it writes the new tokens that are in its share,
 // and runs an online softmax over tiles of 64 keys. Values that are wider than 256 go to two
-// warpgroups, and each computes the scores for itself.
+// warpgroups, and the first hands its softmax to the second.
 //
 // Shared memory: the ring of keys and values, and the queries.
 #pragma once
@@ -15,64 +15,56 @@ namespace jaxkern::attention {
 
 using CachedSoftmax = OnlineSoftmax<true>;
 
-template <class Config>
+// A thread's part of the softmax's weights for one tile of keys, and of its state after them.
+template <class T>
+struct Weighed {
+  FragmentA<T, kTileSize> weights;
+  CachedSoftmax softmax[2];
+  float rescales[2];
+};
+
+// It takes those from one warpgroup to the other.
+template <class T>
+struct Handover {
+  using Words = Values<uint2, sizeof(Weighed<T>) / sizeof(uint2)>;
+  uint2 words[sizeof(Words) / sizeof(uint2)][kWarpgroupSize];
+
+  __device__ void write(const Weighed<T>& weighed) {
+    const auto own = bit_cast<Words>(weighed);
+#pragma unroll
+    for (int i = 0; i < sizeof(Words) / sizeof(uint2); ++i)
+      words[i][thread_in_warpgroup()] = own[i];
+  }
+  __device__ Weighed<T> read() const {
+    Words own;
+#pragma unroll
+    for (int i = 0; i < sizeof(Words) / sizeof(uint2); ++i)
+      own[i] = words[i][thread_in_warpgroup()];
+    return bit_cast<Weighed<T>>(own);
+  }
+};
+
+template <class Config, int kWarpgroups = Config::kWarpgroups>
 struct CachedMemory {
   typename Ring<Config>::Memory ring;
   SquareTile<typename Config::T> query[tiles_for(Config::kKeyWidth)];
 };
 
-// The share's tiles are [begin, end). It starts in `sequence`, whose own tiles start at `offset`.
-struct Share {
-  int size, begin, end, sequence, offset;
+template <class Config>
+struct CachedMemory<Config, 2> : CachedMemory<Config, 1> {
+  Handover<typename Config::T> handed;
 };
 
-// Each warp works it out for itself.
-template <class T>
-__device__ Share find_share(const CachedAttention<T>& p, int index) {
-  const int lane = threadIdx.x % kWarpSize;
-  // The tiles of this lane's sequence, and of those before it in the warp.
-  const auto running_sum = [&](int first) {
-    int sum = first + lane < p.sequences ? p.span(first + lane).tiles() : 0;
-#pragma unroll
-    for (int step = 1; step < kWarpSize && step < p.sequences; step *= 2) {
-      const int before = __shfl_up_sync(kFullMask, sum, step);
-      if (lane >= step) sum += before;
-    }
-    return sum;
-  };
-  const auto total_of = [&](int sums) {
-    return __shfl_sync(kFullMask, sums, min(p.sequences, kWarpSize) - 1);
-  };
-  int sums = running_sum(0), total = total_of(sums);
-  for (int i = kWarpSize; i < p.sequences; i += kWarpSize) total += total_of(running_sum(i));
-
-  const int size = unsigned(total + p.shares - 1) / p.shares;
-  Share share = {size, min(index * size, total), min((index + 1) * size, total), 0, 0};
-  if (share.begin == share.end) return share;
-  while (share.offset + total_of(sums) <= share.begin) {
-    share.offset += total_of(sums);
-    share.sequence += kWarpSize;
-    sums = running_sum(share.sequence);
-  }
-  const int passed = __ffs(__ballot_sync(kFullMask, share.offset + sums > share.begin)) - 1;
-  const int before = __shfl_sync(kFullMask, sums, max(passed - 1, 0));
-  share.sequence += passed;
-  share.offset += passed ? before : 0;
-  return share;
-}
-
 // Which element of [sequences, tokens, heads] a row is.
-template <class Config, class T>
-__device__ int64_t query_index(const CachedAttention<T>& p, int sequence, int head, int row) {
-  const int64_t token = int64_t{sequence} * p.tokens + row / Config::kGroup;
-  return (token * p.key_heads + head) * Config::kGroup + row % Config::kGroup;
+template <class Config>
+__device__ int64_t query_index(int sequence, int head, unsigned row) {
+  const int64_t token = int64_t{sequence} * Config::kTokens + row / Config::kGroup;
+  return (token * Config::kKeyHeads + head) * Config::kGroup + row % Config::kGroup;
 }
 
 template <class Config, class T>
-__device__ float final_factor(const CachedAttention<T>& p, CachedSoftmax softmax, int head,
-                              int row) {
-  const float sink = p.sinks ? p.sinks[head * Config::kGroup + row % Config::kGroup] : -INFINITY;
-  return softmax.finish(sink).factor;
+__device__ float sink_of_row(const CachedAttention<T>& p, int head, unsigned row) {
+  return p.sinks ? p.sinks[head * Config::kGroup + row % Config::kGroup] : -INFINITY;
 }
 
 // A block's rows of one sequence. The first 32 are the first half of each thread's accumulators, so
@@ -80,7 +72,8 @@ __device__ float final_factor(const CachedAttention<T>& p, CachedSoftmax softmax
 template <class Config>
 class CachedRows {
   using T = typename Config::T;
-  static constexpr int kHalves = Config::kHalves, kKeyTiles = tiles_for(Config::kKeyWidth);
+  static constexpr int kHalves = Config::kTokens * Config::kGroup > kTileSize / 2 ? 2 : 1,
+                       kKeyTiles = tiles_for(Config::kKeyWidth);
   static constexpr int kValueTiles = tiles_for(Config::kValueWidth) / Config::kWarpgroups;
 
  public:
@@ -93,15 +86,17 @@ class CachedRows {
   __device__ int2 seen_by_all() const { return {seen(last_row()).x, seen(first_row_).y}; }
   __device__ bool is_real(int row) const { return row < span_.count * Config::kGroup; }
 
+  // A row that the step does not have is left as it is, since it reaches no result.
   __device__ void load_queries(SquareTile<T>* tiles) const {
 #pragma unroll 1
-    for (int i = threadIdx.x / 8; i < kTileSize; i += blockDim.x / 8) {
+    for (int i = threadIdx.x / 8; i < min(Config::kTokens * Config::kGroup + 3, kTileSize) / 4 * 4;
+         i += blockDim.x / 8) {
       const int row = first_row_ + i;
       Vector<T, Config::kKeyWidth> q = {};
       if (is_real(row / 4 * 4)) {
         const T* const from =
-            p_.query + query_index<Config>(p_, sequence_, head_, row) * Config::kKeyWidth;
-        const int64_t token = int64_t{sequence_} * p_.tokens + row / Config::kGroup;
+            p_.query + query_index<Config>(sequence_, head_, row) * Config::kKeyWidth;
+        const int64_t token = int64_t{sequence_} * Config::kTokens + row / Config::kGroup;
         q = prepared<Config, Config::kHasQueryNorm>(p_, from, p_.query_norm, token, is_real(row));
       }
 #pragma unroll
@@ -110,23 +105,22 @@ class CachedRows {
     }
   }
 
-  __device__ void attend(const SquareTile<T>* query, const SquareTile<T>* stage, int first_key,
+  __device__ void attend(CachedMemory<Config>& shared, const SquareTile<T>* stage, int first_key,
                          float scale) {
-    Accumulator<kTileSize> scores;
-    gemm_sync([&] { gemm<Major::kK, Major::kK, kKeyTiles>(scores, query, stage, false); }, scores);
-    const bool is_edge = first_key < seen_by_all().x || first_key + kTileSize > seen_by_all().y;
+    Weighed<T> own;
+    if (first_column() == 0) own = weigh(shared.query, stage, first_key, scale);
+    if constexpr (Config::kWarpgroups > 1) {
+      if (first_column() == 0) shared.handed.write(own);
+      __syncthreads();
+      if (first_column() > 0) own = shared.handed.read();
+    }
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
+      softmax_[half] = own.softmax[half];
 #pragma unroll
-      for (int i = 0; i < scores.kCount; ++i) {
-        float& score = scores.at(half, i);
-        score = Config::kHasSoftcap ? p_.softcap * kLog2E * tanhf(score * scale) : score * scale;
-      }
-      if (is_edge) hide(scores, half, first_key);
-      weigh(scores, half);
+      for (int i = 0; i < out_.kCount; ++i) out_.at(half, i) *= own.rescales[half];
     }
-    auto weights = FragmentA<T, kTileSize>::of(
-        [&](int half, int i) { return half < kHalves ? scores.at(half, i) : 0; });
+    auto& weights = own.weights;
     const auto* const values =
         stage + (Config::kIsLatent ? 0 : kKeyTiles) + first_column() / kTileSize;
     gemm_sync(
@@ -138,7 +132,7 @@ class CachedRows {
 
   // Writes the results, or if `partial` is not negative, that partial result.
   __device__ void write(int partial, bool has_failed, float value_scale) {
-    const int rows = p_.tokens * Config::kGroup;
+    const int rows = Config::kTokens * Config::kGroup;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int row = own_row(half), column = first_column() + out_.first_column();
@@ -146,7 +140,8 @@ class CachedRows {
       if (row >= rows) continue;
       if (!is_real(row)) softmax = CachedSoftmax::empty();
       const float factor =
-          value_scale * (partial < 0 ? final_factor<Config>(p_, softmax, head_, row) : 1);
+          value_scale *
+          (partial < 0 ? softmax.finish(sink_of_row<Config>(p_, head_, row)).factor : 1);
       const auto write_to = [&](auto* to) {
 #pragma unroll
         for (int i = 0; i < out_.kCount; i += 2) {
@@ -158,9 +153,9 @@ class CachedRows {
         }
       };
       if (partial < 0) {
-        write_to(p_.out + query_index<Config>(p_, sequence_, head_, row) * Config::kValueWidth);
+        write_to(p_.out + query_index<Config>(sequence_, head_, row) * Config::kValueWidth);
       } else {
-        const int64_t index = (int64_t{partial} * p_.key_heads + head_) * rows + row;
+        const int64_t index = (int64_t{partial} * Config::kKeyHeads + head_) * rows + row;
         write_to(p_.partial_outs + index * Config::kValueWidth);
         if (column == 0) reinterpret_cast<CachedSoftmax*>(p_.partial_stats)[index] = softmax;
       }
@@ -192,19 +187,34 @@ class CachedRows {
     }
   }
 
-  __device__ void weigh(Accumulator<kTileSize>& scores, int half) {
-    CachedSoftmax& softmax = softmax_[half];
-    float largest = -INFINITY;
+  __device__ Weighed<T> weigh(const SquareTile<T>* query, const SquareTile<T>* keys, int first_key,
+                              float scale) const {
+    Accumulator<kTileSize> scores;
+    gemm_sync([&] { gemm<Major::kK, Major::kK, kKeyTiles>(scores, query, keys, false); }, scores);
+    const bool is_edge = first_key < seen_by_all().x || first_key + kTileSize > seen_by_all().y;
+    Weighed<T> result = {.softmax = {softmax_[0], softmax_[1]}};
 #pragma unroll
-    for (int i = 0; i < scores.kCount; ++i) largest = fmaxf(largest, scores.at(half, i));
-    const float rescale = softmax.raise(quad_max(largest));
+    for (int half = 0; half < kHalves; ++half) {
 #pragma unroll
-    for (int i = 0; i < scores.kCount; ++i) {
-      scores.at(half, i) = softmax.weight(scores.at(half, i));
-      softmax.row_sum += scores.at(half, i);
+      for (int i = 0; i < scores.kCount; ++i) {
+        float& score = scores.at(half, i);
+        score = Config::kHasSoftcap ? p_.softcap * kLog2E * tanhf(score * scale) : score * scale;
+      }
+      if (is_edge) hide(scores, half, first_key);
+      float largest = -INFINITY;
+#pragma unroll
+      for (int i = 0; i < scores.kCount; ++i) largest = fmaxf(largest, scores.at(half, i));
+      CachedSoftmax& softmax = result.softmax[half];
+      result.rescales[half] = softmax.raise(quad_max(largest));
+#pragma unroll
+      for (int i = 0; i < scores.kCount; ++i) {
+        scores.at(half, i) = softmax.weight(scores.at(half, i));
+        softmax.row_sum += scores.at(half, i);
+      }
     }
-#pragma unroll
-    for (int i = 0; i < out_.kCount; ++i) out_.at(half, i) *= rescale;
+    result.weights =
+        result.weights.of([&](int half, int i) { return half < kHalves ? scores.at(half, i) : 0; });
+    return result;
   }
 
   const CachedAttention<T>& p_;
@@ -221,107 +231,136 @@ constexpr Block kCachedAttentionBlock = {Config::kWarpgroups * kWarpgroupSize,
 template <class Config>
 JAXKERN_KERNEL cached_attention(const CachedAttention<typename Config::T>& p) {
   auto& shared = *dynamic_shared_memory<CachedMemory<Config>>();
-  const unsigned row_block = blockIdx.x % p.row_blocks,
-                 head = blockIdx.x / p.row_blocks % p.key_heads;
-  const int index = blockIdx.x / p.row_blocks / p.key_heads;
-  wait_for_previous_kernel();
-  if (p.shares > 1) let_next_kernel_start();
+  constexpr unsigned kRowBlocks = tiles_for(Config::kTokens * Config::kGroup);
+  const unsigned row_block = blockIdx.x % kRowBlocks,
+                 head = blockIdx.x / kRowBlocks % Config::kKeyHeads;
+  const int share = blockIdx.x / kRowBlocks / Config::kKeyHeads;
+  if (!Config::kAppends) wait_for_previous_kernel();
+  if (Config::kShares > 1) let_next_kernel_start();
   const CacheScales scales = scales_of_head<Config>(p, head);
   const float scale = (p.factor ? *p.factor : p.scale) * scales.key *
                       (Config::kHasSoftcap ? __fdividef(1, p.softcap) : kLog2E);
-  const Share share = find_share(p, index);
+  const TileLine<Config> line(p);
+  const int first_tile = line.begin_of(share), last_tile = line.begin_of(share + 1);
+  if (first_tile == last_tile) return;
 
-  Cut cut = {};
-  for (int sequence = share.sequence, offset = share.offset; max(offset, share.begin) < share.end;
-       ++sequence) {
-    const Span span = p.span(sequence);
-    const int low = max(share.begin - offset, 0), high = min(share.end - offset, span.tiles());
+  auto [sequence, offset] = line.place_of(first_tile);
+  do {
+    const Span span = span_of<Config>(p, sequence);
+    const int low = max(first_tile - offset, 0), high = min(last_tile - offset, span.tiles());
     const int begin = (span.first_tile() + low) * kTileSize,
               end = (span.first_tile() + high) * kTileSize;
-    bool has_failed = span.has_failed;
-    if (span.end > 0 && end > span.length) {
-      has_failed = Config::kAppends ? append<Config>(p, sequence, head, span, begin, end)
-                                    : has_bad_page<Config>(p, sequence, span);
-      __syncthreads();
-    }
-
     CachedRows<Config> rows(p, sequence, head, row_block * kTileSize, span);
     const int first_key = max(begin, rows.seen_by_any().x),
               last_key = min(end, rows.seen_by_any().y);
-    if (!has_failed && rows.is_real(row_block * kTileSize) && first_key < last_key) {
-      Ring<Config> ring(p, shared.ring, sequence, head, first_key / kTileSize, first_key, last_key);
+    const bool has_keys = rows.is_real(row_block * kTileSize) && first_key < last_key;
+    Ring<Config> ring(p, shared.ring, sequence, head, has_keys ? first_key : 0,
+                      has_keys ? last_key : 0);
+    // The first copies overlap the rest of the preparation, unless they are of new tokens.
+    const bool waits =
+        Config::kAppends &&
+        min((first_key & -kTileSize) + Config::kStages * kTileSize, end) > span.length;
+    if (!waits) ring.fill();
+    if (has_keys) rows.load_queries(shared.query);
+    bool has_failed = span.has_failed;
+    if (span.end > 0 && end > span.length) {
+      if constexpr (Config::kAppends) {
+        has_failed = append<Config>(p, sequence, head, span, begin, end, [&] {
+          if (waits) ring.prefetch();
+        });
+      } else {
+        has_failed = has_bad_page<Config>(p, sequence, span);
+      }
+      __syncthreads();
+    }
+    if (waits) ring.fill();
+    if (has_keys) {
 #pragma unroll 1
-      for (int slot = 0; slot < Config::kStages; ++slot) ring.load(slot);
-      rows.load_queries(shared.query);
-#pragma unroll 1
-      for (int key = first_key / kTileSize * kTileSize, slot = 0; key < last_key;
-           key += kTileSize) {
-        rows.attend(shared.query, ring.acquire(slot), key, scale);
+      for (int key = first_key & -kTileSize, slot = 0; key < last_key; key += kTileSize) {
+        rows.attend(shared, ring.acquire(slot), key, scale);
         ring.release(slot);
         if (++slot == Config::kStages) slot = 0;
       }
     }
     const bool is_cut = low == 0 && high < span.tiles();
-    rows.write(low > 0 || is_cut ? 2 * index + is_cut : -1, has_failed, scales.value);
+    rows.write(low > 0 || is_cut ? 2 * share + is_cut : -1, has_failed, scales.value);
     offset += span.tiles();
-    if (is_cut) cut = {sequence, (offset - 1) / share.size - index + 1};
-  }
-  if (row_block == 0 && head == 0 && threadIdx.x == 0) p.cuts[index] = cut;
+  } while (++sequence < Config::kSequences && offset < last_tile);
 }
 
-// A thread merges eight columns of one row. kLanes neighbouring threads take the shares in turn.
+// A thread merges eight columns of one row of the sequence that begins in a share and ends in a
+// later one. kLanes neighbouring threads take its shares in turn.
 template <class Config>
-constexpr Block kMergeSharesBlock = {kWarpgroupSize};
+constexpr Block kMergeSharesBlock = {.threads = kWarpgroupSize, .min_resident = 4};
 
 template <class Config>
 JAXKERN_KERNEL merge_shares(const CachedAttention<typename Config::T>& p) {
-  constexpr int kLanes = Config::kLanes, kPacks = Config::kValueWidth / 8;
-  const unsigned rows = p.tokens * Config::kGroup, vectors = p.key_heads * rows;
-  const unsigned blocks = gridDim.x / (p.shares - 1), share = blockIdx.x / blocks;
-  const unsigned thread = blockIdx.x % blocks * blockDim.x + threadIdx.x;
-  const unsigned vector = min(thread / kLanes / kPacks, vectors - 1),
+  constexpr unsigned kLanes = Config::kLanes, kPacks = Config::kValueWidth / 8;
+  constexpr unsigned kRows = Config::kTokens * Config::kGroup, kVectors = Config::kKeyHeads * kRows;
+  constexpr unsigned kBlocks = ceil_div(int64_t{kVectors} * kPacks * kLanes, kWarpgroupSize);
+  const unsigned share = blockIdx.x / kBlocks,
+                 thread = blockIdx.x % kBlocks * kWarpgroupSize + threadIdx.x;
+  const unsigned vector = min(thread / kLanes / kPacks, kVectors - 1),
                  column = thread / kLanes % kPacks * 8;
+  const int head = vector / kRows, row = vector % kRows;
+
+  const TileLine<Config> line(p);
+  const int begin = line.begin_of(share), end = line.begin_of(share + 1);
+  int sequence = 0, shares = 0;
+  if (begin < end) {
+    const auto place = line.place_of(end - 1);
+    const int last = place.offset + span_of<Config>(p, place.sequence).tiles() - 1;
+    sequence = place.sequence;
+    if (place.offset >= begin && last >= end) shares = line.share_of(last) - share + 1;
+  }
+  if (shares == 0 && blockIdx.x > 0) return;  // One block must wait, for the kernel after this one.
+  const float sink = sink_of_row<Config>(p, head, row);
   wait_for_previous_kernel();
-  const Cut cut = p.cuts[share];
-  if (cut.shares == 0) return;
+  if (shares == 0) return;
 
   auto merged = CachedSoftmax::empty();
   Values<float, 8> out = {};
-  const auto merge = [&](CachedSoftmax other, auto other_out) {
-    const auto factors = merged.merge(other);
+  const auto raise = [&](float largest) {
+    const float rescale = merged.raise(largest);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) out[i] = factors.own * out[i] + factors.other * other_out(i);
+    for (float& x : out.at) x *= rescale;
   };
-  // Several loads are in flight at once.
-  constexpr int kBatch = kLanes > 1 ? 4 : 2;
-  for (int first = thread % kLanes; first < cut.shares; first += kBatch * kLanes) {
+  constexpr int kBatch = 3;  // Their loads are in flight at once.
+  for (int first = 0; first < shares; first += kBatch * kLanes) {
     CachedSoftmax stats[kBatch];
-    Pack<float, 8> outs[kBatch];
+    Pack<float, 8> outs[kBatch] = {};
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      const int i = min(first + j * kLanes, cut.shares - 1);
-      const int64_t index = int64_t{2 * (share + i) + (i == 0)} * vectors + vector;
+      const int i = first + j * kLanes + thread % kLanes;
+      const int64_t index = int64_t{2 * (share + i) + (i == 0)} * kVectors + vector;
+      stats[j] = CachedSoftmax::empty();
+      if (i >= shares) continue;
       stats[j] = reinterpret_cast<const CachedSoftmax*>(p.partial_stats)[index];
       outs[j] = pack_at(p.partial_outs + index * Config::kValueWidth + column);
     }
+    __syncwarp();  // Otherwise ptxas would delay some of the loads.
+    raise(fmaxf(fmaxf(stats[0].row_max, stats[1].row_max), stats[2].row_max));
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
-      if (first + j * kLanes < cut.shares) merge(stats[j], [&](int i) { return outs[j].words[i]; });
+      const float weight = merged.weight(stats[j].row_max);
+      merged.row_sum += weight * stats[j].row_sum;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) out[i] += weight * outs[j].words[i];
     }
   }
+  if constexpr (kLanes > 1) {
+    static_assert(kLanes == 8);
+    const float largest = quad_max(merged.row_max);
+    raise(fmaxf(largest, __shfl_xor_sync(kFullMask, largest, 4)));
+    merged.row_sum = octet_sum(merged.row_sum);
 #pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) {
-    const auto swapped = [&](float x) { return __shfl_xor_sync(kFullMask, x, step); };
-    merge({swapped(merged.row_max), swapped(merged.row_sum)},
-          [&](int i) { return swapped(out[i]); });
+    for (float& x : out.at) x = octet_sum(x);
   }
-  if (thread % kLanes || thread / kLanes / kPacks >= vectors) return;
-  const int head = vector / rows, row = vector % rows;
-  const float factor = final_factor<Config>(p, merged, head, row);
+  if (thread % kLanes || thread / kLanes / kPacks >= kVectors) return;
+  const float factor = merged.finish(sink).factor;
 #pragma unroll
   for (float& x : out.at) x *= factor;
-  store(p.out + query_index<Config>(p, cut.sequence, head, row) * Config::kValueWidth + column,
-        out);
+  store(p.out + query_index<Config>(sequence, head, row) * Config::kValueWidth + column, out);
 }
 
 }  // namespace jaxkern::attention

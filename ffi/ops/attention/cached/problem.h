@@ -12,23 +12,9 @@ namespace jaxkern::attention {
 
 enum class Stored { kAsQuery, kE4m3, kE5m2 };
 
-// The keys [first, end) of a sequence are in use, and those from `length` on are new.
-struct Span {
-  int first, length, end;
-  int count;  // Its real tokens. If it has failed, they give NaN.
-  bool has_failed;
-
-  JAXKERN_INLINE int first_tile() const { return (first < length ? first : length) / kTileSize; }
-  // Even an idle sequence has one, for the block that writes its results.
-  JAXKERN_INLINE int tiles() const { return end ? (end - 1) / kTileSize + 1 - first_tile() : 1; }
-};
-
-// The sequence that begins in a share and ends in a later one. `shares` is 0 if there is none.
-struct alignas(8) Cut {
-  int sequence, shares;
-};
-
-// A row is one query head of one token. Those of a key head are in the order [tokens, group].
+// At a batch of one the kernels take a few microseconds, so every size that they divide by is in
+// their configuration. A row is one query head of one token. Those of a key head are in the order
+// [tokens, group].
 template <class T>
 struct CachedAttention {
   const T *query, *key, *value;  // [sequences, tokens, heads or key heads, width]
@@ -46,22 +32,10 @@ struct CachedAttention {
   // cut.
   float* partial_outs;   // [2 shares - 1, key heads, rows, value width]
   float* partial_stats;  // [2 shares - 1, key heads, rows, 2]
-  Cut* cuts;             // [shares]
 
   float eps, scale, softcap;
   int window;  // How many keys before its own a query sees.
-  int sequences, tokens, key_heads, pages, table_size, room;
-  int shares, row_blocks;
-
-  JAXKERN_INLINE Span span(int sequence) const {
-    const int length = lengths[sequence];
-    const int count = counts ? clamped(counts[sequence], 0, tokens) : tokens;
-    const int start = starts ? starts[sequence] : 0;
-    const bool has_failed = length < 0 || length > room - count;
-    if (has_failed || count == 0) return {0, 0, 0, count, has_failed};
-    const int first = clamped(start > length - window ? start : length - window, 0, room);
-    return {first, length, length + count, count, false};
-  }
+  int pages, table_size, room;
 };
 
 }  // namespace jaxkern::attention

@@ -33,14 +33,14 @@ class Ring {
  public:
   using Memory = std::conditional_t<kIsFloat8<Config>, NarrowMemory, WideMemory>;
 
-  // It has the keys [begin, end) of the tiles from `tile` on.
-  __device__ Ring(const CachedAttention<T>& p, Memory& memory, int sequence, int head, int tile,
-                  int begin, int end)
+  // It has the keys [begin, end) of a sequence.
+  __device__ Ring(const CachedAttention<T>& p, Memory& memory, int sequence, int head, int begin,
+                  int end)
       : p_(p),
         memory_(memory),
         sequence_(sequence),
         head_(head),
-        next_(tile * kTileSize),
+        next_(begin & -kTileSize),
         begin_(begin),
         end_(end) {
     look_up_pages();
@@ -57,15 +57,28 @@ class Ring {
     cp_async_commit();
   }
 
+  __device__ void fill() {
+#pragma unroll 1
+    for (int slot = 0; slot < Config::kStages; ++slot) load(slot);
+  }
+
+  // Brings the next tile to L2.
+  __device__ void prefetch() const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      for_chunks(pass, [](int, const void* from, bool exists) {
+        if (exists) prefetch_to_l2(from);
+      });
+    }
+  }
+
   // Waits for the oldest tile. The keys are its first squares.
   __device__ const SquareTile<T>* acquire(int slot) {
     cp_async_wait<Config::kStages - 1>();
-    if constexpr (kIsFloat8<Config>) {
-      widen(slot);
-      load(slot);
-    }
+    if constexpr (kIsFloat8<Config>) widen(slot);
     fence_async_proxy();
     __syncthreads();
+    if (kIsFloat8<Config>) load(slot);
     return memory_.tiles[kIsFloat8<Config> ? 0 : slot];
   }
 
@@ -86,21 +99,31 @@ class Ring {
     }
   }
 
-  __device__ void load_key(int slot, int pass) {
+  // Calls visit(chunk, address, exists) for this thread's packs of a key and its value.
+  template <class Visit>
+  __device__ void for_chunks(int pass, Visit visit) const {
     const bool is_used = unsigned(pages_[pass]) < p_.pages;
     const int64_t index =
-        is_used ? vector_index<Config>(p_, pages_[pass], next_ + row(pass), head_) : 0;
-    const int pack = threadIdx.x % 8;
+        vector_index<Config>(p_, is_used ? pages_[pass] : 0, next_ + row(pass), head_);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
       const bool is_key = i < kKeyChunks;
       const int width = is_key ? Config::kKeyWidth : Config::kValueWidth;
-      const int channel = (is_key ? i : i - kKeyChunks) * kChunk + pack * kPackSize<Element>;
+      const int channel =
+          (is_key ? i : i - kKeyChunks) * kChunk + threadIdx.x % 8 * kPackSize<Element>;
       const auto* const from = static_cast<const Element*>(is_key ? p_.keys : p_.values);
-      void* to = &memory_.tiles[kIsFloat8<Config> ? 0 : slot][i].at(row(pass), pack);
-      if constexpr (kIsFloat8<Config>) to = &memory_.narrow[slot][pass][i][threadIdx.x];
-      cp_async(to, from + index * width + channel, is_used && channel < width);
+      visit(i, from + index * width + channel, is_used && channel < width);
     }
+  }
+
+  __device__ void load_key(int slot, int pass) {
+    for_chunks(pass, [&](int chunk, const void* from, bool exists) {
+      if constexpr (kIsFloat8<Config>) {
+        cp_async(&memory_.narrow[slot][pass][chunk][threadIdx.x], from, exists);
+      } else {
+        cp_async(&memory_.tiles[slot][chunk].at(row(pass), threadIdx.x % 8), from, exists);
+      }
+    });
   }
 
   // A pack becomes two. The lanes of a chunk's second square store them in the other order, so that

@@ -6,7 +6,7 @@
 #include "cuda/dependent_launch.cuh"
 #include "cuda/mma/tiles.cuh"
 #include "cuda/template.cuh"
-#include "ops/attention/cached/problem.h"
+#include "ops/attention/cached/shares.cuh"
 
 namespace jaxkern::attention {
 
@@ -19,11 +19,6 @@ template <class T, int kWidth>
 using Vector = Values<Pack<T, 8>, tiles_for(kWidth)>;
 
 __device__ inline int own_channel(int tile) { return tile * kTileSize + threadIdx.x % 8 * 8; }
-
-template <class T>
-__device__ Pack<T, 8> pack_at(const T* from) {
-  return *reinterpret_cast<const Pack<T, 8>*>(from);
-}
 
 template <int kWidth, class T>
 __device__ Vector<T, kWidth> load_vector(const T* from, bool exists) {
@@ -94,7 +89,8 @@ __device__ int page_of(const CachedAttention<T>& p, int sequence, unsigned key) 
 template <class Config, class T>
 __device__ int64_t vector_index(const CachedAttention<T>& p, int page, unsigned key, int head) {
   const int64_t size = Config::kPageSize ? Config::kPageSize : p.room;
-  return (page * size + (Config::kPageSize ? key % unsigned(size) : key)) * p.key_heads + head;
+  return (page * size + (Config::kPageSize ? key % unsigned(size) : key)) * Config::kKeyHeads +
+         head;
 }
 
 // Whether a page that the sequence needs is out of range. The whole block must call this.
@@ -149,24 +145,26 @@ __device__ CacheScales scales_of_head(const CachedAttention<T>& p, int head) {
 }
 
 // A block writes those new tokens of one key head that are among the keys [begin, end), unless a
-// page is bad. Returns whether one is.
-template <class Config, class T>
+// page is bad. Returns whether one is. It calls meanwhile() once the tokens are loaded.
+template <class Config, class T, class Meanwhile>
 __device__ bool append(const CachedAttention<T>& p, int sequence, int head, Span span, int begin,
-                       int end) {
+                       int end, Meanwhile meanwhile) {
   constexpr int kKeyWidth = Config::kKeyWidth, kValueWidth = Config::kValueWidth;
   const CacheScales scales = scales_of_head<Config>(p, head);
   end = min(end, span.end);
   bool is_checked = false;
   for (int first = max(begin, span.length); first < end; first += blockDim.x / 8) {
-    const int key = min(first + int(threadIdx.x / 8), end - 1);
-    const bool exists = first + threadIdx.x / 8 < end;
-    const int64_t token = int64_t{sequence} * p.tokens + key - span.length;
-    const int64_t source = token * p.key_heads + head;
+    // The last warp has the first tokens, since the first one is busy with the first queries.
+    const int own = first + (blockDim.x - 1 - threadIdx.x) / 8, key = min(own, end - 1);
+    const bool exists = own < end;
+    const int64_t token = int64_t{sequence} * Config::kTokens + key - span.length;
+    const int64_t source = token * Config::kKeyHeads + head;
     const int page = page_of<Config>(p, sequence, key);
     const auto v =
         load_vector<kValueWidth>(p.value + source * kValueWidth, exists && !Config::kIsLatent);
     const auto k = prepared<Config, Config::kHasKeyNorm>(p, p.key + source * kKeyWidth, p.key_norm,
                                                          token, exists);
+    if (!is_checked) meanwhile();
     // The check comes after the loads, so that it does not delay them.
     if (!is_checked && has_bad_page<Config>(p, sequence, span)) return true;
     is_checked = true;
@@ -184,14 +182,13 @@ constexpr Block kAppendTokensBlock = {2 * kWarpgroupSize};
 
 template <class Config>
 JAXKERN_KERNEL append_tokens(const CachedAttention<typename Config::T>& p) {
-  wait_for_previous_kernel();
   let_next_kernel_start();
-  const unsigned tiles = tiles_for(p.tokens), head = blockIdx.x % p.key_heads;
-  const unsigned tile = blockIdx.x / p.key_heads % tiles,
-                 sequence = blockIdx.x / p.key_heads / tiles;
-  const Span span = p.span(sequence);
+  const unsigned tiles = tiles_for(Config::kTokens), head = blockIdx.x % Config::kKeyHeads;
+  const unsigned tile = blockIdx.x / Config::kKeyHeads % tiles,
+                 sequence = blockIdx.x / Config::kKeyHeads / tiles;
+  const Span span = span_of<Config>(p, sequence);
   const int begin = span.length + tile * kTileSize;
-  append<Config>(p, sequence, head, span, begin, begin + kTileSize);
+  append<Config>(p, sequence, head, span, begin, begin + kTileSize, [] {});
 }
 
 }  // namespace jaxkern::attention

@@ -24,20 +24,6 @@ constexpr int kDecodeTile = 16;  // The keys that a warp takes at a time.
 
 using DecodeSoftmax = OnlineSoftmax<false>;
 
-// Eight elements, or zeros.
-template <bool kAligned, class T>
-__device__ Values<uint32_t, 4> load_words(const T* from, bool exists) {
-  if (!exists) return {};
-  Values<uint32_t, 4> words;
-  if constexpr (kAligned) {
-    words = load_streaming(from);
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) words[i] = from[2 * i].bits | uint32_t{from[2 * i + 1].bits} << 16;
-  }
-  return words;
-}
-
 // A lane holds its part of 16 keys and values, which leaves wide heads no registers to spare.
 template <class Config>
 constexpr Block kDecodeAttentionBlock = {

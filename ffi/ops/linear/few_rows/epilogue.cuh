@@ -25,7 +25,7 @@ class Epilogue {
   using Result = typename Config::Result;
   using Quad = Values<float, 4>;
   static constexpr int kCluster = Config::kCluster, kQuads = kBlockFeatures<Config> / 4;
-  static constexpr int kResults = Config::kGating == Gating::kInterleaved ? 2 : 4;
+  static constexpr int kWidth = Config::kGating == Gating::kInterleaved ? 2 : 4;
 
  public:
   // `first_row` counts through the whole batch. A negative `matrix` is none.
@@ -58,7 +58,7 @@ class Epilogue {
       if (Config::kHasResidual) {
         const auto residual = residual_.values();
 #pragma unroll
-        for (int i = 0; i < kResults; ++i) y[i] += residual[i];
+        for (int i = 0; i < kWidth; ++i) y[i] += residual[i];
       }
       store(static_cast<Result*>(part_.y) + index_of(row_), y);
       row_ += step;
@@ -68,12 +68,12 @@ class Epilogue {
 
  private:
   __device__ int64_t index_of(int row) const {
-    return ((first_row_ + row) * part_.features + feature_) / (4 / kResults);
+    return ((first_row_ + row) * part_.features + feature_) / (4 / kWidth);
   }
 
-  __device__ Pack<Result, kResults> residual_of(int row) const {
+  __device__ Pack<Result, kWidth> residual_of(int row) const {
     const Result* const from = static_cast<const Result*>(p_.residual) + index_of(row);
-    return *reinterpret_cast<const Pack<Result, kResults>*>(from);
+    return *reinterpret_cast<const Pack<Result, kWidth>*>(from);
   }
 
   template <int kCount>
@@ -90,11 +90,11 @@ class Epilogue {
     return total;
   }
 
-  __device__ Values<float, kResults> activated(const Sums<Config>& sums) const {
+  __device__ Values<float, kWidth> activated(const Sums<Config>& sums) const {
     float scale = 1;
     if constexpr (kHasNorm<Config>) {
       const float squares = total<1>(sums, Config::kFeatureTiles * kTileSize)[0];
-      scale = rsqrtf(__fdividef(squares, p_.inner) + p_.eps);
+      scale = rsqrtf(squares * (1.0f / Config::kInner) + p_.eps);
     }
     const auto hidden = [&](int half) {
       Quad quad = total<4>(sums, column_ + half * kTileSize);
@@ -108,10 +108,10 @@ class Epilogue {
     const Quad first = hidden(0);
     if constexpr (experts::kHasActivation<Config>) {
       const Quad second = Config::kGating == Gating::kHalves ? hidden(1) : first;
-      Values<float, kResults> y;
+      Values<float, kWidth> y;
 #pragma unroll
-      for (int i = 0; i < kResults; ++i) {
-        constexpr int kStride = 4 / kResults;
+      for (int i = 0; i < kWidth; ++i) {
+        constexpr int kStride = 4 / kWidth;
         y[i] = experts::activate<Config>(first[kStride * i], second[kStride * (i + 1) - 1]).value;
       }
       return y;
@@ -124,7 +124,7 @@ class Epilogue {
   const Part<T>& part_;
   int64_t matrix_, first_row_;
   int rows_, row_, column_, feature_;
-  Pack<Result, kResults> residual_;
+  Pack<Result, kWidth> residual_;
   RawElement<T> biases_[8] = {};
 };
 

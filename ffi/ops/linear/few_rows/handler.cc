@@ -23,11 +23,12 @@ std::pair<int64_t, int> read_weights(const Call& call, const Instance& kernel,
   const std::string name = "weight" + index;
   const int matrices = call.size(name, -3);
   part.outputs = call.size(name, is_transposed ? -2 : -1);
-  const int rows = is_transposed ? part.outputs : inner;
-  const int columns = is_transposed ? inner : part.outputs;
-  if (columns % kPackSize<T>) throw std::invalid_argument("a weight's rows are not whole packs");
-  const T* const data = call.whole<T>(name, {matrices, rows, columns});
-  part.dense = {data, rows, columns, are_pack_aligned(data + (is_transposed ? 0 : part.first))};
+  const int rows = is_transposed ? part.outputs : inner,
+            columns = is_transposed ? inner : part.outputs;
+  if (columns % kPackSize<T> || (!is_transposed && part.first % kPackSize<T>)) {
+    throw std::invalid_argument("a weight's rows are not whole packs");
+  }
+  part.dense = call.whole<T>(name, {matrices, rows, columns});
   return {call.buffer(name)->shape[0], matrices};
 }
 
@@ -50,26 +51,26 @@ void read_parts(const Call& call, const Instance& kernel, FewRows<T>& p) {
   const auto firsts = call.option<RawCall::Integers>("firsts");
   const bool has_halves = kernel.setting("has_halves");
   const int shrinks = kernel.setting("is_interleaved") ? 2 : 1;
-  const int block_features = (has_halves ? 1 : kernel.setting("feature_tiles")) * kTileSize;
-  const int partials = kernel.setting("cluster") > 1 ? 1 : p.splits;
-  p.part_count = firsts.size();
-  if (p.part_count < 1 || p.part_count > kMaxParts || (has_halves && p.part_count != 2)) {
+  const int block_features = kernel.setting("block_features");
+  const int partials = kernel.setting("splits") / kernel.setting("cluster");
+  const int count = kernel.setting("results") + has_halves;
+  if (std::ssize(firsts) != count || count > kMaxParts) {
     throw std::invalid_argument("the weight has the wrong number of parts");
   }
-  for (int i = 0; i < p.part_count; ++i) {
+  for (int i = 0; i < count; ++i) {
     Part<T>& part = p.parts[i];
     const std::string index = std::to_string(i), y = has_halves ? "y0" : "y" + index;
     const int width = call.size(y, -1);
     part.first = firsts[i];
     part.features = width * shrinks;
-    const auto [sets, matrices] = read_weights(call, kernel, index, p.inner, part);
+    const auto [sets, matrices] = read_weights(call, kernel, index, kernel.setting("inner"), part);
     if (i == 0) p.has_sets = sets > 1, p.matrices = matrices;
     if (p.has_sets != (sets > 1) || p.matrices != matrices || part.features % 4 || part.first < 0 ||
         part.features > part.outputs - part.first) {
       throw std::invalid_argument("a part of the weight does not match the others, or its result");
     }
     if (kernel.setting("has_bias")) {
-      part.outputs = call.size("bias" + index, -1);
+      if (!part.dense) part.outputs = call.size("bias" + index, -1);  // The codes may be padded.
       part.bias = call.whole<T>("bias" + index, {matrices, part.outputs});
       if (p.has_sets || part.features > part.outputs - part.first) {
         throw std::invalid_argument("a bias does not match its weight");
@@ -87,15 +88,13 @@ void read_parts(const Call& call, const Instance& kernel, FewRows<T>& p) {
 
 void few_rows(const Call& call, Stream stream) {
   const Instances instances(call, stream);
-  const Instance kernel = instances["few_rows"];
+  const Instance kernel = instances["aligned"];
   dispatch<Float16, BFloat16>(call.dtype("x"), [&]<class T>() {
-    const int sources = call.size("x", -2), inner = call.size("x", -1);
+    const int sources = call.size("x", -2), inner = kernel.setting("inner");
     FewRows<T> p = {.batch = call.batch(),
                     .x = call.input<T>("x", {sources, inner}),
                     .eps = float(call.option<double>("eps")),
-                    .rows = call.size("y0", -2),
-                    .inner = inner,
-                    .splits = std::max(kernel.setting("cluster"), call.size("y0", -3))};
+                    .rows = call.size("y0", -2)};
     read_parts(call, kernel, p);
     p.repeats = p.rows / sources;
     p.row_tiles = ceil_div(p.rows, kernel.setting("rows"));
@@ -116,14 +115,18 @@ void few_rows(const Call& call, Stream stream) {
     if (inner % kPackSize<T> || !are_pack_aligned(p.x.data, p.norm)) {
       throw std::invalid_argument("x or the norm's weight is not aligned");
     }
-    kernel.launch({.blocks = p.batch.size() * p.feature_blocks * p.row_tiles * p.splits,
-                   .cluster = kernel.setting("cluster"),
-                   .is_dependent = instances.can_launch_early},
-                  p);
+    if (kernel.setting("is_one_tile") && p.batch.size() * p.row_tiles > 1) {
+      throw std::invalid_argument("the kernel is for fewer rows");
+    }
+    const bool is_aligned = are_pack_aligned(p.parts[0].dense, p.parts[1].dense, p.parts[2].dense);
+    instances[is_aligned ? "aligned" : "unaligned"].launch(
+        {.blocks = p.batch.size() * p.feature_blocks * p.row_tiles * kernel.setting("splits"),
+         .cluster = kernel.setting("cluster")},
+        p);
   });
 }
 
-const Registration<few_rows> kFewRows("jaxkern_few_rows", no_workspace, Capture::kRecorded);
+const Registration<few_rows> kFewRows("jaxkern_few_rows");
 
 }  // namespace
 }  // namespace jaxkern::linear

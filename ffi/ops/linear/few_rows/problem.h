@@ -19,25 +19,15 @@ enum class Routing {
   kByIds,     // Row i has the matrix routes[i], and reads the row i / repeats of x.
 };
 
-// [sets, matrices, rows, columns], as they are stored.
-struct DenseWeights {
-  const void* data;
-  int rows, columns;
-  bool is_aligned;  // XLA may pass a slice of any buffer.
-};
-
 template <class T>
 struct Part {
-  DenseWeights dense;
+  const T* dense;  // [sets, matrices, inner, outputs], or transposed
   quantized::PackedWeights packed;
   const T* bias;  // [sets, matrices, outputs]
   void* y;        // [batch, partials, rows, width] of Config::Result
   int outputs;
   int first, features;  // The outputs that this part computes.
   int first_block;
-
-  JAXKERN_INLINE const DenseWeights& as(const DenseWeights*) const { return dense; }
-  JAXKERN_INLINE const auto& as(const quantized::PackedWeights*) const { return packed; }
 };
 
 template <class T>
@@ -49,12 +39,10 @@ struct FewRows {
   const void* residual;  // It is laid out as the one result is.
   Part<T> parts[kMaxParts];
   float eps;
-  int part_count, matrices;
+  int matrices;
   bool has_sets;  // Whether each group of the batch has weights of its own.
-  int rows, repeats, inner;
+  int rows, repeats;
   int row_tiles, feature_blocks;
-  // Blocks divide the inner axis. Unless they form a cluster, each gives a partial result.
-  int splits;
 };
 
 }  // namespace jaxkern::linear

@@ -44,6 +44,27 @@ __device__ RowTile find_rows(const FewRows<T>& p, Position at, int index, RowTil
   return {0, index * kRows, min(kRows, p.rows - index * kRows), index * kRows};
 }
 
+// Where a block's work is. Blocks that read the same weights are neighbours.
+struct Place {
+  unsigned item, row_tile;
+  int feature_block;
+};
+
+template <class Config, class T>
+__device__ Place place_of(const FewRows<T>& p, unsigned index) {
+  if (Config::kIsOneTile) return {0, 0, int(index)};
+  const unsigned column = index / p.row_tiles;
+  return {column / p.feature_blocks, index % p.row_tiles, int(column % p.feature_blocks)};
+}
+
+template <class Config, class T>
+__device__ const Part<T>& part_of(const FewRows<T>& p, int feature_block) {
+  int index = 0;
+#pragma unroll
+  for (int i = 1; i < Config::kResults; ++i) index += feature_block >= p.parts[i].first_block;
+  return p.parts[index];
+}
+
 // The warpgroups of one slice copy its tiles of x together. A thread has one column of packs.
 // The rows past the last are left as they are, since they reach no result.
 template <class Config>
@@ -56,10 +77,10 @@ class RowCopier {
   using Tile = SmemTile<T, Config::kRows>;
 
   __device__ RowCopier(const FewRows<T>& p, Position at, RowTile rows)
-      : first_(keep_in_register(p.x[at] + int64_t{rows.source + row(0)} * p.inner + column())),
-        stride_(p.inner),
+      : first_(
+            keep_in_register(p.x[at] + int64_t{rows.source + row(0)} * Config::kInner + column())),
         rows_left_(pinned(rows.size - row(0))),
-        steps_(pinned(ceil_div(p.inner - column(), kTileSize))),
+        steps_(pinned(ceil_div(Config::kInner - column(), kTileSize))),
         pack_(pinned(row(0) * kPacksPerTileRow + (threadIdx.x ^ row(0)) % kPacksPerTileRow)) {}
 
   __device__ static int row(int pass) {
@@ -80,16 +101,30 @@ class RowCopier {
 
   __device__ void load_async(Tile& tile, unsigned step) const {
     for_packs(tile, [&](auto& pack, int pass) {
-      cp_async(&pack, first_ + int64_t{pass * kRowsPerPass} * stride_ + step * kTileSize,
-               step < steps_);
+      cp_async(&pack, first_ + int64_t{pass * kRowsPerPass} * Config::kInner + step * kTileSize,
+               Config::kIsWhole || step < steps_);
     });
   }
 
  private:
   const T* first_;
-  int stride_, rows_left_;
+  int rows_left_;
   unsigned steps_, pack_;
 };
+
+template <class T, class Norm>
+__device__ Pack<T, 8> times(Pack<T, 8> x, const Pack<Norm, 8>& weights) {
+  if constexpr (std::is_same_v<T, Norm>) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.words[i] = fma_pairs<T>(x.words[i], weights.words[i], 0);
+    return x;
+  } else {
+    auto values = x.values();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] *= weights.words[i];
+    return x.from_values(values);
+  }
+}
 
 // The norm, folded into the matmul. A thread multiplies the packs that it copied by the norm's
 // weight, and sums their squares. The results are scaled at the end.
@@ -99,6 +134,13 @@ class FoldedNorm {
   using Weights = Pack<typename Config::Norm, 8>;
 
  public:
+  // A stage is too short to wait for global memory, so all of the weight is brought to L2 at once.
+  __device__ static void prefetch(const void* norm) {
+    const int64_t input = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * 8;
+    if (input < Config::kInner)
+      prefetch_to_l2(static_cast<const typename Config::Norm*>(norm) + input);
+  }
+
   // Loads the weights for the stage that starts at this step.
   __device__ void load(const void* norm, const Copier& copier, unsigned step) {
     const auto* const from = static_cast<const typename Config::Norm*>(norm) + Copier::column();
@@ -106,7 +148,7 @@ class FoldedNorm {
     for (int i = 0; i < Config::kSteps; ++i) {
       weights_[i] = {};
       if (!copier.reads(step + i)) continue;
-      weights_[i] = *reinterpret_cast<const Weights*>(from + (step + i) * kTileSize);
+      weights_[i] = pack_at(from + (step + i) * kTileSize);
     }
   }
 
@@ -114,14 +156,11 @@ class FoldedNorm {
 #pragma unroll
     for (int i = 0; i < Config::kSteps; ++i) {
       copier.for_packs(tiles[i], [&](auto& pack, int pass) {
-        auto x = pack.values();
-        const auto weights = weights_[i].values();
+        const auto x = pack;
+        const auto values = x.values();
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          squares_[pass] += x[j] * x[j];
-          x[j] *= weights[j];
-        }
-        pack = pack.from_values(x);
+        for (const float value : values.at) squares_[pass] += value * value;
+        pack = times(x, weights_[i]);
       });
     }
   }

@@ -20,7 +20,6 @@ class alignas(kPackBytes) Square {
   static constexpr int kScalesPerTile = kFormat == Format::kFp8 ? 1 : kTileOutputs;
 
  public:
-  using Weights = PackedWeights;
   struct Absent {
     int unused;
   };
@@ -78,15 +77,6 @@ class alignas(kPackBytes) Square {
       };
       load_by_group(to.scales_, scales_);
       if constexpr (Config::kHasZeroPoints) load_by_group(to.zero_points_, zero_points_);
-    }
-
-    __device__ void prefetch(int step) const {
-#pragma unroll
-      for (int i = 0; i < kWords && step < codes_.steps; ++i) {
-        prefetch_to_l2(codes_.at(step) + i * kWarpSize * kPackBytes);
-      }
-      if (own_word_ >= sizeof(Square::scales_) || step >= scales_.steps) return;
-      prefetch_to_l2(scales_.at(kTransposed ? step : group_of(step)));
     }
 
    private:

@@ -9,7 +9,6 @@
 // the blocks of a cluster read from one another.
 #pragma once
 
-#include "cuda/dependent_launch.cuh"
 #include "cuda/template.cuh"
 #include "ops/linear/few_rows/dense_square.cuh"
 #include "ops/linear/few_rows/epilogue.cuh"
@@ -22,8 +21,16 @@ using quantized::Format;
 template <class Config>
 using Square = std::conditional_t<Config::kIsDense, DenseSquare<Config>, quantized::Square<Config>>;
 
+template <class Config, class T>
+__device__ const auto& weights_of(const Part<T>& part) {
+  if constexpr (Config::kIsDense)
+    return part;
+  else
+    return part.packed;
+}
+
 template <class Config>
-struct FewRowsMemory {
+struct TiledMemory {
   static constexpr int kWarpgroups = Config::kFeatureTiles * Config::kSlices;
 
   union {
@@ -37,51 +44,47 @@ struct FewRowsMemory {
 };
 
 template <class Config>
-constexpr Block kFewRowsBlock = {FewRowsMemory<Config>::kWarpgroups * kWarpgroupSize,
-                                 sizeof(FewRowsMemory<Config>), Config::kResident};
+constexpr Block kTiledRowsBlock = {TiledMemory<Config>::kWarpgroups * kWarpgroupSize,
+                                   sizeof(TiledMemory<Config>), Config::kResident};
 
 template <class Config>
-JAXKERN_KERNEL few_rows(const FewRows<typename Config::T>& p) {
-  using Memory = FewRowsMemory<Config>;
+JAXKERN_KERNEL tiled_rows(const FewRows<typename Config::T>& p) {
+  using Memory = TiledMemory<Config>;
   constexpr int kRows = Config::kRows, kStages = Config::kStages, kSlices = Config::kSlices;
   constexpr int kFeatureTiles = Config::kFeatureTiles, kSteps = Config::kSteps;
   constexpr bool kIsRouted = Config::kRouting != Routing::kNone;
   constexpr bool kHasHalves = Config::kGating == Gating::kHalves;
   // With many rows the last GEMM of a stage is left running, so its tile is not free yet.
   constexpr int kBusyStages = kAreGemmsAsynchronous && kRows >= kTileSize ? 2 : 1;
+  static_assert(kBusyStages == 1 || kSteps % 2 == 0, "that GEMM's registers would be written too");
   constexpr int kLoading = kStages - kBusyStages;
   static_assert(kLoading > 0 && (!kHasHalves || kFeatureTiles == 2));
   Memory& shared = *dynamic_shared_memory<Memory>();
 
-  // Clusters that read the same weights are neighbours.
-  const unsigned splits = Config::kCluster > 1 ? Config::kCluster : p.splits;
-  const unsigned split = blockIdx.x % splits, row_tile = blockIdx.x / splits % p.row_tiles;
-  const unsigned column = blockIdx.x / splits / p.row_tiles, item = column / p.feature_blocks;
-  const int feature_block = column % p.feature_blocks;
-  const Position at = p.batch.locate(item);
-  if (kIsRouted) wait_for_previous_kernel();
+  constexpr unsigned kSplits = Config::kSplits;
+  const unsigned split = blockIdx.x % kSplits;
+  const auto [item, row_tile, feature_block] = place_of<Config>(p, blockIdx.x / kSplits);
+  const Position at = Config::kIsOneTile ? Position{} : p.batch.locate(item);
   const RowTile rows = find_rows<Config>(p, at, row_tile, shared.found);
   if (kIsRouted && rows.size <= 0) return;
 
-  int part_index = 0;
-#pragma unroll
-  for (int i = 1; i < kMaxParts && !kHasHalves; ++i) {
-    if (i < p.part_count && feature_block >= p.parts[i].first_block) part_index = i;
-  }
-  const auto& part = p.parts[part_index];
+  const auto& part = part_of<Config>(p, feature_block);
   const int first_feature = (feature_block - part.first_block) * kBlockFeatures<Config>;
-  const int warpgroup = warpgroup_index();
-  const int own_tile = warpgroup % kFeatureTiles, slice = warpgroup / kFeatureTiles;
+  const int warpgroup = Memory::kWarpgroups == 1 ? 0 : warpgroup_index();
+  const int own_tile = unsigned(warpgroup) % kFeatureTiles,
+            slice = unsigned(warpgroup) / kFeatureTiles;
   const auto& own_part = kHasHalves ? p.parts[own_tile] : part;
   const int64_t matrix = (p.has_sets ? at.group : 0) * p.matrices + rows.matrix;
   const typename Square<Config>::template Line<Config::kTransposed> line(
-      own_part.as(static_cast<const typename Square<Config>::Weights*>(nullptr)), matrix,
+      weights_of<Config>(own_part), matrix,
       own_part.first + first_feature + (kHasHalves ? 0 : own_tile * kTileSize));
 
-  const unsigned all_stages = ceil_div(p.inner, kSlices * kSteps * kTileSize);
-  const int first = split * all_stages / splits;
+  constexpr unsigned kAllStages = ceil_div(Config::kInner, kSlices * kSteps * kTileSize);
+  const int first = split * kAllStages / kSplits;
   const bool has_matrix = !kIsRouted || unsigned(rows.matrix) < p.matrices;
-  const int stages = has_matrix ? (split + 1) * all_stages / splits - first : 0;
+  const int own_stages =
+      kAllStages % kSplits ? (split + 1) * kAllStages / kSplits - first : kAllStages / kSplits;
+  const int stages = has_matrix ? own_stages : 0;
   const auto first_step = [&](int stage) { return ((first + stage) * kSlices + slice) * kSteps; };
   const RowCopier<Config> copier(p, at, rows);
   const auto load = [&](int stage, int slot) {
@@ -93,19 +96,14 @@ JAXKERN_KERNEL few_rows(const FewRows<typename Config::T>& p) {
     cp_async_commit();
   };
 
-  if (!kIsRouted) {
-#pragma unroll 1
-    for (int stage = 0; stage < min(Config::kPrefetched, stages); ++stage) {
-#pragma unroll
-      for (int i = 0; i < kSteps; ++i) line.prefetch(first_step(stage) + i);
-    }
-    wait_for_previous_kernel();
-  }
   std::conditional_t<kHasNorm<Config>, FoldedNorm<Config>, bool> norm;
-  if constexpr (kHasNorm<Config>) norm.load(p.norm, copier, first_step(0));
+  if constexpr (kHasNorm<Config>) {
+    norm.load(p.norm, copier, first_step(0));
+    norm.prefetch(p.norm);
+  }
 #pragma unroll 1
   for (int stage = 0; stage < kLoading; ++stage) load(stage, stage);
-  const int64_t partial = Config::kCluster > 1 ? item : int64_t{item} * splits + split;
+  const int64_t partial = Config::kCluster > 1 ? item : int64_t{item} * kSplits + split;
   Epilogue<Config> epilogue(p, part, has_matrix ? matrix : -1, partial * p.rows + rows.start,
                             rows.size, first_feature);
   epilogue.load_early();
