@@ -143,6 +143,9 @@ def _schedule(graph: Graph, rewrites: Sequence[Rewrite]) -> list[Node | Rewrite]
 
     JAX then need not differentiate and lower it again for each call.
     """
+    # Where two replace the same value, the later one wins. A layer may be part of a larger match.
+    ranks = {"activation": 0, "linear": 1}
+    rewrites = sorted(rewrites, key=lambda rewrite: ranks.get(rewrite.kind, 2))
     replaced = {value: rewrite for rewrite in rewrites for value in rewrite.outputs}
     needed = graph.needed_nodes(lambda x: replaced[x].inputs if x in replaced else None)
     changed = {*graph.nodes} - {*needed} | {node for node in needed if _has_candidates(node)}

@@ -149,9 +149,9 @@ def has_large_memory(path):
     return path != "jax" and cards.wanted()[0].shared_bytes > 200 << 10
 
 
-_CARD_NAMES = ("gpu",) if ON_GPU else tuple(CARDS)
-each_card = pytest.mark.parametrize("path", _CARD_NAMES, indirect=True)
-each_path = pytest.mark.parametrize("path", [*_CARD_NAMES, "jax"], indirect=True)
+CARD_NAMES = ("gpu",) if ON_GPU else tuple(CARDS)
+each_card = pytest.mark.parametrize("path", CARD_NAMES, indirect=True)
+each_path = pytest.mark.parametrize("path", [*CARD_NAMES, "jax"], indirect=True)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""A matmul with a weight that is quantised."""
+"""A matmul of few rows, or with a weight that is quantised."""
 
 import functools
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from jaxkern._accelerate.axes import Move, leaves
 from jaxkern._accelerate.findings import Context, Rewrite
 from jaxkern._accelerate.graph import Node
 from jaxkern._accelerate.matrices import MatrixMove, as_stored, in_dtype
+from jaxkern._accelerate.patterns import layer
 from jaxkern._accelerate.patterns.common import dtype_and_precision
 from jaxkern._accelerate.products import Product
 from jaxkern._ops.matmul import wide_matmul
@@ -18,6 +19,9 @@ from jaxkern._ops.quantized.quantized import Quantized
 
 
 def match(node: Node, context: Context) -> Iterator[Rewrite]:
+    if (rewrites := layer.match(node, context)) is not None:
+        yield from rewrites
+        return
     sizes = [size for x in node.inputs for size in x.shape]
     if not (node.output.is_float and all(isinstance(size, int) and size for size in sizes)):
         return

@@ -11,19 +11,45 @@ import jax.numpy as jnp
 from jaxkern._accelerate import axes
 from jaxkern._accelerate.findings import Context, Miss, Rewrite
 from jaxkern._accelerate.graph import Node, Value
+from jaxkern._ops.norm.fused import add_rms_norm
 from jaxkern._ops.norm.norm import layer_norm, rms_norm
 from jaxkern._primitive import settings
 
 _MIN_ELEMENTS = 2**21  # XLA fuses a smaller norm with its neighbours, which saves more.
+_MAX_STEPS = 8  # From a norm's root to its result.
+
+
+def _statistic(root: Node) -> tuple[Value, bool, float] | None:
+    """The array that this square root measures, whether it is centred, and the norm's eps."""
+    variance, eps = _plus_number(_bare(root.inputs[0]))
+    found = _variance_of(variance) if 0 <= eps < math.inf else None
+    is_known = found and all(isinstance(size, int) for size in found[0].shape)
+    return (*found, eps) if found and is_known else None
+
+
+def rms_norm_of(result: Value) -> tuple[Value, axes.Operand, float] | None:
+    """The input, the weight and the eps, if this value is an RMS norm that has a weight."""
+    nodes = [result.node]
+    for _ in range(_MAX_STEPS):
+        for node in filter(None, nodes):
+            found = _statistic(node) if node.name in ("sqrt", "rsqrt") else None
+            ending = _ending(node, *found[:2]) if found and not found[1] else None
+            if found and ending and ending[0] is result and "weight" in ending[1]:
+                return found[0], ending[1]["weight"].source(), found[2]
+        nodes = [
+            x.node
+            for node in nodes
+            if node and node.name != "add"
+            for x in node.inputs
+            if x.only_user
+        ]
+    return None
 
 
 def match(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
-    variance, eps = _plus_number(_bare(node.inputs[0]))
-    if not (found := _variance_of(variance)) or not 0 <= eps < math.inf:
+    if not (found := _statistic(node)):
         return
-    x, is_centred = found
-    if not all(isinstance(size, int) for size in x.shape):  # It is symbolic.
-        return
+    x, is_centred, eps = found
     if not context.rewrites_all and math.prod(x.shape) < _MIN_ELEMENTS:
         return
     if not (ending := _ending(node, x, is_centred)):
@@ -39,9 +65,21 @@ def match(node: Node, context: Context) -> Iterator[Rewrite | Miss]:
         tuple(moves),
         context.platform,
     )
-    inputs = [x, *(operand.value for operand in parameters.values())]
-    op = "layer_norm" if is_centred else "rms_norm"
-    yield Rewrite("norm", op, node, inputs, [result], functools.partial(_normalize, spec))
+    others = [operand.value for operand in parameters.values()]
+    run = functools.partial(_normalize, spec)
+    if not is_centred and spec.dtype == x.dtype and (terms := _sandwiched_terms(x)):
+        yield Rewrite("norm", "add_rms_norm", node, [*terms, *others], [result, x], run)
+    else:
+        yield Rewrite(
+            "norm", "layer_norm" if is_centred else "rms_norm", node, [x, *others], [result], run
+        )
+
+
+def _sandwiched_terms(x: Value) -> list[Value] | None:
+    """The terms of a sum between two norms, as in Gemma. XLA would give it a kernel of its own."""
+    terms = node.inputs if (node := x.made_by("add")) else []
+    are_alike = all(y.shape == x.shape for y in terms)
+    return terms if are_alike and any(map(rms_norm_of, terms)) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,16 +93,20 @@ class _Norm:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _normalize(norm: _Norm, x: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+def _normalize(norm: _Norm, *arrays: jax.Array) -> list[jax.Array]:
+    """The arrays are x or its two terms, and then the parameters."""
+    terms, others = arrays[: len(arrays) - len(norm.names)], arrays[len(arrays) - len(norm.names) :]
     parameters = {
-        name: move(y) for name, move, y in zip(norm.names, norm.moves, arrays, strict=True)
+        name: move(y) for name, move, y in zip(norm.names, norm.moves, others, strict=True)
     }
     function = layer_norm if norm.is_centred else rms_norm
     # Alone, a norm that fits in L2 is faster in XLA. In a model the kernel is as fast, and saves
     # only its input for the gradient.
     prefers_kernel = norm.platform == "cuda" and settings.choice.value == "auto"
     with settings.implementation("kernel" if prefers_kernel else settings.choice.value):
-        return [function(x.astype(norm.dtype), eps=norm.eps, **parameters)]
+        if len(terms) == 2:
+            return list(add_rms_norm(terms[0], terms[1], eps=norm.eps, **parameters))
+        return [function(terms[0].astype(norm.dtype), eps=norm.eps, **parameters)]
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -94,8 +136,11 @@ def _bare(value: Value) -> Value:
 
 
 def _widened_from(value: Value) -> Value:
-    """Before the conversions that change no element."""
-    while (node := value.made_by("convert_element_type")) and axes.widens(node):
+    """Before the steps that change no element. Flax's RMS norm subtracts a mean of 0."""
+    while node := value.node:
+        subtracts_0 = node.name == "sub" and node.inputs[1].number == 0
+        if not (axes.widens(node) or (subtracts_0 and node.inputs[0].shape == value.shape)):
+            break
         value = node.inputs[0]
     return value
 

@@ -22,7 +22,7 @@ from jaxkern._primitive.explain import note
 from jaxkern._primitive.shortcut import Shortcut, may_take_shortcut
 
 _OP = "linear"
-_MAX_ROWS, _MAX_QUANTIZED_ROWS = 64, 128  # With more, a layer gains little from being one launch.
+MAX_ROWS, _MAX_QUANTIZED_ROWS = 64, 128  # With more, a layer gains little from being one launch.
 
 
 @with_standard_promotion
@@ -119,7 +119,7 @@ def _linear(rows: dict[str, jax.Array], given: Weights, options: Options) -> jax
     x, parts = rows["x"], given.parts
     biases = weights.matching_biases(given.biases, parts, options.transposed)
     given = given._replace(biases=[b.astype(x.dtype) for b in biases])
-    max_rows = _MAX_QUANTIZED_ROWS if has_quantized(*parts) else _MAX_ROWS
+    max_rows = _MAX_QUANTIZED_ROWS if has_quantized(*parts) else MAX_ROWS
     if not (
         may_take_shortcut(rows, given)
         and math.prod(x.shape[:-1]) <= max_rows

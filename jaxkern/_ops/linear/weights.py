@@ -18,7 +18,7 @@ from jaxkern._ops.quantized import kernels, units
 from jaxkern._ops.quantized.quantized import Quantized, Weight, arrangement_of, scheme_of
 from jaxkern._primitive import Problem, Rejection, slower
 
-_MAX_PARTS = _native.CONSTANTS["linear_max_parts"]
+MAX_PARTS = _native.CONSTANTS["linear_max_parts"]
 _PACK = 8  # The kernel copies 16 bytes at a time.
 
 
@@ -51,7 +51,7 @@ def suit(
     return (
         dtype.itemsize == 2
         and (is_quantized or first.dtype == dtype)
-        and len(weights) <= _MAX_PARTS
+        and len(weights) <= MAX_PARTS
         and len(set(map(_kind, weights))) == 1
         and is_whole
         and not any(n % _PACK for w in weights for n in w.shape[-2:])
