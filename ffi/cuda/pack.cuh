@@ -125,6 +125,12 @@ __device__ inline void prefetch_to_l2(const void* line) {
 #endif
 }
 
+__device__ inline void prefetch_to_l1(const void* line) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(line));
+#endif
+}
+
 // A loaded element in a register of its own. Widening it, or pairing it with another, would wait
 // for the load.
 template <class T>

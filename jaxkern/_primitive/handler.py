@@ -165,6 +165,19 @@ def _run_flattened(
     split: Split,
     *operands: jax.Array,
 ) -> list[jax.Array]:
+    flat, unflatten = flat_call(problem, split, operands, keeps_batch, merged_axes)
+    results = run(flat)
+    return [unflatten(result.slot, results[result.slot.name]) for result in problem.call.results]
+
+
+def flat_call(
+    problem: Problem,
+    split: Split,
+    operands: Sequence[jax.Array],
+    keeps_batch: Callable[[Slot], bool],
+    merged_axes: MergedAxes | None = None,
+) -> tuple[FlatCall, Callable[[Slot, jax.Array], jax.Array]]:
+    """The call in the handlers' layout, and what brings a result back from it."""
     call, dtype = problem.call, problem.dtype
     batch = call.batch_shape(operands)
     group_rank = _first_item_axis(call, operands, keeps_batch)
@@ -212,8 +225,7 @@ def _run_flattened(
 
     flat_operands = {slot.name: flatten(slot, x) for slot, x in slots.items()}
     result_types = {result.slot.name: result_type(result) for result in call.results}
-    results = run(FlatCall(problem, split, flat_operands, result_types, sizes, batch))
-    return [unflatten(result.slot, results[result.slot.name]) for result in call.results]
+    return FlatCall(problem, split, flat_operands, result_types, sizes, batch), unflatten
 
 
 def _first_item_axis(

@@ -13,6 +13,10 @@ LAYERS = {
     "with a bias": lambda x, w, b: jax.nn.gelu(x @ w + b) @ w.T,
     "exact": lambda x, w, b: jax.nn.gelu(x @ w, approximate=False) @ w.T,
     "gated": lambda x, w, b: (jax.nn.gelu(x @ w) * (x @ w[::-1])) @ w.T,
+    "gated and stacked": lambda x, w, b: (
+        (jax.nn.gelu((h := jnp.einsum("td,ndh->tnh", x, jnp.stack([w, w[::-1]])))[:, 0]) * h[:, 1])
+        @ w.T
+    ),
 }
 OTHERS = {
     "plain tanh": lambda x, w, b: jnp.tanh(x @ w) @ w.T,
@@ -25,14 +29,14 @@ OTHERS = {
 
 def saved_activations(fn):
     _, pull = jax.vjp(fn, *ARGS)
-    return sum(x.shape == (5, 7) for x in jax.tree.leaves(pull))
+    return sum(x.shape in ((5, 7), (5, 1, 7)) for x in jax.tree.leaves(pull))
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_only_the_matmuls_inputs_and_results_are_saved(name):
     fn = LAYERS[name]
     assert rewrites(fn, *ARGS) == ["checkpoint"]
-    assert saved_activations(jk.accelerate(fn)) == 2 + (name == "gated") < saved_activations(fn)
+    assert saved_activations(jk.accelerate(fn)) == 2 + ("gated" in name) < saved_activations(fn)
     assert_same(fn, *ARGS)
     assert not rewrites(fn, *ARGS, skip=["activation"])
 

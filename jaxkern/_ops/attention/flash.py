@@ -45,7 +45,7 @@ from jaxkern._primitive import (
     unsupported,
     with_workspace,
 )
-from jaxkern._primitive.handler import Types
+from jaxkern._primitive.handler import Types, flat_call
 
 Type = jax.ShapeDtypeStruct
 
@@ -129,10 +129,7 @@ def _call(flat: FlatCall, operands: Arrays, results: Types, parts: int = 1) -> A
         operands.pop("logsumexp_low", None)
     if flat.kind != "vjp" or problem.dtype == np.float32:
         operands.pop("out_low", None)
-    mask_heads = 0
-    if has_mask(problem):
-        operands |= mask_tiles.classified(flat)
-        mask_heads = operands["mask_states"].shape[2]
+    mask_heads = operands["mask_states"].shape[2] if has_mask(problem) else 0
     has_sums = any(plan.sums_queries(problem, card) for card in templates.cards_of(problem))
     wave = plan.heads_per_wave(problem, parts, has_sums)
     settings = {**handler_options(problem), "parts": parts, "heads_per_wave": wave}
@@ -220,8 +217,8 @@ def _gradient(flat: FlatCall, operands: Arrays, scaled: Scaling | None) -> Array
     return results
 
 
-def _run_flat(scaled: Scaling | None, flat: FlatCall) -> Arrays:
-    operands = layout.operands(flat, scaled.table if scaled else None)
+def _run_flat(scaled: Scaling | None, tiles: Arrays, flat: FlatCall) -> Arrays:
+    operands = {**layout.operands(flat, scaled.table if scaled else None), **tiles}
     if flat.kind == "vjp":
         return _gradient(flat, operands, scaled)
     return _value_or_tangent(flat, operands)
@@ -234,7 +231,12 @@ def implementation(fallback: Implementation) -> Implementation:
         call = problem.call
         arrays = {slot.name: x for slot, x in zip(call.operands, operands, strict=True)}
         scaled = scaling.scaling_of(problem, arrays) if scaling.is_needed(problem) else None
-        on_kernels = flattened(functools.partial(_run_flat, scaled), keeps_batch=layout.is_sliced)
+        tiles: Arrays = {}
+        if has_mask(problem):  # Outside of the condition below, XLA lets layers share this.
+            tiles = mask_tiles.classified(flat_call(problem, split, operands, layout.is_sliced)[0])
+        on_kernels = flattened(
+            functools.partial(_run_flat, scaled, tiles), keeps_batch=layout.is_sliced
+        )
         if not scaled or problem.dtype != np.float32:
             return on_kernels(problem, split, *operands)
         return reference.usually(

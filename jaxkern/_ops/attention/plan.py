@@ -212,7 +212,11 @@ def decode(flat: FlatCall, card: Card) -> dict[str, Instance]:
     problem = flat.problem
     rows_differ = flat.sizes["t"] > 1 or "head" in axes_of(problem, "mask")
     template = functools.partial(
-        Instance.of, "attention/decode/kernels.cuh", card=card, value_tiles=_tiles(problem, "v")
+        Instance.of,
+        "attention/decode/kernels.cuh",
+        card=card,
+        value_tiles=_tiles(problem, "v"),
+        is_striped=has_mask(problem),
     )
     main = functools.partial(
         template,

@@ -63,9 +63,10 @@ class Tiling:
             tiling = cls(tiling.rows, 2, 1, resident, tiling.steps)
         room, blocks = MULTIPROCESSORS * tiling.resident, tiling.blocks(shape)
         if card.has_clusters:
-            # A cluster must fit in one processing cluster, so the largest cannot fill the card.
-            most = _MAX_CLUSTER if 4 * _MAX_CLUSTER * blocks <= 3 * room else _MAX_CLUSTER // 2
+            # A cluster must fit in one part of the card, so those of over two cannot fill it.
+            most = min(_MAX_CLUSTER, max(2, room * 7 // 8 // blocks))
             most = min(most, shape.inner // (tiling.slices * tiling.steps * TILE))
+            most = most if most == _MAX_CLUSTER else min(most, _MAX_CLUSTER // 2)
         else:
             most = shape.inner // _MIN_PARTIAL_INNER
         return dataclasses.replace(tiling, splits=max(1, min(room // blocks, most)))
@@ -131,10 +132,10 @@ class Direct:
         if is_gated:
             return cls(4, 4, 2)
         # If each block has a multiprocessor to itself, it starts all of its loads at once.
-        is_alone = max(shape.groups, 1) * sum(shape.features) <= 8 * MULTIPROCESSORS
-        if is_alone and shape.inner > 1024:
+        blocks = max(shape.groups, 1) * sum(shape.features) // 8
+        if blocks <= MULTIPROCESSORS and shape.inner > 1024:
             return cls(16, min(_ceil(shape.inner, 16 * 32), 8), 1)
-        return cls(8, 4, 1)
+        return cls(8, 4, 1 if blocks <= 4 * MULTIPROCESSORS else 2)
 
 
 def few_rows(

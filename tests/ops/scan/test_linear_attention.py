@@ -339,6 +339,27 @@ def test_a_single_step_is_plain_jax_and_can_forget_a_nan(kind):
         assert_close(both(kind)[0](*args[:-1], args[-1] * np.nan), expected, 1e-5)
 
 
+@each_card
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("kind", ["attention", "delta"])
+@pytest.mark.parametrize(
+    ("sizes", "batch"),
+    [((1, 2, 4, 128, 128), 1), ((1, 1, 3, 37, 44), 2), ((1, 2, 2, 20, 132), 140)],
+    ids=str,
+)
+def test_a_step_of_decoding_is_one_launch(path, kind, sizes, batch):
+    args = operands(kind, sizes, "bfloat16" if batch == 1 else "float32", (batch,))
+    ours, oracle = both(kind, **({"normalize_qk": True} if kind == "delta" else {}))
+    args[3][0, 0, 0] = -np.inf
+    expected = exactly(oracle, *args)
+    args[-1][0, 0] = np.nan  # That head's state is reset.
+    if kind == "delta":
+        args[0][0] *= 2.0**100
+    compiled = jax.jit(ours).lower(*args).compile()
+    assert all_kernel_calls(compiled.as_text()) == {"attention_step": 1}
+    assert_close(compiled(*args), expected, tolerance_for(args))
+
+
 @pytest.mark.gpu
 def test_a_step_of_decoding_updates_a_donated_state_in_place():
     *series, state = operands("delta", (1, 2, 2, 64, 64), "bfloat16", (3,))

@@ -224,6 +224,27 @@ class CachedRows {
   CachedSoftmax softmax_[2] = {CachedSoftmax::empty(), CachedSoftmax::empty()};
 };
 
+// They have left L2 since the last step, and would otherwise be read only after the lengths.
+template <class Config, class T>
+__device__ void prefetch_small_operands(const CachedAttention<T>& p) {
+  const auto prefetch = [](const void* array, int64_t bytes) {
+    constexpr int kSectorBytes = 32;
+    const int byte = threadIdx.x * kSectorBytes;
+    if (bytes <= blockDim.x * kSectorBytes && byte < bytes)
+      prefetch_to_l1(static_cast<const char*>(array) + byte);
+  };
+  constexpr int kNormBytes = Config::kKeyWidth * sizeof(typename Config::Norm);
+  if (Config::kHasQueryNorm) prefetch(p.query_norm, kNormBytes);
+  if (Config::kHasKeyNorm) prefetch(p.key_norm, kNormBytes);
+  if (Config::kPageSize)
+    prefetch(p.page_table, Config::kSequences * sizeof(int32_t) * p.table_size);
+  if (Config::kRopeHalf == 0) return;
+  constexpr int64_t kAngleBytes =
+      sizeof(float) * Config::kSequences * Config::kTokens * Config::kRopeHalf;
+  prefetch(p.cos, kAngleBytes);
+  prefetch(p.sin, kAngleBytes);
+}
+
 template <class Config>
 constexpr Block kCachedAttentionBlock = {Config::kWarpgroups * kWarpgroupSize,
                                          sizeof(CachedMemory<Config>), Config::kResident};
@@ -237,6 +258,7 @@ JAXKERN_KERNEL cached_attention(const CachedAttention<typename Config::T>& p) {
   const int share = blockIdx.x / kRowBlocks / Config::kKeyHeads;
   if (!Config::kAppends) wait_for_previous_kernel();
   if (Config::kShares > 1) let_next_kernel_start();
+  prefetch_small_operands<Config>(p);
   const CacheScales scales = scales_of_head<Config>(p, head);
   const float scale = (p.factor ? *p.factor : p.scale) * scales.key *
                       (Config::kHasSoftcap ? __fdividef(1, p.softcap) : kLog2E);

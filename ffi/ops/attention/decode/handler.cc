@@ -53,8 +53,10 @@ void decode(const Call& call, Stream stream) {
         {p.batch.size() * p.splits * p.key_heads * p.row_blocks()}, p);
     if (p.splits > 1) {
       const int64_t warps = std::min<int64_t>(ceil_div(p.splits, 4), kWarpSize);
-      instances["merge_splits"].launch(
-          {.blocks = p.batch.size() * p.queries() * p.heads, .threads = warps * kWarpSize}, p);
+      instances["merge_splits"].launch({.blocks = p.batch.size() * p.queries() * p.heads,
+                                        .threads = warps * kWarpSize,
+                                        .is_dependent = instances.can_launch_early},
+                                       p);
     }
     if (instances.has("repair_rows")) repair(instances, problem, Pass::kValue);
   });

@@ -11,6 +11,7 @@
 // warp's result, for the block to merge.
 #pragma once
 
+#include "cuda/dependent_launch.cuh"
 #include "cuda/mma/tiles.cuh"
 #include "ops/attention/decode/problem.h"
 #include "ops/attention/pairs.cuh"
@@ -43,14 +44,22 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
   __shared__ DecodeSoftmax warp_stats[kDecodeWarps][kDecodeRows];
   __shared__ unsigned char rows_that_see[Config::kIsMasked ? kMaxSplitKeys : 1];
 
+  if (p.splits > 1) let_next_kernel_start();
   // Neighbouring blocks read the same keys, or neighbouring heads of them.
   const unsigned row_blocks = p.row_blocks(), heads = blockIdx.x / row_blocks;
   const int key_head = heads % p.key_heads, split = heads / p.key_heads % p.splits;
   const int item = heads / p.key_heads / p.splits;
   const Position at = p.batch.locate(item);
   const KeyRange range = p.keys_in(p.visibility.window(at));
-  const int begin = max(split * p.split_keys, range.begin);
-  const int end = min((split + 1) * p.split_keys, range.end);
+  // The split's keys are counted from 0. In stripes, some between `begin` and `end` may be hidden.
+  constexpr bool kIsStriped = Config::kIsStriped;
+  const int origin = split * p.split_stride(kIsStriped);
+  const auto key_of = [&](unsigned index) -> int {
+    return origin + (kIsStriped ? index / kStripeKeys * p.splits * kStripeKeys + index % kStripeKeys
+                                : index);
+  };
+  const int begin = kIsStriped ? 0 : max(range.begin - origin, 0);
+  const int end = min(p.split_keys, range.end - origin);
   if (begin >= end && p.splits > 1) return;
 
   const int group_size = p.group_size(), first_row = blockIdx.x % row_blocks * kDecodeRows;
@@ -63,17 +72,18 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
   if constexpr (Config::kIsMasked) {
     const auto is_visible = visibility_rule<Config>(p, item);
 #pragma unroll 4
-    for (int key = begin + threadIdx.x; key < end; key += kDecodeThreads) {
+    for (int i = begin + threadIdx.x; i < end; i += kDecodeThreads) {
       unsigned bits = 0;
       for (int row = 0; row < (Config::kRowsDiffer ? rows : 1); ++row) {
-        bits |= is_visible(pair_of(row, key)) << row;
+        bits |= is_visible(pair_of(row, min(key_of(i), range.end - 1))) << row;
       }
-      rows_that_see[key - begin] = Config::kRowsDiffer ? bits : -bits;
+      if (key_of(i) < range.begin || key_of(i) >= range.end) bits = 0;
+      rows_that_see[i] = Config::kRowsDiffer ? bits : -bits;
     }
     __syncthreads();
   }
-  const auto seen_by = [&](int key) -> unsigned {
-    return key >= end ? 0 : Config::kIsMasked ? rows_that_see[key - begin] : ~0u;
+  const auto seen_by = [&](int index) -> unsigned {
+    return index >= end ? 0 : Config::kIsMasked ? rows_that_see[index] : ~0u;
   };
 
   const int warp = threadIdx.x / kWarpSize, row = threadIdx.x % kWarpSize / 4;
@@ -101,6 +111,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
     if (Config::kIsMasked && !__any_sync(kFullMask, seen_by(first + threadIdx.x % kDecodeTile))) {
       continue;
     }
+    const int shift = key_of(first) - first;  // A tile is within one stripe.
     // The four keys whose scores and values this lane holds.
     const auto own_key = [&](int i) { return first + i / 2 * 8 + 2 * quad_lane + i % 2; };
     Words k[2][2 * kKeyTiles], v[4][kValueTiles];
@@ -110,7 +121,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
 #pragma unroll
       for (int i = 0; i < 2 * kKeyTiles; ++i) {
         const int column = 32 * i + 8 * quad_lane;
-        k[half][i] = load_words<kAligned>(keys + key * key_stride + column,
+        k[half][i] = load_words<kAligned>(keys + (key + shift) * key_stride + column,
                                           seen_by(key) && column < p.key_width);
       }
     }
@@ -119,7 +130,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
 #pragma unroll
       for (int i = 0; i < kValueTiles; ++i) {
         const int key = own_key(j), column = 64 * i + 8 * row;
-        v[j][i] = load_words<kAligned>(values + key * value_stride + column,
+        v[j][i] = load_words<kAligned>(values + (key + shift) * value_stride + column,
                                        seen_by(key) && column < p.value_width);
       }
     }
@@ -138,7 +149,7 @@ JAXKERN_KERNEL decode_attention(const AttentionDecode<typename Config::T>& p) {
     float largest = -INFINITY;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      pair.key = min(own_key(j), end - 1);
+      pair.key = min(own_key(j) + shift, range.end - 1);
       const float bias = kHasScoreFunction<Config> ? bias_at<Config>(p.bias, pair) : 0;
       const float z = item_scores.of(pair, products[j / 2][j % 2] * scale, bias).value;
       scores[j] = seen_by(own_key(j)) >> row & 1 ? z : -INFINITY;
@@ -220,7 +231,9 @@ JAXKERN_KERNEL merge_splits(const AttentionDecode<typename Config::T>& p) {
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int warps = blockDim.x / kWarpSize;
   const KeyRange range = p.keys_in(p.visibility.window(at));
-  const int splits = (range.end + p.split_keys - 1) / p.split_keys;
+  const int stride = p.split_stride(Config::kIsStriped);
+  const int first = Config::kIsStriped ? 0 : range.begin / stride;
+  const int splits = min((range.end + stride - 1) / stride, p.splits);
 
   auto merged = DecodeSoftmax::empty();
   Columns out = {};
@@ -230,11 +243,14 @@ JAXKERN_KERNEL merge_splits(const AttentionDecode<typename Config::T>& p) {
     for (int i = 0; i < kColumns; ++i) out[i] = factors.own * out[i] + factors.other * other_out[i];
   };
   const int column = min(kColumns * lane, p.value_width - kColumns);
+  wait_for_previous_kernel();
 #pragma unroll 4
-  for (int split = range.begin / p.split_keys + warp; split < splits; split += warps) {
+  for (int split = first + warp; split < splits; split += warps) {
     const int64_t index = int64_t{blockIdx.x} * p.splits + split;
     merge(reinterpret_cast<const DecodeSoftmax*>(p.split_stats)[index],
-          load<kColumns>(p.split_outs + index * p.value_width + column).values());
+          reinterpret_cast<const Pack<float, kColumns>*>(p.split_outs + index * p.value_width +
+                                                         column)
+              ->values());
   }
   warp_outs[warp][lane] = out;
   if (lane == 0) warp_stats[warp] = merged;

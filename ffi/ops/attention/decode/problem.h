@@ -11,6 +11,8 @@ namespace jaxkern::attention {
 // A row is a query of one head. A block has this many of one key head: the columns of an mma.sync.
 constexpr int kDecodeRows = 8;
 constexpr int kMaxSplitKeys = 2048;
+// With a mask, the splits take stripes of keys in turn. A part that it shows is then spread evenly.
+constexpr int kStripeKeys = 128;
 
 struct KeyRange {
   int begin, end;
@@ -26,7 +28,12 @@ struct AttentionDecode : Attention<T, T> {
     return ceil_div(this->queries() * this->group_size(), kDecodeRows);
   }
 
-  // The keys in the window of any query. Splits outside of them write nothing.
+  // Where the keys of the splits begin. The splits that begin past the last key write nothing.
+  JAXKERN_INLINE int split_stride(bool is_striped) const {
+    return is_striped ? kStripeKeys : split_keys;
+  }
+
+  // The keys in the window of any query.
   JAXKERN_INLINE static KeyRange keys_in(RowWindow window) {
     const KeyRange range = {window.begin(0), window.rows ? window.end(window.rows - 1) : 0};
     return range.begin < range.end ? range : KeyRange{};

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._ops.norm.common import normalized
 from jaxkern._ops.scan import packing
-from jaxkern._ops.scan.linear_attention import chunked, definition, recurrent
+from jaxkern._ops.scan.linear_attention import chunked, definition, recurrent, step
 from jaxkern._ops.scan.sequence_parallel import TimeShards
 from jaxkern._primitive import (
     Arrays,
@@ -30,6 +30,7 @@ from jaxkern._primitive import (
     unsupported,
     with_standard_promotion,
 )
+from jaxkern._primitive.shortcut import with_derivatives_of
 
 
 @with_standard_promotion
@@ -155,11 +156,21 @@ def _scaled(op: str, arrays: Arrays, scale: Any, normalize_qk: bool) -> tuple[ja
 def _run(
     op: str, arrays: Arrays, scale: float, normalize_qk: bool, allows_tf32: bool
 ) -> tuple[jax.Array, jax.Array]:
+    general = functools.partial(_apply, op, scale, normalize_qk, allows_tf32, False)
+    if not step.suits(arrays):
+        return general(arrays)
+    fast = functools.partial(_apply, op, scale, normalize_qk, allows_tf32, True)
+    return with_derivatives_of(general, fast, arrays)
+
+
+def _apply(
+    op: str, scale: float, normalize_qk: bool, allows_tf32: bool, is_step: bool, arrays: Arrays
+) -> tuple[jax.Array, jax.Array]:
     query, key, value = arrays["query"], arrays["key"], arrays["value"]
     # If the dtypes differ, all are widened so that none loses precision.
     dtype = value.dtype if query.dtype == key.dtype == value.dtype else accum_dtype(value.dtype)
     wide = accum_dtype(dtype)
-    if normalize_qk:
+    if normalize_qk and not is_step:
         query, key = (normalized(x, 1e-6, jnp.sum).astype(wide) for x in (query, key))
 
     log_decay = arrays.get("log_decay", jnp.zeros_like(value.sum(-1))).astype(wide)
@@ -181,7 +192,10 @@ def _run(
         "beta": grouped(arrays.get("beta"), heads_axis, wide),
         "initial": grouped(arrays.get("initial"), heads_axis - 1, wide),
     }
-    out, state = apply(_op(op, has_channel_decay), inputs, scale=scale, allows_tf32=allows_tf32)
+    if is_step:
+        out, state = apply(step.op(op), inputs, scale=scale, normalizes=normalize_qk)
+    else:
+        out, state = apply(_op(op, has_channel_decay), inputs, scale=scale, allows_tf32=allows_tf32)
     return (
         sharding.ungroup_heads(out, heads_axis).astype(value.dtype),
         sharding.ungroup_heads(state, heads_axis - 1),
