@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxkern._primitive import reference, settings, sharding
+from jaxkern._primitive import compat, reference, settings, sharding
 from jaxkern._primitive.apply import apply
 from jaxkern._primitive.op import Check, Implementation, Op, Problem, Rejection, Rule, unsupported
 from jaxkern._primitive.sharded_axis import Split
@@ -20,7 +21,10 @@ _T = TypeVar("_T")
 
 
 def with_derivatives_of(general: Callable[[Any], _T], fast: Callable[[Any], _T], args: Any) -> _T:
-    """`fast(args)`, which equals `general(args)`. Only the second is ever differentiated."""
+    """`fast(args)`, which equals `general(args)`. Only the second is ever differentiated.
+
+    The results of `fast` are those of one op on all of `args`.
+    """
     choice = settings.choice.value
 
     def rule(primals: Any, tangents: Any) -> Any:
@@ -34,11 +38,31 @@ def with_derivatives_of(general: Callable[[Any], _T], fast: Callable[[Any], _T],
             )
 
         with settings.choice(choice):
-            return jax.jvp(at, ({i: leaves[i] for i in moving},), (moving,))
+            out, d_out = jax.jvp(at, ({i: leaves[i] for i in moving},), (moving,))
+        return jax.tree.map(lambda x: _mapped_with_p.bind(x, *leaves)[0], out), d_out
 
     function = jax.custom_jvp(fast)
     function.defjvp(settings.with_standard_promotion(rule), symbolic_zeros=True)
     return function(args)
+
+
+def _mapped_first(operands: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
+    size = next(x.shape[d] for x, d in zip(operands, dims, strict=True) if d is not None)
+    x, *others = operands
+    x = lax.broadcast(x, (size,)) if dims[0] is None else jnp.moveaxis(x, dims[0], 0)
+    return _mapped_with_p.bind(x, *others), [0]
+
+
+# The first operand. Under `vmap` it is mapped along its first axis if any operand is mapped, as an
+# op's results are. JAX assumes, and does not check, that a custom JVP agrees with its function so.
+_mapped_with_p: compat.Primitive = compat.define_primitive(
+    "jaxkern_mapped_with",
+    eager=lambda x, *_: [x],
+    abstract_eval=lambda aval, *_: [aval],
+    batch=_mapped_first,
+    jvp=lambda operands, tangents: (_mapped_with_p.bind(*operands), tangents[:1]),
+    lower=lambda *_: lambda x, *_: [x],
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +100,14 @@ class Shortcut:
             return apply(op, {f"x{i}": x for i, x in enumerate(leaves)})[0]
 
         return with_derivatives_of(general, fast, (rows, weights))
+
+
+def may_update(states: Sequence[jax.Array], arrays: Any) -> bool:
+    """Whether one op on `arrays` can give new `states` of the same types, also in a `shard_map`."""
+    leaves = jax.tree.leaves(arrays)
+    return all(isinstance(x.size, int) and x.size for x in leaves) and all(
+        compat.varying_axes(x) <= compat.varying_axes(state) for state in states for x in leaves
+    )
 
 
 def may_take_shortcut(*arrays: Any) -> bool:

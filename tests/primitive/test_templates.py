@@ -78,6 +78,18 @@ PROGRAMS = {
         narrow(1, 1, 2, 256),
         narrow(40, 16, 2, 256),
     ),
+    "a latent cache": lambda: (
+        lambda x, keys: jk.cached_attention(x, x[:, :, :1], None, (keys, None), 9, value_size=192),
+        narrow(1, 1, 16, 256),
+        narrow(1, 999, 1, 256),
+    ),
+    "few rows": lambda: (
+        lambda x, w: [
+            jk.linear(x, w, norm=x[0], activation="swiglu", transposed=t) for t in (True, False)
+        ],
+        narrow(2, 1024),
+        narrow(1024, 1024),
+    ),
     "experts": lambda: MOE,
     "float32 experts": lambda: (MOE[0], *(wide(*x.shape) for x in MOE[1:])),
     "delta rule": lambda: delta_rule(256, 128),
@@ -134,6 +146,7 @@ def test_each_instance_compiles_for_a_gpu_and_keeps_its_gemms_in_flight(
     program, capability, monkeypatch
 ):
     monkeypatch.setattr(_gpu, "capabilities", lambda: [capability])
+    monkeypatch.setattr("jaxkern._primitive.compat.platform_of", lambda *_: "cuda")
     for_cuda(*PROGRAMS[program]())
     assert instances._jobs
     for instance, job in instances._jobs.items():

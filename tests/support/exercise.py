@@ -110,15 +110,6 @@ def other_paths(name):
         args = [normal(*shape, dtype=dtype) for shape in shapes]
         return partial(passes, attend) if queries > 8 else attend, args
 
-    def paged(page, tokens, width):
-        """With lengths and pages that are out of range."""
-        table = np.int32(rng.permutation(400).reshape(5, -1))
-        table[1, 0], table[2, -1] = 400, -1
-        lengths = np.int32([80 * page - tokens, 9, 300, 80 * page, -2])
-        cache = [normal(400, page, 2, width) for _ in "kv"]
-        new = [normal(5, tokens, heads, width) for heads in (6, 2, 2)]
-        return partial(jk.cached_attention, page_table=table), [*new, cache, lengths]
-
     def iterate(x):
         return jax.vmap(lambda x: jk.fixed_point(jk.softmax, x, max_steps=20))(x)
 
@@ -156,7 +147,6 @@ def other_paths(name):
                 partial(jk.dot_product_attention, key_value_seq_lengths=np.array([0, 999])),
                 attention(1, 1001, 72)[1],
             ),
-            *(paged(*sizes) for sizes in [(16, 1, 128), (5, 3, 40)]),
             (repaired, [x.at[0, 50].set(np.nan) for x in attention(65, 391, 40)[1]]),
             *map(modified, (3, 133, 133), ("float16", "bfloat16", "float32")),
         ]
@@ -238,6 +228,65 @@ def other_paths(name):
     return [(iterate, [normal(3, 2051, dtype="float32")])] if name == "fixed_point" else []
 
 
+def generation():
+    """Caches with bad lengths and pages, layers for few rows, and single steps."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape, dtype="bfloat16"):
+        return jnp.asarray(np.asarray(rng.normal(size=shape), jnp.dtype(dtype)))
+
+    def cached(page, tokens, width, stored="bfloat16", value_size=None):
+        room = 80 * (page or 4)
+        table = np.int32(rng.permutation(400).reshape(5, -1))
+        table[1, 0], table[2, -1] = 400, -1
+        lengths = np.int32([room - tokens, 9, 200, room, -2])
+        cache = [
+            normal(*((400, page) if page else (5, room)), 2, width, dtype=stored) for _ in "kv"
+        ]
+        new = [normal(5, tokens, heads, width) for heads in (6, 2, 2)]
+        if value_size:
+            new[2] = cache[1] = None
+        options = {"page_table": table if page else None, "value_size": value_size}
+        options |= {"key_norm": normal(width), "rope": [normal(5, tokens, 8, dtype="float32")] * 2}
+        return partial(jk.cached_attention, **options), [*new, cache, lengths]
+
+    def layer(rows, inputs, transposed, format=None):
+        pair = [normal(*(inputs, 200)[:: -1 if transposed else 1]) for _ in "gu"]
+        pair = tuple(jk.quantize(w, format) if format else w for w in pair)
+        options = {"norm": normal(inputs), "residual": normal(rows, 200), "transposed": transposed}
+        return partial(jk.linear, activation="swiglu", **options), [
+            normal(rows, inputs),
+            pair,
+            normal(400),
+        ]
+
+    def experts(transposed):
+        ids, gates = np.int32([[3, 8, -1, 7]]), np.ones((1, 4), np.float32)
+        weights = [
+            normal(8, *shape[:: -1 if transposed else 1]) for shape in ((520, 144), (72, 520))
+        ]
+        return partial(jk.moe, transposed=transposed), [normal(1, 520), *weights, ids, gates]
+
+    def step(width):
+        gates = [normal(3, 1, 4, dtype="float32")] * 2
+        rule = partial(
+            jk.gated_delta_rule, normalize_qk=True, initial=normal(3, 4, width, 44, dtype="f")
+        )
+        return rule, [*[normal(3, 1, 2, width)] * 2, normal(3, 1, 4, 44), *gates]
+
+    return [
+        *(
+            cached(*x)
+            for x in [(16, 1, 128), (5, 3, 40), (0, 2, 64, "float8_e4m3fn"), (16, 70, 64)]
+        ),
+        cached(16, 1, 576, value_size=512),
+        *(layer(*x) for x in [(1, 1096, True), (9, 520, True), (3, 1096, False), (50, 1096, True)]),
+        layer(5, 1096, False, "int4"),
+        *map(experts, (False, True)),
+        *map(step, (37, 128)),
+    ]
+
+
 def _has_kernels(entry):
     return entry.targets("fwd") or entry.emulated_handlers == "logits"
 
@@ -245,7 +294,7 @@ def _has_kernels(entry):
 def main(name):
     problems = (
         selections(name)
-        + other_paths(name)
+        + (generation() if name == "generation" else other_paths(name))
         + [
             (
                 partial(passes, entry.op),
@@ -268,4 +317,11 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         main(sys.argv[1])
     else:
-        print(*dict.fromkeys(x.name for x in OPS), "sample", "fixed_point", "fuse", "kernel")
+        print(
+            *dict.fromkeys(x.name for x in OPS),
+            "sample",
+            "generation",
+            "fixed_point",
+            "fuse",
+            "kernel",
+        )

@@ -21,7 +21,7 @@ from jaxkern._primitive import (
     reference,
     sharding,
 )
-from jaxkern._primitive.shortcut import with_derivatives_of
+from jaxkern._primitive.shortcut import may_update, with_derivatives_of
 
 _OP = "cached_attention"
 _INPUTS = (
@@ -35,6 +35,7 @@ _INPUTS = (
 def step(arrays: Arrays, options: tuple[tuple[str, Any], ...]) -> list[jax.Array]:
     """The result, the keys and any values. The arrays are named as in `_INPUTS`."""
     key_heads = arrays["key"].shape[2]
+    cache = [arrays[name] for name in ("keys", "values") if name in arrays]
 
     def general(arrays: Arrays) -> list[jax.Array]:
         out, *stored = _composed(arrays, **dict(options))
@@ -44,16 +45,15 @@ def step(arrays: Arrays, options: tuple[tuple[str, Any], ...]) -> list[jax.Array
         inputs = {**arrays, "query": sharding.group_heads(arrays["query"], 2, key_heads)}
         if "sinks" in arrays:
             inputs["sinks"] = sharding.group_heads(arrays["sinks"], 0, key_heads)
-        stored = tuple(arrays[name].dtype.name for name in ("keys", "values") if name in arrays)
+        stored = tuple(x.dtype.name for x in cache)
         ranks = tuple(jnp.ndim(arrays.get(name, 0)) for name in ("key_scale", "value_scale"))
         op = _op(stored, "page_table" in arrays, ranks, dict(options)["value_size"])
-        out, *cache = apply(op, inputs, **dict(options))
-        return [sharding.ungroup_heads(out, 2), *cache]
+        out, *updated = apply(op, inputs, **dict(options))
+        return [sharding.ungroup_heads(out, 2), *updated]
 
-    has_known_sizes = all(isinstance(x.size, int) and x.size for x in arrays.values())
     if (
         arrays["query"].dtype.itemsize == 2
-        and has_known_sizes
+        and may_update(cache, arrays)
         and templates.are_available(cached_kernel.TARGET)
     ):
         return with_derivatives_of(general, fast, arrays)

@@ -12,11 +12,12 @@ from jax.sharding import PartitionSpec as P
 from support import emulation, oracles
 from support.attention import normal
 from support.emulation import each_card
-from support.helpers import ON_GPU, all_kernel_calls
+from support.helpers import ON_GPU, all_kernel_calls, exactly
 
 import jaxkern as jk
 from jaxkern._ops.attention import cached_kernel
 from jaxkern.testing._compare import assert_close
+from jaxkern.testing._transforms import TRANSFORMS
 
 HANDLERS = "cached_attention attention"
 path = emulation.path
@@ -187,17 +188,34 @@ def test_sequences_may_share_pages_and_a_loop_updates_its_cache_in_place(path):
 
 
 @each_card
-def test_derivatives_and_vmap_take_the_general_path(path):
-    (q, *args), options, out, _ = problem(CASES["contiguous"])
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("name", ["a few tokens in a window", "many rows"])
+def test_a_value_that_is_not_finite_spoils_no_earlier_token(name, path):
+    (q, k, v, *others), options, out, _ = problem(CASES[name])
+    v[0, -1, :, 3], out[0, -1] = np.nan, np.nan
+    assert_close(jk.cached_attention(q, k, v, *others, **options)[0], out, 2e-2)
 
-    def attend(q):
-        return jk.cached_attention(q, *args, **options)[0]
 
-    assert_close(jax.jit(jax.vmap(attend))(np.stack([q, q]))[1], out, 2e-2)
-    value, tangent = jax.jvp(attend, (q,), (q,))
-    assert_close(value, out, 2e-2)
-    with jk.implementation("reference"):
-        assert_close(tangent, jax.jvp(attend, (q,), (q,))[1], 4e-2)
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("path", emulation.CARD_NAMES[:1], indirect=True)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_under_a_transform(transform, path):
+    lengths = np.int32([3, 0, 5, 1])
+    shapes = (4, 1, 2, 8), (4, 1, 1, 8), (4, 1, 1, 8), (4, 6, 1, 8), (4, 6, 1, 8)
+    args = [normal(*shape, dtype="float16", seed=i) for i, shape in enumerate(shapes)]
+
+    def ours(q, k, v, *cache):
+        return jk.cached_attention(q, k, v, cache, lengths)
+
+    def formula(q, k, v, *cache):
+        is_new = (np.arange(6) == lengths[:, None])[..., None, None]
+        cache = tuple(jnp.where(is_new, new, x) for new, x in zip((k, v), cache, strict=True))
+        return oracles.dot_product_attention(
+            jnp, q, *cache, is_causal=True, query_offset=lengths
+        ), cache
+
+    assert_close(ours(*args), exactly(formula, *args), 5e-3)
+    jk.testing.check(ours, *args, reference=formula, transforms=[transform], tolerance=5e-3)
 
 
 @pytest.mark.skipif(ON_GPU, reason="it needs several devices")

@@ -13,6 +13,7 @@ from support.helpers import ON_GPU, all_kernel_calls, exactly, three_passes
 
 import jaxkern as jk
 from jaxkern.testing._compare import assert_close
+from jaxkern.testing._transforms import TRANSFORMS
 
 HANDLERS = "few_rows"
 path = emulation.path
@@ -125,6 +126,23 @@ def test_vmap_adds_rows_and_derivatives_take_the_general_path(path):
     assert_close(jax.vmap(ours, (0, None))(many, extras), exactly(formula, many, extras), 2**-6)
     passes = [three_passes(lambda x, f=f: f(x, extras)) for f in (ours, formula)]
     assert_close(jax.jit(passes[0])(x), exactly(passes[1], x), 2**-5)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("path", emulation.CARD_NAMES[:1], indirect=True)
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_under_a_transform(transform, path):
+    shapes = (4, 16), (16, 16), (16,), (4, 8)
+    args = [normal(*shape, dtype="float16", seed=i) / 2 for i, shape in enumerate(shapes)]
+
+    def ours(x, weight, bias, residual):
+        return jk.linear(x, weight, bias, activation="swiglu", residual=residual)
+
+    def formula(x, weight, bias, residual):
+        return oracles.activate(jnp, x @ weight + bias, "swiglu") + residual
+
+    check(ours, formula, args)
+    jk.testing.check(ours, *args, reference=formula, transforms=[transform], tolerance=5e-3)
 
 
 @pytest.mark.skipif(ON_GPU, reason="it needs several devices")

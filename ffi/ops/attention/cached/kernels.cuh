@@ -81,9 +81,11 @@ class CachedRows {
                         Span span)
       : p_(p), sequence_(sequence), head_(head), first_row_(first_row), span_(span) {}
 
-  // The keys that any of the rows sees, and that all of them do.
+  // The keys that any of the rows sees.
   __device__ int2 seen_by_any() const { return {seen(first_row_).x, seen(last_row()).y}; }
-  __device__ int2 seen_by_all() const { return {seen(last_row()).x, seen(first_row_).y}; }
+  __device__ bool is_edge(int first_key) const {
+    return first_key < seen(last_row()).x || first_key + kTileSize > seen(first_row_).y;
+  }
   __device__ bool is_real(int row) const { return row < span_.count * Config::kGroup; }
 
   // A row that the step does not have is left as it is, since it reaches no result.
@@ -191,7 +193,6 @@ class CachedRows {
                               float scale) const {
     Accumulator<kTileSize> scores;
     gemm_sync([&] { gemm<Major::kK, Major::kK, kKeyTiles>(scores, query, keys, false); }, scores);
-    const bool is_edge = first_key < seen_by_all().x || first_key + kTileSize > seen_by_all().y;
     Weighed<T> result = {.softmax = {softmax_[0], softmax_[1]}};
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -200,7 +201,7 @@ class CachedRows {
         float& score = scores.at(half, i);
         score = Config::kHasSoftcap ? p_.softcap * kLog2E * tanhf(score * scale) : score * scale;
       }
-      if (is_edge) hide(scores, half, first_key);
+      if (is_edge(first_key)) hide(scores, half, first_key);
       float largest = -INFINITY;
 #pragma unroll
       for (int i = 0; i < scores.kCount; ++i) largest = fmaxf(largest, scores.at(half, i));
@@ -299,7 +300,7 @@ JAXKERN_KERNEL cached_attention(const CachedAttention<typename Config::T>& p) {
     if (has_keys) {
 #pragma unroll 1
       for (int key = first_key & -kTileSize, slot = 0; key < last_key; key += kTileSize) {
-        rows.attend(shared, ring.acquire(slot), key, scale);
+        rows.attend(shared, ring.acquire(slot, rows.is_edge(key)), key, scale);
         ring.release(slot);
         if (++slot == Config::kStages) slot = 0;
       }

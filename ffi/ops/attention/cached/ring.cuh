@@ -72,14 +72,17 @@ class Ring {
     }
   }
 
-  // Waits for the oldest tile. The keys are its first squares.
-  __device__ const SquareTile<T>* acquire(int slot) {
+  // Waits for the oldest tile. The keys are its first squares. At an edge, some rows must not see
+  // some of them.
+  __device__ const SquareTile<T>* acquire(int slot, bool is_edge) {
+    SquareTile<T>* const tiles = memory_.tiles[kIsFloat8<Config> ? 0 : slot];
     cp_async_wait<Config::kStages - 1>();
     if constexpr (kIsFloat8<Config>) widen(slot);
+    if (Config::kTokens > 1 && is_edge) confine(tiles);
     fence_async_proxy();
     __syncthreads();
     if (kIsFloat8<Config>) load(slot);
-    return memory_.tiles[kIsFloat8<Config> ? 0 : slot];
+    return tiles;
   }
 
   __device__ void release(int slot) {
@@ -124,6 +127,26 @@ class Ring {
         cp_async(&memory_.tiles[slot][chunk].at(row(pass), threadIdx.x % 8), from, exists);
       }
     });
+  }
+
+  // A weight of 0 would not remove a value that is not finite. So that becomes zeros, and its key
+  // NaN, which spoils only the rows that see it.
+  __device__ static void confine(SquareTile<T>* tiles) {
+    constexpr int kOwnTiles = tiles_for(Config::kValueWidth), kLast = Config::kKeyWidth / 8 - 1;
+    SquareTile<T>* const values = tiles + (Config::kIsLatent ? 0 : kKeyTiles);
+    __syncwarp();
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float probe = 0;
+      for (int i = 0; i < kOwnTiles; ++i) {
+        const auto pack = values[i].at(row(pass), threadIdx.x % 8).values();
+        for (const float value : pack.at) probe += 0 * value;
+      }
+      const bool is_bad = isnan(octet_sum(probe));
+      for (int i = 0; i < kOwnTiles && is_bad; ++i) values[i].at(row(pass), threadIdx.x % 8) = {};
+      if (is_bad && threadIdx.x % 8 == kLast % 8)
+        tiles[kLast / 8].at(row(pass), kLast % 8).words[3] = ~0u;
+    }
   }
 
   // A pack becomes two. The lanes of a chunk's second square store them in the other order, so that

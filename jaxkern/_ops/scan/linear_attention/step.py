@@ -15,6 +15,7 @@ from jaxkern._ops.norm.common import normalized
 from jaxkern._ops.scan.linear_attention import definition
 from jaxkern._ops.scan.linear_attention.problem import Operands, check_kernels
 from jaxkern._primitive import Arrays, FlatCall, Implementation, Op, Signature, flattened
+from jaxkern._primitive.shortcut import may_update
 
 _TARGET = "jaxkern_attention_step"
 _MAX_WIDTH = 512
@@ -25,9 +26,9 @@ def suits(arrays: Arrays) -> bool:
     """For the arrays that the public functions have checked."""
     query, value = arrays["query"], arrays["value"]
     return (
-        all(isinstance(x.size, int) and x.size for x in arrays.values())
+        "initial" in arrays
+        and may_update([arrays["initial"]], arrays)
         and value.shape[-3] == 1
-        and "initial" in arrays
         and ("log_decay" not in arrays or arrays["log_decay"].ndim < value.ndim)
         and all(arrays[name].dtype.itemsize <= 4 for name in ("query", "key", "value"))
         and value.shape[-1] % 4 == 0
