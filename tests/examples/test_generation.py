@@ -1,5 +1,6 @@
 """The examples that sample text, on a tiny checkpoint."""
 
+import bench_decoding
 import generate
 import grpo
 import jax
@@ -34,6 +35,16 @@ def test_greedy_replies_to_unequal_prompts_are_those_of_the_model(folder, capsys
         assert len(reply) == 11 or WORDS[likeliest[-1]] == "<end>"
     assert any(replies)
     assert tokenizer.decode(replies[0]) in capsys.readouterr().out
+
+
+@pytest.mark.on_cpu
+def test_the_two_sides_of_the_decoding_benchmark_compute_the_same_step():
+    config, tokens = bench_decoding.MODELS["tiny"], jnp.array([3, 7])
+    found = []
+    for side in bench_decoding.Ours(config, 2), bench_decoding.Plain(config, 2):
+        weights, cache = side.operands()
+        found.append(np.float32(jax.jit(side.step)(weights, tokens, cache)[0]))
+    assert np.linalg.norm(found[0] - found[1]) < 0.02 * np.linalg.norm(found[1])
 
 
 def count_up(weights, tokens, goes_on, cache):
