@@ -53,9 +53,9 @@ int Device::resident_clusters(const Binary& binary, LaunchShape shape) const {
 void Device::encode_tensor_map(void* tensor_map, const TensorLayout& layout) const {
   // The values of CUtensorMapInterleave, Swizzle, L2promotion and FloatOOBfill.
   constexpr int kNotInterleaved = 0, kSwizzle128Bytes = 3, kFetch128Bytes = 2, kFillWithZeros = 0;
-  // Two of CUtensorMapDataType. With the second, TMA converts float32 to TF32 as it copies.
-  constexpr int kUint16 = 1, kTf32 = 11;
-  const int type = layout.element_bytes == 2 ? kUint16 : kTf32;
+  // Three of CUtensorMapDataType. With the last, TMA converts float32 to TF32 as it copies.
+  constexpr int kUint8 = 0, kUint16 = 1, kTf32 = 11;
+  const int type = layout.element_bytes == 1 ? kUint8 : layout.element_bytes == 2 ? kUint16 : kTf32;
   const uint32_t box[] = {layout.tile_columns, layout.tile_rows, 1, 1, 1};
   const uint32_t steps[] = {1, 1, 1, 1, 1};
   driver().encode_tensor_map(tensor_map, type, std::size(box), layout.data, layout.sizes,

@@ -11,6 +11,7 @@ from jaxkern._accelerate import nnx_graphs
 from jaxkern._accelerate.findings import Context
 from jaxkern._accelerate.rewriting import Rewriter
 from jaxkern._accelerate.tracing import Arrays, trace
+from jaxkern._ops.experts.fp8_rounding import FP8
 from jaxkern._primitive import arguments, compat, settings
 from jaxkern._primitive.explain import remark
 
@@ -20,7 +21,9 @@ _T = TypeVar("_T")
 _KINDS = "attention", "loss", "norm", "linear", "activation", "experts", "scan", "sampling"
 
 
-def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[_P, _T]:
+def accelerate(
+    fn: Callable[_P, _T], *, precision: str | None = None, skip: Collection[str] = ()
+) -> Callable[_P, _T]:
     """`fn`, with jaxkern's ops in place of the attention, losses, norms and experts in its code.
 
     The result gives what `fn` gives, up to rounding, under every transform. Dropout may draw
@@ -31,6 +34,8 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
       fn: any function that `jax.jit` could trace. The leaves of its arguments that are not arrays
         are static. Flax's NNX modules are updated as by `nnx.jit`. It sees a `Quantized` as an
         array, and its matmuls read that as it is stored.
+      precision: with "fp8", large layers run as `linear(..., precision="fp8")`, which changes their
+        results by a few percent. Routers, attention's scores and the output head are left alone.
       skip: the rewrites to leave out, of "attention", "loss", "norm", "linear", "activation",
         "experts", "scan" and "sampling".
 
@@ -46,12 +51,16 @@ def accelerate(fn: Callable[_P, _T], *, skip: Collection[str] = ()) -> Callable[
         raise TypeError(f"accelerate: skip must be a collection of names, such as [{skip!r}]")
     for name in skip:
         arguments.one_of("accelerate", "a name in skip", name, *_KINDS)
+    if precision is not None:
+        arguments.one_of("accelerate", "precision", precision, FP8)
     skipped = frozenset(skip)
 
     def rewritten(inputs: Arrays) -> tuple[Arrays, Arrays]:
         closed, types = trace(fn, inputs, skipped)
         rewriter = Rewriter(skipped)
-        context = Context(compat.platform_of(), settings.choice.value == "kernel")
+        context = Context(
+            compat.platform_of(), settings.choice.value == "kernel", is_fp8=bool(precision)
+        )
         results = rewriter.run(context, closed, *inputs.arrays)
         if settings.explaining.value and results:
             for line in _report(rewriter, closed):

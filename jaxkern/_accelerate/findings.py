@@ -15,11 +15,13 @@ class Context:
     Attributes:
       rewrites_all: whether a rewrite that gains nothing is made too, as under `"kernel"`.
       may_repeat: whether the program is in a loop or a checkpoint, which multiplies what it saves.
+      is_fp8: whether layers are to run in FP8.
     """
 
     platform: str
     rewrites_all: bool
     may_repeat: bool = False
+    is_fp8: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

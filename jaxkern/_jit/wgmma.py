@@ -7,7 +7,12 @@ widths.
 import functools
 
 # For each element type of C++: its name in PTX, and the depth of one instruction.
-_ELEMENTS = {"BFloat16": ("bf16", 16), "Float16": ("f16", 16), "float": ("tf32", 8)}
+_ELEMENTS = {
+    "BFloat16": ("bf16", 16),
+    "Float16": ("f16", 16),
+    "float": ("tf32", 8),
+    "uint8_t": ("e4m3", 32),
+}
 _MAX_COLUMNS = 256
 
 

@@ -22,14 +22,16 @@ OTHERS = {
     "plain tanh": lambda x, w, b: jnp.tanh(x @ w) @ w.T,
     "no matmul after": lambda x, w, b: jax.nn.gelu(x @ w).sum(0),
     "no matmul before": lambda x, w, b: jax.nn.gelu(jnp.sin(x @ w)) @ w.T,
-    "halves": lambda x, w, b: (jax.nn.gelu((h := x @ w)[:, :3]) * h[:, 4:]) @ w.T[:3],
+    "exact, of halves": lambda x, w, b: (
+        (jax.nn.gelu((h := x @ w)[:, :3], False) * h[:, 4:]) @ w.T[:3]
+    ),
     "in a checkpoint": jax.checkpoint(LAYERS["exact"]),
 }
 
 
 def saved_activations(fn):
     _, pull = jax.vjp(fn, *ARGS)
-    return sum(x.shape in ((5, 7), (5, 1, 7)) for x in jax.tree.leaves(pull))
+    return sum(x.size // 35 * (x.shape[:1] == (5,)) for x in jax.tree.leaves(pull))
 
 
 @pytest.mark.parametrize("name", LAYERS)

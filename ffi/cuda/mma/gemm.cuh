@@ -4,7 +4,7 @@
 //                                 takes the i-th 64 rows of a.
 //   gemm<kA, kB, kInnerTiles>(c, a, b, accumulate)  c (+)= a b, from square tiles in shared memory:
 //                                 a[kInnerTiles] and b[kInnerTiles][columns / 64]. float is TF32,
-//                                 whose operands must both be Major::kK.
+//                                 and a byte is E4M3. Their operands must both be Major::kK.
 //   gemm_nt(c, a, b, accumulate)  The same as the first, with a in registers.
 //   gemm_nn(c, a, b)              c += a b, with a in registers and b's columns in several tiles.
 //   gemm_commit(issue, regs...)   Starts the GEMMs that issue() calls, as one group.

@@ -195,8 +195,9 @@ __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t sele
   return low;
 }
 
-// c[16, 8] += a[16, 2 packs] * b[8, 2 packs]^T, where float is TF32. Lane i has the columns
-// 2 * (i % 4) and the next, of row i / 4 in c[0] and c[1], and of that row + 8 in c[2] and c[3].
+// c[16, 8] += a[16, 2 packs] * b[8, 2 packs]^T, where float is TF32 and a byte is E4M3. Lane i has
+// the columns 2 * (i % 4) and the next, of row i / 4 in c[0] and c[1], and of that row + 8 in c[2]
+// and c[3].
 template <class T>
 __device__ void mma_sync(Values<float, 4>& c, const Values<uint32_t, 4>& a, uint32_t b0,
                          uint32_t b1) {
@@ -209,6 +210,8 @@ __device__ void mma_sync(Values<float, 4>& c, const Values<uint32_t, 4>& a, uint
     JAXKERN_MMA("m16n8k16", "bf16");
   } else if constexpr (std::is_same_v<T, Float16>) {
     JAXKERN_MMA("m16n8k16", "f16");
+  } else if constexpr (sizeof(T) == 1) {
+    JAXKERN_MMA("m16n8k32", "e4m3");
   } else {
     JAXKERN_MMA("m16n8k8", "tf32");
   }

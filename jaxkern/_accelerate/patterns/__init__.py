@@ -5,6 +5,7 @@ from jaxkern._accelerate.patterns import (
     activation,
     cudnn,
     experts,
+    layer,
     linear,
     norm,
     primitives,
@@ -12,7 +13,7 @@ from jaxkern._accelerate.patterns import (
 )
 
 PATTERNS: dict[str, list[Pattern]] = {
-    "dot_general": [softmax.match, experts.match, linear.match],
+    "dot_general": [softmax.match, experts.match, linear.match, layer.kept_from_fp8],
     "custom_vjp_call": [cudnn.match],
     "rsqrt": [norm.match],
     "sqrt": [norm.match],

@@ -8,10 +8,12 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from jaxkern import _jaxpr
 from jaxkern._accelerate.findings import Context, Rewrite
 from jaxkern._accelerate.graph import MOVES, Node, Value
+from jaxkern._primitive import accum_dtype
 
 FUNCTIONS = "erf", "erfc", "tanh"  # XLA does recompute `logistic`.
 _ARITHMETIC = (
@@ -25,7 +27,7 @@ _ARITHMETIC = (
     "square",
     "sub",
 )
-_FUSED = *FUNCTIONS, *_ARITHMETIC, *MOVES
+_FUSED = *FUNCTIONS, *_ARITHMETIC, *MOVES, "slice"
 _MIN_ELEMENTS = 2**23  # A smaller array may still be in the L2 cache when it is read.
 
 
@@ -47,56 +49,33 @@ def match(node: Node, context: Context) -> Iterator[Rewrite]:
     read = dict.fromkeys(x for own in nodes for x in own.inputs if x not in made)
     inputs = [x for x in read if x.node or x.number is None]  # Constants stay visible to XLA.
     # Anything else would have to be written out for the gradient, or be part of another pattern.
-    stacked = {x: matmul for x in inputs if (matmul := _stacked_matmul(x, nodes))}
     if node is not next(own for own in nodes if own.name in FUNCTIONS) or not all(
-        x.made_by("dot_general") or x in stacked or _is_small_parameter(x, shape) for x in inputs
+        x.made_by("dot_general") or _is_small_parameter(x, shape) for x in inputs
     ):
         return
-    sources = [
-        *dict.fromkeys(y for x in inputs for y in (stacked[x].inputs if x in stacked else [x]))
-    ]
+
+    has_slices = any(own.name == "slice" for own in nodes)
+    if has_slices and not (node.name == "tanh" and all(x.is_float for x in (*read, *made))):
+        return
 
     @jax.checkpoint
-    def activate(*operands: jax.Array) -> Sequence[jax.Array]:
-        arrays = dict(zip(inputs, operands, strict=True))
-        for own in nodes:
-            found = _jaxpr.bind_equation(own.eqn, [arrays.get(x, x.given) for x in own.inputs])
-            arrays.update(zip(own.outputs, found, strict=True))
-        return [arrays[result]]
-
     def run(*operands: jax.Array) -> Sequence[jax.Array]:
-        arrays = dict(zip(sources, operands, strict=True))
-        for x, matmul in stacked.items():
-            assert x.node is not None
-            rows, weights = map(arrays.__getitem__, matmul.inputs)
-            index = x.node.params["start_indices"][_stack_axis(matmul)]
-            (arrays[x],) = _jaxpr.bind_equation(matmul.eqn, [rows, weights[index : index + 1]])
-        return activate(*map(arrays.__getitem__, inputs))
+        arrays = dict(zip(inputs, operands, strict=True))
+        step = _step_for_slices if has_slices else _jaxpr.bind_equation
+        for own in nodes:
+            found = step(own.eqn, [arrays.get(x, x.given) for x in own.inputs])
+            arrays.update(zip(own.outputs, found, strict=True))
+        return [arrays[result].astype(result.dtype)]
 
-    yield Rewrite("activation", "checkpoint", node, sources, [result], run)
-
-
-def _stack_axis(matmul: Node) -> int:
-    """That of the result which is the first axis of the right operand."""
-    return len(matmul.inputs[0].shape) - len(matmul.params["dimension_numbers"][0][0])
+    yield Rewrite("activation", "checkpoint", node, inputs, [result], run)
 
 
-def _stacked_matmul(value: Value, nodes: Sequence[Node]) -> Node | None:
-    """The matmul, if the value is its product with one matrix of a stack that only `nodes` need.
-
-    Each matrix then gets a matmul of its own, since XLA writes the `tanh` of a slice out anyway.
-    """
-    piece = value.made_by("slice")
-    if not piece or not (matmul := piece.inputs[0].made_by("dot_general")):
-        return None
-    (_, contracted), (batch, _) = matmul.params["dimension_numbers"]
-    whole, axis = matmul.output, _stack_axis(matmul)
-    is_one = value.shape == (*whole.shape[:axis], 1, *whole.shape[axis + 1 :])
-    is_private = not whole.is_result and all(
-        user.name == "slice" and {*user.output.users} <= {*nodes} for user in whole.users
-    )
-    is_stack = not batch and 0 not in contracted and len(matmul.inputs[1].shape) > 2
-    return matmul if is_stack and is_one and is_private else None
+def _step_for_slices(eqn: _jaxpr.JaxprEqn, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """For gate and up in one array, XLA's gradient is one kernel only in float32 with no `tanh`."""
+    wide = [jnp.asarray(x, accum_dtype(jnp.result_type(x))) for x in operands]
+    if eqn.primitive.name == "tanh":
+        return [2 * jax.nn.sigmoid(2 * wide[0]) - 1]
+    return wide if eqn.primitive.name == "convert_element_type" else _jaxpr.bind_equation(eqn, wide)
 
 
 def _feeds_matmuls(value: Value) -> bool:

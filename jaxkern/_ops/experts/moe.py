@@ -12,13 +12,18 @@ from jax.typing import ArrayLike
 
 from jaxkern import _native
 from jaxkern._fuse.scalar import Untranslatable
-from jaxkern._ops.experts import few_tokens, fused_layer, plain_layer
+from jaxkern._ops.experts import few_tokens, fp8_rounding, fused_layer, plain_layer
 from jaxkern._ops.experts.activation import Activation, code_of
 from jaxkern._ops.experts.batching import Batching
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows
 from jaxkern._ops.experts.plain_layer import CONST_PREFIX
 from jaxkern._ops.quantized import units, widen
-from jaxkern._ops.quantized.quantized import Quantized, Weight, checked_weight, has_quantized
+from jaxkern._ops.quantized.quantized import (
+    Quantized,
+    Weight,
+    checked_weight,
+    has_quantized,
+)
 from jaxkern._primitive import (
     Arrays,
     Implementation,
@@ -118,10 +123,13 @@ def moe(
         raise ValueError(f"{op}: w_in, for {kind}, must have shape {shape}, got {found}")
     if biases and (found := arguments.joined_shape(biases, 1)) != (experts, columns):
         raise ValueError(f"{op}: bias_in must have shape {(experts, columns)}, got {found}")
-    if not isinstance(precision := arguments.precision(op, precision), str):
+    if not isinstance(precision := fp8_rounding.or_precision(op, precision), str):
         raise ValueError(f"{op}: precision cannot be a DotAlgorithm of your own, got {precision}")
     inputs = {"x": x, "w_out": w_out, "ids": ids, "gates": gates, "bias_out": bias_out}
     layer: Callable[..., jax.Array] = _moe
+    if precision == fp8_rounding.FP8:
+        *parts, inputs["w_out"] = (fp8_rounding.as_array(op, w) for w in (*parts, w_out))
+        return _moe(inputs, parts, biases, consts, function, transposed, precision)
     if has_quantized(*parts, w_out):
         layer = _on_widened if widen.pays(x, ids.size // max(experts, 1)) else _on_quantized
     return few_tokens.layer(layer, inputs, parts, biases, consts, function, transposed, precision)
@@ -252,7 +260,8 @@ def _run(is_fused: bool, problem: Problem, split: Split, *operands: jax.Array) -
             math.prod(arrays["ids"].shape[1:]) <= sizes["e"] and problem.dtype.itemsize > 2
         )
         is_gpu_value = problem.platform == "cuda" and call.kind == "fwd"
-        if is_gpu_value and has_few_tokens and not split["f"].is_split:
+        is_fp8 = problem.options["precision"] == fp8_rounding.FP8
+        if is_gpu_value and not is_fp8 and has_few_tokens and not split["f"].is_split:
             layer = plain_layer.gathered_layer
         with settings.choice(call.choice):
             results = reference.per_item(call, *arrays.values(), definition=layer)
@@ -266,6 +275,8 @@ def _run(is_fused: bool, problem: Problem, split: Split, *operands: jax.Array) -
 
 def _check_fused(problem: Problem) -> Rejection | None:
     sizes = problem.sizes
+    if problem.options["precision"] == fp8_rounding.FP8:
+        return unsupported("the expert kernels have no FP8")
     if rejection := check_kernel(problem):
         return rejection
     if sizes["d"] % PACK_SIZE or sizes["f"] % PACK_SIZE:

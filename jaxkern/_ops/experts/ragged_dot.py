@@ -15,8 +15,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._ops.experts import blocked, looped
+from jaxkern._ops.experts import blocked, fp8_kernels, fp8_rounding, looped
 from jaxkern._ops.experts.batching import Batching
+from jaxkern._ops.experts.fp8_rounding import FP8
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows, grouped_gemm
 from jaxkern._ops.experts.plan import Epilogue
 from jaxkern._ops.quantized.matmul import matmul
@@ -70,7 +71,7 @@ def ragged_dot(
       rhs: `[groups, k, n]`, or a `Quantized` of that shape.
       group_sizes: `[groups]` integers. With `group_offset`, the sizes of all groups.
       precision: as for `lax.dot`. 16-bit operands are always multiplied exactly, and summed in
-        float32.
+        float32. Or "fp8", which rounds both operands to E4M3 in every pass.
       preferred_element_type: the result's dtype. The default is that of the operands.
       group_offset: the first group that `rhs` holds, which may be traced. Other groups give 0.
       out_sharding: the result's sharding, on an Explicit mesh.
@@ -104,7 +105,9 @@ def ragged_dot(
     dtype = jax.dtypes.canonicalize_dtype(
         common if preferred_element_type is None else preferred_element_type
     )
-    out = _ragged_dot(lhs, rhs, sizes, offset, common, dtype, arguments.precision(op, precision))
+    out = _ragged_dot(
+        lhs, rhs, sizes, offset, common, dtype, fp8_rounding.or_precision(op, precision)
+    )
     return out if out_sharding is None else jax.sharding.reshard(out, out_sharding)
 
 
@@ -120,10 +123,17 @@ def _ragged_dot(
 ) -> jax.Array:
     bounds = _bounds(sharding.gather_along(sizes, 0), offset, lhs.shape[0], rhs.shape[0])
     lhs = lhs.astype(common)
+    if precision == FP8:
+        lhs = arguments.floats("ragged_dot", "lhs, for FP8,", lhs)
+        rhs = fp8_rounding.as_array("ragged_dot", rhs)
     # JAX checks the precision and the dtype, even if a kernel then has no use for them.
     one = jax.ShapeDtypeStruct((1, 1), common)
     jax.eval_shape(
-        functools.partial(lax.dot, precision=precision, preferred_element_type=dtype), one, one
+        functools.partial(
+            lax.dot, precision=fp8_rounding.of_products(precision), preferred_element_type=dtype
+        ),
+        one,
+        one,
     )
     is_wide = dtype == accum_dtype(common) != common
     if isinstance(rhs, Quantized):
@@ -139,7 +149,14 @@ def _ragged_dot(
     if dtype.itemsize > accum_dtype(common).itemsize:
         lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
     inputs = {"lhs": lhs, "rhs": rhs, "bounds": bounds}
-    return apply(_op("out", is_wide), inputs, precision=precision)[0].astype(dtype)
+    return _contract("out", is_wide, inputs, precision).astype(dtype)
+
+
+def _contract(name: str, is_wide: bool, inputs: Arrays, precision: str) -> jax.Array:
+    if precision == FP8 and settings.choice.value == "reference":
+        with settings.choice("auto"):  # JAX's own derivatives would not round their operands.
+            return apply(_op(name, is_wide, False), inputs, precision=precision)[0]
+    return apply(_op(name, is_wide), inputs, precision=precision)[0]
 
 
 def _bounds(sizes: jax.Array, offset: jax.Array | None, rows: int, groups: int) -> jax.Array:
@@ -166,13 +183,16 @@ def grouped_matmul(
         return matmul("moe", rows, weights, transposed, precision, bounds=bounds)
     given, result = ("out", "lhs") if transposed else ("lhs", "out")
     inputs = {given: rows, "rhs": weights.astype(rows.dtype), "bounds": bounds}
-    return apply(_op(result, False), inputs, precision=precision)[0]
+    return _contract(result, False, inputs, precision)
 
 
 def _definition(
     name: str, dtype: DTypeLike, *, precision: lax.PrecisionLike, **arrays: jax.Array
 ) -> jax.Array:
+    is_fp8, precision = precision == FP8, fp8_rounding.of_products(precision)
+
     def contract(x: Arrays) -> jax.Array:
+        x = fp8_rounding.operands(name, x) if is_fp8 else x
         if name == "out":
             return blocked.times_weights(x["lhs"], x["rhs"], x["bounds"], 1, precision, dtype)
         if name == "lhs":
@@ -198,13 +218,14 @@ def _pass(problem: Problem, contract: Contract, inputs: Arrays, tangents: Arrays
 
 def _by_ops(problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
     is_wide = any(slot.dtype == "accum" for slot in _slots(problem.call.op))
+    has_kernel = _KERNEL in problem.call.op.implementations["fwd"]
 
     def contract(name: str, arrays: Arrays) -> jax.Array:
         # A rule's weights come widened.
         narrowed = {
             n: x.astype(problem.dtype) if n in ("lhs", "rhs") else x for n, x in arrays.items()
         }
-        return apply(_op(name, is_wide), narrowed, **problem.options)[0]
+        return apply(_op(name, is_wide, has_kernel), narrowed, **problem.options)[0]
 
     return _pass(problem, contract, inputs, tangents)
 
@@ -269,10 +290,12 @@ def _by_loop(
     result: jax.ShapeDtypeStruct,
 ) -> jax.Array:
     batching = Batching.of(batch, [arrays.get("rhs", result).shape])
+    if (precision := problem.options["precision"]) == FP8:
+        arrays = fp8_rounding.operands(name, arrays)
     a, b, bounds, leading = _flattened(batching, name, arrays)
     core = result.shape[len(batch) :]
     flat = jax.ShapeDtypeStruct(leading + core, result.dtype)
-    found = looped.contract(name, a, b, bounds, flat, problem.options["precision"])
+    found = looped.contract(name, a, b, bounds, flat, fp8_rounding.of_products(precision))
     return _restored(batching, name, found, core)
 
 
@@ -303,7 +326,8 @@ def _by_kernel(
 ) -> jax.Array:
     # A float32 cotangent might not fit float16, but TF32 holds both.
     has_float32 = any(x.dtype == jnp.float32 for x in arrays.values())
-    needs_range = problem.dtype == jnp.float16 and has_float32
+    is_fp8 = problem.options["precision"] == FP8
+    needs_range = problem.dtype == jnp.float16 and has_float32 and not is_fp8
     if needs_range and not arguments.allows_tf32(problem.options["precision"]):
         return _by_blocks(problem, name, arrays, batch, result)
     dtype = np.dtype(np.float32) if needs_range else problem.dtype
@@ -315,25 +339,28 @@ def _by_kernel(
         return *shape[:-axes], *(size + -size % PACK_SIZE for size in shape[-axes:])
 
     def operand(name: str) -> jax.Array:
-        x = arrays[name].astype(dtype)
+        x = arrays[name] if is_fp8 else arrays[name].astype(dtype)
         widths = zip(padded(name, x.shape), x.shape, strict=True)
         return jnp.pad(x, [(0, new - old) for new, old in widths])
 
     operands = {x: operand(x) for x in _OPERANDS[name]}
     a, b, bounds, leading = _flattened(batching, name, {**arrays, **operands})
     result_dtype = dtype if dtype == jnp.float32 else result.dtype
-    found = grouped_gemm(
-        problem,
-        name,
-        {"a": a, "b": b, "bounds": bounds},
-        {"result": jax.ShapeDtypeStruct(leading + padded(name, core), result_dtype)},
-        Epilogue(fills_gaps=True),
-    )["result"]
+    flat = jax.ShapeDtypeStruct(leading + padded(name, core), result_dtype)
+    if is_fp8:
+        found = fp8_kernels.contract(
+            problem, name, dict(zip(operands, (a, b), strict=True)), bounds, flat
+        )
+    else:
+        given, epilogue = {"a": a, "b": b, "bounds": bounds}, Epilogue(fills_gaps=True)
+        found = grouped_gemm(problem, name, given, {"result": flat}, epilogue)["result"]
     found = lax.slice(found, [0] * found.ndim, leading + core)
     return _restored(batching, name, found, core)
 
 
 def _check_kernel(problem: Problem) -> Rejection | None:
+    if problem.options["precision"] == FP8:
+        return fp8_kernels.check(problem)
     rows = problem.sizes["m"] * math.prod(problem.batch_shape)
     return check_kernel(problem) or check_rows(problem, rows, problem.sizes["g"])
 
@@ -347,7 +374,7 @@ _BLOCKED = Implementation(_run_in_jax, name="blocked JAX")
 
 
 @functools.cache
-def _op(name: str, is_wide: bool) -> Op:
+def _op(name: str, is_wide: bool, has_kernel: bool = True) -> Op:
     """The contraction that gives `name`. If `is_wide`, "out" is float32 and the others are not."""
 
     def slot(array: str) -> str:
@@ -371,9 +398,9 @@ def _op(name: str, is_wide: bool) -> Op:
             stationary=["g"],
         ),
         definition=definition,
-        implementations=every_pass(_KERNEL, _BLOCKED),
+        implementations=every_pass(*[_KERNEL] * has_kernel, _BLOCKED),
         linear_inputs=lambda options: [{first}, {second}],
         higher_order=[Rule(_by_ops)],
         has_templates=True,
-        digest=name,
+        digest=name if has_kernel else f"{name} in JAX",
     )

@@ -12,11 +12,17 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._ops.experts.activation import Activation
+from jaxkern._ops.experts.fp8_rounding import FP8, as_array, or_precision
 from jaxkern._ops.experts.moe import Parts, WeightParts
-from jaxkern._ops.linear import few_rows, weights
+from jaxkern._ops.linear import few_rows, fp8_layer, weights
 from jaxkern._ops.norm.norm import rms_norm
 from jaxkern._ops.quantized.matmul import matmul
-from jaxkern._ops.quantized.quantized import Quantized, Weight, checked_weight, has_quantized
+from jaxkern._ops.quantized.quantized import (
+    Quantized,
+    Weight,
+    checked_weight,
+    has_quantized,
+)
 from jaxkern._primitive import Problem, accum_dtype, arguments, named, with_standard_promotion
 from jaxkern._primitive.explain import note
 from jaxkern._primitive.shortcut import Shortcut, may_take_shortcut
@@ -55,7 +61,8 @@ def linear(
       residual: floats with the result's shape.
       transposed: whether the weight is `[outputs, inputs]`.
       interleaved: whether a gated activation gets the even columns and the odd ones.
-      precision: of a float32 matmul, as for `lax.dot`.
+      precision: of a float32 matmul, as for `lax.dot`. Or "fp8", which rounds both operands to
+        E4M3 in every pass.
       out_sharding: that of each product on an Explicit mesh, if the inputs are sharded.
 
     Returns:
@@ -92,7 +99,7 @@ def linear(
     residual = arguments.optional_floats(_OP, "residual", residual, (*x.shape[:-1], outputs))
     norm = arguments.optional_floats(_OP, "norm", norm, x.shape[-1:])
     eps = 0.0 if norm is None else arguments.number(_OP, "eps", eps)
-    options = Options(eps, function, transposed, arguments.precision(_OP, precision), out_sharding)
+    options = Options(eps, function, transposed, or_precision(_OP, precision), out_sharding)
     rows = {"x": x} if residual is None else {"x": x, "y": residual}
     return _linear(rows, Weights(parts, biases, norm, consts), options)
 
@@ -121,7 +128,8 @@ def _linear(rows: dict[str, jax.Array], given: Weights, options: Options) -> jax
     given = given._replace(biases=[b.astype(x.dtype) for b in biases])
     max_rows = _MAX_QUANTIZED_ROWS if has_quantized(*parts) else MAX_ROWS
     if not (
-        may_take_shortcut(rows, given)
+        options.precision != FP8
+        and may_take_shortcut(rows, given)
         and math.prod(x.shape[:-1]) <= max_rows
         and not (given.consts or options.out_sharding)
         and jnp.result_type(*rows.values()).itemsize <= 4
@@ -135,16 +143,33 @@ def _linear(rows: dict[str, jax.Array], given: Weights, options: Options) -> jax
 
 
 def _general(rows: dict[str, jax.Array], given: Weights, options: Options) -> jax.Array:
-    x, activation, out_sharding = rows["x"], options.activation, options.out_sharding
-    x = x if given.norm is None else rms_norm(x, given.norm, eps=options.eps)
+    x = rows["x"] if given.norm is None else rms_norm(rows["x"], given.norm, eps=options.eps)
+    y, activation = None, options.activation
+    if options.precision == FP8:
+        parts = [as_array(_OP, w).astype(x.dtype) for w in given.parts]
+        given = given._replace(parts=[*parts])
+        if activation and not (given.biases or given.consts or options.out_sharding):
+            y = fp8_layer.activated(x, parts, options.transposed, activation)
+    y = _activated(x, given, options) if y is None else y
+    if "y" not in rows:
+        return named(_OP, y.astype(x.dtype))
+    dtype = jnp.result_type(x, rows["y"])
+    return named(_OP, (y.astype(accum_dtype(dtype)) + rows["y"]).astype(dtype))
+
+
+def _activated(x: jax.Array, given: Weights, options: Options) -> jax.Array:
+    activation, out_sharding = options.activation, options.out_sharding
     axes = ((x.ndim - 1,), (int(options.transposed),)), ((), ())
 
     def product(w: Weight) -> jax.Array:
-        if not isinstance(w, Quantized):
+        if isinstance(w, Quantized):
+            y = matmul(_OP, x, w, options.transposed, options.precision)
+        elif options.precision == FP8:
+            y = fp8_layer.product(x, w, options.transposed)
+        else:
             w = w.astype(x.dtype)
             y = lax.dot_general(x, w, axes, options.precision, out_sharding=out_sharding)
             return note(_OP, x, "XLA's matmul", y)
-        y = matmul(_OP, x, w, options.transposed, options.precision)
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
     products = list(map(product, given.parts))
@@ -152,14 +177,9 @@ def _general(rows: dict[str, jax.Array], given: Weights, options: Options) -> ja
         products[i] += lax.broadcast_to_rank(bias, x.ndim)
     is_pair = len(products) == 2 and products[0].shape == products[1].shape
     if activation and activation.gating == "halves" and is_pair:
-        y = activation(products, given.consts)
-    else:
-        y = jnp.concatenate(products, -1)
-        y = activation.of_columns(y, given.consts) if activation else y
-    if "y" not in rows:
-        return named(_OP, y.astype(x.dtype))
-    dtype = jnp.result_type(x, rows["y"])
-    return named(_OP, (y.astype(accum_dtype(dtype)) + rows["y"]).astype(dtype))
+        return activation(products, given.consts)
+    y = jnp.concatenate(products, -1)
+    return activation.of_columns(y, given.consts) if activation else y
 
 
 def _in_one_launch(

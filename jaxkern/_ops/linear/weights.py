@@ -56,11 +56,11 @@ def suit(
         and is_whole
         and not any(n % _PACK for w in weights for n in w.shape[-2:])
         and templates.are_available(few_rows.TARGET)
-        and (activation is None or _is_compiled(activation))
+        and (activation is None or is_compiled(activation))
     )
 
 
-def _is_compiled(activation: Activation) -> bool:
+def is_compiled(activation: Activation) -> bool:
     try:
         code_of(activation)
     except Untranslatable:

@@ -26,8 +26,8 @@ struct ResultTile {
 
 // How far a block's second half of columns is from its first. A gated activation needs both of its
 // factors in one block, so then the halves are far apart.
-template <class Config>
-__device__ int half_stride_of(const GemmOutput<typename Config::T>& out) {
+template <class Config, class T>
+__device__ int half_stride_of(const GemmOutput<T>& out) {
   return Config::kGating == Gating::kHalves ? out.columns / 2 : kHalfColumns;
 }
 

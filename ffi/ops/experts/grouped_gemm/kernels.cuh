@@ -86,8 +86,8 @@ class GatheredRows {
 template <class Config>
 constexpr bool kUsesCpAsync = kProducerThreads > 1 || Config::kGathersRows;
 
-template <class Config, class T>
-__device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& shared) {
+template <class Config, class T, class Out>
+__device__ void produce_gemm(const GroupedGemm<T, Out>& p, const GemmMemory<Config>& shared) {
   // How many steps before a task's end the next ticket is drawn, and then read. Each waits for L2,
   // and the stages hide one such wait at a time.
   constexpr int kDrawAhead = 10, kReadAhead = 5;
@@ -200,19 +200,15 @@ __device__ void produce_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
   cp_async_wait_all();
 }
 
-template <class Config, class T, class Prepare>
-__device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& shared,
-                             int consumer, Prepare prepare) {
-  constexpr Major kA =
-      Config::kForm == Form::kRhs && !kHasInnerAxisLast<T> ? Major::kMN : Major::kK;
-  constexpr Major kB = Config::kForm == Form::kLhs || kHasInnerAxisLast<T> ? Major::kK : Major::kMN;
-  Pipeline pipeline(shared.barriers, shared.kStages);
-  const auto release = [&](int stage) {
-    release_in_cluster(shared.barriers.stages[stage].empty, p.schedule.cluster);
-  };
-  Epilogue<Config> epilogue(p.out, p.schedule.groups.batch,
-                            shared.tiles + consumer * kStagingTiles);
+template <class Config, class Gemm>
+__device__ void release_stage(const Gemm& p, const GemmMemory<Config>& shared, int stage) {
+  release_in_cluster(shared.barriers.stages[stage].empty, p.schedule.cluster);
+}
 
+// Calls multiply(tile) for each task in which the consumer has rows. It must take all its steps.
+template <class Config, class Gemm, class Multiply>
+__device__ void for_each_tile(const Gemm& p, const GemmMemory<Config>& shared, Pipeline& pipeline,
+                              int consumer, Multiply multiply) {
   // The lane that releases this block's stages reads the task, so no write can overtake it.
   const auto next_tile = [&] {
     pipeline.wait();
@@ -233,10 +229,26 @@ __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
 #pragma unroll 1
       for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
         pipeline.wait();
-        release(pipeline.stage());
+        release_stage(p, shared, pipeline.stage());
       }
       continue;
     }
+    multiply(tile);
+  }
+}
+
+template <class Config, class T, class Prepare>
+__device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& shared,
+                             int consumer, Prepare prepare) {
+  constexpr Major kA =
+      Config::kForm == Form::kRhs && !kHasInnerAxisLast<T> ? Major::kMN : Major::kK;
+  constexpr Major kB = Config::kForm == Form::kLhs || kHasInnerAxisLast<T> ? Major::kK : Major::kMN;
+  Pipeline pipeline(shared.barriers, shared.kStages);
+  const auto release = [&](int stage) { release_stage(p, shared, stage); };
+  Epilogue<Config> epilogue(p.out, p.schedule.groups.batch,
+                            shared.tiles + consumer * kStagingTiles);
+
+  for_each_tile(p, shared, pipeline, consumer, [&](ResultTile tile) {
     const auto finish = prepare(tile);
     Accumulator<kBlockColumns> result;
     for (int step = 0, last_stage = 0; step < tile.steps; ++step) {
@@ -260,7 +272,7 @@ __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
     gemm_wait<0>(result);
     while (!epilogue.is_finished()) epilogue.step();
     if (finish(result)) epilogue.start(result, tile);
-  }
+  });
   while (!epilogue.is_finished()) epilogue.step();
 }
 
@@ -268,21 +280,27 @@ template <class Config>
 constexpr Block kGroupedGemmBlock = {pipeline_threads(Config::kConsumers),
                                      GemmLayout<Config>::bytes(GemmLayout<Config>::kStages), 1};
 
-// prepare(tile) may start loads for a task, and returns `finish`. finish(result) may then change
-// the accumulator, and says whether to store it.
-template <class Config, class Prepare>
-__device__ void run_gemm(const GroupedGemm<typename Config::T>& p, Prepare prepare) {
-  constexpr int kProducerRegisters = 56;
+// Runs the producer, and consume(shared, consumer) on each consumer.
+template <class Config, int kProducerRegisters, class Gemm, class Consume>
+__device__ void run_pipeline(const Gemm& p, Consume consume) {
   const GemmMemory<Config> shared;
   if (threadIdx.x == 0) {
     shared.barriers.init(1 + (kUsesCpAsync<Config> ? kWarpgroupSize : 0),
                          Config::kConsumers * p.schedule.cluster * kReleasesPerConsumer);
   }
   cluster_barrier();
-  specialize_warps<kProducerRegisters>(
-      [&] { produce_gemm<Config>(p, shared); },
-      [&](int consumer) { consume_gemm<Config>(p, shared, consumer, prepare); },
-      Config::kGathersRows);
+  specialize_warps<kProducerRegisters>([&] { produce_gemm<Config>(p, shared); },
+                                       [&](int consumer) { consume(shared, consumer); },
+                                       Config::kGathersRows);
+}
+
+// prepare(tile) may start loads for a task, and returns `finish`. finish(result) may then change
+// the accumulator, and says whether to store it.
+template <class Config, class Prepare>
+__device__ void run_gemm(const GroupedGemm<typename Config::T>& p, Prepare prepare) {
+  run_pipeline<Config, 56>(p, [&](const GemmMemory<Config>& shared, int consumer) {
+    consume_gemm<Config>(p, shared, consumer, prepare);
+  });
 }
 
 template <class Config>

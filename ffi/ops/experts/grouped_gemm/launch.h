@@ -42,9 +42,9 @@ struct GemmShape {
 };
 
 // Gives `p` its schedule, and launches the kernel that fills it in. Returns the grid for `kernel`.
-template <class T>
+template <class T, class Out>
 Grid schedule(const Call& call, const Instances& instances, const Instance& kernel,
-              GroupedGemm<T>& p, const GemmShape& shape) {
+              GroupedGemm<T, Out>& p, const GemmShape& shape) {
   const auto& [form, bounds, pairs_halves, inner_parts, gaps] = shape;
   // A pair of blocks shares its weights by TMA's multicast.
   const int pairs = instances.uses_tma ? kernel.resident_clusters(2) : 0;

@@ -55,12 +55,12 @@ struct ScheduleGemm {
   Gaps gaps;
 };
 
-template <class T>
+template <class T, class Out = T>
 struct GroupedGemm {
   TileArray<T> a, b, second_b;   // Arrays of rows are row_windows, and weights are heads_first.
   Items<const int32_t> sources;  // Optional: the row of a for each row. One out of range is zeros.
   Schedule schedule;
-  GemmOutput<T> out;
+  GemmOutput<Out> out;
 };
 
 }  // namespace jaxkern::experts

@@ -116,7 +116,9 @@ JAXKERN_KERNEL one_step(const OneStep<typename Config::T>& p) {
     Values<float, 4> row;
 #pragma unroll
     for (int j = 0; j < 4; ++j) row[j] = state[i].words[j] + k[i] * updates[j];
-    if (has_row(i)) store(p.state[at] + first + row_of(i) * kWidth, row);
+    // The compiler would split a plain store into four.
+    float4* const to = reinterpret_cast<float4*>(p.state[at] + first + row_of(i) * kWidth);
+    if (has_row(i)) __stcs(to, bit_cast<float4>(row));
   }
   if (threadIdx.x >= kLanes) return;
   const float overlap = total(kQueryKey);

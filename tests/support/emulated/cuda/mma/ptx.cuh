@@ -161,13 +161,21 @@ __device__ void mma_sync(Values<float, 4>& c, const Values<uint32_t, 4>& a, uint
                          uint32_t b1) {
   using Word = Values<T, 4 / sizeof(T)>;
   const auto* const lanes = of_all_lanes(Values<uint32_t, 6>{a[0], a[1], a[2], a[3], b0, b1});
-  constexpr uint32_t kUsedBits = sizeof(T) == 2 ? ~0u : ~0x1fffu;  // TF32 is truncated.
+  constexpr uint32_t kUsedBits = sizeof(T) < 4 ? ~0u : ~0x1fffu;  // TF32 is truncated.
+  const auto number = [](T x) -> float {
+    if constexpr (sizeof(T) == 1) {
+      return (x & 0x7f) == 0x7f ? NAN
+                                : __uint_as_float((x & 0x80) << 24 | (x & 0x7f) << 20) * 0x1p120f;
+    } else {
+      return widen(x);
+    }
+  };
   const int row = threadIdx.x % kWarpSize / 4, column = threadIdx.x % 4 * 2;
   for (int i = 0; i < 4; ++i) {
     for (int k = 0; k < 8; ++k) {
       const Word left = bit_cast<Word>(lanes[row * 4 + k % 4][i / 2 + k / 4 * 2] & kUsedBits);
       const Word right = bit_cast<Word>(lanes[(column + i % 2) * 4 + k % 4][4 + k / 4] & kUsedBits);
-      for (int j = 0; j < 4 / sizeof(T); ++j) c[i] += widen(left[j]) * widen(right[j]);
+      for (int j = 0; j < 4 / sizeof(T); ++j) c[i] += number(left[j]) * number(right[j]);
     }
   }
 }

@@ -1,0 +1,213 @@
+// Rounds a tile for one orientation or for both, and reads it once.
+//
+// A thread has 8 x 8 elements, and 16 lanes have whole rows. Shared memory has each warp's maxima
+// of the columns, and the transposed codes on their way to whole lines of global memory.
+#pragma once
+
+#include "cuda/mma/ptx.cuh"
+#include "cuda/template.cuh"
+#include "ops/experts/activation.cuh"
+#include "ops/experts/fp8/problem.h"
+
+namespace jaxkern::experts {
+
+constexpr int kPatchSize = 8, kPatches = kFp8Step / kPatchSize;
+constexpr int kRoundingWarps = kPatches * kPatches / kWarpSize;
+
+// The largest magnitude so far. Compared as bits, a NaN is the largest of all.
+struct Largest {
+  uint32_t bits = 0x05000000;  // 2^-117, whose factor is still finite.
+
+  __device__ void add(float x) { bits = max(bits, __float_as_uint(x) & 0x7fffffff); }
+  __device__ void add(Largest other) { bits = max(bits, other.bits); }
+  __device__ void add_lanes(int first_bit, int end) {
+#pragma unroll
+    for (int bit = first_bit; bit < end; bit *= 2) {
+      bits = max(bits, __shfl_xor_sync(kFullMask, bits, bit));
+    }
+  }
+  __device__ float scale() const { return __uint_as_float(bits) * (1.f / 448); }
+  __device__ float factor() const { return 448 / __uint_as_float(bits); }
+};
+
+struct RoundingMemory {
+  uint2 codes[kFp8Step][kPatches];
+  Largest maxima[kRoundingWarps][kFp8Step];
+  float factors[kFp8Step];
+};
+
+template <class Element>
+__device__ uint2 eight_codes(Element element) {
+  const auto word = [&](int i) {
+    return to_float8_pair<false>(element(i), element(i + 1)) |
+           to_float8_pair<false>(element(i + 2), element(i + 3)) << 16;
+  };
+  return {word(0), word(4)};
+}
+
+template <class T>
+using Patch = Values<Pack<T, kPatchSize>, kPatchSize>;
+
+// Where a block's tile is, and a thread's patch in it.
+struct RoundedTile {
+  Position at;
+  int index, column_tile;
+  RowSpan span;
+
+  __device__ static int down() { return threadIdx.x / kPatches; }
+  __device__ static int across() { return threadIdx.x % kPatches; }
+  __device__ int64_t row() const { return span.start + down() * kPatchSize; }
+  __device__ int rows() const { return span.size - down() * kPatchSize; }
+  __device__ int column() const { return column_tile * kFp8Step + across() * kPatchSize; }
+
+  template <class T>
+  __device__ Patch<T> load_patch(const T* matrix, int columns) const {
+    Patch<T> patch = {};
+#pragma unroll
+    for (int i = 0; i < kPatchSize; ++i) {
+      if (i < rows() && column() < columns) {
+        patch[i] = load<kPatchSize, Reuse::kNone>(matrix + (row() + i) * columns + column());
+      }
+    }
+    return patch;
+  }
+};
+
+template <class Config, class T>
+__device__ void round_tile(const RoundToFp8<T>& p, RoundedTile where, const Patch<T>& patch) {
+  RoundingMemory& shared = *dynamic_shared_memory<RoundingMemory>();
+  const auto [at, tile, column_tile, span] = where;
+  const int down = where.down(), across = where.across(), warp = threadIdx.x / kWarpSize;
+  const int first_column = column_tile * kFp8Step, column = where.column(), rows = where.rows();
+  const int64_t row = where.row();
+  Values<float, kPatchSize> x[kPatchSize];
+#pragma unroll
+  for (int i = 0; i < kPatchSize; ++i) x[i] = patch[i].values();
+
+  Largest of_tile;
+  if constexpr (Config::kIsWeight) {
+#pragma unroll
+    for (int i = 0; i < kPatchSize * kPatchSize; ++i)
+      of_tile.add(x[i / kPatchSize][i % kPatchSize]);
+    of_tile.add_lanes(1, kWarpSize);
+    if (threadIdx.x % kWarpSize == 0) shared.maxima[warp][0] = of_tile;
+    __syncthreads();
+#pragma unroll
+    for (const auto& maxima : shared.maxima) of_tile.add(maxima[0]);
+  }
+
+  if constexpr (Config::kKeepsRows) {
+#pragma unroll
+    for (int i = 0; i < kPatchSize; ++i) {
+      Largest largest = of_tile;
+      if constexpr (!Config::kIsWeight) {
+#pragma unroll
+        for (const float value : x[i].at) largest.add(value);
+        largest.add_lanes(1, kPatches);
+      }
+      if (i >= rows) continue;
+      const float factor = largest.factor();
+      *reinterpret_cast<uint2*>(p.codes[at] + (row + i) * p.column_tiles * kFp8Step + column) =
+          eight_codes([&](int j) { return x[i][j] * factor; });
+      if (across == i)
+        p.scales[at][int64_t{column_tile} * p.tiles.rows + row + i] = largest.scale();
+    }
+  }
+
+  if constexpr (Config::kTransposes) {
+    if constexpr (!Config::kIsWeight) {
+#pragma unroll
+      for (int j = 0; j < kPatchSize; ++j) {
+        Largest largest;
+#pragma unroll
+        for (const auto& values : x) largest.add(values[j]);
+        largest.add_lanes(kPatches, kWarpSize);
+        if (down % 2 == 0) shared.maxima[warp][across * kPatchSize + j] = largest;
+      }
+      __syncthreads();
+    }
+    if (const int own = threadIdx.x; own < kFp8Step) {
+      Largest largest = of_tile;
+#pragma unroll
+      for (int i = 0; i < kRoundingWarps && !Config::kIsWeight; ++i) {
+        largest.add(shared.maxima[i][own]);
+      }
+      shared.factors[own] = largest.factor();
+      if (first_column + own < p.columns) {
+        p.transposed_scales[at][int64_t{tile} * p.columns + first_column + own] = largest.scale();
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < kPatchSize; ++j) {
+      const float factor = shared.factors[across * kPatchSize + j];
+      shared.codes[across * kPatchSize + j][down ^ across] =
+          eight_codes([&](int i) { return x[i][j] * factor; });
+    }
+    __syncthreads();
+    const int64_t to = first_column + down * kPatchSize;
+#pragma unroll
+    for (int j = 0; j < kPatchSize && to < p.columns; ++j) {
+      E4m3* const line = p.transposed_codes[at] + ((to + j) * p.tiles.groups + tile) * kFp8Step;
+      reinterpret_cast<uint2*>(line)[across] = shared.codes[down * kPatchSize + j][down ^ across];
+    }
+  }
+}
+
+constexpr int kRoundingThreads = kRoundingWarps * kWarpSize;
+
+template <class Config>
+constexpr Block kRoundToFp8Block = {kRoundingThreads,
+                                    sizeof(RoundingMemory) + (Config::kParts - 1) *
+                                                                 kRoundingThreads *
+                                                                 sizeof(Patch<typename Config::T>),
+                                    2};
+
+// A block has the same tile of each of the activation's arguments. The second waits in shared
+// memory.
+template <class Config>
+JAXKERN_KERNEL round_to_fp8(const RoundToFp8<typename Config::T>& p) {
+  using T = typename Config::T;
+  constexpr int kParts = Config::kParts;
+  const int across = p.column_tiles / kParts, rest = blockIdx.x / across;
+  const Position at = p.tiles.batch.locate(rest / p.tiles.groups);
+  const int index = rest % p.tiles.groups;
+  const RowSpan span = p.tiles.of(at, index);
+  if (span.size == 0) return;
+  const auto tile = [&](int part) {
+    return RoundedTile{at, index, int(blockIdx.x % across + part * across), span};
+  };
+
+  auto* const waiting =
+      reinterpret_cast<Pack<T, kPatchSize>*>(dynamic_shared_memory<RoundingMemory>() + 1) +
+      threadIdx.x;
+  Patch<T> patches[kParts];
+#pragma unroll
+  for (int part = 0; part < kParts; ++part)
+    patches[part] = tile(part).load_patch(p.x[at], p.columns);
+  if constexpr (kHasActivation<Config>) {
+    const Patch<T> cotangents = tile(0).load_patch(p.u[at], p.columns / kParts);
+#pragma unroll
+    for (int i = 0; i < kPatchSize; ++i) {
+      const auto u = cotangents[i].values();
+      auto first = patches[0][i].values(), second = patches[kParts - 1][i].values();
+#pragma unroll
+      for (int j = 0; j < kPatchSize; ++j) {
+        // Padding has no cotangent, and the slope there may not be finite.
+        const Activated y = activate<Config>(first[j], second[j]);
+        first[j] = u[j] == 0 ? 0 : u[j] * y.first_slope;
+        second[j] = u[j] == 0 ? 0 : u[j] * y.second_slope;
+      }
+      if (kParts > 1) waiting[i * kRoundingThreads] = Pack<T, kPatchSize>::from_values(second);
+      patches[0][i] = Pack<T, kPatchSize>::from_values(first);
+    }
+  }
+  round_tile<Config>(p, tile(0), patches[0]);
+  if constexpr (kParts > 1) {
+#pragma unroll
+    for (int i = 0; i < kPatchSize; ++i) patches[1][i] = waiting[i * kRoundingThreads];
+    round_tile<Config>(p, tile(1), patches[1]);
+  }
+}
+
+}  // namespace jaxkern::experts
