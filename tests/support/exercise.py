@@ -252,7 +252,9 @@ def generation():
 
     def layer(rows, inputs, transposed, format=None):
         pair = [normal(*(inputs, 200)[:: -1 if transposed else 1]) for _ in "gu"]
-        pair = tuple(jk.quantize(w, format) if format else w for w in pair)
+        pair = tuple(
+            weights.drawn(format, w.shape, "bfloat16").quantized if format else w for w in pair
+        )
         options = {"norm": normal(inputs), "residual": normal(rows, 200), "transposed": transposed}
         return partial(jk.linear, activation="swiglu", **options), [
             normal(rows, inputs),
@@ -287,6 +289,21 @@ def generation():
     ]
 
 
+def fp8():
+    """Ragged groups with a gap, and a gated layer."""
+
+    def ones(*shape):
+        return jnp.ones(shape, "bfloat16")
+
+    sizes = np.int32([131, 0, 2, 150])
+    ragged = partial(jk.ragged_dot, group_sizes=sizes, precision="fp8")
+    layer = partial(jk.linear, activation="swiglu", precision="fp8")
+    return [
+        (partial(passes, ragged), [ones(300, 136), ones(4, 136, 328)]),
+        (partial(passes, layer), [ones(200, 264), ones(264, 768)]),
+    ]
+
+
 def _has_kernels(entry):
     return entry.targets("fwd") or entry.emulated_handlers == "logits"
 
@@ -294,7 +311,7 @@ def _has_kernels(entry):
 def main(name):
     problems = (
         selections(name)
-        + (generation() if name == "generation" else other_paths(name))
+        + {"generation": generation, "fp8": fp8}.get(name, partial(other_paths, name))()
         + [
             (
                 partial(passes, entry.op),
@@ -321,6 +338,7 @@ if __name__ == "__main__":
             *dict.fromkeys(x.name for x in OPS),
             "sample",
             "generation",
+            "fp8",
             "fixed_point",
             "fuse",
             "kernel",

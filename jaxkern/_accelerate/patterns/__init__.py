@@ -13,7 +13,13 @@ from jaxkern._accelerate.patterns import (
 )
 
 PATTERNS: dict[str, list[Pattern]] = {
-    "dot_general": [softmax.match, experts.match, linear.match, layer.kept_from_fp8],
+    "dot_general": [
+        softmax.match,
+        experts.match,
+        linear.match,
+        layer.kept_from_fp8,
+        activation.match_halves,
+    ],
     "custom_vjp_call": [cudnn.match],
     "rsqrt": [norm.match],
     "sqrt": [norm.match],

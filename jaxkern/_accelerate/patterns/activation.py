@@ -8,12 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from jaxkern import _jaxpr
+from jaxkern._accelerate.elementwise import Elementwise
 from jaxkern._accelerate.findings import Context, Rewrite
 from jaxkern._accelerate.graph import MOVES, Node, Value
-from jaxkern._primitive import accum_dtype
+from jaxkern._ops.experts.activation import Activation
+from jaxkern._ops.experts.gated import gated
 
 FUNCTIONS = "erf", "erfc", "tanh"  # XLA does recompute `logistic`.
 _ARITHMETIC = (
@@ -27,7 +28,8 @@ _ARITHMETIC = (
     "square",
     "sub",
 )
-_FUSED = *FUNCTIONS, *_ARITHMETIC, *MOVES, "slice"
+# Not slices, which `match_halves` takes.
+_FUSED = *FUNCTIONS, *_ARITHMETIC, *MOVES
 _MIN_ELEMENTS = 2**23  # A smaller array may still be in the L2 cache when it is read.
 
 
@@ -54,28 +56,64 @@ def match(node: Node, context: Context) -> Iterator[Rewrite]:
     ):
         return
 
-    has_slices = any(own.name == "slice" for own in nodes)
-    if has_slices and not (node.name == "tanh" and all(x.is_float for x in (*read, *made))):
-        return
-
     @jax.checkpoint
     def run(*operands: jax.Array) -> Sequence[jax.Array]:
         arrays = dict(zip(inputs, operands, strict=True))
-        step = _step_for_slices if has_slices else _jaxpr.bind_equation
         for own in nodes:
-            found = step(own.eqn, [arrays.get(x, x.given) for x in own.inputs])
+            found = _jaxpr.bind_equation(own.eqn, [arrays.get(x, x.given) for x in own.inputs])
             arrays.update(zip(own.outputs, found, strict=True))
-        return [arrays[result].astype(result.dtype)]
+        return [arrays[result]]
 
     yield Rewrite("activation", "checkpoint", node, inputs, [result], run)
 
 
-def _step_for_slices(eqn: _jaxpr.JaxprEqn, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """For gate and up in one array, XLA's gradient is one kernel only in float32 with no `tanh`."""
-    wide = [jnp.asarray(x, accum_dtype(jnp.result_type(x))) for x in operands]
-    if eqn.primitive.name == "tanh":
-        return [2 * jax.nn.sigmoid(2 * wide[0]) - 1]
-    return wide if eqn.primitive.name == "convert_element_type" else _jaxpr.bind_equation(eqn, wide)
+def match_halves(node: Node, context: Context) -> Iterator[Rewrite]:
+    """A matmul whose result has both arguments of a gated activation."""
+    hidden = node.output
+    if not (hidden.is_float and all(isinstance(size, int) for size in hidden.shape)):
+        return
+    gains = context.platform == "cuda" and math.prod(hidden.shape) >= 2 * _MIN_ELEMENTS
+    halves = _halves(hidden) if gains or context.rewrites_all else None
+    if not (halves and (found := Elementwise.after(halves))):
+        return
+    function, result = found
+    if result.dtype != hidden.dtype or not any(step[0] in FUNCTIONS for step in function.steps):
+        return
+
+    def run(x: jax.Array) -> Sequence[jax.Array]:
+        if x.shape[-1] != result.shape[-1]:
+            x = x.reshape(*x.shape[:-1], 2, -1)
+        activation, _ = Activation.of("accelerate", lambda a, b: function(a, b), False, x)
+        return [gated(x, activation).reshape(result.shape)]
+
+    yield Rewrite("activation", "gated", node, [hidden], [result], run)
+
+
+def _halves(value: Value) -> list[Value] | None:
+    """Those of its last axis, or of an axis of 2 before that, if nothing else of it is needed."""
+    shape, users = (
+        value.shape,
+        sorted({*value.users}, key=lambda x: x.params.get("start_indices", ())),
+    )
+    pieces = [x for user in users for x in user.outputs]
+    if value.is_result or len(pieces) != 2 or len(shape) < 2:
+        return None
+    axis = len(shape) - (2 if pieces[0].shape[-1:] == shape[-1:] else 1)
+    size = 1 if axis == len(shape) - 2 else shape[axis] // 2
+    half = (*shape[:axis], size, *shape[axis + 1 :])
+    are_slices = all(x.name == "slice" and not x.params["strides"] for x in users) and [
+        x.params["start_indices"][axis] for x in users
+    ] == [0, size]
+    is_split = users[0].name == "split"
+    if not (
+        (are_slices or is_split)
+        and shape[axis] == 2 * size
+        and all(x.shape == half for x in pieces)
+    ):
+        return None
+    squeezed = [x.only_user.output for x in pieces if x.only_user and x.only_user.name == "squeeze"]
+    is_stacked = [x.shape for x in squeezed] == [shape[:-2] + shape[-1:]] * 2
+    return squeezed if is_stacked else pieces
 
 
 def _feeds_matmuls(value: Value) -> bool:

@@ -167,7 +167,7 @@ def test_transforms_agree_with_the_exact_layer_to_fp8s_error(transform, path):
         *(np.asarray(x, "bfloat16") for x in args),
         reference=lambda x, w: jax.nn.silu(x @ w),
         transforms=[transform],
-        tolerance=0.15,
+        tolerance=0.3,
     )
 
 

@@ -1,8 +1,9 @@
 // The grouped GEMM's pipeline, with consumers that scale each step.
 //
 // Hopper's FP8 sums keep about 14 bits. So a consumer multiplies one step for half of its columns,
-// and adds that to its float32 total, times the scales. Meanwhile the other consumer has the tensor
-// cores. No registers are left to hold a result, so it is written before the next task starts.
+// and adds that to its float32 total, times the scales. Meanwhile it is the other consumer's turn
+// on the tensor cores. No registers are left to hold a result, so it is written before the next
+// task starts.
 //
 // In the last form every column has its own scale. Those pass through the consumer's staging tiles.
 #pragma once
@@ -74,10 +75,12 @@ template <class Config>
 __device__ void consume_fp8(const Fp8Gemm<typename Config::Result>& p,
                             const GemmMemory<Config>& shared, int consumer) {
   constexpr bool kSumsRows = Config::kForm == Form::kRhs;
+  constexpr bool kTakesTurns = Config::kConsumers == 2 && Config::kTakesTurns;
   using Part = Accumulator<kHalfColumns>;
   Pipeline pipeline(shared.barriers, shared.kStages);
   void* const staging = shared.tiles + consumer * kStagingTiles;
 
+  if (kTakesTurns && consumer == 1) give_turn(0);
   for_each_tile(p.gemm, shared, pipeline, consumer, [&](ResultTile tile) {
     ScaleReader<Config> reader(p, tile);
     Accumulator<kBlockColumns> total = {};
@@ -96,13 +99,15 @@ __device__ void consume_fp8(const Fp8Gemm<typename Config::Result>& p,
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Part part;
+        if (kTakesTurns) take_turn(consumer);
         gemm_commit(
             [&] {
               gemm<Major::kK, Major::kK>(part, shared.a(stage) + consumer,
                                          shared.b(stage) + 2 * half, false);
             },
             part);
-        if (kSumsRows && half == 0) warpgroup_sync();
+        if (kTakesTurns) give_turn(1 - consumer);
+        if (!kTakesTurns && kSumsRows && half == 0) warpgroup_sync();
         gemm_wait<0>(part);
         if (half == 1) release_stage(p.gemm, shared, stage);
 #pragma unroll
@@ -127,9 +132,9 @@ __device__ void consume_fp8(const Fp8Gemm<typename Config::Result>& p,
         p.gemm.out, p.gemm.schedule.groups.batch,
         static_cast<SquareTile<typename Config::Result>*>(staging));
     epilogue.start(total, tile);
-#pragma unroll
     while (!epilogue.is_finished()) epilogue.step();
   });
+  if (kTakesTurns && consumer == 0) take_turn(0);
 }
 
 template <class Config>

@@ -60,16 +60,14 @@ struct RoundedTile {
   __device__ int rows() const { return span.size - down() * kPatchSize; }
   __device__ int column() const { return column_tile * kFp8Step + across() * kPatchSize; }
 
-  template <class T>
-  __device__ Patch<T> load_patch(const T* matrix, int columns) const {
-    Patch<T> patch = {};
+  // Calls visit(i, address, exists) for each row of the patch.
+  template <class T, class Visit>
+  __device__ void for_rows(const T* matrix, int columns, Visit visit) const {
+    const T* const first = matrix + row() * columns + column();
 #pragma unroll
     for (int i = 0; i < kPatchSize; ++i) {
-      if (i < rows() && column() < columns) {
-        patch[i] = load<kPatchSize, Reuse::kNone>(matrix + (row() + i) * columns + column());
-      }
+      visit(i, first + int64_t{i} * columns, i < rows() && column() < columns);
     }
-    return patch;
   }
 };
 
@@ -156,15 +154,15 @@ __device__ void round_tile(const RoundToFp8<T>& p, RoundedTile where, const Patc
 
 constexpr int kRoundingThreads = kRoundingWarps * kWarpSize;
 
+// An activation's cotangent, and any second argument, wait in shared memory.
 template <class Config>
 constexpr Block kRoundToFp8Block = {kRoundingThreads,
-                                    sizeof(RoundingMemory) + (Config::kParts - 1) *
-                                                                 kRoundingThreads *
+                                    sizeof(RoundingMemory) + kHasActivation<Config> *
+                                                                 Config::kParts * kRoundingThreads *
                                                                  sizeof(Patch<typename Config::T>),
                                     2};
 
-// A block has the same tile of each of the activation's arguments. The second waits in shared
-// memory.
+// A block has the same tile of each of the activation's arguments.
 template <class Config>
 JAXKERN_KERNEL round_to_fp8(const RoundToFp8<typename Config::T>& p) {
   using T = typename Config::T;
@@ -178,19 +176,32 @@ JAXKERN_KERNEL round_to_fp8(const RoundToFp8<typename Config::T>& p) {
     return RoundedTile{at, index, int(blockIdx.x % across + part * across), span};
   };
 
-  auto* const waiting =
-      reinterpret_cast<Pack<T, kPatchSize>*>(dynamic_shared_memory<RoundingMemory>() + 1) +
-      threadIdx.x;
-  Patch<T> patches[kParts];
-#pragma unroll
-  for (int part = 0; part < kParts; ++part)
-    patches[part] = tile(part).load_patch(p.x[at], p.columns);
+  using Row = Pack<T, kPatchSize>;
+  const auto waiting = [](int part, int i) -> Row& {
+    Row* const rows = reinterpret_cast<Row*>(dynamic_shared_memory<RoundingMemory>() + 1);
+    return rows[(part * kPatchSize + i) * kRoundingThreads + threadIdx.x];
+  };
   if constexpr (kHasActivation<Config>) {
-    const Patch<T> cotangents = tile(0).load_patch(p.u[at], p.columns / kParts);
+    static_assert(sizeof(Row) == kPackBytes);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const T* const matrix = part ? p.x[at] : p.u[at];
+      tile(part).for_rows(matrix, part ? p.columns : p.columns / kParts,
+                          [&](int i, const T* from, bool exists) {
+                            cp_async(&waiting(part, i), exists ? from : matrix, exists);
+                          });
+    }
+  }
+  Patch<T> patch = {};
+  tile(0).for_rows(p.x[at], p.columns, [&](int i, const T* from, bool exists) {
+    if (exists) patch[i] = load<kPatchSize, Reuse::kNone>(from);
+  });
+  if constexpr (kHasActivation<Config>) {
+    cp_async_wait_all();
 #pragma unroll
     for (int i = 0; i < kPatchSize; ++i) {
-      const auto u = cotangents[i].values();
-      auto first = patches[0][i].values(), second = patches[kParts - 1][i].values();
+      const auto u = Row(waiting(0, i)).values();
+      auto first = patch[i].values(), second = Row(waiting(kParts - 1, i)).values();
 #pragma unroll
       for (int j = 0; j < kPatchSize; ++j) {
         // Padding has no cotangent, and the slope there may not be finite.
@@ -198,15 +209,15 @@ JAXKERN_KERNEL round_to_fp8(const RoundToFp8<typename Config::T>& p) {
         first[j] = u[j] == 0 ? 0 : u[j] * y.first_slope;
         second[j] = u[j] == 0 ? 0 : u[j] * y.second_slope;
       }
-      if (kParts > 1) waiting[i * kRoundingThreads] = Pack<T, kPatchSize>::from_values(second);
-      patches[0][i] = Pack<T, kPatchSize>::from_values(first);
+      patch[i] = Row::from_values(first);
+      if (kParts > 1) waiting(1, i) = Row::from_values(second);
     }
   }
-  round_tile<Config>(p, tile(0), patches[0]);
-  if constexpr (kParts > 1) {
+#pragma unroll 1
+  for (int part = 0; part < kParts; ++part) {
 #pragma unroll
-    for (int i = 0; i < kPatchSize; ++i) patches[1][i] = waiting[i * kRoundingThreads];
-    round_tile<Config>(p, tile(1), patches[1]);
+    for (int i = 0; i < kPatchSize && part > 0; ++i) patch[i] = waiting(1, i);
+    round_tile<Config>(p, tile(part), patch);
   }
 }
 

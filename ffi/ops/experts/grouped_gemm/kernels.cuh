@@ -205,7 +205,7 @@ __device__ void release_stage(const Gemm& p, const GemmMemory<Config>& shared, i
   release_in_cluster(shared.barriers.stages[stage].empty, p.schedule.cluster);
 }
 
-// Calls multiply(tile) for each task in which the consumer has rows. It must take all its steps.
+// Calls multiply(tile) for each task, which must take all of its steps.
 template <class Config, class Gemm, class Multiply>
 __device__ void for_each_tile(const Gemm& p, const GemmMemory<Config>& shared, Pipeline& pipeline,
                               int consumer, Multiply multiply) {
@@ -224,17 +224,7 @@ __device__ void for_each_tile(const Gemm& p, const GemmMemory<Config>& shared, P
     return tile;
   };
 
-  for (ResultTile tile; (tile = next_tile()).steps;) {
-    if (tile.row + kTileSize <= tile.first_row || tile.row >= p.out.rows) {
-#pragma unroll 1
-      for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
-        pipeline.wait();
-        release_stage(p, shared, pipeline.stage());
-      }
-      continue;
-    }
-    multiply(tile);
-  }
+  for (ResultTile tile; (tile = next_tile()).steps;) multiply(tile);
 }
 
 template <class Config, class T, class Prepare>
@@ -249,6 +239,14 @@ __device__ void consume_gemm(const GroupedGemm<T>& p, const GemmMemory<Config>& 
                             shared.tiles + consumer * kStagingTiles);
 
   for_each_tile(p, shared, pipeline, consumer, [&](ResultTile tile) {
+    if (tile.row + kTileSize <= tile.first_row || tile.row >= p.out.rows) {
+#pragma unroll 1
+      for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
+        pipeline.wait();
+        release(pipeline.stage());
+      }
+      return;
+    }
     const auto finish = prepare(tile);
     Accumulator<kBlockColumns> result;
     for (int step = 0, last_stage = 0; step < tile.steps; ++step) {
