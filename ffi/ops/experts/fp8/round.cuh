@@ -213,7 +213,7 @@ JAXKERN_KERNEL round_to_fp8(const RoundToFp8<typename Config::T>& p) {
       if (kParts > 1) waiting(1, i) = Row::from_values(second);
     }
   }
-#pragma unroll 1
+#pragma unroll
   for (int part = 0; part < kParts; ++part) {
 #pragma unroll
     for (int i = 0; i < kPatchSize && part > 0; ++i) patch[i] = waiting(1, i);
