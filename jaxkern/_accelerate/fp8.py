@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from jaxkern import _jaxpr
 from jaxkern._accelerate.graph import Node, Value
 
-# For smaller sizes, rounding the operands takes longer than FP8 saves.
-_MIN_ROWS, _MIN_WIDTH = 2048, 1024
+# Rounding takes time for each element of the three arrays, and FP8 saves it for each product.
+_MIN_PRODUCTS_PER_ELEMENT = 950
 _MATMULS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 _CHOICES = {"top_k", "approx_top_k", "argmax", "sort", "reduce_max"}
 
@@ -28,7 +28,7 @@ def reason_to_keep(node: Node, sizes: Sequence[int], converts_all: bool) -> str 
         return "a softmax or a choice reads it, as in a router or the output head"
     if following is None and outputs > inputs:
         return "no matmul follows it, so it may be the output head"
-    if not converts_all and (rows < _MIN_ROWS or min(inputs, outputs) < _MIN_WIDTH):
+    if not converts_all and sum(1 / size for size in sizes) > 1 / _MIN_PRODUCTS_PER_ELEMENT:
         return f"a matmul of {rows} x {inputs} x {outputs} is too small to gain from FP8"
     return None
 

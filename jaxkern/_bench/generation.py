@@ -73,14 +73,14 @@ def _cache(
         positions = lengths[:, None] + jnp.arange(tokens)
         new = q[:, :, :key_heads].astype(stored)
         cache = [x.at[jnp.arange(batch)[:, None], positions].set(new) for x in cache]
-        keys, values = cache[0].astype(bf16), cache[-1][..., :value_size].astype(bf16)
+        keys, values = cache[0].astype(bf16), cache[-1].astype(bf16)
         grouped = q.reshape(batch, tokens, key_heads, -1, width)
         scores = jnp.einsum("btkgd,bskd->bktgs", grouped, keys, preferred_element_type=f32)
         is_seen = jnp.arange(room) <= positions[:, None, :, None, None]
         weights = jax.nn.softmax(jnp.where(is_seen, scores * width**-0.5, -1e30)).astype(bf16)
-        return jnp.einsum("bktgs,bskd->btkgd", weights, values).reshape(
-            batch, tokens, heads, -1
-        ), cache
+        # Slicing a latent cache would copy it, so the result is sliced instead.
+        out = jnp.einsum("bktgs,bskd->btkgd", weights, values)[..., :value_size]
+        return out.reshape(batch, tokens, heads, -1), cache
 
     slot_bytes = key_heads * width * jnp.dtype(stored).itemsize * (1 if value_size else 2)
     return Workload(

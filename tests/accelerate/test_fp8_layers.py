@@ -29,13 +29,13 @@ def lines(rows, width):
 
 
 def test_layers_are_converted_and_the_rest_is_listed_with_its_reason():
-    text = lines(4096, 1024)
+    text = lines(4096, 4096)
     assert text.count("becomes linear in FP8") == 4
     for reason in "as in a router", "may be the output head", "does not multiply rows by one":
         assert reason in text
 
 
-@pytest.mark.parametrize(("rows", "width"), [(256, 1024), (4096, 256)])
+@pytest.mark.parametrize(("rows", "width"), [(256, 4096), (4096, 512)])
 def test_small_layers_are_left_alone(rows, width):
     text = lines(rows, width)
     assert "in FP8" not in text and text.count("too small to gain") == 4
