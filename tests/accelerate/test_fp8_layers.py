@@ -25,7 +25,8 @@ def lines(rows, width):
     p["down"] = jax.ShapeDtypeStruct((2, 4 * width, width), "bfloat16")
     p["out"] = p["out"].update(dtype="float32")
     fn = jk.accelerate(model, precision="fp8", skip=["attention"])
-    return jk.explain(fn, p, jax.ShapeDtypeStruct((rows, width), "bfloat16"))
+    with jk.implementation("auto"):
+        return jk.explain(fn, p, jax.ShapeDtypeStruct((rows, width), "bfloat16"))
 
 
 def test_layers_are_converted_and_the_rest_is_listed_with_its_reason():
@@ -49,8 +50,7 @@ def test_a_gated_block_has_the_values_of_its_rounded_matmuls():
         a, b = jnp.split(x @ up, 2, -1)
         return x + (jax.nn.silu(a) * b) @ down
 
-    with jk.implementation("kernel"):
-        found = jk.accelerate(block, precision="fp8")(x, up, down)
+    found = jk.accelerate(block, precision="fp8")(x, up, down)
     a, b = np.split(fp8.times_weight(x.reshape(-1, 16), up), 2, -1)
     expected = x + fp8.times_weight(a / (1 + np.exp(-a)) * b, down).reshape(x.shape)
     fp8.assert_same_rounding([found], [expected])
