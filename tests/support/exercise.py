@@ -271,10 +271,12 @@ def generation():
 
     def step(width):
         gates = [normal(3, 1, 4, dtype="float32")] * 2
-        rule = partial(
-            jk.gated_delta_rule, normalize_qk=True, initial=normal(3, 4, width, 44, dtype="f")
-        )
-        return rule, [*[normal(3, 1, 2, width)] * 2, normal(3, 1, 4, 44), *gates]
+
+        def rule(initial, *args):
+            return jk.gated_delta_rule(*args, normalize_qk=True, initial=initial)
+
+        state = normal(3, 4, width, 44, dtype="float32")
+        return rule, [state, *[normal(3, 1, 2, width)] * 2, normal(3, 1, 4, 44), *gates]
 
     return [
         *(

@@ -18,7 +18,6 @@ from jaxkern._primitive import Arrays, Problem, Rejection, aligned, unsupported,
 
 Type = jax.ShapeDtypeStruct
 TARGET = "jaxkern_round_to_fp8"
-TURNS = True
 _E4M3 = np.dtype(np.uint8)
 
 
@@ -110,7 +109,6 @@ def _plan(form: str, dtype: np.dtype, settings: dict[str, Any], card: Card) -> d
         result=dtype,
         form=form,
         consumers=card.consumers,
-        takes_turns=TURNS,
         **dict.fromkeys(("gathers_rows", "scatters_rows", "has_bias", "transposes_result"), False),
         **dict.fromkeys(("joined", "parted"), "no"),
         **settings,

@@ -75,7 +75,7 @@ template <class Config>
 __device__ void consume_fp8(const Fp8Gemm<typename Config::Result>& p,
                             const GemmMemory<Config>& shared, int consumer) {
   constexpr bool kSumsRows = Config::kForm == Form::kRhs;
-  constexpr bool kTakesTurns = Config::kConsumers == 2 && Config::kTakesTurns;
+  constexpr bool kTakesTurns = Config::kConsumers == 2;
   using Part = Accumulator<kHalfColumns>;
   Pipeline pipeline(shared.barriers, shared.kStages);
   void* const staging = shared.tiles + consumer * kStagingTiles;
