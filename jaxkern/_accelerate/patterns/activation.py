@@ -90,7 +90,7 @@ def match_halves(node: Node, context: Context) -> Iterator[Rewrite]:
 
 
 def _halves(value: Value) -> list[Value] | None:
-    """Those of its last axis, or of an axis of 2 before that, if nothing else of it is needed."""
+    """The halves of its last axis, or of an axis of 2 before that, if only they are used."""
     shape, users = (
         value.shape,
         sorted({*value.users}, key=lambda x: x.params.get("start_indices", ())),

@@ -65,7 +65,7 @@ class _Layer:
 
 
 def _factors(product: Product, x: Operand, weight: Operand) -> tuple[Axis, Axis, Axis] | None:
-    """Those of the rows, the inputs and the outputs, if each row has the same matrix."""
+    """The factors of the rows, the inputs and the outputs, if each row has the same matrix."""
     inner = tuple(f for f in weight.factors if f in leaves(product.inner))
     outputs = tuple(f for f in weight.factors if f not in inner)
     tokens = tuple(f for f in x.factors if f not in inner)
@@ -192,7 +192,7 @@ def _joined(own: _Matmul, context: Context) -> list[_Matmul]:
 
 
 def _halves(own: _Matmul) -> list[Value] | None:
-    """Those of its columns, if the result is only split in two."""
+    """The halves of its columns, if the result is only split in two."""
     split, (_, to_matrix, _) = own.result.only_user, own.moves
     is_in_order = to_matrix.order == tuple(range(len(to_matrix.order)))
     if not (split and split.name == "split" and is_in_order):

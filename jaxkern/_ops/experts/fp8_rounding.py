@@ -38,7 +38,7 @@ def as_array(op: str, weight: Weight) -> jax.Array:
 
 
 def operands(result: str, arrays: Arrays) -> Arrays:
-    """Those of one of `ragged_dot`'s contractions, rounded, and in float32 or wider."""
+    """The operands of one of `ragged_dot`'s contractions, rounded, and in float32 or wider."""
 
     def rounded(name: str, x: jax.Array) -> jax.Array:
         x = x.astype(accum_dtype(x.dtype))

@@ -116,7 +116,7 @@ def multiply(
 
 
 def _settings(x: jax.Array, part: Part, extras: Extras, result: np.dtype) -> dict[str, Setting]:
-    """Those that are numbers tell the handler what the kernel expects."""
+    """The settings that are numbers tell the handler what the kernel expects."""
     activation, norm = extras.activation, extras.norm
     gating = activation.gating if activation else "none"
     has_bounds, has_ids = extras.bounds is not None, extras.ids is not None
