@@ -23,7 +23,7 @@ struct CachedAttention {
   const int32_t* lengths;
   // These are optional.
   const int32_t *counts, *starts, *page_table;
-  const void *query_norm, *key_norm;  // Of Config::Norm.
+  const void *query_norm, *key_norm;  // Their elements are Config::Norm.
   const float *cos, *sin, *sinks, *factor;
   const float *key_scales, *value_scales;
   int key_scale_stride, value_scale_stride;
