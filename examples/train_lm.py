@@ -26,7 +26,7 @@ from models.hybrid import HybridLM, masked_attention
 from models.mamba import Mamba2LM, MambaLM
 from models.transformer import Transformer
 from progress import progress, report
-from training import cluster, generation, text
+from training import cluster, fp8, generation, text
 from training.checkpoints import Checkpoints
 
 import jaxkern as jk
@@ -49,6 +49,8 @@ class Config:
     vocabulary: int
     learning_rate: float
     dtype: Any
+    precision: str | None = None
+    seed: int = 0  # Of the first parameters.
 
 
 # With higher rates or a shorter warm-up the loss spikes, and rounding decides where a run ends.
@@ -104,7 +106,10 @@ def train(
     size = config.batch * mesh.size
     held_out_batches = [batch_at(i, held_out, size, mesh) for i in range(HELD_OUT_BATCHES)]
     sizes = config.vocabulary, config.width, config.layers, config.length
-    graph, params = nnx.split(config.model(*sizes, config.dtype, nnx.Rngs(0)))
+    initial = config.model(*sizes, config.dtype, nnx.Rngs(config.seed))
+    if config.precision == "fp8":
+        fp8.convert(initial)
+    graph, params = nnx.split(initial)
     warm_up = int(WARM_UP * config.steps)
     schedule = optax.warmup_cosine_decay_schedule(
         0.0, config.learning_rate, warm_up, config.steps + 1, config.learning_rate / 10
@@ -219,6 +224,8 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
     parser.add_argument("--encoding", help="of FILE, if it is not UTF-8 and has no byte-order mark")
     for size in sizes:
         parser.add_argument(f"--{size}", type=positive, help="default: to suit the machine")
+    parser.add_argument("--precision", choices=["fp8"], help="of the layers' matmuls")
+    parser.add_argument("--seed", type=int, default=0, help="of the first parameters")
     parser.add_argument(
         "--checkpoints", type=Path, metavar="FOLDER", help="to save in, and resume from"
     )
@@ -232,6 +239,7 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
         parser.error(str(error))
     on_gpu = jax.default_backend() != "cpu"
     given = {size: getattr(args, size) for size in sizes if getattr(args, size)}
+    given |= {"precision": args.precision, "seed": args.seed}
     config = dataclasses.replace((ON_GPU if on_gpu else ON_CPU)[args.model], **given)
     if config.vocabulary < 256:
         parser.error("--vocabulary must be 256 or more, to hold every byte")
@@ -265,7 +273,8 @@ def main(argv: Sequence[str] | None = None) -> tuple[Run, ...]:
         print(f"\n--- sample\n{tokenizer.decode(sample)}")
         if args.no_comparison:
             return (ours,)
-        print("\n--- plain JAX")
+        print("\n--- plain JAX" + ", without FP8" * bool(config.precision))
+        config = dataclasses.replace(config, precision=None)
         if args.model == "hybrid":
             model = functools.partial(HybridLM, attend=masked_attention)
             config = dataclasses.replace(config, model=model)

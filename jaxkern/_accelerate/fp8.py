@@ -28,7 +28,18 @@ def reason_to_keep(node: Node, sizes: Sequence[int], converts_all: bool) -> str 
         return "a softmax or a choice reads it, as in a router or the output head"
     if following is None and outputs > inputs:
         return "no matmul follows it, so it may be the output head"
-    if not converts_all and sum(1 / size for size in sizes) > 1 / _MIN_PRODUCTS_PER_ELEMENT:
+    return None if converts_all else _too_small(rows, inputs, outputs)
+
+
+def reason_to_keep_experts(sizes: Sequence[int], precision: str, converts_all: bool) -> str | None:
+    """Likewise for experts, given each one's mean number of rows."""
+    if precision != "default":
+        return "it asks for a high precision"
+    return None if converts_all else _too_small(*sizes)
+
+
+def _too_small(rows: int, inputs: int, outputs: int) -> str | None:
+    if sum(1 / max(size, 1) for size in (rows, inputs, outputs)) > 1 / _MIN_PRODUCTS_PER_ELEMENT:
         return f"a matmul of {rows} x {inputs} x {outputs} is too small to gain from FP8"
     return None
 

@@ -1,5 +1,6 @@
 """Workloads in FP8, with their gradients. Plain JAX is bfloat16, which is faster than its FP8."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
+from jaxkern._bench.experts import moe_arguments
+from jaxkern._bench.peers import torch_libraries
 from jaxkern._bench.workload import Function, Workload, bf16, normal
 
 _TOLERANCE = 0.15
@@ -48,7 +51,9 @@ def _linear(rows: int, inputs: int, outputs: int) -> Workload:
     def ours(x: jax.Array, w: jax.Array) -> jax.Array:
         return jk.linear(x, w, precision="fp8")
 
-    return _workload("linear", "", ours, jnp.dot, rows, (inputs, outputs))
+    workload = _workload("linear", "", ours, jnp.dot, rows, (inputs, outputs))
+    peers = [peer.transformed(_with_gradients) for peer in torch_libraries.SCALED_MATMULS]
+    return dataclasses.replace(workload, peers=peers)
 
 
 def _swiglu(rows: int, width: int, hidden: int) -> Workload:
@@ -74,9 +79,32 @@ def _ragged(rows: int, groups: int, inputs: int, outputs: int) -> Workload:
     return _workload("ragged_dot", "", ours, plain, rows, (groups, inputs, outputs))
 
 
+def _moe(*shape: int) -> Workload:
+    """Plain JAX is far slower than either, so this is against `moe` in bfloat16."""
+
+    def layer(precision: str | None) -> Function:
+        return lambda x, w_in, w_out, gates, ids: jk.moe(
+            x, w_in, w_out, ids, gates, precision=precision
+        )
+
+    return Workload(
+        "moe",
+        "FP8 against moe in bf16, fwd",
+        shape,
+        bf16,
+        layer("fp8"),
+        [layer(None)],
+        lambda: moe_arguments(shape, bf16),
+        tolerance=_TOLERANCE,
+        has_floor=False,
+    ).with_gradients()
+
+
 def workloads(on_gpu: bool) -> Iterator[Workload]:
     """A CPU has no FP8, so it could only be slower."""
     if on_gpu:
         yield _linear(16384, 4096, 12288)
         yield _swiglu(16384, 4096, 14336)
         yield _ragged(32768, 8, 4096, 7168)
+        yield _moe(16384, 2048, 128, 768, 8)
+        yield _moe(16384, 4096, 8, 14336, 2)

@@ -35,6 +35,7 @@ class MoE(nnx.Module):
       shared_size: the width of the shared expert, if there is one.
       gate_shared: whether a learned sigmoid weighs the shared expert, as in Qwen's models.
       dtype: of the computation. None is the input's. The router's is float32 or wider.
+      precision: that of the routed experts, as for `jk.moe`. It may be "fp8".
       kernel_init: initialises each matrix, one expert at a time.
       out_kernel_init: that of the matrices that give the output, by default the same.
       kernel_metadata: for `w_in [experts, features, 2 * hidden_size]`, such as its sharding.
@@ -65,6 +66,7 @@ class MoE(nnx.Module):
         gate_shared: bool = False,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
         kernel_init: nnx.Initializer = LECUN_NORMAL,
         out_kernel_init: nnx.Initializer | None = None,
         kernel_metadata: Metadata | None = None,
@@ -85,7 +87,7 @@ class MoE(nnx.Module):
             raise ValueError("MoE: gate_shared needs a shared_size")
         self.features, self.top, self.dtype = features, top, dtype
         self.activation, self.scores, self.gate_scale = activation, scores, gate_scale
-        self.groups, self.top_groups = groups, top_groups
+        self.groups, self.top_groups, self.precision = groups, top_groups, precision
         self.normalize_gates = top > 1 if normalize_gates is None else normalize_gates
         halves, out_init = count_arguments("MoE", activation), out_kernel_init or kernel_init
 
@@ -126,7 +128,8 @@ class MoE(nnx.Module):
         """
         x, mask = self._masked(x, mask)
         probabilities, gates, ids = self._route(x, mask)
-        y = jk.moe(x, self.w_in[...], self.w_out[...], ids, gates, activation=self.activation)
+        weights = self.w_in[...], self.w_out[...]
+        y = jk.moe(x, *weights, ids, gates, activation=self.activation, precision=self.precision)
         if self.shared_in is not None:
             y += self._shared(x)
         return (y, _balance_loss(probabilities, ids, mask)) if return_aux_loss else y

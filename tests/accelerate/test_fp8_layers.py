@@ -42,6 +42,21 @@ def test_small_layers_are_left_alone(rows, width):
     assert "in FP8" not in text and text.count("too small to gain") == 4
 
 
+@pytest.mark.parametrize(("groups", "line"), [(2, "ragged_dot in FP8"), (64, "too small to gain")])
+def test_experts_are_converted_if_each_has_enough_rows(groups, line):
+    types = ((8192, 4096), "bfloat16"), ((groups, 4096, 4096), "bfloat16"), ((groups,), "int32")
+    fn = jk.accelerate(jax.lax.ragged_dot, precision="fp8")
+    with jk.implementation("auto"):
+        assert line in jk.explain(fn, *(jax.ShapeDtypeStruct(*x) for x in types))
+
+
+def test_a_weight_that_is_stored_as_fp8_is_not_rounded_again():
+    x, codes = normal(5, 16, dtype="float32"), normal(16, 16, dtype="float8_e4m3fn")
+    weight = jk.Quantized.from_parts("fp8", codes, np.float32([[3]]), dtype="float32")
+    found = jk.accelerate(lambda x, w: x @ w, precision="fp8")(x, weight)
+    fp8.assert_same_rounding([found], [fp8.rounded(x, 1, 128) @ np.float64(codes) * 3])
+
+
 def test_a_gated_block_has_the_values_of_its_rounded_matmuls():
     shapes = (2, 5, 16), (16, 256), (128, 16)
     x, up, down = (normal(*shape, dtype="float32", seed=i) for i, shape in enumerate(shapes))

@@ -131,3 +131,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(part, tmp_path, capsys
     assert "step 2 is damaged" in capsys.readouterr().out and any(tmp_path.glob("damaged-2-*/*"))
     resumed.save(2, {"w": jnp.full(3, 7)}, [7])
     assert Checkpoints(tmp_path, 1, {"model": "m"}).restore(like)[1]["w"].tolist() == [7, 7, 7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["transformer", "hybrid"])
+def test_fp8_changes_the_losses_only_a_little(model, tmp_path):
+    (path := tmp_path / "text.txt").write_text((POEM + "\n\n") * 300, encoding="utf-8")
+    sizes = (
+        "--steps 20 --batch 2 --length 16 --width 64 --layers 1 --vocabulary 264 --precision fp8"
+    )
+    ours, plain = train_lm.main(["--model", model, "--text", str(path), *sizes.split()])
+    assert 1e-4 < abs(np.log(ours.held_out_losses) - np.log(plain.held_out_losses)).max() < 0.03

@@ -300,7 +300,16 @@ def fp8():
     sizes = np.int32([131, 0, 2, 150])
     ragged = partial(jk.ragged_dot, group_sizes=sizes, precision="fp8")
     layer = partial(jk.linear, activation="swiglu", precision="fp8")
+    ids = np.int32(np.arange(400).reshape(200, 2) % 5 - 1)
+
+    def experts(x, gate, up, down, gates):
+        return jk.moe(x, (gate, up), down, ids, gates, precision="fp8")
+
     return [
+        (
+            partial(passes, experts),
+            [ones(200, 72), *[ones(3, 72, 128)] * 2, ones(3, 128, 72), ones(200, 2)],
+        ),
         (partial(passes, ragged), [ones(300, 136), ones(4, 136, 328)]),
         (partial(passes, layer), [ones(200, 264), ones(264, 768)]),
     ]

@@ -11,6 +11,8 @@ def rounded(x, rows, columns):
         for j in range(0, x.shape[1], columns):
             block = x[i : i + rows, j : j + columns]
             if largest := np.abs(block).max():
+                if columns == 1:  # The scale is a power of two.
+                    largest = 2 ** np.floor(np.log2(largest)) * 448 / 128
                 # A tie is decided by the product in float32.
                 scaled = np.float32(block) * (np.float32(448) / np.float32(largest))
                 block[:] = np.float64(scaled.astype(jnp.float8_e4m3fn)) * largest / 448

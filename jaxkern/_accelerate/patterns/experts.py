@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern import _jaxpr
-from jaxkern._accelerate import axes
+from jaxkern._accelerate import axes, fp8
 from jaxkern._accelerate.axes import Axis, Move, Operand, leaves, size_of
 from jaxkern._accelerate.findings import Context, Mismatch, Miss, Rewrite
 from jaxkern._accelerate.graph import Node, Value
@@ -23,6 +23,7 @@ from jaxkern._accelerate.patterns.routing import (
     weighted_sum,
 )
 from jaxkern._accelerate.products import Product
+from jaxkern._ops.experts.fp8_rounding import FP8
 from jaxkern._ops.experts.moe import moe
 
 _MIN_SAVED_FLOPS = 2**32  # Sorting the tokens takes about as long as this many.
@@ -198,6 +199,10 @@ def _rewrite(second: Product, ending: WeightedSum, context: Context) -> Rewrite:
 
     matrices = [x, weight, *(layer.weight for layer in layers)]
     dtype, precision = dtype_and_precision([second.node, *(y.node for y in layers)], matrices)
+    rows = size_of(leaves(*tokens, choices)) // size_of(experts)
+    sizes = rows, size_of(features), size
+    if context.is_fp8 and not fp8.reason_to_keep_experts(sizes, precision, context.rewrites_all):
+        precision = FP8
     function = (lambda a: activation(a)) if len(parts) == 1 else lambda a, b: activation(a, b)
     moves: dict[str, Any] = {
         name: MatrixMove.of(y, layout[:1], layout[1], layout[2])
@@ -210,7 +215,8 @@ def _rewrite(second: Product, ending: WeightedSum, context: Context) -> Rewrite:
     run = functools.partial(_run, moves, back, dtype, routing.is_dense, options)
     inputs = [y.value for y, _ in placed.values()]
     is_input = {y.value: moves[name].is_input for name, y in weights.items()}
-    return Rewrite("experts", "moe", second.node, inputs, [result.value], run, is_input)
+    op = "moe in FP8" if precision == FP8 else "moe"
+    return Rewrite("experts", op, second.node, inputs, [result.value], run, is_input)
 
 
 def _run(

@@ -103,13 +103,10 @@ def _for_few_rows(node: Node, context: Context) -> _Matmul | None:
 
 def _for_fp8(node: Node, context: Context) -> _Matmul | None:
     product = Product.of(node)
-    x, weight = (
-        y.source() for y in sorted(product.operands, key=lambda y: fp8.is_parameter(y.value))
-    )
+    rows, matrix = sorted(product.operands, key=lambda y: fp8.is_parameter(y.value))
+    x, weight = rows.source(), as_stored(matrix)
     if not (fp8.is_parameter(weight.value) and (factors := _factors(product, x, weight))):
         raise Mismatch("it does not multiply rows by one weight")
-    if as_stored(weight).value.is_weight:
-        raise Mismatch("its weight is quantised")
     if dtype_and_precision([node], [x, weight])[1] != "default":
         raise Mismatch("it asks for a high precision")
     if x.value.dtype != node.output.dtype or x.value.dtype.itemsize > 4:

@@ -55,6 +55,50 @@ def _grouped_matmul(lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> Any:
 GROUPED_MATMUL = Peer("PyTorch", "torch", _grouped_matmul)
 
 
+def _scaled_matmul(has_blocks: bool, x: jax.Array, weight: jax.Array) -> Any:
+    """cuBLAS's FP8 GEMMs, with our scales or with one for each tensor. Rounding is compiled."""
+    import torch
+
+    def rounded(x: Any, rows: int) -> tuple[Any, Any]:
+        """Codes with the last axis contiguous, and a scale for each `rows` x 128."""
+        height, width = (rows, 128) if has_blocks else x.shape
+        blocks = x.float().unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        scales = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-30) / 448
+        codes = (blocks / scales).to(torch.float8_e4m3fn).reshape(x.shape).contiguous()
+        scales = scales[:, 0, :, 0]
+        return codes, scales.T.contiguous().T if rows == 1 else scales.contiguous()
+
+    def product(a: tuple[Any, Any], b: tuple[Any, Any]) -> Any:
+        return torch._scaled_mm(a[0], b[0].T, a[1], b[1].T, out_dtype=torch.bfloat16)
+
+    @_compiled
+    def value(x: Any, weight: Any) -> Any:
+        return rounded(x, 1), rounded(weight.T, 128)
+
+    @_compiled
+    def gradients(x: Any, weight: Any, d_y: Any) -> Any:
+        return (rounded(d_y, 1), rounded(weight, 128)), (rounded(x.T, 1), rounded(d_y.T, 1))
+
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, x: Any, weight: Any) -> Any:
+            context.save_for_backward(x, weight)
+            return product(*value(x.detach(), weight.detach()))
+
+        @staticmethod
+        def backward(context: Any, d_y: Any) -> Any:
+            saved = (x.detach() for x in context.saved_tensors)
+            return tuple(product(*pair) for pair in gradients(*saved, d_y))
+
+    return call(Layer.apply, x, weight)
+
+
+SCALED_MATMULS = [
+    Peer(f"PyTorch, scales for each {unit}", "torch", partial(_scaled_matmul, unit == "block"))
+    for unit in ("block", "tensor")
+]
+
+
 def _flex_attention(
     mask_mod: Callable[..., Any], score_mod: Callable[..., Any] | None, *operands: jax.Array
 ) -> Any:

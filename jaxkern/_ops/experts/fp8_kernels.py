@@ -1,7 +1,8 @@
 """Plans and calls the kernels in ffi/ops/experts/fp8. Arrays are in the handlers' layout."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxkern._ops import templates
 from jaxkern._ops.experts import plan
 from jaxkern._ops.experts.activation import Activation, code_of
 from jaxkern._ops.experts.fp8_rounding import BLOCK
+from jaxkern._ops.experts.plan import Epilogue
 from jaxkern._primitive import Arrays, Problem, Rejection, aligned, unsupported, with_workspace
 
 Type = jax.ShapeDtypeStruct
@@ -43,6 +45,7 @@ def round_tiles(
     x: jax.Array,
     *,
     tiles: jax.Array | None = None,
+    sources: jax.Array | None = None,
     keeps_rows: bool = False,
     transposes: bool = False,
     is_weight: bool = False,
@@ -50,10 +53,12 @@ def round_tiles(
 ) -> tuple[Any, Any]:
     """`x` as a `Rounded` if `keeps_rows`, and `x.mT` as one if `transposes`. The other is None.
 
-    `tiles` has the first row and the end of each block of rows. With `pullback`, an activation and
-    its cotangent, what is rounded is the gradient at `x`.
+    `tiles` has the first row and the end of each block of rows, and `sources` the row of `x` that
+    each row is. With `pullback`, an activation and its cotangent, what is rounded is the gradient
+    at `x`.
     """
     _, items, rows, columns = x.shape
+    rows = rows if sources is None else sources.shape[2]
     if tiles is None:
         starts = np.arange(0, rows, BLOCK, dtype=np.int32)
         tiles = jnp.broadcast_to(np.stack([starts, starts + BLOCK], 1), (1, items, len(starts), 2))
@@ -68,7 +73,9 @@ def round_tiles(
     results = types("", rows, -(-columns // BLOCK)) if keeps_rows else {}
     results |= types("transposed_", columns, tiles.shape[2]) if transposes else {}
     operands = {"x": aligned(x), "tiles": tiles} | ({"u": aligned(pullback[1])} if pullback else {})
+    operands |= {} if sources is None else {"sources": sources}
     settings: dict[str, Any] = {"keeps_rows": keeps_rows, "transposes": transposes}
+    settings["gathers_rows"] = sources is not None
     settings |= {"is_weight": is_weight, "parts": pullback[0].arguments if pullback else 1}
     settings |= {"has_cotangent": bool(pullback), **_code(pullback[0] if pullback else None)}
 
@@ -99,20 +106,11 @@ def _code(activation: Activation | None) -> dict[str, Any]:
     return {"activation": code_of(activation)} if activation else {}
 
 
-def _plan(form: str, dtype: np.dtype, settings: dict[str, Any], card: Card) -> dict[str, Instance]:
-    """It has none of the grouped GEMM's other options."""
-    kernel = Instance.of(
-        "experts/fp8/gemm.cuh",
-        "fp8_gemm",
-        card,
-        t=_E4M3,
-        result=dtype,
-        form=form,
-        consumers=card.consumers,
-        **dict.fromkeys(("gathers_rows", "scatters_rows", "has_bias", "transposes_result"), False),
-        **dict.fromkeys(("joined", "parted"), "no"),
-        **settings,
-    )
+def _plan(
+    form: str, operands: Arrays, result: np.dtype, epilogue: Epilogue, card: Card
+) -> dict[str, Instance]:
+    settings = plan.gemm_settings(form, operands, result, epilogue, card)
+    kernel = Instance.of("experts/fp8/gemm.cuh", "fp8_gemm", card, **settings)
     return templates.by_name(kernel, plan.schedule(card))
 
 
@@ -121,56 +119,78 @@ def multiply(
     form: str,
     a: Rounded,
     b: Rounded,
-    bounds: jax.Array,
+    others: Arrays,
     results: Mapping[str, Type],
-    activation: Activation | None = None,
+    epilogue: Epilogue,
 ) -> Arrays:
     """`a @ b.mT`. The bounds divide the rows of `a` in the form "lhs", and the inner axis in "rhs".
 
-    In the first, `a` has one item, whose rows are those of all items of `bounds`.
+    In the first, `a` has one item, whose rows are those of all items of the bounds. `others` has
+    the bounds, and any more of the grouped GEMM's operands. The scales of `b` cover `second_b`.
     """
-    groups, items, count, _ = bounds.shape
+    groups, items, count, _ = others["bounds"].shape
     codes = a.codes.reshape(len(a.codes), items, -1, a.codes.shape[-1])
-    operands = {"a": codes, "b": b.codes, "a_scales": a.scales[:, 0], "bounds": bounds}
-    operands["b_scales"] = b.scales if form == "lhs" else b.scales[:, 0]
-    target, gating = f"jaxkern_fp8_gemm_{form}", activation.gating if activation else "none"
-    sizes = {"groups": groups, "items": items, "g": count, "m": codes.shape[2 + (form == "rhs")]}
-    settings = {"gating": gating, "is_gated": gating != "none", **_code(activation)}
+    operands = {"a": codes, "b": b.codes, "a_scales": a.scales[:, 0], **others}
+    operands["b_scales"] = aligned(b.scales if form == "lhs" else b.scales[:, 0])
+    target, rows = (
+        f"jaxkern_fp8_gemm_{form}",
+        others.get("sources", codes).shape[2 + (form == "rhs")],
+    )
+    sizes = {"groups": groups, "items": items, "g": count, "m": rows}
     found = templates.call_templates(
         problem,
         target,
-        functools.partial(_plan, form, next(iter(results.values())).dtype, settings),
+        functools.partial(_plan, form, operands, next(iter(results.values())).dtype, epilogue),
         operands,
         with_workspace(results, target, problem.platform, sizes, np.dtype(np.int32)),
-        {},
+        epilogue.options(),
     )
     return {name: aligned(found[name]) for name in results}
 
 
-def contract(
-    problem: Problem, name: str, operands: Arrays, bounds: jax.Array, result: Type
-) -> jax.Array:
-    """The contraction of `ragged_dot` that gives `name` from the other two arrays."""
-    call, rows = problem.call, next(iter(operands.values())).shape[2]
-    tiles, in_tiles = jax.vmap(_in_tiles, (0, None))(bounds, rows)
-    # Both gradients make the same call for their cotangent, so XLA runs it once.
-    has_both = call.kind == "vjp" and len(call.results) == 2 and not problem.has("d_rhs")
+def grouped_gemm(
+    problem: Problem,
+    form: str,
+    operands: Mapping[str, jax.Array | None],
+    results: Mapping[str, Type],
+    epilogue: Epilogue,
+    shared: Container[str] = (),
+) -> Arrays:
+    """The grouped GEMM's call, on operands that it rounds first.
 
-    def rounded(own: str, x: jax.Array) -> Rounded:
-        if own == "rhs":
-            return round_weights(problem, x, name == "lhs")
-        is_shared, transposes = has_both and problem.has(f"d_{own}"), name == "rhs"
+    An operand that `shared` names is rounded for both orientations. Another GEMM that does the same
+    makes an equal call, so XLA runs it once.
+    """
+    others = {name: x for name, x in operands.items() if x is not None}
+    rows, sums_rows = others.get("sources", others["a"]).shape[2], form == "rhs"
+    tiles, in_tiles = jax.vmap(_in_tiles, (0, None))(others["bounds"], rows)
+
+    def rounded_rows(name: str, sources: jax.Array | None = None) -> Rounded:
+        x = others.pop(name)
         return round_tiles(
             problem,
             x.reshape(len(x), 1, -1, x.shape[-1]),
-            tiles=tiles[:, None] if transposes or is_shared else None,
-            keeps_rows=is_shared or not transposes,
-            transposes=is_shared or transposes,
-        )[transposes]
+            # A row's rounding does not depend on its place, so the GEMM gathers the rounded ones.
+            tiles=None if "sources" in others else tiles[:, None],
+            sources=sources,
+            keeps_rows=name in shared or not sums_rows,
+            transposes=name in shared or sums_rows,
+        )[sums_rows]
 
-    a, b = map(rounded, operands, operands.values())
-    form, bounds = ("rhs", in_tiles[:, None]) if name == "rhs" else ("lhs", bounds)
-    return multiply(problem, form, a, b, bounds, {"result": result})["result"]
+    if sums_rows:
+        a, b = rounded_rows("a", others.pop("sources", None)), rounded_rows("b")
+        a, b = (b, a) if epilogue.transposes_result else (a, b)
+        epilogue = dataclasses.replace(epilogue, transposes_result=False)
+        return multiply(problem, form, a, b, {"bounds": in_tiles[:, None]}, results, epilogue)
+    a = rounded_rows("a")
+    b = round_weights(problem, others.pop("b"), form == "lhs")
+    if "second_b" in others:
+        others["second_b"], scales = round_weights(problem, others["second_b"], form == "lhs")
+        axis = 3 if epilogue.gating == "halves" else 2
+        b = b._replace(scales=jnp.concatenate([b.scales, scales], axis))
+    if "bias" in others:
+        others["bias"] = aligned(others["bias"])
+    return multiply(problem, "lhs", a, b, others, results, epilogue)
 
 
 def _in_tiles(bounds: jax.Array, rows: int) -> tuple[jax.Array, jax.Array]:

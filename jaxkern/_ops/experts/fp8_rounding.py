@@ -12,7 +12,7 @@ from jaxkern._primitive import Arrays, accum_dtype, arguments
 
 FP8 = "fp8"
 BLOCK = 128  # How many contracted elements have one scale.
-_LARGEST_CODE, _SMALLEST_NORMAL, _SUBNORMAL_STEP = 448, 2.0**-6, 2.0**-9
+_LARGEST_CODE, _COLUMN_CODE, _SMALLEST_NORMAL, _SUBNORMAL_STEP = 448, 128, 2.0**-6, 2.0**-9
 _MIN_MAGNITUDE = 2.0**-117  # Its factor is still finite.
 
 
@@ -26,15 +26,14 @@ def of_products(precision: Any) -> Any:
     return "default" if precision == FP8 else precision
 
 
-def as_array(op: str, weight: Weight) -> jax.Array:
-    if not isinstance(weight, Quantized):
-        return weight
-    if weight.format == FP8:
-        raise NotImplementedError(
-            f'{op}: precision="fp8" does not take a weight that is stored as "fp8", since it would '
-            "round it again. Leave out precision"
-        )
-    return weight.dequantize()
+def as_operand(weight: Weight) -> Weight:
+    """A weight that is stored as FP8 is used as it is. Other formats are widened, to be rounded."""
+    return weight.dequantize() if isinstance(weight, Quantized) and weight.format != FP8 else weight
+
+
+def rounded_rows(x: jax.Array) -> jax.Array:
+    """`x` with one scale for each block of its last axis, in float32 or wider."""
+    return operands("out", {"lhs": x})["lhs"]
 
 
 def operands(result: str, arrays: Arrays) -> Arrays:
@@ -44,9 +43,12 @@ def operands(result: str, arrays: Arrays) -> Arrays:
         x = x.astype(accum_dtype(x.dtype))
         size = lax.stop_gradient(jnp.abs(x))
         if result == "rhs":
-            return _to_e4m3(x, _largest_in_rows(size, arrays["bounds"]))
+            # A scale that is a power of two lets a kernel give neighbouring columns the same one.
+            largest = jnp.maximum(_largest_in_rows(size, arrays["bounds"]), _MIN_MAGNITUDE)
+            return _to_e4m3(x, _rounded_down_to_a_power(largest), _COLUMN_CODE)
         largest = _largest_along(size, -1)
-        return _to_e4m3(x, _largest_along(largest, -2) if name == "rhs" else largest)
+        largest = _largest_along(largest, -2) if name == "rhs" else largest
+        return _to_e4m3(x, jnp.maximum(largest, _MIN_MAGNITUDE), _LARGEST_CODE)
 
     return {
         name: x if name == "bounds" or x.size == 0 else rounded(name, x)
@@ -54,23 +56,27 @@ def operands(result: str, arrays: Arrays) -> Arrays:
     }
 
 
-@jax.custom_jvp
-def _to_e4m3(x: jax.Array, largest: jax.Array) -> jax.Array:
-    """XLA may drop a conversion to float8 and back, so this rounds by arithmetic."""
-    largest = jnp.maximum(largest, _MIN_MAGNITUDE)
-    x = x * (_LARGEST_CODE / largest)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _to_e4m3(x: jax.Array, unit: jax.Array, code: int) -> jax.Array:
+    """`unit` becomes `code`. XLA may drop a conversion to float8 and back, so this has none."""
+    x = x * (code / unit)
     codes = jnp.where(
         jnp.abs(x) < _SMALLEST_NORMAL,
         jnp.round(x / _SUBNORMAL_STEP) * _SUBNORMAL_STEP,
         lax.reduce_precision(x, exponent_bits=8, mantissa_bits=3),
     )
-    return codes * (largest * (1 / _LARGEST_CODE))
+    return codes * (unit * (1 / code))
 
 
 @_to_e4m3.defjvp
-def _as_identity(primals: Any, tangents: Any) -> Any:
-    rounded = _to_e4m3(*primals)
+def _as_identity(code: int, primals: Any, tangents: Any) -> Any:
+    rounded = _to_e4m3(primals[0], primals[1], code)
     return rounded, jnp.broadcast_to(tangents[0], rounded.shape)
+
+
+def _rounded_down_to_a_power(x: jax.Array) -> jax.Array:
+    bits, fraction = x.view(f"uint{8 * x.dtype.itemsize}"), jnp.finfo(x.dtype).nmant
+    return (bits >> fraction << fraction).view(x.dtype)
 
 
 def _largest_along(size: jax.Array, axis: int) -> jax.Array:

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._ops.experts import plan
+from jaxkern._ops.experts import fp8_kernels, plan
+from jaxkern._ops.experts.fp8_rounding import FP8, of_products
 from jaxkern._ops.experts.grouped_gemm import grouped_gemm
 from jaxkern._ops.experts.plain_layer import Experts
 from jaxkern._ops.experts.plan import Epilogue
@@ -50,6 +51,7 @@ class _Layer:
         self.slots = tokens * top
         self.hidden_type = self._rows(self.layer.activation.arguments * self.width)
         self.routing = self._sort()
+        self.read_twice: jax.Array | None = None  # By GEMMs of both orientations.
 
     def value(self, saves_hidden: bool) -> Arrays:
         types = {"activated": self._rows(self.width)}
@@ -73,6 +75,7 @@ class _Layer:
             types["weighted"] = self._rows(self.width)
         between = self._through_activation(hidden, d_y, types)
         tokens = between["tokens"]
+        self.read_twice = between["d_hidden"] if wants("d_x") and wants_w_in else None
 
         results = {"d_gates": between["d_gates"]}
         if wants("d_w_out"):
@@ -143,7 +146,7 @@ class _Layer:
         return scatter.reduce(np.float32, operands)
 
     def _gate_gradient_of(self, bias_out: jax.Array, d_y: jax.Array) -> jax.Array:
-        products = wide_matmul(d_y, bias_out[:, None].mT, self.layer.precision)
+        products = wide_matmul(d_y, bias_out[:, None].mT, of_products(self.layer.precision))
         terms = jnp.take_along_axis(products, self.ids, -1, mode="clip")
         is_kept = (self.ids >= 0) & (self.ids < self.experts)
         return jnp.where(is_kept & ((self.gates != 0) | jnp.isfinite(terms)), terms, 0)
@@ -184,6 +187,10 @@ class _Layer:
         epilogue: Epilogue | None = None,
     ) -> Arrays:
         operands = {**operands, "bounds": self.routing["bounds"]}
+        if self.layer.precision == FP8:
+            shared = [name for name, x in operands.items() if x is self.read_twice is not None]
+            epilogue = epilogue or Epilogue()
+            return fp8_kernels.grouped_gemm(self.problem, form, operands, types, epilogue, shared)
         return grouped_gemm(self.problem, form, operands, types, epilogue or Epilogue())
 
     def _sum_over_choices(

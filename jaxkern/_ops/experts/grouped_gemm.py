@@ -67,10 +67,6 @@ def grouped_gemm(
         functools.partial(plan.grouped_gemm, form, present, dtype, epilogue),
         {name: x if x.dtype == np.int32 else aligned(x) for name, x in present.items()},
         with_workspace(results, target, problem.platform, sizes, np.dtype(np.int32)),
-        {
-            "is_gated": epilogue.gating != "none",
-            "pairs_halves": epilogue.gating == "halves",
-            "fill_gaps": epilogue.fills_gaps,
-        },
+        epilogue.options(),
     )
     return {name: aligned(found[name]) for name in results}

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxkern import _native
 from jaxkern._fuse.scalar import Untranslatable
-from jaxkern._ops.experts import few_tokens, fp8_rounding, fused_layer, plain_layer
+from jaxkern._ops.experts import few_tokens, fp8_kernels, fp8_rounding, fused_layer, plain_layer
 from jaxkern._ops.experts.activation import Activation, code_of
 from jaxkern._ops.experts.batching import Batching
 from jaxkern._ops.experts.grouped_gemm import PACK_SIZE, check_kernel, check_rows
@@ -87,7 +87,8 @@ def moe(
       bias_out: `[experts, d]`.
       transposed: whether the last two axes of both weights are swapped, as PyTorch stores them.
       interleaved: whether a gated activation gets the even columns and the odd ones.
-      precision: of float32 matmuls, as for `lax.dot`.
+      precision: of float32 matmuls, as for `lax.dot`. Or "fp8", which rounds both operands of each
+        matmul to E4M3 in every pass.
 
     Returns:
       The shape and dtype of `x`.
@@ -128,8 +129,9 @@ def moe(
     inputs = {"x": x, "w_out": w_out, "ids": ids, "gates": gates, "bias_out": bias_out}
     layer: Callable[..., jax.Array] = _moe
     if precision == fp8_rounding.FP8:
-        *parts, inputs["w_out"] = (fp8_rounding.as_array(op, w) for w in (*parts, w_out))
-        return _moe(inputs, parts, biases, consts, function, transposed, precision)
+        *parts, inputs["w_out"] = map(fp8_rounding.as_operand, (*parts, w_out))
+        layer = _on_quantized if has_quantized(*parts, inputs["w_out"]) else _moe
+        return layer(inputs, parts, biases, consts, function, transposed, precision)
     if has_quantized(*parts, w_out):
         layer = _on_widened if widen.pays(x, ids.size // max(experts, 1)) else _on_quantized
     return few_tokens.layer(layer, inputs, parts, biases, consts, function, transposed, precision)
@@ -249,7 +251,9 @@ def _run(is_fused: bool, problem: Problem, split: Split, *operands: jax.Array) -
     arrays = {name: counted_once(name, x) for name, x in arrays.items()}
     # A device whose columns of w_in are all in one half must exchange them before the activation.
     has_both_halves = sizes["h"] == 2 and not problem.options["activation"].is_interleaved
-    if is_fused and not (sizes["f"] % PACK_SIZE or (split["f"].is_split and has_both_halves)):
+    if is_fused and not (
+        sizes["f"] % _width_unit(problem) or (split["f"].is_split and has_both_halves)
+    ):
         # Devices would have to add up their parts of the residual, so they compute it again.
         results = fused_layer.run(problem, arrays, has_residual=not split["e"].is_split)
     else:
@@ -273,14 +277,20 @@ def _run(is_fused: bool, problem: Problem, split: Split, *operands: jax.Array) -
     ]
 
 
+def _width_unit(problem: Problem) -> int:
+    """In FP8, the second half of a gated layer must start a block."""
+    is_fp8 = problem.options["precision"] == fp8_rounding.FP8
+    has_halves = problem.options["activation"].gating == "halves"
+    return fp8_rounding.BLOCK if is_fp8 and has_halves else PACK_SIZE
+
+
 def _check_fused(problem: Problem) -> Rejection | None:
     sizes = problem.sizes
-    if problem.options["precision"] == fp8_rounding.FP8:
-        return unsupported("the expert kernels have no FP8")
-    if rejection := check_kernel(problem):
+    is_fp8 = problem.options["precision"] == fp8_rounding.FP8
+    if rejection := fp8_kernels.check(problem) if is_fp8 else check_kernel(problem):
         return rejection
-    if sizes["d"] % PACK_SIZE or sizes["f"] % PACK_SIZE:
-        return unsupported(f"a width is not a multiple of {PACK_SIZE}")
+    if sizes["d"] % PACK_SIZE or sizes["f"] % _width_unit(problem):
+        return unsupported(f"a width is not a multiple of {_width_unit(problem)}")
     if sizes["e"] > _MAX_EXPERTS:
         return unsupported(f"there are over {_MAX_EXPERTS} experts")
     if math.prod(problem.avals[len(problem.call.inputs) - 1].shape) > _MAX_SLOTS:

@@ -27,31 +27,41 @@ class Epilogue:
     parted: str = "no"
     fills_gaps: bool = False
 
+    def options(self) -> dict[str, bool]:
+        """What the handler needs of it."""
+        return {
+            "is_gated": self.gating != "none",
+            "pairs_halves": self.gating == "halves",
+            "fill_gaps": self.fills_gaps,
+        }
+
+
+def gemm_settings(
+    form: str, operands: Arrays, result: np.dtype, epilogue: Epilogue, card: Card
+) -> dict[str, Setting]:
+    joined = "along_columns" if epilogue.gating == "halves" else "along_inner"
+    return {
+        "t": operands["a"].dtype,
+        "result": result,
+        "form": form,
+        "consumers": card.consumers,
+        "gathers_rows": "sources" in operands,
+        "scatters_rows": "destinations" in operands,
+        "has_bias": "bias" in operands,
+        "transposes_result": epilogue.transposes_result,
+        "joined": joined if "second_b" in operands else "no",
+        "parted": epilogue.parted,
+        "gating": epilogue.gating,
+        **({"activation": code_of(epilogue.activation)} if epilogue.activation else {}),
+    }
+
 
 def grouped_gemm(
     form: str, operands: Arrays, result: np.dtype, epilogue: Epilogue, card: Card
 ) -> dict[str, Instance]:
-    joined = "along_columns" if epilogue.gating == "halves" else "along_inner"
-    return by_name(
-        Instance.of(
-            "experts/grouped_gemm/kernels.cuh",
-            "grouped_gemm",
-            card,
-            t=operands["a"].dtype,
-            result=result,
-            form=form,
-            consumers=card.consumers,
-            gathers_rows="sources" in operands,
-            scatters_rows="destinations" in operands,
-            has_bias="bias" in operands,
-            transposes_result=epilogue.transposes_result,
-            joined=joined if "second_b" in operands else "no",
-            parted=epilogue.parted,
-            gating=epilogue.gating,
-            **({"activation": code_of(epilogue.activation)} if epilogue.activation else {}),
-        ),
-        schedule(card),
-    )
+    settings = gemm_settings(form, operands, result, epilogue, card)
+    kernel = Instance.of("experts/grouped_gemm/kernels.cuh", "grouped_gemm", card, **settings)
+    return by_name(kernel, schedule(card))
 
 
 def schedule(card: Card) -> Instance:

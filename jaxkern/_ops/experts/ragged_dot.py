@@ -125,7 +125,7 @@ def _ragged_dot(
     lhs = lhs.astype(common)
     if precision == FP8:
         lhs = arguments.floats("ragged_dot", "lhs, for FP8,", lhs)
-        rhs = fp8_rounding.as_array("ragged_dot", rhs)
+        rhs = fp8_rounding.as_operand(rhs)
     # JAX checks the precision and the dtype, even if a kernel then has no use for them.
     one = jax.ShapeDtypeStruct((1, 1), common)
     jax.eval_shape(
@@ -347,12 +347,16 @@ def _by_kernel(
     a, b, bounds, leading = _flattened(batching, name, {**arrays, **operands})
     result_dtype = dtype if dtype == jnp.float32 else result.dtype
     flat = jax.ShapeDtypeStruct(leading + padded(name, core), result_dtype)
+    given, epilogue = {"a": a, "b": b, "bounds": bounds}, Epilogue(fills_gaps=True)
     if is_fp8:
-        found = fp8_kernels.contract(
-            problem, name, dict(zip(operands, (a, b), strict=True)), bounds, flat
-        )
+        call = problem.call
+        has_both = call.kind == "vjp" and len(call.results) == 2 and not problem.has("d_rhs")
+        pairs = zip("ab", operands, strict=True)
+        shared = [role for role, own in pairs if has_both and problem.has(f"d_{own}")]
+        found = fp8_kernels.grouped_gemm(problem, name, given, {"result": flat}, epilogue, shared)[
+            "result"
+        ]
     else:
-        given, epilogue = {"a": a, "b": b, "bounds": bounds}, Epilogue(fills_gaps=True)
         found = grouped_gemm(problem, name, given, {"result": flat}, epilogue)["result"]
     found = lax.slice(found, [0] * found.ndim, leading + core)
     return _restored(batching, name, found, core)
@@ -369,6 +373,12 @@ def _run_in_jax(problem: Problem, split: Split, *operands: jax.Array) -> list[ja
     return _run(_by_loop if problem.platform == "cpu" else _by_blocks, problem, split, *operands)
 
 
+def _run_as_reference(problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
+    with settings.choice("reference"):
+        return _run_in_jax(problem, split, *operands)
+
+
+_REFERENCE = Implementation(_run_as_reference, name="blocked JAX")
 _KERNEL = Implementation(functools.partial(_run, _by_kernel), _check_kernel, "the grouped GEMM")
 _BLOCKED = Implementation(_run_in_jax, name="blocked JAX")
 
@@ -398,7 +408,7 @@ def _op(name: str, is_wide: bool, has_kernel: bool = True) -> Op:
             stationary=["g"],
         ),
         definition=definition,
-        implementations=every_pass(*[_KERNEL] * has_kernel, _BLOCKED),
+        implementations=every_pass(_KERNEL, _BLOCKED) if has_kernel else every_pass(_REFERENCE),
         linear_inputs=lambda options: [{first}, {second}],
         higher_order=[Rule(_by_ops)],
         has_templates=True,

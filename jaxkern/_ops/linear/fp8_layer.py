@@ -6,7 +6,6 @@ gradient goes through the activation while it rounds, so that is never stored in
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +17,7 @@ from jaxkern._ops.experts import fp8_kernels
 from jaxkern._ops.experts.activation import Activation
 from jaxkern._ops.experts.fp8_kernels import Rounded, Type
 from jaxkern._ops.experts.fp8_rounding import BLOCK, FP8
+from jaxkern._ops.experts.plan import Epilogue
 from jaxkern._ops.experts.ragged_dot import grouped_matmul
 from jaxkern._ops.linear.weights import is_compiled
 from jaxkern._primitive import (
@@ -35,6 +35,10 @@ from jaxkern._primitive import (
     unsupported,
 )
 from jaxkern._primitive.shortcut import may_take_shortcut
+
+# A weight of fewer elements than this has too few tiles for a card, so its gradient is summed in
+# parts. Each part should be long enough to pay for its float32 result.
+_WAVE_ELEMENTS, _MIN_PART_ROWS = 128 * 128 * 256, 1024
 
 
 def product(x: jax.Array, weight: jax.Array, transposed: bool) -> jax.Array:
@@ -101,7 +105,6 @@ class _Pass:
         self.rows, self.inner = self.x.shape[2:]
         self.parts = self.weight.shape[0 if transposed else 1]
         self.columns = self.weight.size // self.inner
-        self.bounds = jnp.array([[[[0, self.rows]]]], jnp.int32)
 
     def value(self) -> Arrays:
         saves, name = self.problem.wants("codes"), "activated" if self.activation else "result"
@@ -109,7 +112,7 @@ class _Pass:
         types = {name: self._type(self.rows, self.columns // self.parts)}
         if self.problem.wants("hidden"):
             types["result"] = self._type(self.rows, self.columns)
-        found = self._multiply("lhs", x, self._weight(self.transposed), types, self.activation)
+        found = self._multiply(x, self._weight(self.transposed), types, self.activation)
         results = {"y": found[name].reshape(-1, BLOCK, self.columns // self.parts)}
         if saves:
             results |= {
@@ -132,7 +135,7 @@ class _Pass:
         results = {}
         if by_row:
             types = {"result": self._type(self.rows, self.inner)}
-            d_x = self._multiply("lhs", by_row, self._weight(not self.transposed), types)
+            d_x = self._multiply(by_row, self._weight(not self.transposed), types)
             results["d_x"] = d_x["result"].reshape(-1, BLOCK, self.inner)
         if by_column:
             if has_saved:
@@ -141,9 +144,7 @@ class _Pass:
             else:
                 _, x = fp8_kernels.round_tiles(self.problem, self.x, transposes=True)
             a, b = (by_column, x) if self.transposed else (x, by_column)
-            types = {"result": self._type(a.codes.shape[2], b.codes.shape[2])}
-            found = self._multiply("rhs", a, b, types)
-            results["d_weight"] = found["result"].reshape(self.weight.shape)
+            results["d_weight"] = self._sum_over_rows(a, b).reshape(self.weight.shape)
         return results
 
     @staticmethod
@@ -157,8 +158,21 @@ class _Pass:
         matrix = self._matrix(self.weight, 2 if self.transposed else 1)
         return fp8_kernels.round_weights(self.problem, matrix, has_inner_axis_last)
 
-    def _multiply(self, form: str, a: Rounded, b: Rounded, *others: Any) -> Arrays:
-        return fp8_kernels.multiply(self.problem, form, a, b, self.bounds, *others)
+    def _multiply(
+        self, a: Rounded, b: Rounded, types: dict[str, Type], activation: Activation | None = None
+    ) -> Arrays:
+        bounds = {"bounds": jnp.array([[[[0, self.rows]]]], jnp.int32)}
+        epilogue = Epilogue(activation, activation.gating if activation else "none")
+        return fp8_kernels.multiply(self.problem, "lhs", a, b, bounds, types, epilogue)
+
+    def _sum_over_rows(self, a: Rounded, b: Rounded) -> jax.Array:
+        parts = max(1, min(_WAVE_ELEMENTS // self.weight.size, self.rows // _MIN_PART_ROWS))
+        edges = self.rows // BLOCK * np.arange(parts + 1) // parts * BLOCK
+        bounds = {"bounds": jnp.array(np.stack([edges[:-1], edges[1:]], 1)[None, None], jnp.int32)}
+        shape = 1, parts, a.codes.shape[2], b.codes.shape[2]
+        types = {"result": Type(shape, np.float32 if parts > 1 else self.x.dtype)}
+        found = fp8_kernels.multiply(self.problem, "rhs", a, b, bounds, types, Epilogue())
+        return found["result"].sum(1).astype(self.x.dtype)
 
 
 def _check(problem: Problem) -> Rejection | None:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxkern._ops.experts.activation import Activation
-from jaxkern._ops.experts.fp8_rounding import FP8, as_array, or_precision
+from jaxkern._ops.experts.fp8_rounding import FP8, as_operand, or_precision
 from jaxkern._ops.experts.moe import Parts, WeightParts
 from jaxkern._ops.linear import few_rows, fp8_layer, weights
 from jaxkern._ops.norm.norm import rms_norm
@@ -146,9 +146,10 @@ def _general(rows: dict[str, jax.Array], given: Weights, options: Options) -> ja
     x = rows["x"] if given.norm is None else rms_norm(rows["x"], given.norm, eps=options.eps)
     y, activation = None, options.activation
     if options.precision == FP8:
-        parts = [as_array(_OP, w).astype(x.dtype) for w in given.parts]
-        given = given._replace(parts=[*parts])
-        if activation and not (given.biases or given.consts or options.out_sharding):
+        given = given._replace(parts=list(map(as_operand, given.parts)))
+        parts = [w.astype(x.dtype) for w in given.parts if not isinstance(w, Quantized)]
+        has_extras = given.biases or given.consts or options.out_sharding
+        if activation and not (has_extras or has_quantized(*given.parts)):
             y = fp8_layer.activated(x, parts, options.transposed, activation)
     y = _activated(x, given, options) if y is None else y
     if "y" not in rows:
@@ -165,7 +166,7 @@ def _activated(x: jax.Array, given: Weights, options: Options) -> jax.Array:
         if isinstance(w, Quantized):
             y = matmul(_OP, x, w, options.transposed, options.precision)
         elif options.precision == FP8:
-            y = fp8_layer.product(x, w, options.transposed)
+            y = fp8_layer.product(x, w.astype(x.dtype), options.transposed)
         else:
             w = w.astype(x.dtype)
             y = lax.dot_general(x, w, axes, options.precision, out_sharding=out_sharding)

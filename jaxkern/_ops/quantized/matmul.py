@@ -4,6 +4,7 @@ The op is linear in the rows, so its tangent is itself, and its gradient is itse
 operands have each axis of the weight in units and tiles, so that no shard can cut one.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -15,9 +16,10 @@ import numpy as np
 from jax import lax
 
 from jaxkern._ops.experts.batching import Batching
+from jaxkern._ops.experts.fp8_rounding import FP8, of_products, rounded_rows
 from jaxkern._ops.experts.grouped_gemm import grouped_gemm
 from jaxkern._ops.experts.plan import Epilogue
-from jaxkern._ops.quantized import blocked, kernels, packing, units
+from jaxkern._ops.quantized import as_stored, blocked, kernels, packing, units
 from jaxkern._ops.quantized.blocked import Reading
 from jaxkern._ops.quantized.formats import Scheme
 from jaxkern._ops.quantized.packing import TILE_OUTPUTS, Leaves
@@ -35,6 +37,7 @@ from jaxkern._primitive import (
     apply,
     every_pass,
     reference,
+    settings,
     sharding,
 )
 
@@ -72,9 +75,12 @@ def matmul(
 
 def _apply(function: str, reading: Reading, is_wide: bool, inputs: Any) -> jax.Array:
     is_grouped = inputs.get("bounds") is not None
-    op = _op(function, reading.scheme, reading.transposed, is_grouped, is_wide)
+    kind = function, reading.scheme, reading.transposed, is_grouped, is_wide
     options: dict[str, Any] = {"reading": reading}
-    return apply(op, inputs, **options)[0]
+    if reading.precision == FP8 and settings.choice.value == "reference":
+        with settings.choice("auto"):  # JAX's own derivatives would not round their operands.
+            return apply(_op(*kind, has_kernel=False), inputs, **options)[0]
+    return apply(_op(*kind), inputs, **options)[0]
 
 
 def _widths(scheme: Scheme, transposed: bool) -> tuple[int, int]:
@@ -84,6 +90,9 @@ def _widths(scheme: Scheme, transposed: bool) -> tuple[int, int]:
 
 
 def _in_jax(reading: Reading, x: jax.Array, leaves: Leaves, bounds: jax.Array | None) -> jax.Array:
+    if reading.precision == FP8:
+        x = rounded_rows(x)
+        reading = dataclasses.replace(reading, dtype=x.dtype, precision="default")
     if bounds is None:
         return blocked.matmul(reading, x, leaves)
     return blocked.grouped_matmul(reading, x, leaves, bounds)
@@ -163,7 +172,14 @@ def _by_kernel(
     bounds: jax.Array | None,
     dtype: np.dtype,
 ) -> jax.Array:
-    if math.prod(x.shape[1:3]) <= MAX_FEW_ROWS * leaves.codes.shape[1] or x.dtype.itemsize > 2:
+    are_few = math.prod(x.shape[1:3]) <= MAX_FEW_ROWS * leaves.codes.shape[1]
+    if reading.precision == FP8:
+        if not are_few and as_stored.suits(problem, leaves):
+            x, leaves = units.not_before(x, leaves)
+            return as_stored.gemm(problem, reading, x, leaves, bounds, dtype)
+        x = rounded_rows(x).astype(x.dtype)
+        reading = dataclasses.replace(reading, precision="default")
+    if are_few or x.dtype.itemsize > 2:
         return kernels.gemm(problem, reading, x, leaves, bounds, dtype)
     x, leaves = units.not_before(x, leaves)
     weight = kernels.widen(problem, reading.scheme, leaves, x.dtype)
@@ -181,9 +197,8 @@ def _by_kernel(
 def _check_kernel(problem: Problem) -> Rejection | None:
     rows = math.prod(problem.batch_shape) * problem.sizes.get("m", 1)
     are_few = rows <= MAX_FEW_ROWS * problem.sizes.get("g", 1)
-    return kernels.check(
-        problem, problem.dtype, problem.options["reading"].precision if are_few else None
-    )
+    precision = of_products(problem.options["reading"].precision)
+    return kernels.check(problem, problem.dtype, precision if are_few else None)
 
 
 def _describe(problem: Problem) -> str:
@@ -197,7 +212,14 @@ _BLOCKED = Implementation(functools.partial(_run, _by_blocks), name="blocked JAX
 
 
 @functools.cache
-def _op(function: str, scheme: Scheme, transposed: bool, is_grouped: bool, is_wide: bool) -> Op:
+def _op(
+    function: str,
+    scheme: Scheme,
+    transposed: bool,
+    is_grouped: bool,
+    is_wide: bool,
+    has_kernel: bool = True,
+) -> Op:
     """`i` counts the units of the weight's inputs, and `o` the tiles of its outputs."""
     by_input, by_output = f"i {packing.unit_size(scheme)}", f"o {TILE_OUTPUTS}"
     x, y = (by_output, by_input) if transposed else (by_input, by_output)
@@ -212,9 +234,9 @@ def _op(function: str, scheme: Scheme, transposed: bool, is_grouped: bool, is_wi
             stationary=["g"] if is_grouped else [],
         ),
         definition=functools.partial(_definition, is_wide),
-        implementations=every_pass(_KERNEL, _BLOCKED),
+        implementations=every_pass(*[_KERNEL] * has_kernel, _BLOCKED),
         linear_inputs=lambda options: [{"x"}],
         higher_order=[Rule(_by_op)],
         has_templates=True,
-        digest=f"quantized {is_grouped}",
+        digest=f"quantized {is_grouped} {has_kernel}",
     )

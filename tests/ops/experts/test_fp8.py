@@ -16,7 +16,7 @@ from support.helpers import ON_GPU, all_kernel_calls, compiled_text
 
 import jaxkern as jk
 
-HANDLERS = "fp8"
+HANDLERS = "fp8 experts few_rows quantized"
 path = emulation.path
 ragged_dot, linear = partial(jk.ragged_dot, precision="fp8"), partial(jk.linear, precision="fp8")
 # Rows, inputs, outputs and the groups' sizes.
@@ -93,6 +93,23 @@ def test_a_nan_stays_in_its_row_and_zeros_stay_zeros(path):
     x[1, 3], x[2] = np.nan, 0
     y = np.float32(linear(x, w))
     assert np.isnan(y[1]).all() and np.isfinite(y[[0, 3]]).all() and not y[2].any()
+
+
+@each_path
+@pytest.mark.quick(2)
+def test_each_column_of_a_weights_gradient_is_as_exact_as_it_would_be_alone(path):
+    """The first 128 columns are close enough to have one scale, and the others are not."""
+    x, w, d_y = (
+        normal(*s, dtype="bfloat16", seed=s[1]) for s in ((200, 16), (16, 264), (200, 264))
+    )
+    sizes = np.r_[2.0 ** -(np.arange(128) % 7), 10.0 ** -(np.arange(136) % 20)]
+    d_y = np.asarray(d_y * sizes, d_y.dtype)
+    d_y[:, 130] = np.nan
+    found, expected = np.float64(passes(linear, d_y, x, w)[2]), fp8.over_rows(x, np.nan_to_num(d_y))
+    errors = np.linalg.norm(np.delete(found - expected, 130, 1), axis=0) / np.delete(
+        np.linalg.norm(expected, axis=0), 130
+    )
+    assert errors.max() < 6e-3 and np.isnan(found[:, 130]).all()
 
 
 def swiglu_passes(x, gate, up, d_y):
@@ -190,26 +207,113 @@ def test_devices_may_divide_any_axis(axis, kind, path):
     assert_same_rounding(found, expected)
 
 
-@each_path
-@pytest.mark.quick(2)
-def test_moe_rounds_both_of_its_matmuls(path):
-    x, w_in, w_out = (
-        varied(*s, dtype="bfloat16", seed=len(s)) for s in ((1, 24), (4, 24, 16), (4, 16, 24))
-    )
-    with jk.implementation("reference" if path == "jax" else "auto"):
-        y = jk.moe(
-            x, w_in, w_out, np.int32([[2]]), np.ones((1, 1)), activation="relu", precision="fp8"
+def moe_passes(x, w_in, w_out, gates, ids, d_y):
+    """One expert at a time, with its rows in the order of their slots."""
+    narrow = lambda y: np.float64(np.asarray(y).astype(x.dtype))  # noqa: E731
+    y, d_x, d_in, d_out, d_gates = (np.zeros(v.shape) for v in (x, x, w_in, w_out, gates))
+    for e in np.unique(ids[ids >= 0]):
+        tokens, choices = np.nonzero(ids == e)
+        rows, cotangents, gate = x[tokens], d_y[tokens], np.float64(gates[tokens, choices, None])
+        a, b = np.split(narrow(fp8.times_weight(rows, w_in[e])), 2, 1)
+        sigmoid, u = (
+            1 / (1 + np.exp(-a.clip(-700))),
+            narrow(fp8.times_weight(cotangents, w_out[e].T)),
         )
-    hidden = np.maximum(fp8.times_weight(x, w_in[2]), 0).astype(x.dtype)
-    assert_same_rounding([y], [fp8.times_weight(hidden, w_out[2])])
+        activated = a * sigmoid * b
+        d_hidden = narrow(
+            np.tile(gate * u, 2) * np.hstack([b * sigmoid * (1 + a * (1 - sigmoid)), a * sigmoid])
+        )
+        np.add.at(y, tokens, gate * fp8.times_weight(narrow(activated), w_out[e]))
+        np.add.at(d_x, tokens, fp8.times_weight(d_hidden, w_in[e].T))
+        d_in[e], d_out[e] = (
+            fp8.over_rows(rows, d_hidden),
+            fp8.over_rows(narrow(gate * activated), cotangents),
+        )
+        d_gates[tokens, choices] = (u * activated).sum(1)
+    return y, d_x, d_in, d_out, d_gates
+
+
+@each_path
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("stored", ["joined", "pair", "transposed pair"])
+def test_every_pass_of_moe_rounds_both_operands(stored, dtype, path):
+    if (path, dtype) == ("jax", "bfloat16"):
+        pytest.skip("it rounds inside the activation, which changes the next matmul's scales")
+    t, d, f = (3000, 520, 384) if ON_GPU else (90, 24, 128)
+    shapes = (t, d), (3, d, 2 * f), (3, f, d), (t, d)
+    x, w_in, w_out, d_y = (varied(*s, dtype=dtype, seed=i) for i, s in enumerate(shapes))
+    rng = np.random.default_rng(0)
+    # Scaling by a power of two changes no rounding, so it does not matter where it is applied.
+    gates, ids = (
+        np.float32(2.0 ** rng.integers(-2, 1, (t, 2))),
+        rng.choice([-1, 0, 0, 0, 0, 2], (t, 2)),
+    )
+    transposed = stored.startswith("transposed")
+
+    def layer(x, w_in, w_out, gates):
+        *parts, w_out = (w.mT if transposed else w for w in (*jnp.split(w_in, 2, 2), w_out))
+        w_in = w_in if stored == "joined" else tuple(parts)
+        return jk.moe(x, w_in, w_out, ids, gates, transposed=transposed, precision="fp8")
+
+    found = passes(layer, d_y, x, w_in, w_out, gates)
+    assert_same_rounding(found, moe_passes(x, w_in, w_out, gates, ids, d_y), 0.015)
+
+
+@each_card
+@pytest.mark.quick(1)
+def test_moe_with_biases_and_interleaved_columns(path):
+    shapes = (20, 24), (2, 24, 48), (2, 24, 24), (2, 48), (2, 24)
+    x, w_in, w_out, b_in, b_out = (
+        normal(*s, dtype="bfloat16", seed=i) for i, s in enumerate(shapes)
+    )
+    options = {"bias_in": b_in, "bias_out": b_out, "interleaved": True, "precision": "fp8"}
+    y = jk.moe(
+        x,
+        w_in,
+        w_out,
+        np.ones((20, 1), int),
+        np.ones((20, 1)),
+        activation=lambda a, b: a * b,
+        **options,
+    )
+    hidden = np.float64(fp8.times_weight(x, w_in[1]).astype(x.dtype) + b_in[1])
+    activated = (hidden[:, ::2] * hidden[:, 1::2]).astype(x.dtype)
+    assert_same_rounding([y], [fp8.times_weight(activated, w_out[1]) + np.float64(b_out[1])], 0.015)
+
+
+@each_card
+@pytest.mark.quick(1)
+def test_a_small_weights_gradient_is_summed_in_parts(path):
+    x, w, d_y = (
+        varied(*s, dtype="bfloat16", seed=len(s)) for s in ((3200, 8), (8, 16), (3200, 16))
+    )
+    d_w = jax.jit(lambda w: jax.vjp(partial(linear, x), w)[1](d_y))(w)
+    assert_same_rounding(d_w, [fp8.over_rows(x, d_y)])
 
 
 def test_a_quantised_weight_is_widened_and_rounded():
     x, w, _, _ = dense_problem("small", "float32")
     weight = jk.quantize(w, "int8")
     assert_same_rounding([linear(x, weight)], [fp8.times_weight(x, weight.dequantize())])
-    with pytest.raises(NotImplementedError, match="would round it again"):
-        linear(x, jk.quantize(w, "fp8"))
+
+
+@each_path
+@pytest.mark.quick(3)
+@pytest.mark.parametrize("op", ["linear", "ragged_dot"])
+@pytest.mark.parametrize("rows", [5, 1600])
+def test_a_weight_that_is_stored_as_fp8_is_used_as_it_is(rows, op, path):
+    """No block's largest code is 448, so rounding it again would change it."""
+    x, d_y = (varied(rows, n, dtype="bfloat16", seed=n) for n in (136, 256))
+    codes, scales = normal(2, 136, 256, dtype="float8_e4m3fn"), np.float32([[[1, 3], [7, 0.3]]] * 2)
+    exact = np.float64(codes[1]) * np.kron(scales[1], np.ones((128, 128)))[:136]
+    if op == "linear":
+        fn = partial(linear, weight=jk.Quantized.from_parts("fp8", codes[1], scales[1]))
+    else:
+        weight = jk.Quantized.from_parts("fp8", codes, scales)
+        fn = partial(ragged_dot, rhs=weight, group_sizes=np.int32([0, rows]))
+    expected = fp8.rounded(x, 1, 128) @ exact, fp8.rounded(d_y, 1, 128) @ exact.T
+    assert_same_rounding(passes(fn, d_y, x), expected)
 
 
 def test_integers_and_other_ops_refuse_it():

@@ -7,14 +7,19 @@ namespace {
 
 template <class T>
 void round_tiles(const Call& call, const Instance& kernel) {
-  const int rows = call.size("x", -2), columns = call.size("x", -1), tiles = call.size("tiles", -2);
+  const int x_rows = call.size("x", -2), columns = call.size("x", -1),
+            tiles = call.size("tiles", -2);
+  const auto gathers = Presence(kernel.setting("gathers_rows"));
+  const int rows = call.has("sources") ? call.size("sources", -1) : x_rows;
   const int column_tiles = ceil_div(columns, kFp8Step), parts = kernel.setting("parts");
   const auto keeps_rows = Presence(kernel.setting("keeps_rows"));
   const auto transposes = Presence(kernel.setting("transposes"));
   const RoundToFp8<T> p = {
       {call.input<int32_t>("tiles", {tiles, 2}), call.batch(), tiles, rows},
-      call.input<T>("x", {rows, columns}),
+      call.input<T>("x", {x_rows, columns}),
       call.input<T>("u", {rows, columns / parts}, Presence(kernel.setting("has_cotangent"))),
+      call.input<int32_t>("sources", {rows}, gathers),
+      x_rows,
       columns,
       column_tiles,
       call.output<E4m3>("codes", {rows, int64_t{column_tiles} * kFp8Step}, keeps_rows),
@@ -40,47 +45,39 @@ Items<const float> read_scales(const Call& call, const char* name, Call::Core co
   return {scales.of_group<float>(0), scales.group_stride, item_stride};
 }
 
-// The results are `result`, or `activated`, or both.
+// It has the grouped GEMM's operands and results, and the scales. The last form has no `sources`.
 template <class T>
 void multiply(const Call& call, const Instances& instances, Form form) {
   const Instance kernel = instances["fp8_gemm"];
-  const int parts = 1 + kernel.setting("is_gated");
   const Batch batch = call.batch();
   const Tiler tiler(instances, batch);
-  const int rows = call.size("a", -2), inner = call.size("a", -1), columns = call.size("b", -2);
+  const int rows = call.size("a", -2), inner = call.size("a", -1);
   const int groups = call.size("bounds", -2), steps = inner / kFp8Step;
-  if (inner % kFp8Step || columns % (parts > 1 ? parts * kFp8Step : 8) ||
-      batch.items * rows > INT32_MAX || (form == Form::kRhs && batch.items > 1)) {
-    throw std::invalid_argument("the operands are not laid out for FP8, or have too many rows");
-  }
   const Items<const E4m3> a = call.input<E4m3>("a", {rows, inner});
-  Fp8Gemm<T> p = {.gemm = {.out = {.rows = rows, .columns = columns}},
+  const int sorted_rows = call.has("sources") ? call.size("sources", -1) : rows;
+  Fp8Gemm<T> p = {.gemm = {.sources = call.input<int32_t>("sources", {sorted_rows}, kOptional)},
                   .a_scales = read_scales(call, "a_scales", {steps, batch.items * rows}, rows),
                   .a_scale_stride = int(batch.items * rows)};
   GemmShape shape = {form,
                      {call.input<int32_t>("bounds", {groups, 2}), batch, groups,
-                      form == Form::kRhs ? inner : rows},
-                     parts > 1};
+                      form == Form::kRhs ? inner : sorted_rows}};
+  const int& columns = p.gemm.out.columns;
   if (form == Form::kRhs) {
+    p.gemm.out = read_gradient<T>(call, kernel, rows, call.size("b", -2));
     p.gemm.a = tiler.heads_first(a, 1, rows, inner);
     p.gemm.b = tiler.heads_first(call.input<E4m3>("b", {columns, inner}), 1, columns, inner);
     p.b_scales = read_scales(call, "b_scales", {steps, columns}, 0);
   } else {
     p.gemm.a = tiler.row_windows(a, rows, inner);
-    p.gemm.b = weight_tiles<E4m3>(call, instances, "b", groups, columns, inner);
+    read_weights_and_results(call, instances, p.gemm, shape);
     p.b_scales = read_scales(call, "b_scales", {groups, steps, columns}, int64_t{steps} * columns);
   }
-  GemmOutput<T>& out = p.gemm.out;
-  if (form == Form::kRhs) {
-    out.result = call.parameter_gradient<T>("result", {groups, rows, columns});
-  } else {
-    out.result = call.output<T>("result", {rows, columns}, kOptional).data;
-    out.activated = call.output<T>("activated", {rows, columns / parts}, kOptional).data;
-    shape.gaps = {out.result, {}, columns / kPackSize<T>};
+  if (inner % (shape.inner_parts * kFp8Step) || (shape.pairs_halves && columns % (2 * kFp8Step)) ||
+      batch.items * rows > INT32_MAX || (form == Form::kRhs && batch.items > 1)) {
+    throw std::invalid_argument("the operands are not laid out for FP8, or have too many rows");
   }
-  if (!(out.result || out.activated) || !are_pack_aligned(out.result, out.activated)) {
-    throw std::invalid_argument("the result is missing, or is not aligned to 16 bytes");
-  }
+  if (!are_pack_aligned(p.b_scales.data)) throw std::invalid_argument("the scales are not aligned");
+  check_output(p.gemm.out);
   kernel.launch(schedule(call, instances, kernel, p.gemm, shape), p);
 }
 

@@ -18,7 +18,8 @@ template <class T>
 struct RoundToFp8 {
   GroupBounds tiles;  // Each tile's rows. Rows that are in no tile are not written.
   Items<const T> x, u;
-  int columns, column_tiles;
+  Items<const int32_t> sources;  // Optional: the row of x for each row. One out of range is zeros.
+  int x_rows, columns, column_tiles;
   Items<E4m3> codes;               // Optional: [rows, column_tiles * 128].
   Items<float> scales;             // [column_tiles, rows]
   Items<E4m3> transposed_codes;    // Optional: [columns, tiles * 128]. Padding is zeros.

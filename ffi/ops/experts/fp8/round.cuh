@@ -30,9 +30,17 @@ struct Largest {
   __device__ float factor() const { return 448 / __uint_as_float(bits); }
 };
 
+// The power of two that a column's scale maps to 128. Any other one gives the same rounding, but
+// for tiny elements. So a column that is not far smaller than the tile's largest takes that one's.
+__device__ inline float column_unit(Largest own, Largest of_tile) {
+  constexpr uint32_t kExponent = 0x7f800000, kMaxDistance = 8 << 23;
+  const bool is_near = of_tile.bits - own.bits <= kMaxDistance || own.bits == Largest().bits;
+  return __uint_as_float((is_near && of_tile.bits < kExponent ? of_tile : own).bits & kExponent);
+}
+
 struct RoundingMemory {
   uint2 codes[kFp8Step][kPatches];
-  Largest maxima[kRoundingWarps][kFp8Step];
+  Largest maxima[kRoundingWarps][kFp8Step], of_warps[kRoundingWarps];
   float factors[kFp8Step];
 };
 
@@ -88,10 +96,10 @@ __device__ void round_tile(const RoundToFp8<T>& p, RoundedTile where, const Patc
     for (int i = 0; i < kPatchSize * kPatchSize; ++i)
       of_tile.add(x[i / kPatchSize][i % kPatchSize]);
     of_tile.add_lanes(1, kWarpSize);
-    if (threadIdx.x % kWarpSize == 0) shared.maxima[warp][0] = of_tile;
+    if (threadIdx.x % kWarpSize == 0) shared.of_warps[warp] = of_tile;
     __syncthreads();
 #pragma unroll
-    for (const auto& maxima : shared.maxima) of_tile.add(maxima[0]);
+    for (const Largest largest : shared.of_warps) of_tile.add(largest);
   }
 
   if constexpr (Config::kKeepsRows) {
@@ -121,18 +129,27 @@ __device__ void round_tile(const RoundToFp8<T>& p, RoundedTile where, const Patc
         for (const auto& values : x) largest.add(values[j]);
         largest.add_lanes(kPatches, kWarpSize);
         if (down % 2 == 0) shared.maxima[warp][across * kPatchSize + j] = largest;
+        of_tile.add(largest);
       }
+      of_tile.add_lanes(1, kPatches);
+      if (threadIdx.x % kWarpSize == 0) shared.of_warps[warp] = of_tile;
       __syncthreads();
     }
     if (const int own = threadIdx.x; own < kFp8Step) {
-      Largest largest = of_tile;
+      float scale = of_tile.scale(), factor = of_tile.factor();
+      if constexpr (!Config::kIsWeight) {
+        Largest largest;
 #pragma unroll
-      for (int i = 0; i < kRoundingWarps && !Config::kIsWeight; ++i) {
-        largest.add(shared.maxima[i][own]);
+        for (int i = 0; i < kRoundingWarps; ++i) {
+          largest.add(shared.maxima[i][own]);
+          of_tile.add(shared.of_warps[i]);
+        }
+        const float unit = column_unit(largest, of_tile);
+        scale = unit / 128, factor = 128 / unit;
       }
-      shared.factors[own] = largest.factor();
+      shared.factors[own] = factor;
       if (first_column + own < p.columns) {
-        p.transposed_scales[at][int64_t{tile} * p.columns + first_column + own] = largest.scale();
+        p.transposed_scales[at][int64_t{tile} * p.columns + first_column + own] = scale;
       }
     }
     __syncthreads();
@@ -193,7 +210,18 @@ JAXKERN_KERNEL round_to_fp8(const RoundToFp8<typename Config::T>& p) {
     }
   }
   Patch<T> patch = {};
+  Values<unsigned, kPatchSize> sources;
+  if constexpr (Config::kGathersRows) {
+#pragma unroll
+    for (int i = 0; i < kPatchSize; ++i) {
+      sources[i] = i < tile(0).rows() ? p.sources[at][tile(0).row() + i] : -1;
+    }
+  }
   tile(0).for_rows(p.x[at], p.columns, [&](int i, const T* from, bool exists) {
+    if constexpr (Config::kGathersRows) {
+      exists &= sources[i] < p.x_rows;
+      from = p.x[at] + int64_t{sources[i]} * p.columns + tile(0).column();
+    }
     if (exists) patch[i] = load<kPatchSize, Reuse::kNone>(from);
   });
   if constexpr (kHasActivation<Config>) {

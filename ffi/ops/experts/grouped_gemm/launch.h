@@ -41,6 +41,67 @@ struct GemmShape {
   Gaps gaps = {};
 };
 
+// The last form's result, which may be transposed, and in two parts.
+template <class T>
+GemmOutput<T> read_gradient(const Call& call, const Instance& kernel, int rows, int columns) {
+  GemmOutput<T> out = {.rows = rows, .columns = columns};
+  if (kernel.setting("transposes_result")) std::swap(rows, columns);
+  if (call.buffer("second_part")) {
+    int& parted = call.size("result", -2) == rows ? columns : rows;
+    if (parted % 2) throw std::invalid_argument("an axis of odd length cannot be halved");
+    parted /= 2;
+  }
+  if (columns % kPackSize<T>) throw std::invalid_argument("a width is no multiple of 8");
+  const int groups = call.size("bounds", -2);
+  dispatch<float, T>(call.dtype("result"), [&]<class Result>() {
+    out.result = call.parameter_gradient<Result>("result", {groups, rows, columns});
+    out.second_part = call.parameter_gradient<Result>("second_part", {groups, rows, columns});
+  });
+  return out;
+}
+
+// For the first two forms: all of `p` but `a` and its sources, and the rest of `shape`.
+template <class T, class Out>
+void read_weights_and_results(const Call& call, const Instances& instances, GroupedGemm<T, Out>& p,
+                              GemmShape& shape) {
+  const int b_rows = call.size("b", -2), b_columns = call.size("b", -1);
+  const int groups = shape.bounds.groups, rows = shape.bounds.rows;
+  const int inner = shape.form == Form::kOut ? b_rows : b_columns;
+  int columns = shape.form == Form::kOut ? b_columns : b_rows;
+  shape.pairs_halves = call.option<bool>("pairs_halves");
+  p.b = weight_tiles<T>(call, instances, "b", groups, b_rows, b_columns);
+  if (call.has("second_b")) {
+    p.second_b = weight_tiles<T>(call, instances, "second_b", groups, b_rows, b_columns);
+    (shape.pairs_halves ? columns : shape.inner_parts) *= 2;
+  }
+  const int arguments = call.option<bool>("is_gated") ? 2 : 1;
+  if (p.a.columns != shape.inner_parts * inner || columns % (arguments * kPackSize<Out>)) {
+    throw std::invalid_argument(
+        "a and b differ in their inner size, or a width is no multiple of 8");
+  }
+  const Parameter<Out> bias = call.parameter<Out>("bias", {groups, columns});
+  if (bias && call.dtype("bias") != kDType<Out>) throw std::invalid_argument("the bias is widened");
+  p.out = {.activated = call.output<Out>("activated", {rows, columns / arguments}, kOptional).data,
+           .bias = {bias.template of_group<Out>(0), bias.group_stride, columns},
+           .destinations = call.input<int32_t>("destinations", {rows}, kOptional),
+           .rows = rows,
+           .columns = columns};
+  if (!call.buffer("result")) return;
+  dispatch<float, Out>(call.dtype("result"), [&]<class Result>() {
+    p.out.result = call.output<Result>("result", {rows, columns}).data;
+    if (!call.option<bool>("fill_gaps")) return;
+    shape.gaps = {p.out.result, p.out.destinations, columns / kPackSize<Result>};
+  });
+}
+
+template <class T>
+void check_output(const GemmOutput<T>& out) {
+  if (!(out.result || out.activated) ||
+      !are_pack_aligned(out.result, out.second_part, out.activated, out.bias.data)) {
+    throw std::invalid_argument("the result is missing, or an array is not aligned to 16 bytes");
+  }
+}
+
 // Gives `p` its schedule, and launches the kernel that fills it in. Returns the grid for `kernel`.
 template <class T, class Out>
 Grid schedule(const Call& call, const Instances& instances, const Instance& kernel,
