@@ -4,6 +4,7 @@ from jaxkern import _pickling, testing
 from jaxkern._accelerate.accelerate import accelerate
 from jaxkern._accelerate.quantize_weights import quantize_weights
 from jaxkern._custom.elementwise import elementwise
+from jaxkern._custom.extension.extension import load_extension
 from jaxkern._custom.module import Inspection, Kernel, Module, cdiv
 from jaxkern._fuse.fuse import fuse
 from jaxkern._jit.compiler import CompileError
@@ -75,6 +76,7 @@ __all__ = [
     "linear_kl_divergence",
     "linear_log_probs",
     "linear_scan",
+    "load_extension",
     "moe",
     "nearest_centroid",
     "quantize",

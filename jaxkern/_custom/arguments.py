@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxkern._custom.declaration import Constant, Constants
-from jaxkern._custom.expressions import Expression
+from jaxkern._custom.expressions import ADDRESS, WORDS, Expression
 from jaxkern._custom.instance import Instance
 from jaxkern._jit import headers, launch
 from jaxkern._jit.launch import Shape
@@ -87,6 +87,10 @@ class Arguments:
         """The argument as the C++ type `to`, a condition on that type, and that in words."""
         if argument.is_struct:
             return self._struct(argument, to)
+        if argument.head == WORDS:
+            size, *words = argument.operands
+            listed = ", ".join(map(self._word, words))
+            return f"jaxkern::from_words<{to}, {size}>({listed})", "true", ""
         if argument.name in self._buffers:
             return self._operand(argument.name or "", to)
         if argument.name and argument.name not in self._values:
@@ -111,6 +115,12 @@ class Arguments:
     def _number(self, value: Constant) -> str:
         self.numbers.append(int(value))
         return f"numbers.at[{len(self.numbers) - 1}]"
+
+    def _word(self, word: Expression) -> str:
+        if word.head == ADDRESS:
+            operand, offset = word.operands
+            return f"(const char*){self.pointer_to(operand.name or '')[0]} + {self._word(offset)}"
+        return self._number(self._values[word.name]) if word.name else f"{word}ll"
 
     def _operand(self, name: str, to: str) -> tuple[str, str, str]:
         instance, (pointer, slot) = self._instance, self.pointer_to(name)

@@ -139,7 +139,7 @@ def constant(caller: str, name: str, value: Any) -> Constant:
             f"{caller}: {name} must be an int, a float or a bool that is known while tracing, "
             f"got {type(value).__name__}"
         )
-    if not (np.isfinite(value) if isinstance(value, float) else -(2**63) < value < 2**63):
+    if not (np.isfinite(value) if isinstance(value, float) else -(2**63) <= value < 2**63):
         raise ValueError(f"{caller}: {name} must be finite and fit 64 bits, got {value}")
     return value
 

@@ -18,6 +18,10 @@ from jaxkern._primitive.signature import Slot
 
 Value = bool | int | float
 
+# The heads of what only an extension's launches have: a parameter's size and its 64-bit words, and
+# as such a word an operand with an offset in bytes.
+WORDS, ADDRESS = "#", "@"
+
 _MAX_TOKENS = 4096
 _MAX_DEPTH = 64
 _TOKEN = re.compile(r"(?:\d+\.\d*|\.\d+|\d+(?=e[-+]?\d))(?:e[-+]?\d+)?f?|\w+|//|\S", re.ASCII)

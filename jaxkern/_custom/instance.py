@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _native
-from jaxkern._custom import checks, expressions
+from jaxkern._custom import checks, expressions, wide_integers
 from jaxkern._custom.declaration import Constant, Constants, Declaration, constant
 from jaxkern._jit.launch import MAX_BLOCKS, Shape
 from jaxkern._primitive.signature import Slot
@@ -37,6 +37,7 @@ class Instance:
       sizes: by name, and by their text for those that are expressions.
       keywords: the sizes and constants that the call set.
       depth: how deep T is nested in dual numbers. Their parts lie along one more, last axis.
+      has_x64: whether JAX had 64-bit types when it was called.
     """
 
     declaration: Declaration
@@ -44,6 +45,7 @@ class Instance:
     sizes: tuple[tuple[str, int], ...]
     keywords: Constants
     depth: int = 0
+    has_x64: bool = dataclasses.field(default_factory=lambda: jnp.result_type(int) == np.int64)
 
     @property
     def candidates(self) -> list[Constants]:
@@ -58,13 +60,22 @@ class Instance:
     def dtype_of(self, slot: Slot) -> np.dtype:
         return jnp.dtype(slot.dtype or self.dtype)
 
+    def is_split(self, slot: Slot) -> bool:
+        """Whether the kernel has 64-bit integers where JAX has 32."""
+        return not self.has_x64 and self.dtype_of(slot).name in ("int64", "uint64")
+
     def parts_of(self, slot: Slot) -> int:
         return 1 if slot.dtype else 2**self.depth
 
     def type_of(self, slot: Slot) -> jax.ShapeDtypeStruct:
         """The type of one item's array."""
         parts = (self.parts_of(slot),) if self.parts_of(slot) > 1 else ()
-        return jax.ShapeDtypeStruct(slot.core_shape(dict(self.sizes)) + parts, self.dtype_of(slot))
+        dtype = (
+            wide_integers.narrow(self.dtype_of(slot))
+            if self.is_split(slot)
+            else self.dtype_of(slot)
+        )
+        return jax.ShapeDtypeStruct(slot.core_shape(dict(self.sizes)) + parts, dtype)
 
     def input_types(self) -> list[jax.ShapeDtypeStruct]:
         """One item's. A kernel with no inputs gets a placeholder, which carries the batch axes."""
@@ -215,6 +226,8 @@ def _generic_dtype(arrays: Mapping[Slot, jax.Array]) -> np.dtype:
 
 def _cast_to_slot(instance: Instance, slot: Slot, x: jax.Array) -> jax.Array:
     caller, dtype = instance.declaration.function, instance.dtype_of(slot)
+    if slot.dtype in ("int64", "uint64") and x.dtype.kind in "iu":
+        return x.astype(instance.type_of(slot).dtype)
     if dtype != jax.dtypes.canonicalize_dtype(dtype):
         raise TypeError(f"{caller}: {slot.name} is {dtype}, which needs jax_enable_x64")
     if x.dtype != dtype and not (_is_python_scalar(x) and jnp.result_type(x, dtype) == dtype):

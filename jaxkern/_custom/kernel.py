@@ -117,7 +117,7 @@ class BoundKernel:
     def _by_jvp(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
         assert self.jvp
         primals = self._primals(inputs)
-        filled = tuple(tangents.get(f"x{i}", _zero_tangent(x)) for i, x in enumerate(primals))
+        filled = tuple(tangents.get(f"x{i}", zero_tangent(x)) for i, x in enumerate(primals))
         results = self._invoke(self.jvp, primals, filled)
         return _named("y", self._checked("def_jvp", results, self.instance.declaration.outputs))
 
@@ -125,7 +125,7 @@ class BoundKernel:
         assert self.vjp
         declaration = self.instance.declaration
         filled = tuple(
-            cotangents.get(f"y{i}", _zero_tangent(self.instance.type_of(slot)))
+            cotangents.get(f"y{i}", zero_tangent(self.instance.type_of(slot)))
             for i, slot in enumerate(declaration.outputs)
         )
         primals, given = self._primals(inputs), [filled]
@@ -267,7 +267,7 @@ class BoundKernel:
         for i, (slot, x) in enumerate(zip(slots, results, strict=True)):
             item = self.instance.type_of(slot)
             if source != "reference" and (x is None or not _is_inexact(item)):
-                results[i] = _zero_tangent(item)
+                results[i] = zero_tangent(item)
             elif x is None or jnp.shape(x) != item.shape:
                 actual = None if x is None else jnp.shape(x)
                 raise ValueError(
@@ -285,7 +285,7 @@ def _is_inexact(x: Shaped) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _zero_tangent(item: Shaped) -> jax.Array | np.ndarray:
+def zero_tangent(item: Shaped) -> jax.Array | np.ndarray:
     if not _is_inexact(item):
         return np.zeros(item.shape, jax.dtypes.float0)
     return jnp.zeros(item.shape, item.dtype)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxkern._custom import entry, tuning, variables
+from jaxkern._custom import entry, tuning, variables, wide_integers
 from jaxkern._custom.arguments import Buffer
 from jaxkern._custom.declaration import Constants
 from jaxkern._custom.instance import Geometry, Instance
@@ -137,10 +137,9 @@ class Launcher:
             check=self.emulator_check,
             is_timed=is_timed,
         )
-        items = map(instance.type_of, declaration.outputs)
         return [
-            self._unaliased(x)[..., : item.size].reshape(batch + item.shape)
-            for x, item in zip(flat, items, strict=False)
+            self._unpadded(slot, self._unaliased(x))
+            for slot, x in zip(declaration.outputs, flat, strict=False)
         ]
 
     @property
@@ -177,14 +176,22 @@ class Launcher:
         return buffers + [buffer(slot, full_batch, is_result=True) for slot in results]
 
     def _stored(self, buffer: Buffer) -> jax.ShapeDtypeStruct:
-        length = buffer.pitch * self.instance.parts_of(buffer.slot)
-        return jax.ShapeDtypeStruct((*buffer.batch, length), self.instance.dtype_of(buffer.slot))
+        instance, slot = self.instance, buffer.slot
+        length = buffer.pitch * instance.parts_of(slot) * (1 + instance.is_split(slot))
+        return jax.ShapeDtypeStruct((*buffer.batch, length), instance.type_of(slot).dtype)
 
     def _padded(self, buffer: Buffer, x: jax.Array) -> jax.Array:
-        size = self.instance.type_of(buffer.slot).size
-        padding = self._stored(buffer).shape[-1] - size
-        x = x.reshape(*buffer.batch, size)
+        x = x.reshape(*buffer.batch, self.instance.type_of(buffer.slot).size)
+        if self.instance.is_split(buffer.slot):
+            x = wide_integers.to_words(x, self.instance.dtype_of(buffer.slot))
+        padding = self._stored(buffer).shape[-1] - x.shape[-1]
         return jnp.pad(x, [*[(0, 0)] * len(buffer.batch), (0, padding)]) if padding else x
+
+    def _unpadded(self, slot: Slot, x: jax.Array) -> jax.Array:
+        item = self.instance.type_of(slot)
+        if self.instance.is_split(slot):
+            x = wide_integers.from_words(x, self.instance.dtype_of(slot))
+        return x[..., : item.size].reshape(x.shape[:-1] + item.shape)
 
     def _geometry_or_none(self, constants: Constants) -> Geometry | None:
         try:
@@ -206,6 +213,10 @@ def unbatched_plan(instance: Instance, constants: Constants) -> tuple[Launch, li
     """One item's launch on a GPU, in which no input is copied."""
     buffers = Launcher(instance, "cuda").buffers([()] * len(instance.input_types()))
     return entry.plan(instance, constants, "cuda", buffers), buffers
+
+
+def written_inputs(instance: Instance) -> frozenset[str]:
+    return _effects(instance, instance.candidates[0]).written_inputs
 
 
 @functools.lru_cache(maxsize=256)

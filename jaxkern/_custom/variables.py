@@ -136,7 +136,7 @@ def _writable_inputs(declaration: Declaration) -> frozenset[str]:
         is_value = not star and argument.name in slots and not slots[argument.name or ""].core
         is_const = trusts_const and star and re.search(r"\bconst\b", before)
         if argument.is_struct or not (is_value or is_const):
-            names += [field.name for field in argument.fields()]
+            names += argument.names()
     return frozenset(slots.keys() & set(names))
 
 

@@ -119,8 +119,9 @@ class Emulator(Compiler):
         return "\n".join(lines)
 
     def run(self, folder: Path, source: Source) -> tuple[bytes, str, str]:
-        flags = [*self._flags, *filter(_is_macro, source.options), f"-I{INCLUDE_DIR}"]
+        flags = [*self._flags, *filter(is_macro, source.options), f"-I{INCLUDE_DIR}"]
         flags += [] if source.is_generated else [_CHECKS]
+        flags += ["-fsanitize=alignment"] * ("-DJAXKERN_EXTENSION" in source.options)
         for step in [*flags, "-c", "main.cu"], ["-shared", "-s", "main.o", "-o", "kernel.so"]:
             done = subprocess.run(
                 [*self.command, *step],
@@ -136,7 +137,7 @@ class Emulator(Compiler):
         if relies_on_lockstep(program.source.code):
             raise _cannot_run("warps in lockstep (volatile shared memory and no __syncwarp)")
         for option in program.source.options:
-            if not _is_macro(option) and not _IGNORED_OPTION.fullmatch(option):
+            if not is_macro(option) and not _IGNORED_OPTION.fullmatch(option):
                 raise _cannot_run(f"code with the option {option}")
         try:
             return super().compile(program)
@@ -180,7 +181,7 @@ def _gpu_only(code: str) -> str | None:
     return next((name for pattern, name in _GPU_ONLY.items() if re.search(pattern, code)), None)
 
 
-def _is_macro(option: str) -> bool:
+def is_macro(option: str) -> bool:
     return option.startswith(("-D", "-U"))
 
 

@@ -113,6 +113,12 @@ def for_the_host(header: str, code: str) -> list[str]:
     return [header] if _is_used(header, code) and not is_of_cuda else []
 
 
+def for_a_wrapper(header: str) -> list[str]:
+    """For an extension's host code, whose prelude stands in for PyTorch's and CUDA's headers."""
+    theirs = [_OF_RUNTIME, _OF_CUDA, _OF_HOST_LIBRARIES, r"pybind11/.*|Python\.h", *_EMULATED]
+    return [] if any(re.fullmatch(pattern, header) for pattern in theirs) else [header]
+
+
 def _for_a_kernel(header: str) -> str | None:
     """NVRTC has no standard library, so the prelude stands in for it on both platforms."""
     return _stand_in(header, {_OF_C: "jaxkern/constants.h", _OF_TYPES: "jaxkern/type_headers.h"})

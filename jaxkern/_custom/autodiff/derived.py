@@ -196,7 +196,7 @@ class _Wrapper:
         ]
         for x, (source, buffer) in kernel.arrays.items():
             name, own = buffer.slot.name, [s for s in accesses if s.target is x]
-            item = instance.type_of(buffer.slot)
+            item = instance.type_of(buffer.slot).update(dtype=instance.dtype_of(buffer.slot))
             if x in self._used:
                 is_written = any(s.kind in ir.WRITES and s in kept for s in own)
                 self._add(x.name, item, source, None, is_written or not source)

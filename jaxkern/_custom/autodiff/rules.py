@@ -68,7 +68,8 @@ class DerivedRules:
                 )
                 rules = self._second_order_rules(keys, derived, len(declaration.outputs))
             operands = (
-                arrays[k].astype(s.dtype) for k, s in zip(keys, declaration.inputs, strict=True)
+                arrays[k].astype(s.dtype) if k[1] else arrays[k]
+                for k, s in zip(keys, declaration.inputs, strict=True)
             )
             outputs = self.launch(declaration, list(operands), **rules)
             if len(outputs) > len(derived.results):

@@ -62,6 +62,16 @@ def end_of_brackets(code: str, start: int) -> int:
     return len(code)
 
 
+def start_of_brackets(code: str, end: int, pair: str) -> int:
+    """The offset of the bracket that the one before `end` closes."""
+    depth = 0
+    for position in range(end - 1, -1, -1):
+        depth += (code[position] == pair[1]) - (code[position] == pair[0])
+        if depth == 0:
+            return position
+    return 0
+
+
 def split_at_commas(text: str, brackets: str = "<([{>)]}") -> list[str]:
     """The items of a list, whose own `brackets` may hold commas."""
     items, depth, half = [""], 0, len(brackets) // 2

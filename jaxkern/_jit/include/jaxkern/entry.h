@@ -98,11 +98,32 @@ __forceinline__ P pass(E* array, Sizes... sizes) {
   if constexpr (kIsPointer<P>) {
     return (P)array;
   } else if constexpr (sizeof...(sizes) > 0) {
-    return {(typename P::Element*)array, {decltype(P().size(0))(sizes)...}};
+    return P::dense((typename P::Element*)array, sizes...);
   } else if constexpr (Number<typename Bare<E>::Type> || kSame<const P, const E>) {
     return P(load(array));
   } else {
     return P(float(load(array)));
+  }
+}
+
+// A parameter from the words that an extension's wrapper passed. Some are addresses.
+template <class P, size_t kBytes, class... Word>
+__forceinline__ P from_words(Word... words) {
+  static_assert(sizeof(P) == kBytes, "jaxkern: a parameter has another size on the host");
+  if constexpr (kIsPointer<P>) {
+    return (P)(words, ...);
+  } else if constexpr (Integer<P>) {
+    return P((words, ...));
+  } else {
+    union Either {
+      __forceinline__ Either() {}
+      __forceinline__ ~Either() {}
+      P value;
+      long long room[sizeof...(words)];
+    } either;
+    long long* next = either.room;
+    (memcpy(next++, &words, sizeof(words)), ...);
+    return either.value;
   }
 }
 

@@ -13,6 +13,8 @@
 #define C10_HOST_DEVICE __host__ __device__
 #define C10_ALWAYS_INLINE __forceinline__
 #define C10_WARP_SIZE 32
+#define C10_RESTRICT __restrict__
+#define C10_UNUSED [[maybe_unused]]
 #define C10_LAUNCH_BOUNDS_1(threads) __launch_bounds__(threads)
 #define C10_LAUNCH_BOUNDS_2(threads, blocks) __launch_bounds__(threads, blocks)
 #define CUDA_KERNEL_ASSERT(condition) assert(condition)
@@ -65,38 +67,53 @@ C10_HOST_DEVICE constexpr A ceil_div(A a, B b) {
   return (a + b - 1) / b;
 }
 
+template <class A, class B>
+C10_HOST_DEVICE constexpr A round_up(A a, B b) {
+  return ceil_div(a, b) * b;
+}
+
 template <class T>
 struct DefaultPtrTraits {};
 template <class T>
 struct RestrictPtrTraits {};
 
-// Of a dense, row-major array.
 template <class T, size_t kRank, template <class> class = DefaultPtrTraits, class Index = int64_t>
 struct GenericPackedTensorAccessor {
   using Element = T;
   static constexpr size_t kAxes = kRank;
   T* start;
-  Index sizes[kRank];
+  Index sizes[kRank], strides[kRank];
+
+  // Of a dense, row-major array.
+  template <class... Size>
+  C10_HOST_DEVICE static GenericPackedTensorAccessor dense(T* start, Size... sizes) {
+    GenericPackedTensorAccessor whole{start, {Index(sizes)...}};
+    for (Index axis = kRank, product = 1; axis-- > 0; product *= whole.sizes[axis]) {
+      whole.strides[axis] = product;
+    }
+    return whole;
+  }
 
   C10_HOST_DEVICE T* data() const { return start; }
   C10_HOST_DEVICE Index size(int axis) const { return sizes[axis]; }
-  C10_HOST_DEVICE Index stride(int axis) const {
-    Index product = 1;
-    for (int later = axis + 1; later < int(kRank); ++later) product *= sizes[later];
-    return product;
-  }
+  C10_HOST_DEVICE Index stride(int axis) const { return strides[axis]; }
 
   C10_HOST_DEVICE decltype(auto) operator[](Index i) const {
     if constexpr (kRank == 1) {
-      return start[i];
+      return start[i * strides[0]];
     } else {
       GenericPackedTensorAccessor<T, kRank - 1, DefaultPtrTraits, Index> row{start + i * stride(0)};
-      for (int axis = 1; axis < int(kRank); ++axis) row.sizes[axis - 1] = sizes[axis];
+      for (int axis = 1; axis < int(kRank); ++axis) {
+        row.sizes[axis - 1] = sizes[axis];
+        row.strides[axis - 1] = strides[axis];
+      }
       return row;
     }
   }
 };
 
+template <class T, size_t kRank, template <class> class = DefaultPtrTraits, class Index = int64_t>
+using TensorAccessor = GenericPackedTensorAccessor<T, kRank, DefaultPtrTraits, Index>;
 template <class T, size_t kRank, template <class> class Traits = DefaultPtrTraits>
 using PackedTensorAccessor32 = GenericPackedTensorAccessor<T, kRank, Traits, int>;
 template <class T, size_t kRank, template <class> class Traits = DefaultPtrTraits>
@@ -146,7 +163,7 @@ __device__ void fastAtomicAdd(T* array, Index i, Count, Term term, bool) {
 }
 }  // namespace at::native
 
-#ifdef JAXKERN_HOSTED
+#if defined(JAXKERN_HOSTED) && !defined(JAXKERN_EXTENSION)
 namespace c10::cuda {
 inline cudaStream_t getCurrentCUDAStream(int = -1) { return cudaStream_t(jaxkern::stream()); }
 }  // namespace c10::cuda

@@ -2,64 +2,15 @@
 // returns, so streams and events have nothing to do.
 #pragma once
 
-#include <math.h>
-
-#include <algorithm>
-#include <cfloat>
-#include <climits>
-
 #ifndef __CUDA_ARCH__
 #define __CUDA_ARCH__ 800
 #endif
-// Helpers test for these before they define their error checks.
-#define __CUDA_RUNTIME_H__
-#define __DRIVER_TYPES_H__
 
-#include <jaxkern/emulator/cuda.h>
+#include <jaxkern/emulator/runtime_queries.h>
 
-#define __launch_bounds__(...)
-#define __grid_constant__
+inline cudaDeviceProp jaxkern::card() { return {}; }
 
 // clang-format off
-enum cudaError { cudaSuccess, cudaErrorInvalidValue, cudaErrorMemoryAllocation, cudaErrorInvalidConfiguration = 9 };
-enum cudaMemcpyKind { cudaMemcpyHostToHost, cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
-enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaFuncAttributePreferredSharedMemoryCarveout };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerBlock, cudaDevAttrMaxSharedMemoryPerBlock, cudaDevAttrMaxSharedMemoryPerBlockOptin };
-using cudaError_t = cudaError;
-using cudaStream_t = struct CUstream_st*;
-
-struct cudaDeviceProp {
-  char name[256] = "the emulator";
-  int major = 8, minor = 0, multiProcessorCount = 4, warpSize = 32;
-  int maxThreadsPerBlock = 1024, maxThreadsPerMultiProcessor = 2048;
-  int maxThreadsDim[3] = {1024, 1024, 64}, maxGridSize[3] = {INT_MAX, 65535, 65535};
-  size_t sharedMemPerBlock = 48 << 10, sharedMemPerBlockOptin = 163 << 10;
-};
-
-namespace jaxkern {
-static thread_local cudaError last_error;
-}
-
-inline cudaError cudaPeekAtLastError() { return jaxkern::last_error; }
-inline cudaError cudaGetLastError() { const cudaError last = jaxkern::last_error; jaxkern::last_error = cudaSuccess; return last; }
-inline const char* cudaGetErrorString(cudaError status) {
-  constexpr const char* kTexts[] = {"no error", "invalid argument", "out of memory", "invalid configuration argument"};
-  return kTexts[std::min(int{status}, 3)];
-}
-inline const char* cudaGetErrorName(cudaError status) { return cudaGetErrorString(status); }
-inline cudaError cudaDeviceReset() { return cudaSuccess; }
-inline cudaError cudaDeviceSynchronize() { return cudaSuccess; }
-inline cudaError cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
-inline cudaError cudaGetDevice(int* device) { *device = 0; return cudaSuccess; }
-inline cudaError cudaGetDeviceProperties(cudaDeviceProp* properties, int) { *properties = {}; return cudaSuccess; }
-inline cudaError cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
-  constexpr cudaDeviceProp kCard;
-  constexpr int kValues[] = {kCard.multiProcessorCount, kCard.maxThreadsPerBlock, kCard.sharedMemPerBlock, kCard.sharedMemPerBlockOptin};
-  *value = kValues[attribute];
-  return cudaSuccess;
-}
-template <class Kernel> cudaError cudaFuncSetAttribute(Kernel, cudaFuncAttribute, int) { return cudaSuccess; }
-
 template <class T> cudaError cudaMalloc(T** memory, size_t bytes) {
   *memory = static_cast<T*>(std::aligned_alloc(256, bytes / 256 * 256 + 256));
   if (*memory) memset((void*)*memory, jaxkern::abi::kPoison, bytes);

@@ -30,6 +30,7 @@ JAXKERN_CHECK(divrem_overflow, "an integer is divided by zero, or the smallest o
 JAXKERN_CHECK(shift_out_of_bounds,
               "a shift is negative, or by all of its operand's bits or more. A GPU shifts them "
               "all out and the emulator cannot; treat that case apart")
+JAXKERN_CHECK(type_mismatch_v1, "an address is not aligned for its type, which a GPU refuses")
 #undef JAXKERN_CHECK
 
 // These wrap around, as on a GPU. Only Clang reports them.

@@ -1,12 +1,19 @@
 // float4 and its kin.
 #pragma once
 
+// An extension's structs must be laid out as on a GPU. Other kernels are spared the alignment.
+#ifdef JAXKERN_EXTENSION
+#define JAXKERN_ALIGNED(bytes) alignas(bytes < 16 ? bytes : 16)
+#else
+#define JAXKERN_ALIGNED(bytes)
+#endif
+
 // clang-format off
 #define JAXKERN_VECTORS(name, T) \
   struct name##1 { T x; }; \
-  struct name##2 { T x, y; }; \
+  struct JAXKERN_ALIGNED(2 * sizeof(T)) name##2 { T x, y; }; \
   struct name##3 { T x, y, z; }; \
-  struct name##4 { T x, y, z, w; }; \
+  struct JAXKERN_ALIGNED(4 * sizeof(T)) name##4 { T x, y, z, w; }; \
   constexpr name##1 make_##name##1(T x) { return {x}; } \
   constexpr name##2 make_##name##2(T x, T y) { return {x, y}; } \
   constexpr name##3 make_##name##3(T x, T y, T z) { return {x, y, z}; } \
@@ -25,6 +32,7 @@ JAXKERN_VECTORS(ulonglong, unsigned long long)
 JAXKERN_VECTORS(float, float)
 JAXKERN_VECTORS(double, double)
 #undef JAXKERN_VECTORS
+#undef JAXKERN_ALIGNED
 
 struct dim3 {
   unsigned x, y, z;
