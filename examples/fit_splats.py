@@ -25,7 +25,6 @@ paint = jk.Module.from_file(Path(__file__).parent / "kernels/splats.cu").kernel(
     "splats(n,9) -> picture(h,w,3)",
     grid=lambda d: (jk.cdiv(d.w, 8), jk.cdiv(d.h, 8)),
     block=(8, 8),
-    stack_bytes=lambda d: 8 * d.n,  # The gradient saves the light that reaches each splat.
 )
 
 

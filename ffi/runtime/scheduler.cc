@@ -95,7 +95,7 @@ class Scheduler {
 
   static void fail(abi::Site site, const char* message) {
     Scheduler& self = of_this_thread();
-    self.failure_ = describe(site) + ": " + message;
+    self.failure_ = *site.file ? describe(site) + ": " + message : message;
     self.current_->switch_to(self.host_);
   }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxkern._custom.declaration import Constant, Constants
+from jaxkern._custom.declaration import Constant, Constants, Pool
 from jaxkern._custom.expressions import ADDRESS, WORDS, Expression
 from jaxkern._custom.instance import Instance
 from jaxkern._jit import headers, launch
@@ -24,6 +24,10 @@ class Buffer:
     batch: Shape
     pitch: int
     is_result: bool
+
+
+def batch_of(buffers: Sequence[Buffer]) -> Shape:
+    return np.broadcast_shapes(*(buffer.batch for buffer in buffers))
 
 
 def element_type(instance: Instance, slot: Slot | None) -> str:
@@ -50,7 +54,7 @@ class Arguments:
     def __init__(
         self, instance: Instance, constants: Constants, buffers: Sequence[Buffer], min_rank: int = 0
     ) -> None:
-        extents, strides = launch.collapse(buffers[-1].batch, [buffer.batch for buffer in buffers])
+        extents, strides = launch.collapse(batch_of(buffers), [buffer.batch for buffer in buffers])
         padding = max(min_rank - len(extents), 0)
         self.numbers = [*extents, *[1] * padding]
         self.rank = len(self.numbers)
@@ -60,6 +64,8 @@ class Arguments:
         self.checks: list[str] = []
         self._instance, self._values = instance, _KEYWORDS | instance.values(constants)
         self._buffers = {buffer.slot.name: (i, buffer) for i, buffer in enumerate(buffers)}
+        if instance.declaration.pool:
+            self._values[Pool.UNITS] = self._buffers[Pool.COUNTERS][1].pitch - 1
         for output, source in instance.declaration.in_place.items():
             self._buffers[source] = self._buffers[output]
 

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,8 +21,6 @@ Constant = bool | int | float
 Constants = tuple[tuple[str, Constant], ...]
 Extent = int | Sequence[int] | Callable[[Any], int | Sequence[int]]
 
-DEFAULT_STACK_BYTES = 4096  # A card reserves this for each resident thread: 1 GiB on an H100.
-
 _RUNS_ON_A_GPU = re.compile(
     r"<<<|\b(cuda[A-Z]|cub\b|thrust\b|cu(blas|fft|rand|solver|sparse)[A-Z])"
 )
@@ -34,6 +32,27 @@ _DEFAULT_STREAM = re.compile(
 _GRID_SYNC = re.compile(
     r"this_grid\(\)\s*(\.sync\b|\))|(\w+)\s*=[\w:\s]*this_grid\(\)(?s:.*)(\b\2\.sync\b|sync\(\2\))"
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """Scratch for a derived gradient's stacks, which all items of a batch share.
+
+    The launcher sizes the scratch `WORDS` and `COUNTERS`, and sets the constant `UNITS`.
+    """
+
+    WORDS: ClassVar = "pool_words"
+    COUNTERS: ClassVar = "pool_counters"
+    UNITS: ClassVar = "pool_units"
+
+    unit_words: int
+    min_units: int
+    max_units: int
+
+    def lengths(self, blocks: int) -> dict[str, int]:
+        """Of its scratch. The number of units is a power of two."""
+        units = min(max(1 << (blocks - 1).bit_length(), self.min_units), self.max_units)
+        return {self.WORDS: units * self.unit_words, self.COUNTERS: units + 1}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,7 +84,8 @@ class Declaration:
     grid: Extent = 1
     block: Extent = 1
     shared_bytes: int | Callable[[Any], int] = 0
-    stack_bytes: int | Callable[[Any], int] = DEFAULT_STACK_BYTES
+    stack_bytes: int | Callable[[Any], int] = 0
+    pool: Pool | None = None
 
     @property
     def kind(self) -> str:

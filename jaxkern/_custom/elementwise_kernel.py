@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._custom import elementwise_entry
-from jaxkern._custom.declaration import DEFAULT_STACK_BYTES, declare
+from jaxkern._custom.declaration import declare
 from jaxkern._custom.elementwise_entry import Results
 from jaxkern._custom.module import Kernel
 from jaxkern._jit.cpp.source import Source
@@ -71,6 +71,5 @@ def _kernel(
         grid=1,
         block=_THREADS,
         shared_bytes=0,
-        stack_bytes=DEFAULT_STACK_BYTES,
     )
     return Kernel(declaration, None)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from jaxkern._custom import variables
-from jaxkern._custom.arguments import Arguments, Buffer, element_type, uses_torch
+from jaxkern._custom.arguments import Arguments, Buffer, batch_of, element_type, uses_torch
 from jaxkern._custom.declaration import Constant, Constants
 from jaxkern._custom.instance import Instance
 from jaxkern._jit.compiler import Program
@@ -23,7 +23,7 @@ def plan(
     instance: Instance, constants: Constants, platform: str, buffers: Sequence[Buffer]
 ) -> Launch:
     declaration, geometry = instance.declaration, instance.geometry(constants)
-    items, blocks = math.prod(buffers[-1].batch), math.prod(geometry.grid)
+    items, blocks = math.prod(batch_of(buffers)), math.prod(geometry.grid)
     if items * blocks > MAX_BLOCKS:
         raise ValueError(
             f"{declaration.function}: {items} items of {blocks} blocks are more than the "

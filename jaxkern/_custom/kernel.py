@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._custom import duals
-from jaxkern._custom.autodiff.derived import Mode
+from jaxkern._custom.autodiff.declaring import Mode
 from jaxkern._custom.autodiff.rules import DerivedRules, NoDerivative
 from jaxkern._custom.declaration import Declaration
 from jaxkern._custom.instance import Instance, instantiate

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._custom import entry, tuning, variables, wide_integers
-from jaxkern._custom.arguments import Buffer
+from jaxkern._custom.arguments import Buffer, batch_of
 from jaxkern._custom.declaration import Constants
 from jaxkern._custom.instance import Geometry, Instance
 from jaxkern._jit import cache, launch
@@ -91,7 +91,7 @@ class Launcher:
         buffers = self.buffers(batches, effects.written_inputs)
         plan = entry.plan(self.instance, constants, self.platform, buffers)
         binary = compiler.compile(plan.program)
-        effects.check(self.instance.declaration.function, math.prod(buffers[-1].batch))
+        effects.check(self.instance.declaration.function, math.prod(batch_of(buffers)))
         needed = plan.shared_bytes + ptxas_figure(binary, r"(\d+) bytes smem")
         if needed > compiler.max_shared_bytes:
             raise ValueError(
@@ -124,8 +124,13 @@ class Launcher:
         arrays = []
         for buffer in buffers[: -len(results)]:
             name = buffer.slot.name
-            values = initial(buffer.slot) if name in outputs else inputs[name]
-            arrays.append((name, self._unaliased(self._padded(buffer, values))))
+            if name in outputs and name in declaration.zeroed:
+                values = jnp.zeros_like(self._stored(buffer))
+            else:
+                values = self._padded(
+                    buffer, initial(buffer.slot) if name in outputs else inputs[name]
+                )
+            arrays.append((name, self._unaliased(values)))
         flat = self.compile(constants, batches)[0](
             f"jaxkern_{declaration.kind}_fwd",
             self.compiler,
@@ -157,7 +162,14 @@ class Launcher:
         """
         declaration, full_batch = self.instance.declaration, jnp.broadcast_shapes(*batches)
 
+        pooled = {}
+        if declaration.pool:
+            grid = self.instance.geometry(self.instance.candidates[0]).grid
+            pooled = declaration.pool.lengths(math.prod(grid) * math.prod(full_batch))
+
         def buffer(slot: Slot, batch: Shape, is_result: bool = False) -> Buffer:
+            if slot.name in pooled:
+                return Buffer(slot, (1,) * len(batch), pooled[slot.name], is_result)
             pitch = math.prod(slot.core_shape(dict(self.instance.sizes)))
             is_aligned = self._needs_alignment or slot in declaration.scratch
             if is_aligned and slot.core and math.prod(batch) > 1:

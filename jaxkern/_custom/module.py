@@ -13,7 +13,7 @@ import jax
 
 from jaxkern._custom import checks
 from jaxkern._custom.autodiff import derived
-from jaxkern._custom.declaration import DEFAULT_STACK_BYTES, Constant, Declaration, Extent, declare
+from jaxkern._custom.declaration import Constant, Declaration, Extent, declare
 from jaxkern._custom.instance import instantiate
 from jaxkern._custom.kernel import BoundKernel
 from jaxkern._custom.launcher import Launcher, ptxas_figure
@@ -93,7 +93,7 @@ class Module:
         reference: Callable[..., Any] | None = None,
         scratch: str = "",
         symbols: Mapping[str, str] | None = None,
-        stack_bytes: int | Callable[[Any], int] = DEFAULT_STACK_BYTES,
+        stack_bytes: int | Callable[[Any], int] = 0,
     ) -> "Kernel":
         """A JAX function that launches the kernel once, however many batch axes its operands have.
 
@@ -117,7 +117,8 @@ class Module:
             derivatives that have no rule.
           scratch: temporary arrays for each item, as in `"partial(n):float32"`.
           symbols: for a `__constant__` or `__device__` variable, the argument that fills it.
-          stack_bytes: for each thread of a derived gradient, room for what loops overwrite.
+          stack_bytes: the least room for each thread of a derived gradient. Its stack sizes
+            itself, and says so if it ever needs this.
         """
         declaration = declare(
             self._source,

@@ -31,12 +31,15 @@ _FLAGS = shlex.split(
     # What CUDA rejects, or runs harmlessly, must not become a crash here.
     " -Werror=return-type -Werror=frame-larger-than=524288 -Wno-narrowing"
 )
+# An option of generated source that uses shared memory as a user's kernel does.
+USERS_SHARED_MEMORY = "-DJAXKERN_USERS_SHARED_MEMORY"
 _EXPORT = 'extern "C" __attribute__((visibility("default")))'
 _KERNEL_FLAGS = ("-fno-exceptions", "-fno-rtti", "-D__CUDA_ARCH__=800")
 # include/jaxkern/emulator/undefined.h has their handlers, so the sanitizer's library is not linked.
 _CHECKS = (
     "-fsanitize=float-cast-overflow,integer-divide-by-zero,signed-integer-overflow,shift-exponent"
 )
+_LOCKSTEP_CHECK = ["-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"]
 _FLUSHES_SUBNORMALS = re.compile(r"--?(use_fast_math|ftz=true)")
 # These change a result by rounding at most.
 _IGNORED_OPTION = re.compile(
@@ -106,6 +109,8 @@ class Emulator(Compiler):
         source, lines = program.source, []
         if not source.is_generated:
             lines.append("#include <jaxkern/emulator/undefined.h>")
+        if self._checks_lockstep(source):
+            lines.append("#include <jaxkern/emulator/lockstep.h>")
         if program.keeps_subnormals and not any(map(_FLUSHES_SUBNORMALS.fullmatch, source.options)):
             lines.append(f"{_EXPORT} const bool jaxkern_keeps_subnormals = true;")
         if not self.is_hosted:
@@ -118,10 +123,21 @@ class Emulator(Compiler):
             ]
         return "\n".join(lines)
 
+    def _checks_lockstep(self, source: Source) -> bool:
+        """Code with `__syncwarp` was written for lanes that run apart."""
+        has_shared = (
+            USERS_SHARED_MEMORY in source.options
+            if source.is_generated
+            else "__shared__" in source.code
+        )
+        may_rely = has_shared and "__syncwarp" not in source.code
+        return may_rely and not self.is_hosted and _is_gcc(self.command)
+
     def run(self, folder: Path, source: Source) -> tuple[bytes, str, str]:
         flags = [*self._flags, *filter(is_macro, source.options), f"-I{INCLUDE_DIR}"]
         flags += [] if source.is_generated else [_CHECKS]
         flags += ["-fsanitize=alignment"] * ("-DJAXKERN_EXTENSION" in source.options)
+        flags += _LOCKSTEP_CHECK * self._checks_lockstep(source)
         for step in [*flags, "-c", "main.cu"], ["-shared", "-s", "main.o", "-o", "kernel.so"]:
             done = subprocess.run(
                 [*self.command, *step],
@@ -165,6 +181,11 @@ def local_compiler(is_hosted: bool = False) -> Emulator:
         raise Unsupported(f"the emulator needs a C++ compiler, and {name} is not on PATH; set CXX")
     max_shared_bytes = _native.CONSTANTS["emulator_shared_bytes"]
     return Emulator("the emulator", max_shared_bytes, (path, *arguments), is_hosted)
+
+
+@functools.cache
+def _is_gcc(command: tuple[str, ...]) -> bool:
+    return b"Free Software" in subprocess.run([*command, "--version"], capture_output=True).stdout
 
 
 def relies_on_lockstep(code: str) -> bool:

@@ -8,22 +8,24 @@ import re
 from collections.abc import Mapping
 
 _OF_C = (
-    r"algorithm|c(assert|float|limits|math|stddef|stdint|stdio|stdlib|string)"
+    r"c(assert|float|limits|math|stddef|stdint|stdio|stdlib|string)"
     r"|(assert|float|limits|math|stddef|stdint|stdio|stdlib|string)\.h"
     r"|cuda\.h|cuda_runtime(_api)?\.h|device_(launch_parameters|functions)\.h"
-    r"|vector_(types|functions)\.h|cuda/std/c(math|stdint|float)"
+    r"|vector_(types|functions)\.h"
 )
+_OF_C_IN_LIBCUDACXX = r"cuda/std/(c(assert|float|limits|math|stddef|stdint|stdlib|string))"
+_OF_ALGORITHMS = r"algorithm|functional|numeric"
 _OF_RUNTIME = r"cuda\.h|cuda_runtime(_api)?\.h|(device|vector|driver)_\w+\.h|cuda_profiler_api\.h"
 _OF_TYPES = r"(cuda/std/)?(bit|limits|type_traits|utility)"
 _OF_COMPLEX = r"cuComplex\.h|cufft(Xt)?\.h"
 _OF_TORCH = r"(torch|ATen|c10|THC)/.*"
-_PORTABLE = "array|complex|concepts|initializer_list|numbers|optional|span|tuple"
+_PORTABLE = "array|complex|concepts|initializer_list|numbers|optional|span|tuple|variant"
 _OF_HOST_LIBRARIES = (
     r"(cublas|cudnn|cufft|cusparse|cusolver|nccl|npp|nvrtc|nvml|nvtx|nvTools|cuda[A-Z]|cuda_\w+_interop).*"
     r"|curand\.h|cuda_profiler_api\.h|thrust/\w+_(vector|ptr)\.h|cub/device/.*"
 )
 _OF_CUDA = (
-    r"(cub|thrust|cuda|nvtx3|crt)/.*|cuda_(fp\d|pipeline|awbarrier|occupancy|\w+_interop)\w*\.h"
+    r"(cub|thrust|nvtx3|crt)/.*|cuda/[^.]*|cuda_(fp\d|pipeline|awbarrier|occupancy|\w+_interop)\w*\.h"
     r"|(cublas|cudnn|cufft|curand|cusparse|cusolver)(_v2|_api|_kernel|Lt|Dn|Sp)?\.h"
     r"|(mma|nccl|npp|nvrtc|nvml|nvToolsExt|builtin_types|math_functions|sm_\d+_\w+)\.h"
 )
@@ -52,6 +54,7 @@ _EMULATED = {
 _IMPLIED = {
     "cuda_fp16.h": r"\b(__half2?|half2|__float2half\w*|__half2float)\b",
     "cuda_bf16.h": r"\b(__nv_bfloat162?|__float2bfloat16\w*|__bfloat162float)\b",
+    "algorithm": r"\bstd::(plus|less|greater|multiplies|fill|copy|sort|accumulate|\w+_bound)",
     "type_traits": r"\bstd::(numeric_limits|is_\w+|conditional|enable_if|remove_|decay|swap|move)",
 }
 
@@ -83,6 +86,8 @@ def for_nvrtc(header: str, code: str) -> list[str]:
         return [f"cub/{level}/{level}{name}.cuh" for level, name in names]
     if re.fullmatch(_PORTABLE, header):
         return ["jaxkern/type_headers.h", f"cuda/std/{header}"] if "std" in code else []
+    if re.fullmatch(_OF_C_IN_LIBCUDACXX, header):
+        return ["jaxkern/constants.h", *[header] * ("cuda" in code)]
     ours = {_OF_TORCH: "jaxkern/torch.h", _OF_COMPLEX: "jaxkern/complex.h"}
     if stand_in := _stand_in(header, ours) or _for_a_kernel(header):
         return [stand_in]
@@ -93,8 +98,14 @@ def for_nvrtc(header: str, code: str) -> list[str]:
 def for_the_emulator(header: str, code: str) -> list[str]:
     if stand_in := _stand_in(header, _EMULATED) or _for_a_kernel(header):
         return [stand_in]
-    is_portable = re.fullmatch(_PORTABLE, header) and "std" in code
-    return [header] if is_portable or header.startswith("jaxkern/") else []
+    plain = header.removeprefix("cuda/std/")
+    if re.fullmatch(_OF_C_IN_LIBCUDACXX, header) or re.fullmatch(
+        f"cuda/std/({_OF_ALGORITHMS})", header
+    ):
+        return ["jaxkern/type_headers.h", *for_the_emulator(plain, code)]
+    if re.fullmatch(_PORTABLE, plain) and "std" in code:
+        return ["jaxkern/type_headers.h", plain]
+    return [header] * header.startswith("jaxkern/")
 
 
 def for_nvcc(header: str, code: str) -> list[str]:
@@ -121,7 +132,8 @@ def for_a_wrapper(header: str) -> list[str]:
 
 def _for_a_kernel(header: str) -> str | None:
     """NVRTC has no standard library, so the prelude stands in for it on both platforms."""
-    return _stand_in(header, {_OF_C: "jaxkern/constants.h", _OF_TYPES: "jaxkern/type_headers.h"})
+    ours = {_OF_C: "constants", _OF_TYPES: "type_headers", _OF_ALGORITHMS: "algorithms"}
+    return (name := _stand_in(header, ours)) and f"jaxkern/{name}.h"
 
 
 def _stand_in(header: str, table: Mapping[str, str]) -> str | None:

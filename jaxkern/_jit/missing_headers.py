@@ -62,7 +62,11 @@ def explanation(source: Source, log: str) -> str | None:
 
 def _tests_that_matter(source: Source) -> Mapping[tuple[int, int], set[str]]:
     """For the file and offset of each conditional that the code depends on, the macros it tests."""
-    used = set(_with_expansions(source, " ".join(DIRECTIVE.sub("", f.code) for f in source.files)))
+    bodies: dict[str, set[str]] = {}
+    for macro in source.macros:
+        names = set(IDENTIFIER.findall(macro.body)).difference(macro.parameters or ())
+        bodies.setdefault(macro.name, set()).update(names)
+    used = set(_with_expansions(bodies, " ".join(DIRECTIVE.sub("", f.code) for f in source.files)))
     found: dict[tuple[int, int], set[str]] = {}
     conditionals = [
         (index, conditional)
@@ -75,7 +79,7 @@ def _tests_that_matter(source: Source) -> Mapping[tuple[int, int], set[str]]:
             file = source.files[index]
             start, end = conditional.directives[0].start(), conditional.directives[-1].end()
             if _affects(file.code[start:end], file.text[start:end], used):
-                names = set(_with_expansions(source, _conditions(conditional, used)))
+                names = set(_with_expansions(bodies, _conditions(conditional, used)))
                 found[index, start] = {n for n in names if not _NOT_FROM_A_HEADER.fullmatch(n)}
                 used |= names
         if len(used) == known:
@@ -100,14 +104,9 @@ def _conditions(conditional: Conditional, used: set[str]) -> str:
     return re.sub(r"__has_\w+\s*\([^)]*\)", "", text)
 
 
-def _with_expansions(source: Source, code: str) -> Iterator[str]:
+def _with_expansions(bodies: Mapping[str, Iterable[str]], code: str) -> Iterator[str]:
     """The names in `code`, and those in the macros that it uses."""
     seen, pending = set[str](), list[str](IDENTIFIER.findall(code))
-    bodies: dict[str, list[str]] = {}
-    for macro in source.macros:
-        parameters: Iterable[str] = macro.parameters or ()
-        names = set(IDENTIFIER.findall(macro.body)).difference(parameters)
-        bodies.setdefault(macro.name, []).extend(names)
     while pending:
         if (name := pending.pop()) not in seen:
             seen.add(name)

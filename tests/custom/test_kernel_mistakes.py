@@ -152,7 +152,7 @@ def test_a_barrier_for_the_whole_grid_is_refused():
         ("assert(i < 63);", "<source>:3: assertion failed: i < 63"),
         ("__shared__ volatile float s[64]; s[i] += s[i ^ 1];", "cannot run warps in lockstep"),
         # Only NVRTC can tell a function that the emulator lacks from a misspelled one.
-        pytest.param("y[i] = j0f(x[i]);", "cannot run this: .*j0f", marks=needs_nvrtc),
+        pytest.param("y[i] = __isGlobal(x);", "cannot run this: .*__isGlobal", marks=needs_nvrtc),
     ],
 )
 def test_the_emulator_stops_and_can_go_on(body, message):

@@ -67,6 +67,15 @@ def users_kernels():
     # For a single item, XLA would copy scalar zeros from constants, which initcheck takes as unset.
     differentiated = [(jax.vmap(f), [np.stack([x, x]) for x in args]) for f, _, args in problems]
     differentiated.append((add_offset, rows))
+    # Its gradient runs the loop again from checkpoints, on a stack from the pool.
+    recurrence = jk.Module(
+        """__global__ void k(const float* x, float* y, int n) {
+          float s = threadIdx.x;
+          for (int t = 0; t < n; ++t) s = tanhf(s + x[t]);
+          y[threadIdx.x] = s;
+        }"""
+    ).kernel("k", "x(n) -> y(33)", grid=1, block=33)
+    differentiated.append((recurrence, [np.ones((3, 700), np.float32)]))
     return [
         (normalize, rows),
         *((partial(passes, kernel), args) for kernel, args in differentiated),

@@ -5,9 +5,13 @@ thousands of terms, and stalls after 2^24. So a small array has several copies o
 which the blocks share out and JAX sums. A load that may still give one total many terms uses
 atomics that make up for their own rounding. Those wait for the old total, so an array that the
 kernel only reads gets them for a sample of its terms. The header autodiff/sums.h has each kind.
+
+If every block of a large grid reads a small array, fewer blocks run. Each takes the place of many,
+and sums that array's derivatives in shared memory.
 """
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +26,9 @@ from jaxkern._custom.instance import Geometry
 DECLARATIONS = ("PlainSum add_plainly;", "CorrectedSum add_corrected;", "SampledSum add_sampled;")
 _MAX_PLAIN_TERMS = 1024
 _LAUNCH_PER_COPY = 64  # All copies together are this much smaller than the launch.
+_RESIDENT_THREADS, _MIN_THREADS = 2**18, 64  # About what a large card holds.
+_MAX_ON_CHIP = 4096  # Elements. More would leave room for fewer blocks.
+_MIN_BLOCKS_EACH = 4  # That one block stands for.
 _MAPS_MANY_TO_ONE = re.compile(r"[/%&?]|shift_right|high_product|extract")
 
 # The indices and the loops that a value is a polynomial in, or None if it is no polynomial.
@@ -35,11 +42,17 @@ class Accumulation:
       copies: of the derivatives of each array that has several.
       plain: the loads that give any one total few terms.
       read_only: the arrays whose derivatives may be added to late.
+      on_chip: the arrays whose derivatives are summed in shared memory.
+      blocks: how many run, if there are such arrays.
+      marked: the outputs that are only stored to. A bit says that a store has taken a cotangent.
     """
 
     copies: Mapping[MemoryObject, int]
     plain: Collection[Statement]
     read_only: Collection[MemoryObject]
+    on_chip: Sequence[MemoryObject]
+    blocks: int
+    marked: Collection[MemoryObject]
 
     def sum_for(self, loads: Sequence[Statement]) -> str:
         """The name of what adds these loads' terms, which all go to one array."""
@@ -53,6 +66,7 @@ class Accumulation:
         body: Sequence[Item],
         geometry: Geometry,
         sizes: Mapping[MemoryObject, int],
+        inputs: Collection[MemoryObject],
         outputs: Collection[MemoryObject],
         refilled: Mapping[MemoryObject, Loop],
     ) -> Self:
@@ -86,7 +100,24 @@ class Accumulation:
             return threads * math.ceil(blocks / copies.get(load.target, 1)) <= _MAX_PLAIN_TERMS
 
         plain = {s for s in accesses if s.kind == Kind.LOAD and has_few_terms(s)}
-        return cls(copies, plain, sizes.keys() - written)
+
+        def is_read_by_all(x: MemoryObject) -> bool:
+            own = [variables.of(s.operands[0]) for s in accesses if s.target is x]
+            return all(
+                v is not None and not any(isinstance(i, str) and "blockIdx" in i for i in v)
+                for v in own
+            )
+
+        running = _RESIDENT_THREADS // max(math.prod(geometry.block), _MIN_THREADS)
+        small = sorted(
+            (x for x in copies if x in inputs and is_read_by_all(x)), key=sizes.__getitem__
+        )
+        totals = itertools.accumulate(sizes[x] for x in small)
+        fitting = [x for x, total in zip(small, totals, strict=True) if total <= _MAX_ON_CHIP]
+        on_chip = fitting if blocks >= _MIN_BLOCKS_EACH * running else []
+        read = {s.target for s in accesses if s.kind != Kind.STORE}
+        marked = [x for x in outputs if x not in inputs and x not in read]
+        return cls(copies, plain, sizes.keys() - written, on_chip, running, marked)
 
 
 class _Polynomials:

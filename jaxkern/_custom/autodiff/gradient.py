@@ -12,6 +12,7 @@ from jaxkern._custom.autodiff.accumulation import DECLARATIONS, Accumulation
 from jaxkern._custom.autodiff.activity import Activity
 from jaxkern._custom.autodiff.ir import TRUE, Item, Kind, Loop, Statement, Value
 from jaxkern._custom.autodiff.recomputation import Plan
+from jaxkern._custom.autodiff.saving import Saver
 from jaxkern._custom.autodiff.slicing import Slice
 from jaxkern._custom.autodiff.sweep import Sweep, block, derivative, guarded, name, shadow
 from jaxkern._custom.autodiff.tangent import accumulation, meeting_check, opaque_check
@@ -22,12 +23,11 @@ _Addition = tuple[Statement, int]  # A load, and the slot whose derivative goes 
 
 
 def lines_of(
-    body: Sequence[Item], activity: Activity, stack_bytes: int, plan: Plan, sums: Accumulation
+    body: Sequence[Item], activity: Activity, plan: Plan, saver: Saver, sums: Accumulation
 ) -> tuple[list[str], Slice]:
-    """The code, and what it runs of the kernel itself."""
-    writer = _Writer(body, activity, plan, sums)
-    kept = writer.plan.forward.union(*writer.plan.recomputed.values())
-    return list(writer.lines(stack_bytes)), kept
+    """The code, and what it runs of the kernel itself. It expects any `stack` to be declared."""
+    kept = plan.forward.union(*plan.recomputed.values())
+    return list(_Writer(body, activity, plan, saver, sums).lines()), kept
 
 
 def _after_threads_may_end(collectives: Sequence[Statement], varying: set[Value]) -> set[Statement]:
@@ -58,9 +58,9 @@ def _repeat(statements: list[Statement]) -> Iterator[str]:
 
 class _Writer:
     def __init__(
-        self, body: Sequence[Item], activity: Activity, plan: Plan, sums: Accumulation
+        self, body: Sequence[Item], activity: Activity, plan: Plan, saver: Saver, sums: Accumulation
     ) -> None:
-        self._sums = sums
+        self._saver, self._sums = saver, sums
         self.plan, self._body, self._activity = plan, body, activity
         self._varies = slicing.varying_in(body, "warp")
         self._collectives = [
@@ -71,36 +71,22 @@ class _Writer:
         ]
         self._checked = _after_threads_may_end(self._collectives, slicing.varying_in(body, "block"))
 
-    def lines(self, stack_bytes: int) -> Iterator[str]:
-        plan = self.plan
-        has_stack = any(plan.saved.values())
+    def lines(self) -> Iterator[str]:
         if any(s.kind == Kind.BARRIER and s.operands and not s.result for s in self._collectives):
             yield "bool has_ended = false;"
-        if has_stack:
-            yield f"u32 stack_words[{stack_bytes // 4 + 1}];"
-            yield f"Stack<{stack_bytes}> stack{{stack_words}};"
-        forward = Sweep(
-            plan.forward | self._checked,
-            sweep.primal_variables(plan.forward),
-            self._forward,
-            self._undo_variables,
-            self._pushes,
-        )
-        yield from self._undo_variables(None)
-        yield from forward.lines(self._body)
+        yield from self._saver.first_sweep(self._body, self._checked, self._forward)
         yield ""
         if self._checked:
             yield _MEETING_OF_ALL_LANES
-        if has_stack:
-            overflowed = "stack.has_overflowed(failed)"
-            if self._collectives:
-                overflowed = f"__syncthreads_or({overflowed})"
-            yield f"if ({overflowed}) return;"
+        yield from self._overflow_check(bool(self._collectives))
         yield from DECLARATIONS
         yield from self._derivative_variables(sweep.defined_in(self._body))
         yield from self._backward(self._body)
 
-    # Forward
+    def _overflow_check(self, is_for_all: bool) -> Iterator[str]:
+        if self._saver.sizes.of_kernel(self._body) is None:
+            overflowed = "stack.has_overflowed(failed)"
+            yield f"if ({f'__syncthreads_or({overflowed})' if is_for_all else overflowed}) return;"
 
     def _forward(self, statements: list[Statement]) -> Iterator[str]:
         announced = set()
@@ -111,18 +97,7 @@ class _Writer:
                 elif (mask := name(statement.operands[-1])) not in announced:
                     announced.add(mask)
                     yield from meeting_check(statement)
-            if old := self.plan.overwritten.get(statement):
-                yield f"{name(old)} = {sweep.element(statement)};"
-            if statement in self.plan.forward:
-                yield sweep.primal(statement)
-
-    def _undo_variables(self, loop: Loop | None) -> Iterator[str]:
-        own = (x for x in self.plan.overwritten.values() if x.loop is loop)
-        return sweep.declarations((sweep.type_of(x), name(x)) for x in own)
-
-    def _pushes(self, loop: Loop) -> list[str]:
-        saved = self.plan.saved[loop]
-        return [f"stack.push({', '.join(map(name, saved))});"] if saved else []
+            yield from self._saver.primal(statement)
 
     # Backward
 
@@ -159,7 +134,7 @@ class _Writer:
         def passed(to: Value, slot: int, given: str) -> list[str]:
             return [f"{derivative(to, slot)} += {given};"] * (slot in slots(to))
 
-        def iteration() -> Iterator[str]:
+        def iteration(first: str) -> Iterator[str]:
             if saved := plan.saved[loop]:
                 yield from sweep.declarations((sweep.type_of(x), name(x)) for x in saved)
                 yield f"stack.pop({', '.join(map(name, saved))});"
@@ -177,10 +152,23 @@ class _Writer:
                 yield from passed(loop.carries[x][1], slot, variable)
             yield from self._backward(loop.body)
             yield from (f"{variable} = {derivative(x, slot)};" for x, slot, variable in carried)
-            yield f"if ({counter} == 0) break;"
+            yield f"if ({counter} == {first}) break;"
+
+        def backward(last: str, first: str) -> Iterator[str]:
+            return block(f"for (u32 {counter} = {last};; --{counter})", iteration(first))
 
         yield from sweep.declarations(("Real", variable) for _, _, variable in carried)
-        yield from block(f"for (u32 {counter} = {name(loop.last)};; --{counter})", iteration())
+        if state := plan.checkpointed.get(loop):
+            begin, end, held = (f"{counter}_{word}" for word in ("begin", "end", "held"))
+            segment = [
+                *block("", self._saver.last_segment(loop, begin, end, held)),
+                *self._overflow_check(state.meets),
+                *backward(f"{end} - 1", begin),
+            ]
+            start = f"u32 {begin}, {end} = {name(loop.last)} + 1, {held} = 1"
+            yield from block(f"for ({start}; {end}; {end} = {begin})", segment)
+        else:
+            yield from backward(name(loop.last), "0")
         for x, slot, variable in carried:
             yield from passed(loop.carries[x][0], slot, variable)
 
@@ -215,7 +203,12 @@ class _Writer:
                 return opaque_check(given, statement)
             add = self._sums.sum_for([statement])
             return f"{place} += {given};" if is_local else f"{add}({place}, {given});"
-        if statement.kind == Kind.STORE:
+        if statement.kind == Kind.STORE and statement.target in self._sums.marked:
+            target = statement.target
+            place = (
+                f"take_once({sweep.shadow_of(target)}, {place}, {sweep.marks_of(target)}, __LINE__)"
+            )
+        elif statement.kind == Kind.STORE:
             place = f"take({place})" if is_local else f"take_atomically({place})"
         is_active = (
             slot in self._activity.slots(statement.operands[1]) and statement.access.width > 1

@@ -159,16 +159,24 @@ class Translator:
         if instruction.op == "st":
             return [self.read(second, own)]
         assert isinstance(second, Address)
-        if (value := self.read(second, own)) is not self._numbers:
-            is_named = second.base in self._objects or not second.base.startswith("%")
-            return [value] if is_named and isinstance(first, str) and not second.offset else None
-        values = []
+        whole = self.read(second, own)
+        if whole is not self._numbers:
+            if second.base.startswith("%") and second.base not in self._objects:
+                return None
+            if isinstance(first, str) and not second.offset:
+                return [whole]
+            if second.base not in self._objects:
+                return None
+            whole = self.read(second, "u64")  # A pointer that is read in parts.
+        values, bits = [], bits_of(own)
         for i, register in enumerate([first] if isinstance(first, str) else first):
-            index, shift = divmod(second.offset + i * int(own[1:]) // 8, 8)
-            number = Value(
-                64, text=f"(number{index} >> {8 * shift})" if shift else f"number{index}"
-            )
-            values.append(self.builder.resize(number, own, self._module.bits_of(str(register))))
+            index, shift = divmod(8 * second.offset + i * bits, 64)
+            if whole is self._numbers:
+                part = Value(64, text=f"(number{index} >> {shift})" if shift else f"number{index}")
+            else:
+                part = self.builder.integer(f"{{0}} >> {shift}", ["u64"] * 2, whole)
+            as_integer = f"u{bits}" if arithmetic.is_float(own) else own
+            values.append(self.builder.resize(part, as_integer, self.bits_of(str(register))))
         return values
 
     def _call(self, operands: Sequence[ptx.Operand]) -> list[Value] | None:

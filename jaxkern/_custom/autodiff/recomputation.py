@@ -6,6 +6,8 @@ carries, the results of collectives, and loads of what has changed since.
 
 Shared and local memory are put back as they were, so that loads from them can be recomputed. A
 tile that every iteration fills anew is filled again. Any other store saves what it overwrites.
+
+A loop that can run again from its state at any iteration is checkpointed; see `checkpoints`.
 """
 
 import collections
@@ -13,9 +15,12 @@ from collections.abc import Sequence
 
 from jaxkern._custom.autodiff import ir, slicing
 from jaxkern._custom.autodiff.activity import Activity
+from jaxkern._custom.autodiff.checkpoints import State, words_of
 from jaxkern._custom.autodiff.ir import TRUE, Item, Kind, Loop, Statement, Value
 from jaxkern._custom.autodiff.objects import MemoryObject
 from jaxkern._custom.autodiff.slicing import Slice
+
+_MAX_STATE_PER_SAVED = 64  # A loop that saves much less than its state gains only if it is long.
 
 
 class Plan:
@@ -28,9 +33,11 @@ class Plan:
       overwritten: for a store that is undone, the value that was there.
       refilled: for a tile, the loop that fills it anew in each iteration.
       waits: the loops in which a block must meet before it recomputes.
+      checkpointed: the state of each loop that is run again.
     """
 
-    def __init__(self, body: Sequence[Item], activity: Activity) -> None:
+    def __init__(self, body: Sequence[Item], activity: Activity, threads: int) -> None:
+        self._threads, self._varying_in_warp = threads, slicing.varying_in(body, "warp")
         self.backward: set[Item] = set()
         self.saved = collections.defaultdict[Loop, list[Value]](list)
         self.recomputed = collections.defaultdict[Loop, Slice](set)
@@ -56,11 +63,61 @@ class Plan:
                 self._visit(item, slicing.derivative_needs(item, activity))
                 if item.kind == Kind.SHUFFLE:  # The forward sweep checks that its lanes all come.
                     self._wanted += [item.guard, item.operands[-1], *ir.enclosing(item.loop)]
-        while self._pending:
-            if (value := self._pending.pop()) not in self._required:
-                self._required.add(value)
-                self._provide(value)
-        self.forward = slicing.forward_slice(body, self._wanted)
+        # Running a loop again needs more values, which may make other loops save some.
+        known = None
+        while known != (count := (len(self._required), len({*self._wanted, *self._pending}))):
+            known = count
+            while self._pending:
+                if (value := self._pending.pop()) not in self._required:
+                    self._required.add(value)
+                    self._provide(value)
+            self.forward = slicing.forward_slice(body, self._wanted)
+            loops = (item for item in ir.walk(body) if isinstance(item, Loop))
+            self.checkpointed = {x: state for x in loops if (state := self._state_of(x))}
+            for loop, state in self.checkpointed.items():
+                self._prepare_replay(loop, state)
+
+    def _state_of(self, loop: Loop) -> State | None:
+        """None unless the loop saves values, and running it again gives the same ones."""
+        inner = [x for x in ir.walk(loop.body) if isinstance(x, Loop) and self.saved[x]]
+        if not (inner or self.saved[loop]):
+            return None
+        own = [s for s in ir.statements(loop.body) if s in self.forward]
+        meets = any(s.kind == Kind.BARRIER for s in own)
+        for s in own:
+            if s.kind in (Kind.WARP, Kind.SHUFFLE):
+                ends_together = meets or loop.repeats not in self._varying_in_warp
+                if not ends_together or s.operands[-1].constant == 0:
+                    return None
+            elif s.access and s.target.is_on_chip:
+                if any(writer.kind != Kind.STORE for writer in self._writers[s.target]):
+                    return None
+                if s.kind == Kind.STORE and s.target.space == "shared" and not meets:
+                    return None
+            elif s.kind == Kind.LOAD and self._writers[s.target]:
+                return None
+        written = dict.fromkeys(
+            s.target for s in own if s.kind == Kind.STORE and s.target.is_on_chip
+        )
+        arrays = [x for x in written if loop not in ir.enclosing(self.refilled.get(x))]
+        state = State([x for x in loop.carries if x in self.forward], arrays, meets)
+        is_large = state.words(self._threads) > _MAX_STATE_PER_SAVED * words_of(self.saved[loop])
+        return None if is_large and not inner else state
+
+    def _prepare_replay(self, loop: Loop, state: State) -> None:
+        """Provides what the loop reads from outside it."""
+        needs: list[Value | Item] = [loop.carries[x][1] for x in state.carries]
+        for item in (item for item in ir.walk(loop.body) if item in self.forward):
+            needs += slicing.needs_of(item)
+            if isinstance(item, Loop):
+                kept = (x for x in (*item.carries, *item.results) if x in self.forward)
+                needs += [need for x in kept for need in slicing.needs_of(x)]
+            elif item.kind == Kind.LOAD and self._writers[item.target]:
+                is_refilled_inside = loop in ir.enclosing(self.refilled.get(item.target))
+                if not (is_refilled_inside or item.target in state.arrays):
+                    self._restore(item, loop)
+        outer = (x for x in needs if isinstance(x, Value) and loop not in ir.enclosing(x.loop))
+        self._pending += [x for x in outer if x not in self._required]
 
     def _visit(self, item: Item, needs: Sequence[Value]) -> None:
         loops = ir.enclosing(item if isinstance(item, Loop) else item.loop)

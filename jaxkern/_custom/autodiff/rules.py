@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._custom.autodiff.derived import Derived, Mode, derive
+from jaxkern._custom.autodiff.declaring import STACK_WORDS, Derived, Mode
+from jaxkern._custom.autodiff.derived import derive
 from jaxkern._custom.autodiff.ir import NotDifferentiable
 from jaxkern._custom.declaration import Declaration
 from jaxkern._custom.instance import Instance
@@ -59,6 +60,9 @@ class DerivedRules:
         if declaration := derived.declaration:
             arrays = {(name, False): x for name, x in inputs.items()}
             arrays |= {(name, True): x for name, x in given.items()}
+            if (counting := derived.counting) and counting.declaration:
+                read = [jax.lax.stop_gradient(arrays[key]) for key in counting.operands]
+                (arrays[STACK_WORDS, False],) = self.launch(counting.declaration, read)
             keys, rules = list(derived.operands), {}
             if mode == "vjp" and is_differentiated:  # Its rules need the operands that it does not.
                 unread = [key for key in arrays if key not in keys]

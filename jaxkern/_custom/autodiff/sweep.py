@@ -79,6 +79,11 @@ def shadow_of(target: MemoryObject) -> str:
     return f"d_{target.name}"
 
 
+def marks_of(target: MemoryObject) -> str:
+    """The bits that say which of its cotangents are taken."""
+    return f"taken_{target.name}"
+
+
 def shadow_offset(statement: Statement, slot: int, activity: Activity) -> str:
     """Of the granule that has this slot of an access."""
     access: Access | None = statement.access
@@ -165,6 +170,7 @@ class Sweep:
       run: the code for consecutive statements with one guard.
       before: more declarations for a loop's body, or with None for the kernel's.
       after: the code that ends each of a loop's iterations.
+      entering: the code before a loop, once its carries have their first values.
     """
 
     kept: Collection[Value | Item]
@@ -172,6 +178,7 @@ class Sweep:
     run: Callable[[list[Statement]], Lines]
     before: Callable[[Loop | None], Lines] = lambda loop: ()
     after: Callable[[Loop], Lines] = lambda loop: ()
+    entering: Callable[[Loop], Lines] = lambda loop: ()
 
     def lines(self, body: Sequence[Item]) -> Iterator[str]:
         yield from declarations(pair for x in defined_in(body) for pair in self.variables(x))
@@ -192,29 +199,31 @@ class Sweep:
             is_primal = variable == name(target)
             yield type_name, variable, name(source) if is_primal else given if given in own else "0"
 
-    def _loop(self, loop: Loop) -> Iterator[str]:
-        def iteration() -> Iterator[str]:
-            yield from self.before(loop)
-            yield from self.lines(loop.body)
-            yield from self.after(loop)
+    def iteration(self, loop: Loop, may_end: bool = True) -> Iterator[str]:
+        yield from self.before(loop)
+        yield from self.lines(loop.body)
+        yield from self.after(loop)
+        if may_end:
             results = (
                 c for outer, inner in loop.results.items() for c in self._copies(outer, inner)
             )
             ending = [f"{variable} = {given};" for _, variable, given in results]
             yield from block(f"if (!{name(loop.repeats)})", [*ending, "break;"])
-            carried = [c for x, (_, later) in loop.carries.items() for c in self._copies(x, later)]
-            yield from (
-                f"const {kind} next_{i} = {given};" for i, (kind, _, given) in enumerate(carried)
-            )
-            yield from (f"{variable} = next_{i};" for i, (_, variable, _) in enumerate(carried))
+        carried = [c for x, (_, later) in loop.carries.items() for c in self._copies(x, later)]
+        yield from (
+            f"const {kind} next_{i} = {given};" for i, (kind, _, given) in enumerate(carried)
+        )
+        yield from (f"{variable} = next_{i};" for i, (_, variable, _) in enumerate(carried))
 
+    def _loop(self, loop: Loop) -> Iterator[str]:
         for carry, (first, _) in loop.carries.items():
             yield from (
                 f"{kind} {variable} = {given};"
                 for kind, variable, given in self._copies(carry, first)
             )
+        yield from self.entering(loop)
         counter = name(loop.counter)
-        yield from block(f"for (u32 {counter} = 0;; ++{counter})", iteration())
+        yield from block(f"for (u32 {counter} = 0;; ++{counter})", self.iteration(loop))
 
 
 def primal_variables(kept: Collection[Value | Item]) -> Callable[[Value], list[tuple[str, str]]]:

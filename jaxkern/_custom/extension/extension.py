@@ -6,7 +6,6 @@ import enum
 import functools
 import os
 import re
-import types
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +43,7 @@ def load_extension(
 
     Args:
       sources: the extension's C++ and CUDA files.
-      include_dirs: folders of headers that they include.
+      include_dirs: folders of headers that they include. Their own folders are searched too.
       options: the extension's flags for nvcc. Macros and those of fast math are used.
       stack_bytes: as for `Module.kernel`.
 
@@ -68,6 +67,7 @@ def load_extension(
         raise ValueError(f"{caller}: sources must be one or more files, and {found}")
     stack_bytes = arguments.count(caller, "stack_bytes", stack_bytes, minimum=0, maximum=2**31)
     folders, flags = checks.compiler_flags(caller, include_dirs, options)
+    folders = list(dict.fromkeys([*folders, *(path.parent for path in paths)]))
     flags = [x for x in flags if emulator.is_macro(x) or _CHANGES_A_KERNEL.fullmatch(x)]
     given = {re.split("=", flag[2:])[0] for flag in flags}
     flags = [f"-D{macro}" for macro in _MACROS if macro.partition("=")[0] not in given] + flags
@@ -78,7 +78,7 @@ def load_extension(
     return Extension(program, stack_bytes)
 
 
-class Extension(types.SimpleNamespace):
+class Extension:
     def __init__(self, program: HostProgram, stack_bytes: int) -> None:
         with wrapper.started(program) as connection:
             reported = collections.defaultdict[str, list[Any]](list)
@@ -102,12 +102,15 @@ class Extension(types.SimpleNamespace):
         if not overloads:
             reason = next(iter(unbound.values()), "PYBIND11_MODULE or TORCH_LIBRARY must be in one")
             raise ValueError(f"load_extension: the sources bind no function for CUDA; {reason}")
-        super().__init__(
-            **{name: functools.partial(_refuse, name, text) for name, text in unbound.items()}
+        vars(self).update(
+            {name: functools.partial(_refuse, name, text) for name, text in unbound.items()}
             | {name: parameters.constant(value) for name, value in reported["constant"]}
             | {name: enum.IntEnum(name, members) for name, members in enums.items()}  # type: ignore[misc]
             | {name: Function(program, name, own, stack_bytes) for name, own in overloads.items()}
         )
+
+    def __repr__(self) -> str:
+        return f"<jaxkern extension with {', '.join(vars(self))}>"
 
 
 def _refuse(name: str, message: str, *_args: Any, **_kwargs: Any) -> None:

@@ -151,6 +151,8 @@ def _errors(host: HostSource, log: str) -> dict[int, str]:
     """The first message for each line. One in a header counts for the line that led there."""
     lines = re.findall(r"^([^\s:]+):(\d+):(?:\d+:)? *(.*)", log, re.MULTILINE)
     errors: dict[int, str] = {}
+    left_out = ", ".join(filter(headers.may_be_the_users, host.headers))
+    hint = f"\nHeaders that are not found are left out: see {left_out}." if left_out else ""
     for i, (_, _, text) in enumerate(lines):
         if not re.match(r"(fatal )?error: ", text):
             continue
@@ -160,5 +162,5 @@ def _errors(host: HostSource, log: str) -> dict[int, str]:
         nearby = [lines[i], *([] if is_in_macro else before), *lines[i + 1 :]]
         if own := next((int(line) for name, line, _ in nearby if name == host.name), None):
             own = min(own, len(host.places))
-            errors.setdefault(own, f"{host.places[own - 1]}: {text}")
+            errors.setdefault(own, f"{host.places[own - 1]}: {text}{hint}")
     return errors

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._custom.extension.tensors import DTYPES
 from jaxkern._jit.cpp import preprocessor
 from jaxkern._primitive import arguments
+from jaxkern._primitive.compat import is_traced
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +67,7 @@ def _with_holes(kind: Any, x: Any) -> Any:
 
 def _words(caller: str, name: str, kind: Any, x: Any) -> Iterator[Any]:
     def wrong(expected: str) -> TypeError:
-        is_traced = isinstance(x, jax.core.Tracer)
-        found = "a traced array; only tensors may be traced" if is_traced else repr(x)[:80]
+        found = "a traced array; only tensors may be traced" if is_traced(x) else repr(x)[:80]
         return TypeError(f"{caller}: {name} must be {expected}, got {found}")
 
     head, *rest = [kind] if isinstance(kind, str) else kind

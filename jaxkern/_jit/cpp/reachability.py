@@ -15,7 +15,7 @@ _HOST_ONLY = re.compile(
     r"|\b(cublas|cudnn|cufft)[A-Z]\w*|\b(FILE|fprintf|TORCH_CHECK|cout|cerr|\w+_vector)\b"
     r"|\bstd::(vector|string|map|unordered_map|function|\w+_ptr|\w*stream|chrono)\b"
 )
-_LIBRARY_NAMESPACES = "std cuda cub thrust nvcuda wmma cooperative_groups at c10 torch"
+_LIBRARY_NAMESPACES = "std cuda cub thrust nvcuda wmma cooperative_groups at c10 torch glm"
 _CALLED_IMPLICITLY = ("begin", "end", "get")
 
 

@@ -34,15 +34,19 @@ Edit = tuple[int, int, str]  # A range of a file's text, and what replaces it.
 
 @dataclasses.dataclass(frozen=True)
 class File:
-    """`text` starts at `line` of `path`. Its includes of a user's files name their copies."""
+    """`text` starts at `line` of `path`. Its includes of a user's files name their copies.
+
+    One that `is_library` is compiled whole and as it is, so it shows no code to be read or edited.
+    """
 
     path: str
     line: int
     text: str
+    is_library: bool = False
 
     @functools.cached_property
     def code(self) -> str:
-        return preprocessor.without_comments(self.text)
+        return "" if self.is_library else preprocessor.without_comments(self.text)
 
     def line_at(self, offset: int) -> int:
         return self.line + self.text.count("\n", 0, offset)
@@ -105,7 +109,7 @@ class Source:
         if path not in self._indices:
             self._check_size(str(path), len(self.files[0].text) + path.stat().st_size)
             index = self._indices[path] = len(self.files)
-            self.files.append(File(str(path), 1, _read(path)))
+            self.files.append(File(str(path), 1, _read(path), _is_of_glm(path)))
             self.files[index] = self._resolved(self.files[index], path.parent)
         return self._indices[path]
 
@@ -202,6 +206,11 @@ def _removals(outline: Outline, reach: Reach) -> Iterator[Edit]:
                 yield start, directive.start(), "\n" * code.count("\n", start, directive.start())
                 start = directive.end()
         yield start, declaration.end, "\n" * code.count("\n", start, declaration.end)
+
+
+def _is_of_glm(path: Path) -> bool:
+    """Its hundreds of headers suit a GPU already, and would take seconds to read."""
+    return any(folder.name == "glm" and (folder / "glm.hpp").is_file() for folder in path.parents)
 
 
 def _too_large(path: str) -> ValueError:

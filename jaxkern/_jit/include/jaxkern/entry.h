@@ -29,6 +29,10 @@ struct Item {
   template <class E>
   __forceinline__ E* of(E* array, const long long* strides) const {
     for (int axis = 0; axis < kRank; ++axis) array += position[axis] * strides[axis];
+#ifdef JAXKERN_OPAQUE_FUNCTIONS
+    // memcpy then moves whole floats, and a derivative can follow them.
+    array = (E*)__builtin_assume_aligned(array, alignof(E));
+#endif
     return array;
   }
 };

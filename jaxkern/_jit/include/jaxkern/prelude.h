@@ -56,18 +56,32 @@ constexpr T with_ties_shared(T chosen, [[maybe_unused]] T a, [[maybe_unused]] T 
 }  // namespace jaxkern
 
 namespace std {
-using ::abs, ::isfinite, ::isinf, ::isnan, ::signbit, ::fma, ::ldexp;
+using ::abs, ::isfinite, ::isinf, ::isnan, ::signbit, ::labs, ::llabs;
 using ::int8_t, ::uint8_t, ::int16_t, ::uint16_t, ::int32_t, ::uint32_t, ::int64_t, ::uint64_t;
 using ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::size_t, ::memcpy, ::memset;
 using nullptr_t = decltype(nullptr);
-#define JAXKERN_EXPORT(name) using ::name;
+#define JAXKERN_EXPORT(name) using ::name, ::name##f;
+JAXKERN_OTHER_FUNCTIONS(JAXKERN_EXPORT)
 JAXKERN_UNARY_FUNCTIONS(JAXKERN_EXPORT)
 JAXKERN_BINARY_FUNCTIONS(JAXKERN_EXPORT)
 #undef JAXKERN_EXPORT
+}  // namespace std
 
+// In the emulator a header of the host's library may define what follows, and then hides ours.
+#ifdef __CUDACC_RTC__
+#define JAXKERN_STD std
+#else
+#define JAXKERN_STD jaxkern::standard
+namespace jaxkern::standard {}
+namespace std {
+using namespace jaxkern::standard;
+}
+#endif
+
+namespace JAXKERN_STD {
 // clang-format off
 template <class T> constexpr T min(T a, T b) { return jaxkern::with_ties_shared(b < a ? b : a, a, b); }
 template <class T> constexpr T max(T a, T b) { return jaxkern::with_ties_shared(a < b ? b : a, a, b); }
 template <class T> constexpr T clamp(T x, T low, T high) { return std::min(std::max(x, low), high); }
 // clang-format on
-}  // namespace std
+}  // namespace JAXKERN_STD

@@ -41,7 +41,33 @@ T jaxkern_scalbn(T x, int power) {
 inline float jaxkern_ldexpf(float x, int power) { return jaxkern_ldexp(x, power); }
 inline float jaxkern_scalbnf(float x, int power) { return jaxkern_ldexp(x, power); }
 
+// The compiler would copy bytes, to which no derivative belongs, unless it knew their alignment.
+template <class To, class From>
+void* jaxkern_memcpy(To to, From from, size_t bytes) {
+  constexpr auto alignment = []<class T>(const volatile T*) {
+    if constexpr (requires { sizeof(T); })
+      return alignof(T) < 4 ? alignof(T) : 4;
+    else
+      return size_t{1};
+  };
+  constexpr size_t kOfTo = alignment(To()), kOfFrom = alignment(From());
+  constexpr size_t kWord = kOfTo < kOfFrom ? kOfTo : kOfFrom;
+  size_t done = 0;
+  for (; kWord > 1 && done + kWord <= bytes; done += kWord) {
+    memcpy(__builtin_assume_aligned((char*)to + done, kWord),
+           __builtin_assume_aligned((const char*)from + done, kWord), kWord);
+  }
+  memcpy((char*)to + done, (const char*)from + done, bytes - done);
+  return (void*)to;
+}
+
+// GLM removes the macro that renames this one.
+namespace std {
+using ::log2;
+}
+
 // libcu++ defines functions with these names, so each must stay a name of its own.
+#define memcpy jaxkern_memcpy
 #define sincos jaxkern_sincos
 #define sincosf jaxkern_sincos
 #define ldexp jaxkern_ldexp

@@ -1,50 +1,11 @@
 // What a derived gradient needs besides: a stack, and the reverse of barriers, shuffles and loads.
 #pragma once
 
+#include <jaxkern/autodiff/stack.h>
 #include <jaxkern/autodiff/sums.h>
 #include <jaxkern/autodiff/values.h>
 
 namespace jaxkern::autodiff {
-
-// It only grows in the forward sweep, so one check after that finds an overflow.
-template <int kBytes>
-struct Stack {
-  static constexpr int kWords = kBytes / 4;
-  u32 (&words)[kWords + 1];
-  s64 size = 0;
-
-  template <class... T>
-  __forceinline__ void push(T... values) {
-    int next = size;
-    size += (((sizeof(T) + 3) / 4) + ...);
-    if (size > kWords) return;
-    const auto put = [&](auto x) {
-      words[next++] = x;
-      if constexpr (sizeof(x) == 8) words[next++] = x >> 32;
-    };
-    (put(values), ...);
-  }
-
-  template <class... T>
-  __forceinline__ void pop(T&... values) {
-    int next = size -= (((sizeof(T) + 3) / 4) + ...);
-    const auto get = [&](auto& x) {
-      x = words[next++];
-      if constexpr (sizeof(x) == 8) x |= u64(words[next++]) << 32;
-    };
-    (get(values), ...);
-  }
-
-  __forceinline__ bool has_overflowed(int* failed) const {
-    if (size > kWords && is_first_failure(failed)) {
-      printf(
-          "jaxkern: a gradient is NaN, since a thread's loops need %lld bytes of stack, and "
-          "stack_bytes is %d; raise it in module.kernel\n",
-          4 * size, kBytes);
-    }
-    return size > kWords;
-  }
-};
 
 // A barrier that, in the original kernel, this thread reaches only if it `arrives`. A thread that
 // lets the others pass one must have ended, or it would have met them at another.
@@ -89,9 +50,23 @@ __forceinline__ Real transposed_shuffle(Real derivative, u32 b, u32 c, u32 mask)
   return sum;
 }
 
+// What a store is about to overwrite. Threads that all store one value there do no harm.
+template <class T>
+#ifndef __CUDACC_RTC__
+JAXKERN_UNCHECKED
+#endif
+    __forceinline__ T peek(const T& element) {
+  return element;
+}
+
 template <class D>
 __forceinline__ void clear(D* array, u32 count) {
   for (u32 i = thread(); i < count; i += threads()) array[i] = 0;
+}
+
+template <class D>
+__forceinline__ void add_array(D* totals, const D* terms, u32 count) {
+  for (u32 i = thread(); i < count; i += threads()) add_atomically(totals[i], terms[i]);
 }
 
 template <class D>
@@ -117,6 +92,24 @@ __forceinline__ bool is_same_in_warp([[maybe_unused]] int line, Key... keys) {
 #endif
   return !sizeof...(keys) ||
          __all_sync(kAllLanes, ((keys == __shfl_sync(kAllLanes, keys, 0)) & ... & true));
+}
+
+// take_atomically for a cotangent that stays as it is. `taken` has a bit for each element, so a
+// warp whose elements are consecutive needs two atomics at most.
+template <class D>
+__forceinline__ D take_once(const D* cotangent, const D& element, u32* taken, int line) {
+  const D value = element;
+  const u64 index = &element - cotangent, first = index - lane();
+  u32 before = 0;
+  if (is_same_in_warp(line, first)) {
+    const u32 upper = kAllLanes << first % 32;
+    const u32 bits = lane() == 0 ? upper : lane() == 31 ? ~upper : 0;
+    if (bits) before = atomicOr(taken + index / 32, bits);
+    before = __shfl_sync(kAllLanes, before, index / 32 == first / 32 ? 0 : 31);
+  } else {
+    before = atomicOr(taken + index / 32, 1u << index % 32);
+  }
+  return before >> index % 32 & 1 ? 0 : value;
 }
 
 // Adds each term at its offset. If all lanes have the same offsets, they first trade halves of

@@ -10,7 +10,7 @@ template <class T>
 using Exactly = decltype(T());
 
 template <class T, class Update>
-T update_atomically(T* address, Update update) {
+JAXKERN_UNCHECKED T update_atomically(T* address, Update update) {
   T old, updated;
   __atomic_load(address, &old, __ATOMIC_SEQ_CST);
   do {
@@ -49,7 +49,7 @@ T atomicCAS(T* address, jaxkern::Exactly<T> expected, jaxkern::Exactly<T> x) {
   return jaxkern::update_atomically(address, [&](T old) { return old == expected ? x : old; });
 }
 
-inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+JAXKERN_UNCHECKED inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_block() { __threadfence(); }
 inline void __threadfence_system() { __threadfence(); }
 inline void __nanosleep(unsigned) {}

@@ -30,8 +30,27 @@ auto waiting(Wait wait) {
   return result;
 }
 
+// A warp starts a new turn with each block, and each time that some of its lanes have met.
+struct Turns {
+  unsigned long long latest, of_warp[32];
+  unsigned still_waiting[32];  // The lanes of its latest meeting.
+
+  void start_block() {
+    for (int warp = 0; warp < 32; ++warp) of_warp[warp] = ++latest, still_waiting[warp] = 0;
+  }
+  void leave_meeting(unsigned lanes) {
+    const int warp = thread_rank() / warpSize;
+    const unsigned own = 1u << thread_rank() % warpSize;
+    if (!(still_waiting[warp] & own)) of_warp[warp] = ++latest, still_waiting[warp] |= lanes;
+    still_waiting[warp] &= ~own;
+  }
+};
+static thread_local Turns turns;
+
 inline int count_votes(bool vote, abi::Site site) {
-  return waiting([&](int thread) { return block->sync_block(site, thread, vote); });
+  const int votes = waiting([&](int thread) { return block->sync_block(site, thread, vote); });
+  turns.leave_meeting(~0u);
+  return votes;
 }
 
 // Static shared variables. Each block finds them poisoned, not as another left them.
@@ -71,6 +90,7 @@ void run_threads(abi::Block* given, Call call) {
   const unsigned width = given->shape[0], height = given->shape[1];
   if (given->started == 0) {
     block = given;
+    turns.start_block();
     blockIdx = {given->index[0], given->index[1], given->index[2]};
     blockDim = {width, height, given->shape[2]};
     gridDim = {given->grid[0], given->grid[1], given->grid[2]};

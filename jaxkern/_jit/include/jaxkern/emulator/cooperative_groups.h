@@ -1,4 +1,4 @@
-// Stands in for <cooperative_groups.h> and its reduce.h: grids, blocks, and tiles within a warp.
+// Stands in for <cooperative_groups.h> and its reduce.h: grids, blocks, and groups within a warp.
 #pragma once
 
 #include <jaxkern/emulator/warp.h>
@@ -49,6 +49,26 @@ struct thread_block_tile {
   unsigned parent_size;
 };
 
+// Any lanes of a warp.
+struct coalesced_group {
+  unsigned mask;
+
+  unsigned size() const { return __popc(mask); }
+  unsigned num_threads() const { return size(); }
+  unsigned thread_rank() const { return __popc(mask & ((1u << jaxkern::lane()) - 1)); }
+  void sync(JAXKERN_SITE) const { __syncwarp(mask, file, line); }
+  template <class T> T shfl(T x, int rank) const {
+    unsigned rest = mask;
+    while (rank-- > 0) rest &= rest - 1;
+    return __shfl_sync(mask, x, __ffs(rest) - 1);
+  }
+};
+
+inline coalesced_group coalesced_threads(JAXKERN_SITE) { return {__activemask(file, line)}; }
+template <unsigned kSize, class Parent, class Label>
+coalesced_group labeled_partition(const thread_block_tile<kSize, Parent>& tile, Label label) { return {__match_any_sync(tile.mask(), label)}; }
+template <class Label>
+coalesced_group labeled_partition(const coalesced_group& group, Label label) { return {__match_any_sync(group.mask, label)}; }
 inline thread_block this_thread_block() { return {}; }
 inline grid_group this_grid() { return {}; }
 template <unsigned kSize, class Parent>
@@ -64,6 +84,11 @@ template <class Tile, class T, class Combine>
 T reduce(const Tile& tile, T x, Combine combine) {
   for (int bits = tile.size() / 2; bits > 0; bits /= 2) x = combine(x, tile.shfl_xor(x, bits));
   return x;
+}
+
+template <class T, class Combine>
+T reduce(const coalesced_group& group, T x, Combine combine) {
+  return jaxkern::Meeting(group.mask, x, {"a reduction", 0}).fold(combine);
 }
 
 }  // namespace cooperative_groups

@@ -17,6 +17,7 @@
 // A block never leaves its thread of the host, and that thread runs no other meanwhile.
 #define __shared__ thread_local
 #define JAXKERN_ENTRY(...) static inline void
+#define JAXKERN_UNCHECKED __attribute__((no_sanitize("thread")))  // By lockstep.h.
 
 #ifndef JAXKERN_HOSTED
 #define NULL __null
@@ -41,4 +42,5 @@ namespace nvcuda::wmma {}
 #include <jaxkern/emulator/conversions.h>
 #include <jaxkern/emulator/intrinsics.h>
 #include <jaxkern/emulator/math.h>
+#include <jaxkern/emulator/rounded_arithmetic.h>
 #include <jaxkern/emulator/warp.h>

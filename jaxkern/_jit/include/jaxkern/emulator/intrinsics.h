@@ -1,4 +1,4 @@
-// Bit casts, bit counts and cache hints.
+// Bit casts, arithmetic on integers and their bits, and cache hints.
 #pragma once
 
 #define JAXKERN_BIT_CAST(name, To, From) \
@@ -31,7 +31,31 @@ inline unsigned __brev(unsigned x) {
   return reversed;
 }
 
-inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selectors) {
+// clang-format off
+inline unsigned long long __brevll(unsigned long long x) { return 1ull * __brev(x) << 32 | __brev(x >> 32); }
+inline unsigned __sad(int a, int b, unsigned sum) { return sum + (a < b ? 1u * b - a : 1u * a - b); }
+inline unsigned __usad(unsigned a, unsigned b, unsigned sum) { return sum + (a < b ? b - a : a - b); }
+inline int __hadd(int a, int b) { return (1ll * a + b) >> 1; }
+inline int __rhadd(int a, int b) { return (1ll * a + b + 1) >> 1; }
+inline unsigned __uhadd(unsigned a, unsigned b) { return (1ll * a + b) >> 1; }
+inline unsigned __urhadd(unsigned a, unsigned b) { return (1ll * a + b + 1) >> 1; }
+inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) { return (1ull * high << 32 | low) << (by < 32 ? by : 32) >> 32; }
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned by) { return (1ull * high << 32 | low) >> (by < 32 ? by : 32); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return __funnelshift_lc(low, high, by % 32); }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return __funnelshift_rc(low, high, by % 32); }
+inline int __dp4a(int a, int b, int sum) { for (int i = 0; i < 32; i += 8) sum += (signed char)(a >> i) * (signed char)(b >> i); return sum; }
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) { for (int i = 0; i < 32; i += 8) sum += (a >> i & 255) * (b >> i & 255); return sum; }
+inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
+inline int __double2loint(double x) { return __double_as_longlong(x); }
+inline double __hiloint2double(int high, int low) { return __longlong_as_double(1ull * high << 32 | unsigned(low)); }
+#define JAXKERN_EXTREMES(prefix, T) \
+  inline T prefix##min(T a, T b) { return b < a ? b : a; } \
+  inline T prefix##max(T a, T b) { return a < b ? b : a; }
+JAXKERN_EXTREMES(u, unsigned) JAXKERN_EXTREMES(ll, long long) JAXKERN_EXTREMES(ull, unsigned long long)
+#undef JAXKERN_EXTREMES
+    // clang-format on
+
+    inline unsigned __byte_perm(unsigned x, unsigned y, unsigned selectors) {
   const unsigned long long bytes = 1ull * y << 32 | x;
   unsigned result = 0;
   for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;

@@ -30,19 +30,41 @@ extern "C" double fma(double, double, double) noexcept;
 extern "C" float fmaf(float, float, float) noexcept;
 JAXKERN_OVERLOADS(fma)
 
-extern "C" double ldexp(double, int) noexcept;
-extern "C" float ldexpf(float, int) noexcept;
-inline float ldexp(float x, int power) { return ldexpf(x, power); }
-
-extern "C" double scalbn(double, int) noexcept;
-extern "C" float scalbnf(float, int) noexcept;
-extern "C" double frexp(double, int*) noexcept;
-extern "C" float frexpf(float, int*) noexcept;
+// `rest` is the parameters after the first, and `passed` their names.
+#define JAXKERN_OTHER(name, Wide, Narrow, rest, passed)         \
+  extern "C" Wide name(double JAXKERN_AFTER rest) noexcept;     \
+  extern "C" Narrow name##f(float JAXKERN_AFTER rest) noexcept; \
+  inline Narrow name(float x JAXKERN_AFTER rest) { return name##f(x JAXKERN_AFTER passed); }
+#define JAXKERN_AFTER(...) __VA_OPT__(, ) __VA_ARGS__
+JAXKERN_OTHER(ldexp, double, float, (int power), (power))
+JAXKERN_OTHER(scalbn, double, float, (int power), (power))
+JAXKERN_OTHER(scalbln, double, float, (long power), (power))
+JAXKERN_OTHER(frexp, double, float, (int* power), (power))
+JAXKERN_OTHER(ilogb, int, int, (), ())
+JAXKERN_OTHER(lround, long, long, (), ())
+JAXKERN_OTHER(lrint, long, long, (), ())
+JAXKERN_OTHER(llround, long long, long long, (), ())
+JAXKERN_OTHER(llrint, long long, long long, (), ())
+#undef JAXKERN_OTHER
+#undef JAXKERN_AFTER
 extern "C" double modf(double, double*) noexcept;
 extern "C" float modff(float, float*) noexcept;
-extern "C" long lround(double) noexcept;
-extern "C" long lroundf(float) noexcept;
-extern "C" long lrintf(float) noexcept;
+inline float modf(float x, float* whole) { return modff(x, whole); }
+extern "C" double remquo(double, double, int*) noexcept;
+extern "C" float remquof(float, float, int*) noexcept;
+extern "C" double nan(const char*) noexcept;
+extern "C" float nanf(const char*) noexcept;
+extern "C" long labs(long) noexcept;
+extern "C" long long llabs(long long) noexcept;
+
+extern "C" double j0(double) noexcept, j1(double) noexcept, jn(int, double) noexcept;
+extern "C" double y0(double) noexcept, y1(double) noexcept, yn(int, double) noexcept;
+inline float j0f(float x) { return j0(x); }
+inline float j1f(float x) { return j1(x); }
+inline float jnf(int order, float x) { return jn(order, x); }
+inline float y0f(float x) { return y0(x); }
+inline float y1f(float x) { return y1(x); }
+inline float ynf(int order, float x) { return yn(order, x); }
 #endif
 
 namespace jaxkern::special {
@@ -81,6 +103,15 @@ inline double erfinv(double y) {
   return x;
 }
 
+// The series has only positive terms, and overflows only where its sum does.
+inline double bessel_i(int order, double x) {
+  double term = order ? x / 2 : 1, sum = term;
+  for (int k = 1; fabs(term) > 1e-17 * fabs(sum) && k < 2000; ++k) {
+    sum += term *= x / (2 * k) * (x / (2 * (k + order)));
+  }
+  return sum;
+}
+
 }  // namespace jaxkern::special
 
 // CUDA's own functions. Some C libraries have one of the same name, which these do not disturb.
@@ -96,6 +127,8 @@ JAXKERN_EXTRA(rcbrt, 1 / cbrt(x))
 JAXKERN_EXTRA(exp10, pow(10, x))
 JAXKERN_EXTRA(sinpi, special::sinpi(x))
 JAXKERN_EXTRA(cospi, special::sinpi(0.5 - fabs(remainder(x, 2))))
+JAXKERN_EXTRA(cyl_bessel_i0, special::bessel_i(0, x))
+JAXKERN_EXTRA(cyl_bessel_i1, special::bessel_i(1, x))
 JAXKERN_EXTRA(erfcx, special::erfcx(x))
 JAXKERN_EXTRA(erfinv, special::erfinv(x))
 JAXKERN_EXTRA(erfcinv, special::erfcinv(x))
@@ -116,6 +149,19 @@ template <jaxkern::Number N> bool signbit(N x) { return __builtin_signbit(double
 template <jaxkern::Number N> N abs(N x) { return signbit(x) ? -x : x; }
 #endif
 template <jaxkern::Number N> void sincos(N x, N* s, N* c) { *s = sin(x), *c = cos(x); }
+
+#define JAXKERN_NORMS(T, f) \
+  inline T norm##f(int count, const T* x) { double sum = 0; while (count-- > 0) sum = hypot(sum, double(x[count])); return sum; } \
+  inline T norm4d##f(T a, T b, T c, T d) { const T all[] = {a, b, c, d}; return norm##f(4, all); } \
+  inline T norm3d##f(T a, T b, T c) { return norm4d##f(a, b, c, 0); } \
+  inline T rnorm##f(int count, const T* x) { return 1 / norm##f(count, x); } \
+  inline T rnorm4d##f(T a, T b, T c, T d) { return 1 / norm4d##f(a, b, c, d); } \
+  inline T rnorm3d##f(T a, T b, T c) { return rnorm4d##f(a, b, c, 0); } \
+  inline T rhypot##f(T a, T b) { return rnorm3d##f(a, b, 0); } \
+  inline void sincospi##f(T x, T* s, T* c) { *s = sinpi(x), *c = cospi(x); }
+JAXKERN_NORMS(double, )
+JAXKERN_NORMS(float, f)
+#undef JAXKERN_NORMS
 // clang-format on
 
 // Like fmin and fmax, these pass over a NaN. They return by value, as CUDA's do.
@@ -146,13 +192,5 @@ inline float __tanhf(float x) { return tanhf(x); }
 inline float __powf(float a, float b) { return powf(a, b); }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float __fdividef(float a, float b) { return a / b; }
-inline float __fadd_rn(float a, float b) { return a + b; }
-inline float __fsub_rn(float a, float b) { return a - b; }
-inline float __fmul_rn(float a, float b) { return a * b; }
-inline double __dadd_rn(double a, double b) { return a + b; }
-inline double __dmul_rn(double a, double b) { return a * b; }
-inline float __fdiv_rn(float a, float b) { return a / b; }
-inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
-inline float __frcp_rn(float x) { return 1 / x; }
-inline float __fsqrt_rn(float x) { return sqrtf(x); }
+inline float fdividef(float a, float b) { return a / b; }
 inline float __frsqrt_rn(float x) { return rsqrtf(x); }

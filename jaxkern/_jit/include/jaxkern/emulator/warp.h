@@ -16,6 +16,7 @@ struct Meeting {
     unsigned long long bits = 0;
     memcpy(&bits, (const void*)&value, sizeof(T));
     lanes = waiting([&](int thread) { return block->sync_warp(site, thread, mask, bits); });
+    turns.leave_meeting(lanes.present);
   }
 
   // A lane that did not come has no defined value.

@@ -42,6 +42,12 @@ struct Error : std::runtime_error {
 #define TORCH_CHECK_LT(a, b) TORCH_CHECK((a) < (b))
 #define TORCH_CHECK_GE(a, b) TORCH_CHECK((a) >= (b))
 #define TORCH_CHECK_GT(a, b) TORCH_CHECK((a) > (b))
+#define CHECK_EQ TORCH_CHECK_EQ  // Older versions of PyTorch had these too.
+#define CHECK_NE TORCH_CHECK_NE
+#define CHECK_LE TORCH_CHECK_LE
+#define CHECK_LT TORCH_CHECK_LT
+#define CHECK_GE TORCH_CHECK_GE
+#define CHECK_GT TORCH_CHECK_GT
 #define TORCH_INTERNAL_ASSERT TORCH_CHECK
 #define AT_CHECK TORCH_CHECK
 #define AT_ASSERT TORCH_CHECK

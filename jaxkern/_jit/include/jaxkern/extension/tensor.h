@@ -241,6 +241,17 @@ struct NoGradGuard {};
 
 }  // namespace at
 
+namespace torch::nn::functional {
+struct PadFuncOptions {
+  IntArrayRef widths;
+  double fill = 0;
+
+  PadFuncOptions(std::vector<int64_t> widths) : widths(widths) {}
+  PadFuncOptions& value(double x) { return fill = x, *this; }
+};
+inline Tensor pad(const Tensor& x, const PadFuncOptions& options) { return x.constant_pad_nd(options.widths, options.fill); }
+}
+
 namespace torch::autograd {
 inline void increment_version(const Tensor&) {}
 }

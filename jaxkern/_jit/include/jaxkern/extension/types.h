@@ -7,12 +7,13 @@
 #include <ostream>
 
 // In the order of DTYPES in tensors.py.
-#define JAXKERN_SCALAR_TYPES(X)                                                         \
-  X(Byte, uint8_t)                                                                      \
-  X(Char, int8_t)                                                                       \
-  X(Short, int16_t) X(Int, int32_t) X(Long, int64_t) X(Half, c10::Half) X(Float, float) \
-      X(Double, double) X(Bool, bool) X(BFloat16, c10::BFloat16) X(UInt16, uint16_t)    \
-          X(UInt32, uint32_t) X(UInt64, uint64_t)
+#define JAXKERN_SCALAR_TYPES(X)                                                       \
+  X(Byte, uint8_t)                                                                    \
+  X(Char, int8_t)                                                                     \
+  X(Short, int16_t)                                                                   \
+  X(Int, int32_t)                                                                     \
+  X(Long, int64_t) X(Half, c10::Half) X(Float, float) X(Double, double) X(Bool, bool) \
+      X(BFloat16, c10::BFloat16) X(UInt16, uint16_t) X(UInt32, uint32_t) X(UInt64, uint64_t)
 
 namespace c10 {
 
@@ -62,6 +63,7 @@ inline const char* kind_of_enum(jaxkern::OneOf<ScalarType> auto) { return "dtype
 struct TypeMeta {
   ScalarType type;
 
+  TypeMeta(ScalarType type) : type(type) {}
   operator ScalarType() const { return type; }
   ScalarType toScalarType() const { return type; }
   ScalarType scalarType() const { return type; }
