@@ -29,7 +29,7 @@ def files_with(pattern, under=""):
         ("_jit", {"_jit"}),
         ("_primitive", {"_primitive", "_jaxpr"}),
         ("_custom", {"_custom", "_jaxpr", "_jit", "_primitive", "_measure"}),
-        ("_fuse", {"_fuse", "_jaxpr", "_jit", "_primitive"}),
+        ("_fuse", {"_fuse", "_jaxpr", "_jit", "_primitive", "_measure"}),
         ("_accelerate", {"_accelerate", "_ops", "_jaxpr", "_primitive"}),
         ("_ops", {"_ops", "_fuse", "_jaxpr", "_jit", "_primitive"}),
     ],
@@ -56,7 +56,7 @@ def test_ops_are_declared_and_not_subclassed():
         if isinstance(node, ast.ClassDef)
         for base in node.bases
     }
-    assert bases and bases <= {"NamedTuple", "Exception", "TypeError", "enum.Enum"}
+    assert bases and bases <= {"NamedTuple", "Exception", "TypeError", "ValueError", "enum.Enum"}
 
 
 def test_only_the_factory_calls_collectives():

@@ -76,8 +76,8 @@ def replicated(builder: Builder, like: Array | Value, scalars: Sequence[Scalar])
     """An array of `scalars`, in row-major order."""
 
     def element(indices: Indices, start: int = 0) -> Scalar:
-        if not indices:
-            return scalars[start]
+        if all(isinstance(index, int) for index in indices):
+            return scalars[start + ravel(indices, like.shape[len(like.shape) - len(indices) :])]  # type: ignore[index]
         index, *rest = indices
         stride = math.prod(like.shape[len(like.shape) - len(rest) :])
         low, high = ir.bounds_of(index)
@@ -113,7 +113,19 @@ def constant(builder: Builder, values: np.ndarray) -> Array:
     first = Constant.of(values.flat[0], values.dtype)
     if values.tobytes() == first.data * values.size:
         return full(like, first)
-    return stored(builder, Buffer(values.shape, values.dtype, Space.TABLE, values), values.shape)
+    table = Buffer(values.shape, values.dtype, Space.TABLE, values)
+    if values.dtype.kind in "iu":
+        table.bounds = int(values.min()), int(values.max())
+    return stored(builder, table, values.shape)
+
+
+def shared(builder: Builder, x: Array, users: int) -> Array:
+    """`x` for users that all read the same element in one loop, so that they split its cost."""
+
+    def element(indices: Indices) -> Scalar:
+        return builder.once((x, indices), x.reads, lambda: x.element(indices))
+
+    return dataclasses.replace(x, element=element, cost=-(-x.cost // users))
 
 
 def row(x: Array, index: Index) -> Array:

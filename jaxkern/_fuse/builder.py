@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +63,13 @@ class Builder:
     def shuffle_xor(self, x: Scalar, bit: int) -> Scalar:
         """The value of `x` in the lane whose number differs in `bit`."""
         return x if isinstance(x, Constant) else self._define("shuffle_xor", x.dtype, (x, bit))
+
+    def once(self, key: Hashable, reads: Iterable[Buffer], build: Callable[[], Scalar]) -> Scalar:
+        """`build()`, or what it gave for `key` before, unless what it reads has changed."""
+        key = key, self._epoch, *(self._stores[buffer] for buffer in reads)
+        if not (scalar := self._find(key)):
+            scalar = self._scopes[-1].known[key] = build()
+        return scalar
 
     # Indices
 

@@ -6,15 +6,24 @@ The figures are rough. They only have to rank choices that differ by large facto
 import dataclasses
 import math
 
+import numpy as np
+from jax import lax
+
 from jaxkern._fuse import cpp
 from jaxkern._fuse.graph import Node, Region, Value, walk
 from jaxkern._fuse.layout import WARP, Layout
 
 _LANES = (2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 _THREAD_PREFERENCE = 1.3  # Lanes must gain this much: a thread's time is the surer estimate.
+_MAX_TIMED, _MAX_TIMED_RATIO = 6, 5  # How many layouts are tuned, and how slow each may seem.
 _WHILE_STEPS = 32  # A guess, for a loop whose length depends on the data.
 
-_SCHEDULERS = 4 * 128  # Of a large card. Each issues an instruction for one warp in a cycle.
+MULTIPROCESSORS, SHARED_BYTES, REGISTERS = (
+    132,
+    228 << 10,
+    2**16,
+)  # Of a large card, and each of those.
+_SCHEDULERS = 4 * MULTIPROCESSORS  # Each issues an instruction for one warp in a cycle.
 _CYCLES_PER_INSTRUCTION = 2.5  # For a warp that has a scheduler to itself.
 _CYCLES_PER_BARRIER = 60  # With the trip through shared memory that it guards.
 _CYCLES_PER_SHUFFLE = 25
@@ -57,7 +66,7 @@ def elements_of(region: Region) -> int:
     return sum(
         node.params.get("length", 1) * sum(map(elements_of, node.regions))
         if node.regions
-        else math.prod(_extents(node)) * (instructions_of(node.name) > 0)
+        else math.prod(extents_of(node)) * (instructions_of(node.name) > 0)
         for node in region.nodes
     )
 
@@ -65,27 +74,44 @@ def elements_of(region: Region) -> int:
 def largest_matmul(function: Region) -> int:
     """In multiplications."""
     products = (node for node in walk(function) if node.name in _PRODUCTS)
-    return max((math.prod(_extents(node)) for node in products), default=0)
+    return max((math.prod(extents_of(node)) for node in products), default=0)
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`reason` completes a sentence after "because"."""
+    """`reason` completes a sentence after "because". So does `loses`, if XLA is faster still."""
 
     layout: Layout
     reason: str
+    loses: str | None = None
+
+
+def _estimates(function: Region, items: int) -> dict[Layout, float]:
+    """In cycles, from the least."""
+    widest = max((math.prod(extents_of(node)) for node in walk(function)), default=1)
+    layouts = [Layout.of(lanes) for lanes in (1, *_LANES) if lanes <= max(widest, 1)]
+    cycles = {layout: fused_cycles(function, layout, items) for layout in layouts}
+    return dict(sorted(cycles.items(), key=lambda pair: pair[1]))
 
 
 def choose_layout(function: Region, items: int) -> Choice:
-    thread = Layout.of(1)
-    widest = max((math.prod(_extents(node)) for node in walk(function)), default=1)
-    layouts = [Layout.of(lanes) for lanes in _LANES if lanes <= widest]
-    cycles = {layout: fused_cycles(function, layout, items) for layout in [thread, *layouts]}
-    best = min(layouts, key=cycles.__getitem__, default=thread)
+    thread, cycles = Layout.of(1), _estimates(function, items)
+    best = next(iter(cycles))
+    reason = f"a single thread would take about {cycles[thread] / cycles[best]:.2g} times as long"
     if cycles[thread] <= _THREAD_PREFERENCE * cycles[best]:
-        return Choice(thread, "more threads would have too little to share")
-    gain = cycles[thread] / cycles[best]
-    return Choice(best, f"a single thread would take about {gain:.2g} times as long")
+        best, reason = thread, "more threads would have too little to share"
+    if cycles[best] <= xla_cycles(function, items):
+        return Choice(best, reason)
+    return Choice(
+        best, reason, "an item is so large that XLA's kernels, on the whole card, are faster"
+    )
+
+
+def candidates(function: Region, items: int) -> list[Layout]:
+    """The layouts that are worth timing."""
+    cycles = _estimates(function, items)
+    likely = [x for x in cycles if cycles[x] <= _MAX_TIMED_RATIO * min(cycles.values())]
+    return likely[:_MAX_TIMED]
 
 
 def fused_cycles(function: Region, layout: Layout, items: int) -> float:
@@ -100,7 +126,7 @@ def xla_cycles(region: Region, items: int) -> float:
     """A kernel for each reduction or product, and one for all that is elementwise."""
     cycles = float(_CYCLES_PER_LAUNCH)
     for node in region.nodes:
-        outputs, terms = _extents(node)
+        outputs, terms = extents_of(node)
         if node.regions:
             cycles += _steps(node) * sum(xla_cycles(inner, items) for inner in node.regions)
         elif node.name in _PRODUCTS:
@@ -124,7 +150,7 @@ def _steps(node: Node) -> int:
     return _WHILE_STEPS if node.name == "while" else node.params.get("length", 1)
 
 
-def _extents(node: Node) -> tuple[int, int]:
+def extents_of(node: Node) -> tuple[int, int]:
     """How many elements a node computes side by side, and the terms in sequence of each."""
     outputs = max(x.size for x in node.outputs)
     if node.regions or not outputs:
@@ -147,10 +173,24 @@ def _extents(node: Node) -> tuple[int, int]:
         window = math.prod(updates.shape[axis] for axis in node.params["dimension_numbers"][0])
         return (
             (updates.size, 1)
-            if node.params["unique_indices"]
+            if has_distinct_targets(node)
             else (window, updates.size // max(window, 1))
         )
     return outputs, 1
+
+
+def has_distinct_targets(scatter: Node) -> bool:
+    """Whether no two of its updates can go to one element."""
+    if scatter.params["mode"] == lax.GatherScatterMode.CLIP:
+        return False
+    starts, (_, collapsed, indexed, *_) = (
+        scatter.inputs[1].constant,
+        scatter.params["dimension_numbers"],
+    )
+    if starts is not None and starts.size and set(indexed) <= set(collapsed):
+        rows = starts.reshape(-1, starts.shape[-1])
+        return len(np.unique(rows, axis=0)) == len(rows)
+    return scatter.params["unique_indices"]
 
 
 def _lane_cost(region: Region, layout: Layout) -> tuple[float, float]:
@@ -174,7 +214,7 @@ def _elements_per_lane(size: int, layout: Layout) -> int:
 
 
 def _node_cost(node: Node, layout: Layout) -> tuple[float, float]:
-    outputs, terms = _extents(node)
+    outputs, terms = extents_of(node)
     is_elementwise = node.name in cpp.PRIMITIVES or node.name in _INSTRUCTIONS
     is_serial = node.name.startswith(("cum", "scatter"))
     is_small = all(x.size <= layout.max_replicated for x in node.outputs)

@@ -4,6 +4,7 @@ Its purpose is to make indices and masks constant, so that arrays stay in regist
 sum with zero, which the C++ compiler must keep for the sign of a zero, and XLA does not.
 """
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxkern._fuse.cpp import kind_of
-from jaxkern._fuse.ir import FALSE, TRUE, Bounds, Compute, Constant, Scalar
+from jaxkern._fuse.ir import FALSE, TRUE, Bounds, Compute, Constant, Load, Scalar
 
 _COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
@@ -27,6 +28,13 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "not": np.invert,
+}
+# Each is correctly rounded, or exact.
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    **{name: _ON_INTEGERS[name] for name in ("add", "sub", "mul", "neg", "abs")},
+    "div": np.divide,
+    "sqrt": np.sqrt,
+    "square": np.square,
 }
 _ON_NATURAL_NUMBERS = {"div": operator.floordiv, "rem": operator.mod}
 
@@ -50,20 +58,26 @@ def fold(op: str, dtype: np.dtype, *operands: Scalar) -> Scalar | None:
 def bounds_of(x: Scalar) -> Bounds | None:
     if isinstance(x, Constant) and kind_of(x.dtype) == "i":
         return int(x.value), int(x.value)
+    if isinstance(x, Load):
+        return x.buffer.bounds
     return x.bounds if isinstance(x, Compute) else None
 
 
 def result_bounds(op: str, dtype: np.dtype, *operands: Scalar) -> Bounds | None:
-    """For the operations that choose one of their operands, as the search for a pivot does."""
-    if op not in ("select", "min", "max", "convert") or kind_of(dtype) != "i":
+    """For arithmetic, and the operations that choose an operand, as the search for a pivot does."""
+    if op not in ("select", "min", "max", "convert", "add", "sub", "mul") or kind_of(dtype) != "i":
         return None
     choices = operands[1:] if op == "select" else operands
     known = [bounds for bounds in map(bounds_of, choices) if bounds]
     if len(known) < len(choices):
         return None
-    lows, highs = zip(*known, strict=True)
-    low = max(lows) if op == "max" else min(lows)
-    high = min(highs) if op == "min" else max(highs)
+    if op in ("add", "sub", "mul"):
+        corners = list(itertools.starmap(getattr(operator, op), itertools.product(*known)))
+        low, high = min(corners), max(corners)
+    else:
+        lows, highs = zip(*known, strict=True)
+        low = max(lows) if op == "max" else min(lows)
+        high = min(highs) if op == "min" else max(highs)
     return (low, high) if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max else None
 
 
@@ -72,14 +86,14 @@ def _evaluate(op: str, dtype: np.dtype, values: list[Any]) -> Constant | None:
     with np.errstate(all="ignore"):
         if op in _COMPARISONS:
             return Constant.of(_COMPARISONS[op](*values), dtype)
-        if op == "convert" and is_exact:
+        if op == "convert" and (is_exact or kind_of(values[0].dtype) == kind_of(dtype) == "f"):
             return Constant.of(np.asarray(values[0]).astype(dtype), dtype)
         if op in _ON_INTEGERS and is_exact:
             return Constant.of(_ON_INTEGERS[op](*values), dtype)
         if op in _ON_NATURAL_NUMBERS and is_exact and values[0] >= 0 and values[1] > 0:
             return Constant.of(_ON_NATURAL_NUMBERS[op](*values), dtype)
-        if op in ("add", "sub", "mul") and kind_of(dtype) == "f":
-            return Constant.of(_ON_INTEGERS[op](*values), dtype)
+        if op in _ON_FLOATS and kind_of(values[0].dtype) == "f":
+            return Constant.of(_ON_FLOATS[op](*values), dtype)
     return None
 
 

@@ -1,60 +1,37 @@
-"""`jk.fuse`. A derivative of a fused function is JAX's derivative of its jaxpr, fused in turn."""
+"""`jk.fuse`."""
 
-import dataclasses
 import functools
 import inspect
-import math
-import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxkern import _jaxpr
-from jaxkern._fuse import checkpointing, cost, cpu_cost, failures, graph, importer, layout
-from jaxkern._fuse.graph import Shape
-from jaxkern._fuse.kernel import Kernel
-from jaxkern._fuse.layout import Layout
-from jaxkern._jit import cache, launch
-from jaxkern._jit.compiler import Unsupported
-from jaxkern._primitive import (
-    Arrays,
-    Implementation,
-    Op,
-    Problem,
-    Rejection,
-    Rule,
-    Split,
-    apply_and_sum,
-    compat,
-    reference,
-    settings,
-    slower,
-    unsupported,
-)
-from jaxkern._primitive.closure import TracedFunction
-from jaxkern._primitive.op import Call
-from jaxkern._primitive.signature import Slot, signature_for
+from jaxkern._fuse import program
+from jaxkern._fuse.importer import Unfusable
+from jaxkern._primitive import settings, static
 
 # `jit` knows a function by its identity, so fusing one again must give it the same wrapper.
-_FUSING = weakref.WeakKeyDictionary[Callable[..., Any], Callable[..., Any]]()
+_FUSING = weakref.WeakKeyDictionary[Callable[..., Any], dict[bool, Callable[..., Any]]]()
 
 
-def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
+def fuse(fn: Callable[..., Any], *, tune: bool = False) -> Callable[..., Any]:
     """Turns a plain JAX function of small arrays into one kernel.
 
     Under `vmap` each item runs on a thread, a warp or a block, with its state on the chip, and a
     `while_loop` ends for each item on its own. Each derivative, of any order, is one more such
-    kernel. Where XLA would be faster, plain JAX runs; `explain` says which, and why.
+    kernel. Where XLA would be faster, plain JAX runs; `explain` says which, and why. It also runs
+    if a primitive cannot be fused, and a warning then names each, with its line.
 
     Args:
-      fn: a function of pytrees of arrays, as for `jax.jit`. It may close over arrays, and call
-        libraries such as diffrax, optimistix and lineax.
+      fn: a function of pytrees. Leaves that are not arrays or numbers are static, as in Equinox's
+        modules. It may close over arrays, and call libraries such as MJX, diffrax and lineax.
+      tune: whether to time several layouts on a GPU, and remember the fastest.
 
     Raises:
-      ValueError: when it is traced, naming each primitive that cannot be fused, and its line.
+      ValueError: in place of that warning, if the implementation is `"kernel"`.
 
     >>> def halvings(x):
     ...     return jax.lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))[1]
@@ -63,211 +40,47 @@ def fuse(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(fn):
         raise TypeError(f"fuse: fn must be a function, got {type(fn).__name__}")
-    if not inspect.isfunction(fn):
-        return functools.wraps(fn)(jax.jit(_fusing(lambda: fn), inline=True))
-    if fn not in _FUSING:
-        _FUSING[fn] = _fusing(weakref.ref(fn))
-    return functools.wraps(fn)(jax.jit(_FUSING[fn], inline=True))  # This keeps `fn` alive.
+    if not isinstance(tune, bool):
+        raise TypeError(f"fuse: tune must be True or False, got {tune!r}")
+    if inspect.isfunction(fn):
+        fusing = _FUSING.setdefault(fn, {}).setdefault(tune, _fusing(weakref.ref(fn), tune))
+    else:
+        fusing = _fusing(lambda: fn, tune)
+    jitted = jax.jit(fusing, inline=True)
 
-
-def _fusing(get_function: Callable[[], Any]) -> Callable[..., Any]:
-    named = getattr(get_function(), "func", get_function())
-    name = getattr(named, "__name__", "function")
-
+    @functools.wraps(fn)  # This keeps `fn` alive.
     def fused(*args: Any, **kwargs: Any) -> Any:
-        fn = get_function()
-        if settings.choice.value == "reference" and not settings.explaining.value:
-            return fn(*args, **kwargs)
-        traced = _Traced.of(name, lambda args, kwargs: fn(*args, **kwargs), args, kwargs)
-        return traced(args, kwargs)
+        return static.unwrapped(jitted(static.wrapped((args, kwargs), _is_data)))
 
-    fused.__name__ = name
     return fused
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Traced:
-    """A function of one item's pytrees, as an op on flat arrays in which keys are words."""
-
-    function: TracedFunction
-    consts: Sequence[jax.Array]
-    program: "_Program | None"  # None if the function has no results.
-
-    @staticmethod
-    def of(name: str, fn: Callable[..., Any], *args: Any) -> "_Traced":
-        with settings.choice("reference"), settings.explaining(False):  # Ops become plain JAX.
-            function, consts = TracedFunction.of(fn, *args)
-        function = function.for_lowering()
-        leaves, tree = jax.tree.flatten((consts, args))
-        types = [_unplaced(jax.typeof(x)) for x in leaves]
-
-        def on_words(*words: jax.Array) -> list[jax.Array]:
-            arrays = map(_from_words, words, types)
-            consts, args = jax.tree.unflatten(tree, arrays)
-            return [_to_words(x) for x in jax.tree.leaves(function(consts, *args))]
-
-        if not function.jaxpr.outvars:
-            return _Traced(function, consts, None)
-        words = [_unplaced(jax.eval_shape(_to_words, x)) if _is_key(x) else x for x in types]
-        jaxpr = jax.make_jaxpr(on_words)(*words or [jax.ShapeDtypeStruct((), bool)])
-        return _Traced(function, consts, _Program(name, jaxpr, *importer.graph_of(jaxpr)))
-
-    def __call__(self, *args: Any, summed_axes: Sequence[Shape] = ()) -> Any:
-        """The arguments may have batch axes, over which each result's `summed_axes` are summed."""
-        if not (program := self.program):
-            return jax.tree.unflatten(self.function.out_tree, [])
-        leaves = [_to_words(jnp.asarray(x)) for x in jax.tree.leaves((self.consts, args))]
-        operands = {f"x{i}": x for i, x in enumerate(leaves or [jnp.zeros((), bool)])}
-        outputs = apply_and_sum(program.op, operands, summed_axes)
-        avals: list[Any] = [var.aval for var in self.function.jaxpr.outvars]
-        outputs, records = outputs[: len(avals)], outputs[len(avals) :]
-        if records:
-            outputs = failures.raise_first(program.callbacks, records, outputs)
-        results = [
-            compat.with_weak_type(_from_words(x, aval), aval.weak_type)
-            for x, aval in zip(outputs, avals, strict=True)
-        ]
-        return jax.tree.unflatten(self.function.out_tree, results)
+def _is_data(leaf: Any) -> bool:
+    """A Python bool is a switch, such as a module's `inference`."""
+    is_array = isinstance(leaf, np.number | np.bool_) or hasattr(leaf, "shape")
+    return is_array or (isinstance(leaf, int | float | complex) and not isinstance(leaf, bool))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Program:
-    """A jaxpr of flat arrays, and how to run it."""
+def _fusing(get_function: Callable[[], Any], tune: bool) -> Callable[..., Any]:
+    named = getattr(get_function(), "func", get_function())
+    name = getattr(named, "__name__", "function")
 
-    name: str
-    jaxpr: Any
-    function: graph.Region
-    callbacks: Sequence[_jaxpr.JaxprEqn]
-    forced_layout: Layout | None = dataclasses.field(default_factory=lambda: layout.forced.value)
-    emulator_check: str = dataclasses.field(default_factory=lambda: settings.emulator_check.value)
+    def plain(arguments: Any) -> Any:
+        args, kwargs = static.unwrapped(arguments)
+        results = get_function()(*args, **kwargs)
+        return static.wrapped(results, lambda x: _is_data(x) or isinstance(x, bool))
 
-    @functools.cached_property
-    def op(self) -> Op:
-        records = failures.record_types(self.callbacks)
-        signature, sizes = signature_for(self.jaxpr.in_avals, [*self.jaxpr.out_avals, *records])
-
-        def definition(**inputs: jax.Array) -> list[jax.Array]:
-            """It makes its own callbacks, so it records none."""
-            operands = [inputs[slot.name] for slot in signature.inputs]  # JAX sorts x10 before x2.
-            outputs = checkpointing.with_checkpointed_scans(self.jaxpr)(*operands)
-            return [*outputs, *(jnp.zeros(x.shape, x.dtype) for x in records)]
-
-        kernel = Implementation(self._run, self._check, accepts_empty=True, detail=self._explain)
-        rule = Rule(self._fused_derivative, self._check_derivative, "fusing JAX's derivative")
-        return Op(
-            name=self.name,
-            signature=signature,
-            definition=definition,
-            implementations={"fwd": [kernel], "jvp": [rule], "vjp": [rule]},
-            higher_order=[Rule(self._fused_derivative)],
-            differentiates_batch=True,
-            derived_sizes=lambda _: sizes,
-            target_name="fuse",
-            function_name="fuse",
-            digest=cache.digest(graph.describe(self.function), self.forced_layout),
-        )
-
-    def _choose(self, platform: str, items: int) -> cost.Choice:
-        if self.forced_layout:
-            return cost.Choice(self.forced_layout, "that layout was asked for")
-        if platform == "cpu":
-            return cost.Choice(Layout.of(1, is_for_cpu=True), "a CPU's cores share the items")
-        return cost.choose_layout(self.function, items)
-
-    def _explain(self, problem: Problem) -> str:
-        choice = self._choose(problem.platform, math.prod(problem.batch_shape))
-        return f"with {choice.layout} for each item, because {choice.reason}"
-
-    def _check(self, problem: Problem) -> Rejection | None:
+    def fused(arguments: Any) -> Any:
+        if settings.choice.value == "reference" and not settings.explaining.value:
+            return plain(arguments)
         try:
-            launch.compiler_for(problem.platform)
-        except Unsupported as reason:
-            return unsupported(str(reason))
-        items, function = math.prod(problem.batch_shape), self.function
-        if problem.platform == "cuda":
-            fused = cost.fused_cycles(function, self._choose("cuda", items).layout, items)
-            if fused > cost.xla_cycles(function, items):
-                return slower(
-                    "an item is so large that XLA's kernels, on the whole card, are faster"
-                )
-            return None
-        why = cpu_cost.why_xla_is_faster(self.jaxpr, function, items, self.name.endswith("_vjp"))
-        return slower(why) if why else None
+            traced = program.Traced.of(name, plain, arguments, tune=tune)
+        except Unfusable as refusal:
+            if settings.choice.value == "kernel":
+                raise
+            program.warn_of(refusal)
+            return plain(arguments)
+        return traced(arguments)
 
-    def _run(self, problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
-        call = problem.call
-        batches, batch = call.batch_shapes(operands), call.batch_shape(operands)
-        items, rank = math.prod(batch), len(batch)
-        shared = tuple(i for i, own in enumerate(batches) if math.prod(own) == 1 < items)
-        # The kernel sums over all items or over none. The factory does any other sum.
-        summed = tuple(
-            i
-            for i, result in enumerate(call.results)
-            if math.prod(batch[axis] for axis in result.summed_axes) == items > 1
-        )
-        name = re.sub(r"\W", "", self.name, flags=re.ASCII)
-        chosen = self._choose(problem.platform, items).layout
-        kernel = Kernel.of(name, self.function, chosen, shared, summed)
-        outputs = kernel(problem.platform, self.emulator_check, operands, batches)
-        sizes = call.sizes(operands)
-        return [
-            x.reshape(((1,) * rank if i in summed else batch) + result.slot.core_shape(sizes))
-            for i, (x, result) in enumerate(zip(outputs, call.results, strict=True))
-        ]
-
-    def _check_derivative(self, problem: Problem) -> Rejection | None:
-        try:
-            launch.compiler_for(problem.platform)
-        except Unsupported as reason:
-            return unsupported(str(reason))
-        program = self._derivative(problem.call).program
-        assert program
-        return program._check(problem)
-
-    def _fused_derivative(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
-        call = problem.call
-        names = [result.slot.primal_name for result in call.results]
-        summed_axes = [result.summed_axes for result in call.results]
-        results = self._derivative(call)(inputs, tangents, summed_axes=summed_axes)
-        return dict(zip(names, results, strict=True))
-
-    @functools.cached_property
-    def _derivative(self) -> Callable[[Call], _Traced]:
-        @functools.cache
-        def trace(call: Call) -> _Traced:
-            def derivative(inputs: Arrays, tangents: Arrays) -> list[jax.Array]:
-                results = reference.differentiate_definition(call, inputs, tangents)
-                return [results[result.slot.primal_name] for result in call.results]
-
-            def types_of(slots: Sequence[Slot]) -> dict[str, jax.ShapeDtypeStruct]:
-                sizes = call.op.derived_sizes({})
-                return {
-                    slot.primal_name: jax.ShapeDtypeStruct(slot.core_shape(sizes), slot.dtype)
-                    for slot in slots
-                }
-
-            inputs, tangents = types_of(call.inputs), types_of(call.tangents)
-            with layout.forced(self.forced_layout), settings.emulator_check(self.emulator_check):
-                return _Traced.of(f"{self.name}_{call.kind}", derivative, inputs, tangents)
-
-        return trace
-
-
-def _is_key(x: Any) -> bool:
-    return importer.is_key(x.dtype)
-
-
-def _unplaced(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
-def _to_words(x: Any) -> Any:
-    return jax.random.key_data(x) if _is_key(jax.typeof(x)) else x
-
-
-def _from_words(x: jax.Array, like: Any) -> jax.Array:
-    if not _is_key(like):
-        return x
-    if str(like.dtype) != "key<fry>":
-        raise ValueError(f"fuse: only Threefry keys are translated, not {like.dtype}")
-    return jax.random.wrap_key_data(x, impl="threefry2x32")
+    fused.__name__ = name
+    return fused

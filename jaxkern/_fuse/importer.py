@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import xla
 
-from jaxkern._fuse import cpp, graph, lowering, rewrites, rules  # noqa: F401
-from jaxkern._fuse.expansions import EXPANSIONS, UnsupportedOperation, control
+from jaxkern._fuse import constants, cpp, graph, lowering, rewrites, rules  # noqa: F401
+from jaxkern._fuse.expansions import EXPANSIONS, UnsupportedOperation, complex_math, control
 from jaxkern._fuse.graph import Node, Region, Value
 from jaxkern._fuse.origin import Origin
 from jaxkern._jaxpr import Literal, scan_counts
@@ -32,6 +32,10 @@ _Jaxpr = Any  # Open or closed.
 _Equation = Any
 
 
+class Unfusable(ValueError):
+    """Each line of its message names a primitive, the user's line, and the reason."""
+
+
 def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
@@ -39,7 +43,7 @@ def is_key(dtype: Any) -> bool:
 def graph_of(closed: _Jaxpr) -> tuple[Region, list[_Equation]]:
     """The graph, and the callback's equation for each of its `fail` nodes, in the order of `walk`.
 
-    Raises ValueError with every primitive that has no rule and that a result needs.
+    Raises `Unfusable` with every primitive that has no rule and that a result needs.
     """
     importer = _Importer()
     function = importer.region(closed, [_value_of(aval) for aval in closed.in_avals], Origin())
@@ -48,7 +52,7 @@ def graph_of(closed: _Jaxpr) -> tuple[Region, list[_Equation]]:
     refusals = importer.effects + [importer.refusals[n] for n in nodes if n in importer.refusals]
     if refusals:
         lines = dict.fromkeys(f"fuse: {origin}: {why}" for origin, why in refusals)
-        raise ValueError("\n".join(lines))
+        raise Unfusable("\n".join(lines))
     return function, [importer.callbacks[node] for node in nodes if node.name == "fail"]
 
 
@@ -102,9 +106,11 @@ class _Importer:
             data = words[..., 0] << np.uint64(32) | words[..., 1]
         elif aval.dtype == jax.dtypes.float0:
             data = np.zeros(like.shape)
-        array = np.asarray(data).astype(like.dtype)
-        key = like.shape, like.dtype, array.tobytes()
-        return self._constants.setdefault(key, Value(like.shape, like.dtype, array))
+        return self._interned(np.asarray(data).astype(like.dtype))
+
+    def _interned(self, array: np.ndarray) -> Value:
+        key = array.shape, array.dtype, array.tobytes()
+        return self._constants.setdefault(key, Value(array.shape, array.dtype, array))
 
     def _zeros(self, like: Value) -> Value:
         zero = Value((), like.dtype, np.zeros((), like.dtype))
@@ -117,7 +123,7 @@ class _Importer:
         if name in _IDENTITIES.split():
             return inputs
         if len(self._producers) > _MAX_NODES:
-            raise ValueError(f"fuse: {origin}: the function has over {_MAX_NODES} operations")
+            raise Unfusable(f"fuse: {origin}: the function has over {_MAX_NODES} operations")
         key = name, tuple(inputs), tuple(params.items()), *(var.aval for var in eqn.outvars)
         if outputs := self._known.get(key):
             return outputs
@@ -155,17 +161,23 @@ class _Importer:
                 return self._callback(eqn, inputs, outputs, origin)
             case "custom_linear_solve":
                 start = sum(params["const_lengths"][:2])
-                constants = inputs[start : start + params["const_lengths"].solve]
+                consts = inputs[start : start + params["const_lengths"].solve]
                 right_side = inputs[sum(params["const_lengths"]) :]
-                return self._inline(params["jaxprs"].solve, constants + right_side, origin)
+                return self._inline(params["jaxprs"].solve, consts + right_side, origin)
             case "platform_index" | "empty" | "empty2":
                 return list(map(self._zeros, outputs))
             case "add_any":
                 return [self._accumulate(*inputs)]
+        if name in complex_math.FUNCTIONS and outputs[0].dtype.kind == "c":
+            return self._expand(
+                eqn, complex_math.FUNCTIONS[name], inputs, origin._replace(is_final=True)
+            )
         if name in lowering.RULES:
             node = Node(name, params, inputs, outputs)
             if reason := name in lowering.CHECKS and lowering.CHECKS[name](node):
                 raise UnsupportedOperation(reason)
+            if results := constants.evaluated(node):
+                return list(map(self._interned, results))
             simplified = rewrites.simplified(node, self._producers, self._add)
             return [simplified] if simplified else self._append(node)
         if name in EXPANSIONS:
@@ -221,15 +233,15 @@ class _Importer:
         self, eqn: _Equation, inputs: list[Value], outputs: list[Value], origin: Origin
     ) -> list[Value]:
         step = eqn.params["jaxpr"]
-        constants, carries = scan_counts(eqn)
-        arguments = list(map(_value_of, step.in_avals[constants:]))
-        body = self.region(step, arguments, origin, inputs[:constants])
+        consts, carries = scan_counts(eqn)
+        arguments = list(map(_value_of, step.in_avals[consts:]))
+        body = self.region(step, arguments, origin, inputs[:consts])
         params = {
             "length": eqn.params["length"],
             "reverse": eqn.params["reverse"],
             "carries": carries,
         }
-        return self._append(Node("scan", params, inputs[constants:], outputs, [body]))
+        return self._append(Node("scan", params, inputs[consts:], outputs, [body]))
 
     def _while(
         self, params: Any, inputs: list[Value], outputs: list[Value], origin: Origin

@@ -140,6 +140,8 @@ class Buffer:
     Attributes:
       is_series: whether a scan writes it a row at a time, and nothing else writes to it.
       row_padding: unused elements after each row, which keep a column off a single bank.
+      bounds: of its elements, if it is a table of integers.
+      offset: where it starts in the item's shared memory, in bytes.
     """
 
     shape: tuple[int, ...]
@@ -148,6 +150,8 @@ class Buffer:
     contents: np.ndarray | None = None
     is_series: bool = False
     row_padding: int = 0
+    bounds: Bounds | None = None
+    offset: int = 0
 
     @property
     def size(self) -> int:
@@ -239,6 +243,7 @@ class Kernel:
 
     Attributes:
       prologue: the indices that depend on nothing but `lane`, which is 0 if there is only one.
+      spares_registers: whether it gains more from many warps than from many registers.
     """
 
     lanes: int
@@ -247,6 +252,7 @@ class Kernel:
     outputs: list[Buffer]
     prologue: Block
     body: Block
+    spares_registers: bool = False
 
 
 def walk(block: Block) -> Iterator[Statement]:

@@ -22,12 +22,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._fuse import cpp, ir, lowering, passes
-from jaxkern._fuse.graph import Region, Shape
+from jaxkern._fuse import cost, cpp, ir, lowering, passes
+from jaxkern._fuse.graph import Region, Shape, walk
 from jaxkern._fuse.ir import Buffer, Space
 from jaxkern._fuse.layout import WARP, Layout
+from jaxkern._fuse.passes import dead_code, memory
 from jaxkern._fuse.render import Renderer
-from jaxkern._jit import launch
+from jaxkern._jit import launch, nvrtc
 from jaxkern._jit.compiler import Program
 from jaxkern._jit.cpp.source import File, Source
 from jaxkern._primitive import accum_dtype
@@ -35,7 +36,8 @@ from jaxkern._primitive import accum_dtype
 # XLA divides floats this way too: to within two ulps, and with no branch.
 _NO_SOURCE = Source(File("<fuse>", 1, ""), None, (), ("--prec-div=false",), is_generated=True)
 
-_MAX_STATEMENTS = 12_000  # More take seconds to compile, and overflow the instruction cache.
+# Unrolling stops at a budget of statements, so compile time is in proportion to the program.
+_MIN_BUDGET, _STATEMENTS_PER_NODE = 12_000, 12
 _MAX_SHARED_BYTES = 99 << 10  # What every supported card gives a block.
 _BLOCK_THREADS = 128
 _FILLS_A_CARD = 2**15  # Threads. Fewer are spread over the multiprocessors a warp at a time.
@@ -43,7 +45,8 @@ _PERSISTENT_THREADS = 2**17  # About as many as a large card holds.
 _PERSISTENT_CPU_SLOTS = 256  # Enough to balance the cores.
 _MAX_UNTRANSPOSED = 64  # Elements of an output. L2 merges the partial writes of so few.
 _MAX_BUFFERED_BYTES = 256  # Of one thread's outputs. More would cost occupancy.
-_ALIGNMENT, _BANK_ROW = 16, 128  # Bytes.
+_BANK_ROW = 128  # Bytes.
+_RESERVED_BYTES = 1 << 10  # Of shared memory, for each block.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,10 +62,13 @@ class Kernel:
         name: str, function: Region, layout: Layout, shared: Shape = (), summed: Shape = ()
     ) -> "Kernel":
         """All items have the same inputs at `shared`, and the outputs at `summed` are summed."""
-        code = lowering.lower(function, layout, summed)
-        while layout.max_unrolled > 16 and sum(1 for _ in ir.walk(code.body)) > _MAX_STATEMENTS:
-            layout = layout.with_less_code()
+        budget = max(_MIN_BUDGET, _STATEMENTS_PER_NODE * sum(1 for _ in walk(function)))
+        while True:
             code = lowering.lower(function, layout, summed)
+            dead_code.eliminate(code)
+            if layout.max_unrolled <= 16 or sum(1 for _ in ir.walk(code.body)) <= budget:
+                break
+            layout = layout.with_less_code()
         shared_inputs = [] if layout.is_for_cpu else [code.inputs[i] for i in shared]
         passes.optimize(code, shared_inputs, layout.cohort_size)
         used = (access.buffer for access in ir.accesses(code.body))
@@ -86,6 +92,19 @@ class Kernel:
     @property
     def _is_persistent(self) -> bool:
         return self.layout.is_for_cpu or bool(self._in(Space.SCRATCH, Space.SUM, Space.STAGED))
+
+    def _blocks_at_once(self, slots: int) -> int:
+        """On a multiprocessor. The compiler uses few enough registers for that many."""
+        if not self.code.spares_registers:
+            return 1
+        threads = self._max_threads
+        blocks = math.ceil(slots * self.layout.lanes / threads / cost.MULTIPROCESSORS)
+        fitting = min(
+            cost.SHARED_BYTES // (self._shared_bytes(threads) + _RESERVED_BYTES),
+            cost.REGISTERS // (self.layout.min_registers * threads),
+        )
+        # Equal waves need fewest at once.
+        return math.ceil(blocks / math.ceil(blocks / max(fitting, 1)))
 
     def _is_transposed(self, x: Buffer) -> bool:
         is_large = x.space == Space.OUTPUT and x.size > _MAX_UNTRANSPOSED
@@ -111,7 +130,12 @@ class Kernel:
     # The launch
 
     def __call__(
-        self, platform: str, check: str, operands: Sequence[jax.Array], batches: Sequence[Shape]
+        self,
+        platform: str,
+        check: str,
+        operands: Sequence[jax.Array],
+        batches: Sequence[Shape],
+        is_export: bool = False,
     ) -> list[jax.Array]:
         """Each output as `[items, elements]`, or as `[1, elements]` if it is summed."""
         items = math.prod(jnp.broadcast_shapes(*batches))
@@ -130,7 +154,7 @@ class Kernel:
                 return jax.ShapeDtypeStruct((*own.shape, own.dtype.itemsize // 4), jnp.uint32)
             return own
 
-        results = self.plan(batches)(
+        results = self.plan(batches, is_export)(
             "jaxkern_fuse_fwd",
             launch.compiler_for(platform),
             [
@@ -149,7 +173,7 @@ class Kernel:
             for x, y in zip(self.code.outputs, results, strict=False)
         ]
 
-    def plan(self, batches: Sequence[Shape]) -> launch.Launch:
+    def plan(self, batches: Sequence[Shape], is_export: bool = False) -> launch.Launch:
         """For inputs with these batch shapes."""
         batch = jnp.broadcast_shapes(*batches)
         extents, strides = launch.collapse(batch, batches)
@@ -158,10 +182,18 @@ class Kernel:
         numbers = [items, slots, rounds, *extents, *(stride for own in strides for stride in own)]
         symbol = f"jaxkern_fuse_{self.name}"
         moves = [[stride != 0 for stride in own] for own in strides]
-        entry = "\n".join(self._source(symbol, moves, len(numbers), self._interleaving(items)))
+        entry = "\n".join(self._source(symbol, moves, len(numbers), items))
         arrays = len(self.code.inputs) + len(self._results)
         program = Program(
-            _NO_SOURCE, symbol, "", entry, symbol, arrays, len(numbers), keeps_subnormals=False
+            _NO_SOURCE,
+            symbol,
+            "",
+            entry,
+            symbol,
+            arrays,
+            len(numbers),
+            keeps_subnormals=False,
+            is_portable=is_export or nvrtc.has_mixed_cards(),
         )
 
         threads = self._max_threads
@@ -199,26 +231,27 @@ class Kernel:
     @property
     def _slot_bytes(self) -> int:
         """Neighbouring slots of a warp start on different banks."""
-        used, lanes = _offsets(self._in(Space.SHARED))[-1], self.layout.lanes
+        used, lanes = memory.shared_bytes(self.buffers), self.layout.lanes
         if not used or lanes >= WARP:
             return used
-        return _rounded_up(used, _BANK_ROW) + max(4 * lanes, _ALIGNMENT)
+        return _rounded_up(used, _BANK_ROW) + max(4 * lanes, memory.ALIGNMENT)
 
     # The source
 
     def _source(
-        self, symbol: str, moves: Sequence[Sequence[bool]], numbers: int, interleaving: int
+        self, symbol: str, moves: Sequence[Sequence[bool]], numbers: int, items: int
     ) -> Iterator[str]:
         """`moves` says, for each input and each batch axis, whether the input varies along it."""
         yield "#include <jaxkern/fuse/lanes.h>"
         yield "#include <jaxkern/fuse/special.h>"
         for table in self._in(Space.TABLE):
             yield cpp.table(self._names[table], table.contents, table.dtype)
-        yield f"JAXKERN_ENTRY({self._max_threads}, 1) {symbol}("
+        blocks = self._blocks_at_once(self._slots(items))
+        yield f"JAXKERN_ENTRY({self._max_threads}, {blocks}) {symbol}("
         for x in self.code.inputs + self._results:
             yield f"    {self._pointer_type(x)} all_{self._names[x]},"
         yield f"    const jaxkern::Numbers<{numbers}> numbers) {{"
-        yield from (f"  {line}" for line in self._statements(moves, interleaving))
+        yield from (f"  {line}" for line in self._statements(moves, self._interleaving(items)))
         yield "}"
 
     def _pointer_type(self, x: Buffer) -> str:
@@ -236,11 +269,11 @@ class Kernel:
         for position, name in enumerate(["items", "slots", "rounds"]):
             yield f"const long long {name} = numbers.at[{position}];"
         yield f"const long long slot = fuse::slot<{lanes}>();"
-        yield f"const int lane = threadIdx.x % {lanes};"
+        yield f"int lane = threadIdx.x % {lanes};"
         if 1 < lanes < WARP:
             yield f"const unsigned own_lanes = fuse::own_lanes<{lanes}>();"
         yield from self._shared_memory()
-        yield from renderer.lines(self.code.prologue)
+        yield from renderer.prologue()
         yield "if (slot >= slots) return;"
         if self._is_persistent:
             yield "for (long long turn = 0; turn < rounds; ++turn) {"
@@ -267,9 +300,9 @@ class Kernel:
         if staged:
             yield "__syncthreads();"
         start = f"{staged_bytes} + threadIdx.x / {self.layout.lanes} * {self._slot_bytes}"
-        for x, offset in zip(own, _offsets(own), strict=False):
+        for x in own:
             element = cpp.stored_type(x.dtype)
-            yield f"auto* {self._names[x]} = fuse::shared<{element}>({start} + {offset});"
+            yield f"auto* {self._names[x]} = fuse::shared<{element}>({start} + {x.offset});"
         offset = 0
         for x, own_row in self._buffered.items():
             start = f"blockDim.x * {offset} + threadIdx.x * {own_row.bytes}"
@@ -307,4 +340,4 @@ def _rounded_up(size: int, multiple: int) -> int:
 
 def _offsets(buffers: Sequence[Buffer]) -> list[int]:
     """Where each starts if they are packed together, and then where the last ends."""
-    return np.cumsum([0, *(_rounded_up(x.bytes, _ALIGNMENT) for x in buffers)]).tolist()
+    return np.cumsum([0, *(_rounded_up(x.bytes, memory.ALIGNMENT) for x in buffers)]).tolist()

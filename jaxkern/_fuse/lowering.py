@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from jaxkern._fuse import arrays, ir
 from jaxkern._fuse.arrays import Array
 from jaxkern._fuse.builder import Builder, Indices, ravel
@@ -18,8 +20,10 @@ Rule = Callable[..., Sequence[Array]]
 RULES: dict[str, Rule] = {}
 # For some rules, a function that says why a node cannot be lowered, if there is a reason.
 CHECKS: dict[str, Callable[[Node], str | None]] = {}
+_KEEP_OFFSETS = {"reshape", "squeeze"}  # `element_rule` adds others.
 
 _CHEAP = 4  # Instructions. Computing such an element again costs no more than storing it.
+_BULKY_BYTES, _CHEAP_IF_BULKY = 8 << 10, 12  # Storing so much leaves room for few items at once.
 _MAX_LAZY_COST = 128  # Bounds the work of arrays that use an operand twice.
 _MAX_LAZY_DEPTH = 24  # Bounds Python's recursion.
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -43,6 +47,8 @@ def element_rule(
     check: Callable[[Node], str | None] | None = None,
 ) -> Callable[[_F], _F]:
     """For a function `(builder, node, indices, *operands)` that gives an element of the output."""
+
+    _KEEP_OFFSETS.update(names if keeps_offsets else ())
 
     def register(element: _F) -> _F:
         @rule(*names, check=check)
@@ -97,10 +103,10 @@ class Lowering:
         users = collections.Counter(x for node in region.nodes for x in set(node.operands))
         users.update(region.results)
         outer, self._frame = self._frame, _Frame({}, set(owned))
-        live = self._frame.arrays
+        live, together = self._frame.arrays, _read_in_one_loop(region)
 
         def bind(pairs: Iterable[tuple[Value, Array]]) -> None:
-            live.update({x: self._placed(array, users[x]) for x, array in pairs if users[x]})
+            live.update({x: self._placed(y, users[x], x in together) for x, y in pairs if users[x]})
 
         bind(bound.items())
         for node in region.nodes:
@@ -158,14 +164,21 @@ class Lowering:
         buffers = {x.buffer for x in operands if x.buffer and x.buffer in self._frame.owned}
         return buffers.difference(*(x.reads for x in self._frame.arrays.values()))
 
-    def _placed(self, x: Array, users: int) -> Array:
+    def _placed(self, x: Array, users: int, is_read_in_one_loop: bool) -> Array:
         if x.size == 0:
             return arrays.zeros(x)
         if self.is_small(x):
             return arrays.replicate(self.builder, x)
         if x.cost > _MAX_LAZY_COST or x.depth > _MAX_LAZY_DEPTH:
             return self.materialize(x)
-        return self.cheap(x) if users > 1 else x
+        if users == 1 or x.buffer:
+            return x
+        if is_read_in_one_loop:
+            return arrays.shared(self.builder, x, users)
+        is_bulky = x.size * x.dtype.itemsize * self.layout.cohort_size > _BULKY_BYTES
+        return (
+            x if is_bulky and self.layout.lanes > 1 and x.cost <= _CHEAP_IF_BULKY else self.cheap(x)
+        )
 
     def _array_of(self, value: Value) -> Array:
         if value.constant is None:
@@ -185,18 +198,26 @@ class Lowering:
                 yield counter
 
     def distribute(self, shape: Shape, cost: int) -> Iterator[Indices]:
-        """Gives the element at offset `i` to lane `i % lanes`."""
+        """Gives the element or the row at offset `i` to lane `i % lanes`."""
         builder, lanes = self.builder, self.layout.lanes
-        passes, rest = divmod(math.prod(shape), lanes)
-        with builder.parallel():
-            if lanes == 1:
+        if lanes == 1:
+            with builder.parallel():
                 yield from self.iterate_over(shape, cost)
-                return
-            for i in self.iterate(passes, cost):
-                yield builder.unravel(builder.lane + i * lanes, shape)
+            return
+        rank = len(shape) - self.layout.row_rank(shape)
+        rows, row = shape[:rank], shape[rank:]
+        passes, rest = divmod(math.prod(rows), lanes)
+
+        def in_row(offset: Index) -> Iterator[Indices]:
+            first = builder.unravel(offset, rows)
+            return ((*first, *last) for last in np.ndindex(*row))
+
+        with builder.parallel():
+            for i in self.iterate(passes, cost * math.prod(row)):
+                yield from in_row(builder.lane + i * lanes)
             if rest:
                 with builder.if_below(builder.lane, rest) as lane:
-                    yield builder.unravel(lane + passes * lanes, shape)
+                    yield from in_row(lane + passes * lanes)
 
     def iterate_over(self, shape: Shape, cost: int) -> Iterator[Indices]:
         """Visits every element in every lane, with a loop for each axis."""
@@ -214,6 +235,18 @@ class Lowering:
         for indices in self.distribute(x.shape, cost):
             offset = offset_of(indices) if offset_of else ravel(indices, x.shape)
             self.builder.store(buffer, x[indices], offset)
+
+
+def _read_in_one_loop(region: Region) -> set[Value]:
+    """The values that flow only into one later value, each element into that at its own offset."""
+    ends = {x: x for x in region.results}
+    for node in reversed(region.nodes):
+        output = node.outputs[0]
+        for x in node.operands:
+            is_aligned = node.name in _KEEP_OFFSETS and x.size == output.size
+            end = ends.get(output, output) if is_aligned else x
+            ends[x] = end if ends.get(x, end) is end else x
+    return {x for x, end in ends.items() if end is not x}
 
 
 def lower(function: Region, layout: Layout, summed: Collection[int]) -> ir.Kernel:

@@ -8,6 +8,7 @@ from jaxkern._fuse.ir import Buffer, Space
 from jaxkern._fuse.layout import WARP
 
 _SHORT_BODY = 150  # Statements. Unrolling so few by four lets their loads overlap.
+_STATEMENTS_PER_INDEX = 150  # For which an index stays in a register, if a kernel rederives them.
 _FULL_MASK = "~0u"
 _GLOBAL = (Space.INPUT, Space.OUTPUT, Space.SCRATCH)
 
@@ -28,6 +29,16 @@ class Renderer:
         self._names: dict[object, str] = dict(names.items())
         self._names.update((lane, "lane") for lane, _ in ir.terms_of(kernel.lane))
         self._declared_before = _declarations(kernel.body)
+        self._rederives, self._age = kernel.spares_registers, 0
+
+    def prologue(self) -> Iterator[str]:
+        """A long kernel has hundreds of such indices, so it derives them again as it goes on."""
+        if not self._rederives:
+            yield from self.lines(self._kernel.prologue)
+            return
+        for index in self._kernel.prologue:
+            assert isinstance(index, ir.Compute)
+            self._names[index] = f"{cpp.scalar_type(index.dtype)}({self._expression(index, '')})"
 
     def lines(self, block: ir.Block, may_diverge: bool = False) -> Iterator[str]:
         """If the items of a warp `may_diverge` here, each synchronises only its own lanes."""
@@ -35,6 +46,9 @@ class Renderer:
         for statement in block:
             for buffer in self._declared_before.get(statement, ()):
                 yield self._declaration(buffer)
+            self._age += 1
+            if isinstance(statement, ir.Barrier | ir.Loop) and self._age > _STATEMENTS_PER_INDEX:
+                yield from self._forget_lane()
             match statement:
                 case ir.Compute():
                     yield self._definition(statement, self._expression(statement, mask))
@@ -61,16 +75,23 @@ class Renderer:
                     raise AssertionError(f"a pass should have removed {type(statement).__name__}")
 
     def _loop(self, loop: ir.Loop, may_diverge: bool) -> Iterator[str]:
+        may_break = any(isinstance(statement, ir.Break) for statement in loop.body)
         if loop.count is None:
             yield "for (;;) {"
         else:
             inner = list(ir.walk(loop.body))
             is_short = len(inner) < _SHORT_BODY and not any(isinstance(s, ir.Loop) for s in inner)
             i = self._name(loop.counter, "i")
-            yield f"#pragma unroll {loop.unroll or (4 if is_short else 1)}"
+            yield f"#pragma unroll {loop.unroll or (4 if is_short and not may_break else 1)}"
             yield f"for (int {i} = 0; {i} < {loop.count}; ++{i}) {{"
-        yield from (f"  {line}" for line in self.lines(loop.body, may_diverge or not loop.count))
+        if any(isinstance(statement, ir.Barrier | ir.Loop) for statement in loop.body):
+            yield from (f"  {line}" for line in self._forget_lane())
+        yield from (f"  {line}" for line in self.lines(loop.body, may_diverge or may_break))
         yield "}"
+
+    def _forget_lane(self) -> list[str]:
+        self._age = 0
+        return [f"lane = fuse::lane_anew<{self._kernel.lanes}>();"] * self._rederives
 
     def _name(self, thing: object, prefix: str) -> str:
         return self._names.setdefault(thing, f"{prefix}{len(self._names)}")

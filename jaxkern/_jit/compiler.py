@@ -53,6 +53,7 @@ class Program:
     numbers: int
     hint: str = ""  # For a compile error.
     keeps_subnormals: bool = True  # As a GPU does. XLA on a CPU flushes them to 0.
+    is_portable: bool = True  # Whether it is compiled a second time, to PTX for other cards.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,7 +158,9 @@ def _build(compiler: Compiler, program: Program, chosen: Sequence[Guard]) -> Bin
             compiler.epilogue(program),
         ]
     )
-    key = cache.digest(compiler.version(), headers_digest(), files, program.source.options)
+    key = cache.digest(
+        compiler.version(), headers_digest(), files, source.options, program.is_portable
+    )
     if entry := cache.read(key):
         return Binary(key, entry[1], **entry[0])
     with tempfile.TemporaryDirectory() as folder:
@@ -165,7 +168,8 @@ def _build(compiler: Compiler, program: Program, chosen: Sequence[Guard]) -> Bin
             Path(folder, name).write_text(text, "utf-8")
         image, log, ptx = compiler.run(Path(folder), source)
         log = log.replace(f"{folder}/", "")
-        portable_ptx = ptx and compiler.portable_ptx(Path(folder), source.options, ptx)
+        is_wanted = ptx and program.is_portable
+        portable_ptx = compiler.portable_ptx(Path(folder), source.options, ptx) if is_wanted else ""
     # A failure is cached too, if the code caused it and not the machine.
     if image or re.search(r"\d[):]+ error|too much shared", log):
         cache.write(key, {"log": log, "ptx": ptx, "portable_ptx": portable_ptx}, image)

@@ -102,6 +102,10 @@ def local_compiler() -> Nvrtc:
     return Nvrtc(device.device_kind, max_shared_bytes, capability)
 
 
+def has_mixed_cards() -> bool:
+    return len({device.device_kind for device in jax.local_devices()}) > 1
+
+
 def ptx_compiler() -> Nvrtc:
     """For the oldest card, so that what is read does not depend on the machine."""
     _version()

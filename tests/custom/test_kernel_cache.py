@@ -12,6 +12,7 @@ from support.helpers import ON_GPU, run_python
 import jaxkern as jk
 from jaxkern._custom import tuning
 from jaxkern._jit import cache, compiler, emulator, nvrtc
+from jaxkern._jit.tuning import _winners
 
 COMPILER = nvrtc.Nvrtc if ON_GPU else emulator.Emulator
 
@@ -45,7 +46,7 @@ def compiles(monkeypatch):
 def forget():
     """All that a new process would not know."""
     compiler._cached.cache_clear()
-    tuning._winners.clear()
+    _winners.clear()
 
 
 def answer(*include_dirs, source="#define ANSWER 42"):

@@ -183,3 +183,52 @@ def test_long_sums_do_not_drift(layout):
     with laid_out(layout):
         sums = run_fused(jk.fuse(lambda x: (jnp.cumsum(x)[-1], x.sum())), np.full(n, 0.1, "f4"))
     np.testing.assert_allclose(sums, 0.1 * n, 1e-5)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("layout", ["chosen", "rows", "block"])
+def test_pooling_and_its_gradient(layout):
+    def pooled(x):
+        largest = lax.reduce_window(x, -np.inf, lax.max, (2, 3), (2, 1), "SAME")
+        least = lax.reduce_window(x, np.inf, lax.min, (2, 2), (1, 2), "VALID")
+        return largest, least, lax.reduce_window(x, 0.0, lax.add, (3, 2), (1, 2), "SAME", (1, 2))
+
+    def results(f):
+        return lambda x: (f(x), pullback(f)(x))
+
+    x = np.float32(np.random.default_rng(0).integers(-9, 0, (5, 6)))  # It has ties.
+    with laid_out(layout):
+        assert_close(run_fused(results(jk.fuse(pooled)), x), jax.jit(results(pooled))(x), 1e-6)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("shape", [(3, 12), (2, 7), (1, 1), (2, 256)])
+def test_fourier_transforms(shape):
+    def transforms(fft, x):
+        z = x + 1j * x[::-1]
+        return fft.fft(z), fft.ifft2(z), fft.rfft2(x), fft.irfft2(fft.rfft2(x), shape)
+
+    x = np.float32(np.random.default_rng(0).normal(size=shape))
+    found = run_fused(jk.fuse(lambda x: transforms(jnp.fft, x)), x)
+    for own, expected in zip(found, transforms(np.fft, x), strict=True):
+        np.testing.assert_allclose(own, expected, atol=1e-5 * abs(expected).max())
+
+
+def test_functions_of_complex_numbers_agree_with_numpy_on_their_branch_cuts_too():
+    names = (
+        "sqrt sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh expm1 log1p"
+    )
+    parts = [-30, -2, -0.3, -0.0, 0.0, 1e-4, 0.7, 3]
+    z = np.complex64([complex(*pair) for pair in itertools.product(parts, parts)])
+    fused = jk.fuse(lambda z: {name: getattr(jnp, name)(z) for name in names.split()})
+    for name, found in run_fused(jax.vmap(fused), z).items():
+        np.testing.assert_allclose(found, getattr(np, name)(np.complex128(z)), 1e-5, err_msg=name)
+
+
+def test_approximate_top_k_is_exact():
+    x = np.float32(np.random.default_rng(0).normal(size=(9, 2)))
+    most, least = run_fused(
+        jk.fuse(lambda x: (lax.approx_max_k(x, 3, 0), lax.approx_min_k(x, 5, 0))), x
+    )
+    np.testing.assert_array_equal(most[1], np.argsort(-x, 0)[:3])
+    np.testing.assert_array_equal(least[0], np.sort(x, 0)[:5])

@@ -314,11 +314,11 @@ def test_nothing_to_do():
 
 
 MISTAKES = {
-    "fft at": lambda x: jnp.fft.fft(x[:4]),
+    "fft at .* prime factor": lambda x: jnp.fft.fft(x[:67]),
     "qr at .* pivoting": lambda x: jax.scipy.linalg.qr(x[:4].reshape(2, 2), pivoting=True),
     "pure_callback at .* can only raise": lambda x: jax.pure_callback(np.sin, x[0], x[0]),
     "scatter at .* .at...apply": lambda x: x.at[0].apply(jnp.sin),
-    "sin at .* on complex64": lambda x: jnp.sin(x[0] * 1j),
+    "max at .* on complex64": lambda x: lax.max(x[0] * 1j, 1j),
     "random_seed at .* only Threefry": lambda x: jax.random.bits(jax.random.key(0, impl="rbg")),
     "debug_.* at": lambda x: (jax.debug.print("{}", x[0]), x[0]),
 }
@@ -327,24 +327,66 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_what_cannot_be_fused_is_named_with_its_line(message):
     f = MISTAKES[message]
-    jnp.fft.fft(jnp.ones(4)), jnp.sin(jnp.complex64(1))  # Traced first from another line.
+    jnp.fft.fft(jnp.ones(67))  # Traced first from another line.
     with pytest.raises(ValueError, match=f"fuse: {message}") as raised:
         jk.fuse(f)(jnp.ones(5000))
     line = int(re.search(r"test_fuse\.py:(\d+)", str(raised.value))[1])
     assert line - f.__code__.co_firstlineno in (0, 1)
 
 
+def test_auto_runs_what_cannot_be_fused_as_plain_jax_with_one_warning(capfd):
+    def f(x):
+        jax.debug.print("at {}", x)
+        return 2 * x
+
+    with jk.implementation("auto"), pytest.warns(RuntimeWarning, match="plain JAX runs") as warned:
+        assert [jk.fuse(f)(x) for x in (1.0, 2.0)] == [2, 4]
+    jax.effects_barrier()
+    assert len(warned) == 1 and capfd.readouterr().out == "at 1.0\nat 2.0\n"
+
+
+def test_leaves_that_are_not_arrays_are_static():
+    def f(layer, x):
+        return layer["name"], layer["activation"](layer["scale"] * x) if layer["is_on"] else x
+
+    layer = {"name": "first", "activation": jnp.tanh, "scale": 2.0, "is_on": True}
+    assert jk.fuse(f)(layer, 0.5) == ("first", pytest.approx(np.tanh(1)))
+    assert run_fused(lambda x: jk.fuse(f)(layer | {"is_on": False}, x)[1], 0.5) == 0.5
+
+
+def test_small_closed_over_arrays_are_built_in_and_weights_are_operands():
+    order, weights = jnp.array([2, 0, -1]), jnp.arange(600.0).reshape(3, 200)
+    f = jk.fuse(lambda x: x[order] @ weights)
+    x = np.float32([1, 2, 4])
+    assert_close(run_fused(f, x), x[[2, 0, 2]] @ np.asarray(weights), 1e-6)
+    assert 'operands = "in0 in1"' in jax.jit(f).lower(x).as_text()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="only a GPU is tuned for")
+@pytest.mark.parametrize("has_loop", [False, True])
+def test_tuning_times_once_and_cuts_endless_loops_short(has_loop, monkeypatch):
+    def f(x):
+        x = jnp.tanh(jnp.outer(x, x)).sum(0) + x
+        return lax.while_loop(lambda x: x[0] < 100, lambda x: x * (x[0] > 50), x) if has_loop else x
+
+    x = np.float32(rng(0).random((99, 24)) + 200)
+    assert_close(run_fused(jax.vmap(jk.fuse(f, tune=True)), x), x + 24, 1e-6)
+    monkeypatch.delattr("jaxkern._fuse.tuning.seconds_per_call")
+    with jk.implementation("auto"):
+        assert "when timed" in jk.explain(jax.vmap(jk.fuse(lambda x: f(x), tune=True)), x)
+
+
 def test_a_refusal_lists_all_that_a_result_needs():
     def f(x):
         jnp.linalg.eigvals(jnp.outer(x, x))
         spectrum = jnp.fft.fft(x)
-        return lax.fori_loop(0, 3, lambda _, z: jnp.tan(z), spectrum)
+        return lax.fori_loop(0, 3, lambda _, z: lax.max(z, -z), spectrum)
 
     with pytest.raises(ValueError) as raised:
-        jk.fuse(f)(jnp.ones(4))
+        jk.fuse(f)(jnp.ones(67))
     first = f.__code__.co_firstlineno
     found = re.findall(r"^fuse: (\w+) at \S+test_fuse\.py:(\d+)", str(raised.value), re.M)
-    assert found == [("fft", str(first + 2)), ("tan", str(first + 3))]
+    assert found == [("fft", str(first + 2)), ("max", str(first + 3))]
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])

@@ -15,6 +15,7 @@ LAYOUTS = {
     "thread": Layout.of(1),
     "rolled thread": Layout(1, max_replicated=2, max_unrolled=8),
     "lanes": Layout(4, max_replicated=2),
+    "rows": Layout(2, max_replicated=1, max_row=16),
     "warp": Layout.of(32),
     "block": Layout(64, max_replicated=1, max_unrolled=20),
 }

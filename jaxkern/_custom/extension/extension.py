@@ -1,7 +1,6 @@
 """`jk.load_extension`: a PyTorch extension's functions as JAX functions."""
 
 import collections
-import dataclasses
 import enum
 import functools
 import os
@@ -20,7 +19,7 @@ from jaxkern._custom.extension.parameters import Overload
 from jaxkern._jit import emulator
 from jaxkern._jit.compiler import CompileError, Unsupported
 from jaxkern._jit.cpp.source import Source
-from jaxkern._primitive import arguments, named
+from jaxkern._primitive import arguments, named, static
 
 _PATH = str | os.PathLike[str]
 # What PyTorch's own build defines, or an extension's setup.py nearly always does.
@@ -117,14 +116,6 @@ def _refuse(name: str, message: str, *_args: Any, **_kwargs: Any) -> None:
     raise CompileError(f"the binding of {name} does not compile:\n{message}")
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    """A result that is not an array."""
-
-    value: Any
-
-
 class Function:
     """One of an extension's functions."""
 
@@ -142,16 +133,12 @@ class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         overload, given, words = self._resolve(args, kwargs)
         arrays = [word for word in words if isinstance(word, jax.Array)]
-        static = overload.index, tuple(None if isinstance(x, jax.Array) else x for x in words)
+        fixed = overload.index, tuple(None if isinstance(x, jax.Array) else x for x in words)
         if self._rule and arrays:
-            results = self._rule(self._jitted, static, overload.with_holes(given), arrays)
+            results = self._rule(self._jitted, fixed, overload.with_holes(given), arrays)
         else:
-            results = self._jitted(*static, *arrays)
-        return jax.tree.map(
-            lambda x: x.value if isinstance(x, _Static) else x,
-            results,
-            is_leaf=lambda x: isinstance(x, _Static),
-        )
+            results = self._jitted(*fixed, *arrays)
+        return static.unwrapped(results)
 
     def def_vjp(self, rule: Any = None, *, with_outputs: bool = False) -> Any:
         """Sets reverse mode: `rule(arguments, cotangent)` gives the array arguments' cotangents.
@@ -190,9 +177,7 @@ class Function:
                 # The same check has failed again, so int64 was not what it wanted.
                 raise next((x for x in errors if _place(x) == _place(error)), error) from None
             else:
-                results = jax.tree.map(
-                    lambda x: x if isinstance(x, jax.Array) else _Static(x), results
-                )
+                results = static.wrapped(results, lambda x: isinstance(x, jax.Array))
                 results = named(self.__name__, results)
                 return results[0] if len(results) == 1 else tuple(results) or None
 

@@ -1,6 +1,6 @@
 """Factorisations and solves, with LAPACK's conventions.
 
-Each step updates a whole matrix under a mask. If the steps are unrolled the masks are constants,
+Most steps update a whole matrix under a mask. If the steps are unrolled the masks are constants,
 and only the usual arithmetic is left. If not, the lanes share each step.
 """
 
@@ -78,17 +78,17 @@ def _cholesky(params: Params, a: jax.Array) -> jax.Array:
     index = positions(len(a))
     is_lower = index[:, None] >= index
 
-    def eliminate(k: jax.Array, state: Arrays) -> Arrays:
-        a, is_definite = state
-        pivot = at(at(a, k), k).real
+    def add_column(k: jax.Array, state: Arrays) -> Arrays:
+        factor, is_definite = state
+        column = at(a, k, 1) - (factor * at(factor, k).conj()).sum(1)
+        pivot = at(column, k).real
         root = jnp.sqrt(pivot).astype(a.dtype)
-        column = jnp.where(index == k, root, at(a, k, 1) / root)
-        rest = jnp.where(index > k, a - column[:, None] * column.conj(), a)
-        updated = jnp.where(index == k, column[:, None], rest)
-        return jnp.where(is_lower, updated, 0), is_definite & (pivot > 0)
+        column = jnp.where(index > k, column / root, jnp.where(index == k, root, 0))
+        factor = lax.dynamic_update_index_in_dim(factor, column, k, 1, allow_negative_indices=False)
+        return factor, is_definite & (pivot > 0)
 
-    initial: Arrays = a, jnp.bool_(True)
-    factor, is_definite = steps(len(a), eliminate, initial)
+    initial: Arrays = jnp.zeros_like(a), jnp.bool_(True)
+    factor, is_definite = steps(len(a), add_column, initial)
     return jnp.where(is_lower, jnp.where(is_definite, factor, jnp.nan), 0)
 
 

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxkern._fuse.expansions.registry import (
     Params,
+    UnsupportedOperation,
     at,
     expansion,
     for_each,
@@ -112,3 +113,13 @@ def _top_k(params: Params, x: jax.Array) -> list[jax.Array]:
 
     rows = for_each(top, x.ndim - 1)(jnp.moveaxis(x, axis, -1))
     return [jnp.moveaxis(y, -1, axis) for y in rows]
+
+
+@expansion("approx_top_k")
+def _approximate_top_k(params: Params, x: jax.Array) -> list[jax.Array]:
+    """It is exact, as XLA's is on all but a TPU."""
+    if not params["aggregate_to_topk"]:
+        raise UnsupportedOperation("fuse has no rule for aggregate_to_topk=False")
+    sign = 1 if params["is_max_k"] else -1
+    values, indices = _top_k({"k": params["k"], "axis": params["reduction_dimension"]}, sign * x)
+    return [sign * values, indices]

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxkern._fuse import ir
 
@@ -34,14 +35,21 @@ def lane_variables(kernel: ir.Kernel) -> set[ir.Statement]:
     return {*kernel.prologue, *(lane for lane, _ in ir.terms_of(kernel.lane))}
 
 
-def slot_in_lane(index: ir.Index, lanes: int) -> ir.Index | None:
-    """`slot`, if `index` is `lane + lanes * slot`. No two lanes reach the same element that way."""
+class Ownership(NamedTuple):
+    """Lanes take turns with `run` consecutive elements, and this is a lane's `slot`-th."""
+
+    run: int
+    slot: ir.Index
+
+
+def ownership(index: ir.Index, lanes: int) -> Ownership | None:
+    """No two lanes reach the same element through indices that have the same `run`."""
     if lanes == 1:
-        return index
-    for variable, factor in ir.terms_of(index):
-        if factor == 1 and _is_lane(variable):
-            slot, rest = ir.split(index - ir.affine({variable: 1}), lanes)
-            return slot if rest == 0 else None
+        return Ownership(1, index)
+    for variable, run in ir.terms_of(index):
+        if run > 0 and _is_lane(variable):
+            turn, within = ir.split(index - ir.affine({variable: run}), run * lanes)
+            return Ownership(run, turn * run + within) if ir.bounds_of(within)[1] < run else None
     return None
 
 

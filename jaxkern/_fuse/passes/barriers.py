@@ -13,7 +13,7 @@ _SEEN_BY_ALL_LANES = (Space.SHARED, Space.SCRATCH, Space.OUTPUT)
 class _Use(NamedTuple):
     buffer: ir.Buffer
     is_write: bool
-    is_own: bool  # Whether each lane touches only the elements at `lane + lanes * slot`.
+    run: int  # Of its `analysis.ownership`, or 0 if a lane may touch any element.
 
 
 def insert(kernel: ir.Kernel) -> None:
@@ -25,7 +25,7 @@ def insert(kernel: ir.Kernel) -> None:
             _Use(
                 access.buffer,
                 isinstance(access, ir.Store),
-                analysis.slot_in_lane(access.index, kernel.lanes) is not None,
+                own.run if (own := analysis.ownership(access.index, kernel.lanes)) else 0,
             )
             for access in ir.accesses([statement])
             if access.buffer.space in _SEEN_BY_ALL_LANES and not isinstance(access, ir.Prefetch)
@@ -58,11 +58,19 @@ def insert(kernel: ir.Kernel) -> None:
         kernel.body.append(ir.Barrier())
 
 
+def _overlap(a: ir.Buffer, b: ir.Buffer) -> bool:
+    is_shared = a.space == b.space == Space.SHARED
+    return is_shared and a.offset < b.offset + b.bytes and b.offset < a.offset + a.bytes
+
+
 def _conflict(earlier: set[_Use], later: set[_Use]) -> bool:
-    for use in later:
-        is_written_once = use.buffer.is_series or use.buffer.space == Space.OUTPUT
-        kinds = [True] if not use.is_write else [False] if is_written_once else [False, True]
-        owners = [False] if use.is_own else [False, True]
-        if any(_Use(use.buffer, *other) in earlier for other in itertools.product(kinds, owners)):
-            return True
-    return False
+    return any(itertools.starmap(_may_race, itertools.product(earlier, later)))
+
+
+def _may_race(first: _Use, second: _Use) -> bool:
+    if first.buffer is not second.buffer:
+        return second.is_write and _overlap(first.buffer, second.buffer)
+    is_written_once = first.buffer.is_series or first.buffer.space == Space.OUTPUT
+    if first.is_write and second.is_write and is_written_once:
+        return False
+    return (first.is_write or second.is_write) and not first.run == second.run > 0

@@ -12,6 +12,8 @@ _REGISTERS_PER_BLOCK = 2**16
 _MAX_REGISTERS = 255  # Of one thread.
 _WORKING_REGISTERS = 72  # Left for a step's own values.
 _MIN_STEPS = 8  # A shorter loop does not repay the registers.
+_LONG_KERNEL = 3000  # Statements.
+_MIN_SAVED_SHARE = 0.02  # Of a step's statements, if a long kernel is to give up registers.
 _MAX_PIPELINED = 24  # Loads in flight in one loop. Each holds a register.
 _STATEMENTS_PER_LOAD = 800  # A warp runs about so many in the time of a load from L2.
 _MAX_PREFETCHED = 128
@@ -25,6 +27,8 @@ def hoist_invariant(kernel: ir.Kernel) -> None:
     The C++ compiler cannot move a load across a barrier.
     """
     of_lane = analysis.lane_variables(kernel)
+    is_long = kernel.lanes > 1 and sum(1 for _ in ir.walk(kernel.body)) > _LONG_KERNEL
+    kernel.spares_registers = is_long
     registers = min(_MAX_REGISTERS, _REGISTERS_PER_BLOCK // kernel.lanes) - _WORKING_REGISTERS
     for block, loop in list(_long_loops(kernel.body, nested=False)):
         accesses = analysis.accesses_by_buffer(loop.body)
@@ -32,12 +36,19 @@ def hoist_invariant(kernel: ir.Kernel) -> None:
         room, written = min(registers - in_use, 128), analysis.written_in(loop.body)
         copies = collections.defaultdict(list)
         uses: collections.Counter[tuple[Buffer, ir.Index]] = collections.Counter()
-        for load, count in analysis.with_counts(loop.body):
+        counted = list(analysis.with_counts(loop.body))
+        for load, count in counted:
             if not isinstance(load, ir.Load) or load.buffer.space == Space.REGISTERS:
                 continue
-            if load.buffer not in written and of_lane.issuperset(ir.used_by(load)):
+            is_wanted = load.buffer.space == Space.INPUT or not is_long
+            if is_wanted and load.buffer not in written and of_lane.issuperset(ir.used_by(load)):
                 copies[load.buffer, load.index].append(load)
                 uses[load.buffer, load.index] += count
+
+        saved = sum(count for _, count in uses.most_common(max(room, 0)))
+        if is_long and saved < _MIN_SAVED_SHARE * sum(count for _, count in counted):
+            continue
+        kernel.spares_registers = False
 
         hoisted: ir.Block = []
         replacements: dict[ir.Statement, ir.Load] = {}

@@ -1,7 +1,7 @@
 """Decides where each buffer is, and how it is laid out there."""
 
 import collections
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ _MAX_SERIES_ON_CHIP = 4 << 10  # Bytes. Longer series would cost occupancy and s
 # Of a block's shared memory. With the most padding, which adds a quarter, it stays within the
 # 99 KiB that every supported card gives.
 _MAX_SHARED_BYTES = 76 << 10
+ALIGNMENT = 16  # Bytes.
 _BANKS = 32
 _PADDINGS = (0, 4, 8, 16, 1, 2)  # Multiples of four come first, since they allow wide loads.
 
@@ -25,14 +26,17 @@ _PADDINGS = (0, 4, 8, 16, 1, 2)  # Multiples of four come first, since they allo
 def promote_to_registers(kernel: ir.Kernel) -> None:
     """For each temporary of which every lane touches only its own elements, at fixed indices."""
     for buffer, accesses in analysis.accesses_by_buffer(kernel.body).items():
-        length = -(-buffer.size // kernel.lanes)
-        if buffer.space != Space.UNPLACED or length > _MAX_REGISTERS:
+        if buffer.space != Space.UNPLACED:
             continue
-        slots = [analysis.slot_in_lane(access.index, kernel.lanes) for access in accesses]
-        if all(isinstance(slot, int) for slot in slots):
+        found = (analysis.ownership(access.index, kernel.lanes) for access in accesses)
+        owned = [own for own in found if own and isinstance(own.slot, int)]
+        if len(owned) < len(accesses) or any(own.run != owned[0].run for own in owned):
+            continue
+        length = -(-buffer.size // (owned[0].run * kernel.lanes)) * owned[0].run
+        if length <= _MAX_REGISTERS:
             buffer.space, buffer.shape = Space.REGISTERS, (length,)
-            for access, slot in zip(accesses, slots, strict=True):
-                access.index = slot or 0
+            for access, own in zip(accesses, owned, strict=True):
+                access.index = own.slot
 
 
 def reuse_buffers(kernel: ir.Kernel) -> None:
@@ -66,40 +70,79 @@ def _lifetimes(body: ir.Block) -> dict[Buffer, tuple[int, int]]:
         return position
 
     visit(body, 0)
+    starts, ends, are_parallel = np.array(spans, int).reshape(-1, 3).T
     for buffer, (first, last) in lifetimes.items():
-        for start, end, is_parallel in spans:
-            ends_inside = (start <= first <= end) + (start <= last <= end)
-            # Lanes are in no order within a parallel statement, and a loop comes round again.
-            if ends_inside == 1 or (ends_inside and is_parallel):
-                first, last = min(first, start), max(last, end)
-        lifetimes[buffer] = first, last
+        has_first, has_last = ((starts <= at) & (at <= ends) for at in (first, last))
+        # Lanes are in no order within a parallel statement, and a loop comes round again.
+        widens = (has_first != has_last) | (has_first & (are_parallel == 1))
+        lifetimes[buffer] = starts[widens].min(initial=first), ends[widens].max(initial=last)
     return lifetimes
 
 
 def place(kernel: ir.Kernel, cohort_size: int) -> None:
     """Keeps on chip the temporaries with the most accesses for their size, as far as they fit."""
-    uses = _uses(kernel, Space.UNPLACED)
-    space, room = Space.SHARED, _MAX_SHARED_BYTES // cohort_size
     if kernel.lanes == 1:
-        space, room = Space.LOCAL, _MAX_LOCAL_BYTES
-    for buffer in sorted(uses, key=lambda buffer: buffer.bytes / uses[buffer]):
-        is_long_series = buffer.is_series and buffer.bytes > _MAX_SERIES_ON_CHIP
-        if buffer.bytes <= room and not is_long_series:
-            buffer.space = space
-            room -= buffer.bytes
-        else:
-            buffer.space = Space.SCRATCH
+        reuse_buffers(kernel)
+    uses = _uses(kernel, Space.UNPLACED)
+    short = (x for x in uses if not (x.is_series and x.bytes > _MAX_SERIES_ON_CHIP))
+    wanted = sorted(short, key=lambda buffer: buffer.bytes / uses[buffer])
+    if kernel.lanes == 1:
+        room = _MAX_LOCAL_BYTES
+        for buffer in wanted:
+            if buffer.bytes <= room:
+                buffer.space, room = Space.LOCAL, room - buffer.bytes
+    else:
+        pad_rows(kernel, wanted)
+        _pack(wanted, _lifetimes(kernel.body), _MAX_SHARED_BYTES // cohort_size)
+        reuse_buffers(kernel)
+    for buffer in _uses(kernel, Space.UNPLACED):
+        buffer.space, buffer.row_padding = Space.SCRATCH, 0
+
+
+def _pack(wanted: list[Buffer], lifetimes: Mapping[Buffer, tuple[int, int]], room: int) -> None:
+    """Gives offsets in shared memory, at which only buffers that are never live together overlap.
+
+    The less an item takes, the more run at once. Taking the largest first leaves fewest gaps.
+    """
+    sizes = {x: -(-x.bytes // ALIGNMENT) * ALIGNMENT for x in wanted}
+    in_use = np.zeros(max((last for _, last in lifetimes.values()), default=0) + 1, int)
+    fitting = []
+    for buffer in wanted:
+        span = in_use[lifetimes[buffer][0] : lifetimes[buffer][1] + 1]
+        if span.max() + sizes[buffer] <= room:
+            span += sizes[buffer]
+            fitting.append(buffer)
+
+    # For each that has its place: its first and last position, and its first byte and its end.
+    placed, count = np.zeros((len(fitting), 4), int), 0
+    for buffer in sorted(fitting, key=lambda x: -sizes[x]):
+        (first, last), earlier, offset = lifetimes[buffer], placed[:count], 0
+        taken = earlier[(earlier[:, 0] <= last) & (earlier[:, 1] >= first), 2:]
+        for start, end in sorted(taken.tolist()):
+            if start - offset >= sizes[buffer]:
+                break
+            offset = max(offset, end)
+        if offset + sizes[buffer] <= room:
+            buffer.space, buffer.offset = Space.SHARED, offset
+            placed[count], count = (first, last, offset, offset + sizes[buffer]), count + 1
+
+
+def shared_bytes(buffers: Iterable[Buffer]) -> int:
+    """What one item takes."""
+    end = max((x.offset + x.bytes for x in buffers if x.space == Space.SHARED), default=0)
+    return -(-end // ALIGNMENT) * ALIGNMENT
 
 
 def stage_inputs(kernel: ir.Kernel, shared_inputs: Collection[Buffer], cohort_size: int) -> None:
     """Has each block copy to shared memory the weights that an item reads many times over."""
     uses = _uses(kernel, Space.INPUT)
-    room = _MAX_SHARED_BYTES - cohort_size * sum(x.bytes for x in _uses(kernel, Space.SHARED))
+    room = _MAX_SHARED_BYTES - cohort_size * shared_bytes(_uses(kernel, Space.SHARED))
     for buffer in sorted(shared_inputs, key=lambda buffer: buffer.bytes):
         is_read_often = uses[buffer] * kernel.lanes >= 4 * buffer.size > 4 * kernel.lanes
         if is_read_often and buffer.bytes <= room:
             buffer.space = Space.STAGED
             room -= buffer.bytes
+    pad_rows(kernel, [x for x in shared_inputs if x.space == Space.STAGED])
 
 
 def _uses(kernel: ir.Kernel, space: Space) -> collections.Counter[Buffer]:
@@ -110,13 +153,15 @@ def _uses(kernel: ir.Kernel, space: Space) -> collections.Counter[Buffer]:
     return uses
 
 
-def pad_rows(kernel: ir.Kernel) -> None:
-    """Pads the rows of each matrix in shared memory so that its accesses have fewest conflicts."""
+def pad_rows(kernel: ir.Kernel, buffers: Iterable[Buffer]) -> None:
+    """Pads each matrix's rows so that its accesses have fewest conflicts in shared memory."""
+    if not (matrices := {x for x in buffers if len(x.shape) > 1 and x.shape[-1] >= 4}):
+        return
     values = _lane_values(kernel)
     accessed = {(access.buffer, access.index) for access in ir.accesses(kernel.body)}
     patterns: dict[Buffer, collections.Counter[_Pattern]] = {}
     for access, count in analysis.with_counts(kernel.body):
-        if isinstance(access, ir.Access) and access.buffer.space in (Space.SHARED, Space.STAGED):
+        if isinstance(access, ir.Access) and access.buffer in matrices:
             terms = (values[x] * n for x, n in ir.terms_of(access.index) if x in values)
             offsets = tuple(np.unique(sum(terms)).tolist())
             whole, within = ir.split(access.index, WIDE_LOAD)
@@ -125,14 +170,13 @@ def pad_rows(kernel: ir.Kernel) -> None:
             patterns.setdefault(access.buffer, collections.Counter())[pattern] += count
 
     for buffer, counts in patterns.items():
-        if len(buffer.shape) > 1:
-            row = buffer.shape[-1]
-            conflicts = {
-                padding: sum(n * pattern.cycles(row, padding) for pattern, n in counts.items())
-                for padding in _PADDINGS
-                if 4 * padding <= row
-            }
-            buffer.row_padding = min(conflicts, key=conflicts.__getitem__)
+        row = buffer.shape[-1]
+        conflicts = {
+            padding: sum(n * pattern.cycles(row, padding) for pattern, n in counts.items())
+            for padding in _PADDINGS
+            if 4 * padding <= row
+        }
+        buffer.row_padding = min(conflicts, key=conflicts.__getitem__)
 
 
 class _Pattern(NamedTuple):

@@ -168,7 +168,7 @@ def _while(lowering: Lowering, node: Node, *operands: Array) -> list[Array]:
             with builder.branch(builder.all([is_due, goes_on(carries)])):
                 step(carries)
     else:
-        with builder.loop(None):
+        with builder.loop(lowering.layout.max_while_steps):
             carries = _read(lowering, slots, node.outputs)
             builder.break_unless(goes_on(carries))
             step(carries)

@@ -9,6 +9,7 @@ from jax import lax
 from jaxkern._fuse import arrays, cpp
 from jaxkern._fuse.arrays import Array
 from jaxkern._fuse.builder import Builder, Indices, ravel
+from jaxkern._fuse.cost import has_distinct_targets
 from jaxkern._fuse.graph import Node, Shape
 from jaxkern._fuse.ir import TRUE, Buffer, Constant, Index, Scalar
 from jaxkern._fuse.lowering import Lowering, element_rule, rule
@@ -145,7 +146,7 @@ def _scatter(
 
     buffer, (starts, updates) = _to_update(lowering, x, starts, updates)
     # Lanes take the axes along which two updates cannot meet, and each walks the others in order.
-    if node.params["unique_indices"] and node.params["mode"] != lax.GatherScatterMode.CLIP:
+    if has_distinct_targets(node):
         independent = set(range(len(updates.shape)))
     else:
         independent = {own for axis, own in windows.items() if axis not in dimensions.indexed}

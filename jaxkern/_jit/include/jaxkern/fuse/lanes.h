@@ -13,6 +13,16 @@ __forceinline__ long long slot() {
   return 1ll * blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
 }
 
+// The thread's lane in its item, as a value that the compiler takes to be new each time.
+template <int kLanes>
+__forceinline__ int lane_anew() {
+  unsigned thread = threadIdx.x;
+#ifdef __CUDACC_RTC__
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+#endif
+  return thread % kLanes;
+}
+
 // The mask of this item's lanes, where a warp holds several items.
 template <int kLanes>
 __forceinline__ unsigned own_lanes() {
