@@ -93,7 +93,7 @@ class Module:
         reference: Callable[..., Any] | None = None,
         scratch: str = "",
         symbols: Mapping[str, str] | None = None,
-        stack_bytes: int | Callable[[Any], int] = 0,
+        stack_bytes: int | Callable[[Any], int] = 4096,
     ) -> "Kernel":
         """A JAX function that launches the kernel once, however many batch axes its operands have.
 

@@ -5,6 +5,7 @@ The figures are rough. They only have to rank choices that differ by large facto
 
 import dataclasses
 import math
+from collections.abc import Container
 
 import numpy as np
 from jax import lax
@@ -16,6 +17,7 @@ from jaxkern._fuse.layout import WARP, Layout
 _LANES = (2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 _THREAD_PREFERENCE = 1.3  # Lanes must gain this much: a thread's time is the surer estimate.
 _MAX_TIMED, _MAX_TIMED_RATIO = 6, 5  # How many layouts are tuned, and how slow each may seem.
+_MANY_OPERATIONS = 1000  # As in a physics step, whose arrays have a row for each body.
 _WHILE_STEPS = 32  # A guess, for a loop whose length depends on the data.
 
 MULTIPROCESSORS, SHARED_BYTES, REGISTERS = (
@@ -61,13 +63,14 @@ def instructions_of(name: str) -> int:
     return _INSTRUCTIONS.get(name, _OTHER_INSTRUCTIONS)
 
 
-def elements_of(region: Region) -> int:
+def elements_of(region: Region, among: Container[Value] | None = None) -> int:
     """How many scalar operations a region has once all of its loops are unrolled."""
     return sum(
-        node.params.get("length", 1) * sum(map(elements_of, node.regions))
+        node.params.get("length", 1) * sum(elements_of(inner, among) for inner in node.regions)
         if node.regions
         else math.prod(extents_of(node)) * (instructions_of(node.name) > 0)
         for node in region.nodes
+        if among is None or any(x in among for x in node.outputs)
     )
 
 
@@ -90,6 +93,8 @@ def _estimates(function: Region, items: int) -> dict[Layout, float]:
     """In cycles, from the least."""
     widest = max((math.prod(extents_of(node)) for node in walk(function)), default=1)
     layouts = [Layout.of(lanes) for lanes in (1, *_LANES) if lanes <= max(widest, 1)]
+    if sum(1 for _ in walk(function)) > _MANY_OPERATIONS:
+        layouts += [Layout.by_rows(x.lanes) for x in layouts[1:]]
     cycles = {layout: fused_cycles(function, layout, items) for layout in layouts}
     return dict(sorted(cycles.items(), key=lambda pair: pair[1]))
 
@@ -220,6 +225,10 @@ def _node_cost(node: Node, layout: Layout) -> tuple[float, float]:
     is_small = all(x.size <= layout.max_replicated for x in node.outputs)
     split = 1 if is_serial else layout.lanes_per_output(outputs, terms)
     rounds = outputs if is_small else -(-outputs // layout.lanes)
+    shape = node.outputs[0].shape
+    if (rank := layout.row_rank(shape)) and not is_small and not is_serial:
+        width = math.prod(shape[-rank:])
+        rounds = -(-outputs // (width * layout.lanes)) * width
     own_terms = -(-terms // (layout.lanes if layout.splits_over_warps(outputs, terms) else split))
     instructions: float = rounds * own_terms * (instructions_of(node.name) if is_elementwise else 1)
 
@@ -236,7 +245,7 @@ def _node_cost(node: Node, layout: Layout) -> tuple[float, float]:
         instructions *= 3  # Operands come from shared memory, where a warp's load takes 4 issues.
     elif not is_elementwise:
         instructions *= 1.5
-    row = node.outputs[0].shape[-1] if len(node.outputs[0].shape) > 1 else 1
+    row = shape[-1] if len(shape) > 1 and not rank else 1
     if row % layout.lanes and layout.lanes % row:
         instructions *= 2  # A lane's column differs from one of its elements to the next.
     if is_elementwise and node.name not in ("gather", "dynamic_slice"):

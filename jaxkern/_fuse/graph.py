@@ -12,7 +12,7 @@ It is a jaxpr without calls. The body of a loop or a branch may use the values a
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -93,15 +93,24 @@ def describe(function: Region) -> list[object]:
 
 def prune(function: Region) -> None:
     """Removes the nodes, carries and series that no result needs, and finds the captures."""
-    needs = _dependencies(function)
-    live: set[Value] = set()
-    pending = list(function.results)
+    _sweep(function, _reached(_dependencies(function), function.results))
+
+
+def depending_on(function: Region, sources: Iterable[Value]) -> set[Value]:
+    users = collections.defaultdict[Value, list[Value]](list)
+    for value, needs in _dependencies(function).items():
+        for need in needs:
+            users[need].append(value)
+    return _reached(users, sources)
+
+
+def _reached(edges: Mapping[Value, list[Value]], start: Iterable[Value]) -> set[Value]:
+    reached, pending = set[Value](), list(start)
     while pending:
-        value = pending.pop()
-        if value not in live:
-            live.add(value)
-            pending += needs[value]
-    _sweep(function, live)
+        if (value := pending.pop()) not in reached:
+            reached.add(value)
+            pending += edges[value]
+    return reached
 
 
 def _dependencies(function: Region) -> Mapping[Value, list[Value]]:

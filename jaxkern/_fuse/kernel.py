@@ -22,7 +22,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._fuse import cost, cpp, ir, lowering, passes
+from jaxkern._fuse import cost, cpp, ir, lowering, outlining, passes
 from jaxkern._fuse.graph import Region, Shape, walk
 from jaxkern._fuse.ir import Buffer, Space
 from jaxkern._fuse.layout import WARP, Layout
@@ -92,6 +92,10 @@ class Kernel:
     @property
     def _is_persistent(self) -> bool:
         return self.layout.is_for_cpu or bool(self._in(Space.SCRATCH, Space.SUM, Space.STAGED))
+
+    @functools.cached_property
+    def _functions(self) -> dict[outlining.Function, str]:
+        return outlining.names_for(self.code.body)
 
     def _blocks_at_once(self, slots: int) -> int:
         """On a multiprocessor. The compiler uses few enough registers for that many."""
@@ -246,6 +250,7 @@ class Kernel:
         yield "#include <jaxkern/fuse/special.h>"
         for table in self._in(Space.TABLE):
             yield cpp.table(self._names[table], table.contents, table.dtype)
+        yield from outlining.definitions(self._functions)
         blocks = self._blocks_at_once(self._slots(items))
         yield f"JAXKERN_ENTRY({self._max_threads}, {blocks}) {symbol}("
         for x in self.code.inputs + self._results:
@@ -264,7 +269,7 @@ class Kernel:
         # The count fits 32 bits, so an offset takes one wide multiplication.
         strides = {x: "(long long)int(items)" for x in self._results if self._is_transposed(x)}
         strides |= {x: f"{interleaving}ll" for x in self._in(Space.SCRATCH) if interleaving > 1}
-        renderer = Renderer(self.code, self._names, strides)
+        renderer = Renderer(self.code, self._names, strides, self._functions)
 
         for position, name in enumerate(["items", "slots", "rounds"]):
             yield f"const long long {name} = numbers.at[{position}];"

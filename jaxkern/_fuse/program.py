@@ -161,15 +161,19 @@ class _Program:
         choice = self._choose(problem)
         return f"with {choice.layout} for each item, because {choice.reason}"
 
-    def _check(self, problem: Problem) -> Rejection | None:
+    def _check(self, problem: Problem, is_mapped: Sequence[bool] = ()) -> Rejection | None:
         try:
             launch.compiler_for(problem.platform)
         except Unsupported as reason:
             return unsupported(str(reason))
-        items, function = math.prod(problem.batch_shape), self.function
         if problem.platform == "cuda":
-            return slower(why) if (why := self._choose(problem).loses) else None
-        why = cpu_cost.why_xla_is_faster(self.jaxpr, function, items, self.name.endswith("_vjp"))
+            why = self._choose(problem).loses
+        else:
+            items, is_gradient = math.prod(problem.batch_shape), self.name.endswith("_vjp")
+            is_mapped = is_mapped or _mapped(problem)
+            why = cpu_cost.why_xla_is_faster(
+                self.jaxpr, self.function, items, is_mapped, is_gradient
+            )
         return slower(why) if why else None
 
     def _run(self, problem: Problem, split: Split, *operands: jax.Array) -> list[jax.Array]:
@@ -211,7 +215,12 @@ class _Program:
                 warn_of(refusal)
             return unsupported(str(refusal))
         assert program
-        return None if program.tune else program._check(problem)
+        if program.tune and is_worthwhile(problem.platform):
+            return None  # Its own call is timed.
+        call, traced = problem.call, self._derivative(problem.call)
+        flags = dict(zip(call.operands, _mapped(problem), strict=True))
+        slots = [{x.primal_name: flags[x] for x in own} for own in (call.inputs, call.tangents)]
+        return program._check(problem, [False] * len(traced.consts) + jax.tree.leaves(slots))
 
     def _fused_derivative(self, problem: Problem, inputs: Arrays, tangents: Arrays) -> Arrays:
         call = problem.call
@@ -242,6 +251,11 @@ class _Program:
                 )
 
         return trace
+
+
+def _mapped(problem: Problem) -> list[bool]:
+    """For each operand, whether it differs from item to item."""
+    return [math.prod(batch) > 1 for batch in problem.call.batch_shapes(problem.avals)]
 
 
 def warn_of(refusal: importer.Unfusable) -> None:

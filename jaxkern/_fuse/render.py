@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from jaxkern._fuse import cpp, ir
 from jaxkern._fuse.ir import Buffer, Space
 from jaxkern._fuse.layout import WARP
+from jaxkern._fuse.outlining import Function
 
 _SHORT_BODY = 150  # Statements. Unrolling so few by four lets their loads overlap.
 _STATEMENTS_PER_INDEX = 150  # For which an index stays in a register, if a kernel rederives them.
@@ -19,13 +20,18 @@ class Renderer:
       names: of the buffers that are declared outside the statements. The others are declared
         where they are first needed, so that the compiler sees how short their lives are.
       strides: for the buffers in which consecutive elements are not adjacent.
+      functions: the names of those that are called, and not inlined.
     """
 
     def __init__(
-        self, kernel: ir.Kernel, names: Mapping[Buffer, str], strides: Mapping[Buffer, str]
+        self,
+        kernel: ir.Kernel,
+        names: Mapping[Buffer, str],
+        strides: Mapping[Buffer, str],
+        functions: Mapping[Function, str],
     ) -> None:
         self._kernel = kernel
-        self._strides = strides
+        self._strides, self._functions = strides, functions
         self._names: dict[object, str] = dict(names.items())
         self._names.update((lane, "lane") for lane, _ in ir.terms_of(kernel.lane))
         self._declared_before = _declarations(kernel.body)
@@ -125,6 +131,8 @@ class Renderer:
             return cpp.bitcast(operands[0], source, compute.dtype)
         if compute.op == "convert":
             text = cpp.convert(operands[0], source, compute.dtype)
+        elif function := self._functions.get(Function.of(compute)):
+            text = f"{function}({', '.join(operands)})"
         else:
             formula = cpp.formula(compute.op, source)
             assert formula, f"{compute.op} on {source}"

@@ -147,6 +147,6 @@ def _struct(
     for i, x in enumerate(tables):
         element = cpp.stored_type(x.dtype)
         yield f"    const auto array{i} = arrays.template get<{element}>({i});"
-    yield from (f"    {line}" for line in Renderer(code, names, {}).lines(code.body))
+    yield from (f"    {line}" for line in Renderer(code, names, {}, {}).lines(code.body))
     yield "  }"
     yield "};"

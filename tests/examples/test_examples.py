@@ -15,6 +15,7 @@ import kmeans
 import meanflow
 import numpy as np
 import poisson
+import ppo
 import price_option
 import pytest
 import save_memory
@@ -90,6 +91,13 @@ def test_the_lorenz_parameters_are_found(tmp_path):
 def test_the_rate_constants_are_found(tmp_path):
     found = fit_kinetics.main(["--experiments", "64", "--output", str(tmp_path / "out.png")])
     np.testing.assert_allclose(found, [0.04, 3e7, 1e4], rtol=0.02)
+
+
+@pytest.mark.slow
+def test_a_policy_learns_from_fused_rollouts(tmp_path):
+    fused, plain = ppo.main(["--episodes", "64", "--output", str(tmp_path / "out.png")]).values()
+    assert fused[1, 0] == pytest.approx(plain[1, 0], 0.01) and fused[1, 0] < -600
+    assert fused[1, -1] > -300
 
 
 @needs_nvrtc

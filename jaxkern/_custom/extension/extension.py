@@ -33,7 +33,7 @@ def load_extension(
     include_dirs: Iterable[_PATH] = (),
     options: Iterable[str] = (),
     *,
-    stack_bytes: int = 0,
+    stack_bytes: int = 4096,
 ) -> Any:
     """The functions that a PyTorch extension binds, as JAX functions. PyTorch is not needed.
 
