@@ -17,7 +17,7 @@ from jaxkern._fuse.layout import WARP, Layout
 _LANES = (2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 _THREAD_PREFERENCE = 1.3  # Lanes must gain this much: a thread's time is the surer estimate.
 _MAX_TIMED, _MAX_TIMED_RATIO = 6, 5  # How many layouts are tuned, and how slow each may seem.
-_MANY_OPERATIONS = 1000  # As in a physics step, whose arrays have a row for each body.
+_MANY_OPERATIONS = 2000  # As in a physics step, whose arrays have a row for each body.
 _WHILE_STEPS = 32  # A guess, for a loop whose length depends on the data.
 
 MULTIPROCESSORS, SHARED_BYTES, REGISTERS = (
@@ -39,6 +39,7 @@ _BYTES_PER_CYCLE = 1500
 _MATMUL_TERMS_PER_CYCLE = 50_000  # On tensor cores.
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_UPDATES = ("scatter", "dynamic_update_slice")  # Their results are always stored.
 _MOVES = (
     "broadcast_in_dim reshape squeeze transpose rev slice split unstack iota stack concatenate"
     " reduce_precision optimization_barrier bitcast_convert_type random_wrap random_unwrap"
@@ -124,11 +125,20 @@ def fused_cycles(function: Region, layout: Layout, items: int) -> float:
     warps = math.ceil(items * layout.lanes / WARP)
     one_warp = instructions * _CYCLES_PER_INSTRUCTION + waits
     all_warps = instructions * warps / _SCHEDULERS
-    return _CYCLES_PER_LAUNCH + math.hypot(one_warp, all_warps)
+    return _CYCLES_PER_LAUNCH + math.hypot(one_warp * _waves(function, layout, items), all_warps)
+
+
+def _waves(function: Region, layout: Layout, items: int) -> float:
+    """How many times over the items fill the card's shared memory. What overflows it is slower."""
+    updated = [_bytes(x.outputs) for x in walk(function) if x.name.startswith(_UPDATES)]
+    each = 2 * max(updated, default=0) * (layout.lanes > 1)
+    if each > (room := _MAX_SHARED_BYTES // layout.cohort_size):
+        each = room * _MEMORY_PENALTY
+    return max(items * each / (MULTIPROCESSORS * SHARED_BYTES), 1)
 
 
 def xla_cycles(region: Region, items: int) -> float:
-    """A kernel for each reduction or product, and one for all that is elementwise."""
+    """A kernel for each reduction, product, gather or scatter, and one for all that is elementwise."""
     cycles = float(_CYCLES_PER_LAUNCH)
     for node in region.nodes:
         outputs, terms = extents_of(node)
@@ -137,6 +147,8 @@ def xla_cycles(region: Region, items: int) -> float:
         elif node.name in _PRODUCTS:
             cycles += _CYCLES_PER_LAUNCH + items * outputs * terms / _MATMUL_TERMS_PER_CYCLE
             cycles += items * _bytes(node.outputs) / _BYTES_PER_CYCLE
+        elif node.name.startswith(("scatter", "gather")):
+            cycles += _CYCLES_PER_LAUNCH + 2 * items * _bytes(node.outputs) / _BYTES_PER_CYCLE
         else:
             cycles += _CYCLES_PER_LAUNCH * (terms > 1)
             cycles += items * outputs * terms * instructions_of(node.name) / (WARP * _SCHEDULERS)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
+from support.helpers import needs_nvrtc
 
 import jaxkern as jk
 
@@ -18,6 +19,7 @@ CASES = {
     "std::upper_bound(x, x + 2, 1.f) - x": 1,
     "std::frexp(x[1], &exponent)": 0.625,
     "cuda::std::sqrt(x[1]) + cuda::std::numeric_limits<short>::digits": np.sqrt(2.5) + 15,
+    "sqrt(9) + std::pow(2, 3) + fmax(x[0], 1.0)": 12,
     "norm3df(x[0], x[1], x[2])": np.linalg.norm(x),
     "rhypotf(x[0], x[1])": 1 / np.hypot(0.75, 2.5),
     "j0f(x[0]) + y1f(x[1])": scipy.special.j0(0.75) + scipy.special.y1(2.5),
@@ -30,12 +32,21 @@ CASES = {
 }
 
 
-def test_each_function_gives_its_value():
+def kernel_of_all():
     includes = "".join(f"#include <{name}>\n" for name in HEADERS.split())
     body = "\n".join(f"y[{i}] = {code};" for i, code in enumerate(CASES))
     source = f"""{includes}__global__ void k(const float* x, float* y) {{
         int exponent; std::array<float, 3> own;\n{body}\n}}"""
-    found = jk.Module(source).kernel("k", f"x(3) -> y({len(CASES)})", grid=1, block=1)(x)
+    return jk.Module(source).kernel("k", f"x(3) -> y({len(CASES)})", grid=1, block=1)
+
+
+@needs_nvrtc
+def test_each_function_compiles_for_a_gpu():
+    assert "sqrt" in kernel_of_all().inspect(x).ptx
+
+
+def test_each_function_gives_its_value():
+    found = kernel_of_all()(x)
     assert dict(zip(CASES, found.tolist(), strict=True)) == pytest.approx(CASES, 1e-5)
 
 

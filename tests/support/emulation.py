@@ -163,4 +163,5 @@ def path(request, monkeypatch, lowered_targets):
         emulate(monkeypatch, request.module.HANDLERS, request.param)
     with jk.implementation("reference" if request.param == "jax" else "kernel"):
         yield request.param
-    assert bool(lowered_targets) == (request.param != "jax")
+    # On a GPU, plain JAX's sum over a token's experts may be a segment sum's kernel.
+    assert bool(set(lowered_targets) - {"segment_sum_fwd"}) == (request.param != "jax")

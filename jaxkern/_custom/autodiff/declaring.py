@@ -259,9 +259,9 @@ class Wrapper:
                 lines.append(f"unsigned char* const {x.name} = shared + {end};")
                 end += objects.rounded_up(x.size, 16)
             elif x.space == "local":
-                lines.append(
-                    f"__align__(16) unsigned char {x.name}[{objects.rounded_up(x.size, 4)}];"
-                )
+                # The compiler may drop a push of what is undefined, and leave the pop to read it.
+                size, zeros = objects.rounded_up(x.size, 4), " = {}" * bool(self._pool)
+                lines.append(f"__align__(16) unsigned char {x.name}[{size}]{zeros};")
         for x in self._shadowed:
             count, name = -(-x.size // self._activity.granules[x]), sweep.shadow_of(x)
             if x.space == "shared":

@@ -55,6 +55,20 @@ constexpr T with_ties_shared(T chosen, [[maybe_unused]] T a, [[maybe_unused]] T 
 
 }  // namespace jaxkern
 
+#if defined(__CUDACC_RTC__) && !defined(JAXKERN_OPAQUE_FUNCTIONS)
+// <cmath> computes in double for integers and for mixed types, and NVRTC finds those ambiguous.
+// clang-format off
+#define JAXKERN_UNARY(name) template <jaxkern::Integer I> double name(I x) { return name(double(x)); }
+#define JAXKERN_BINARY(name) \
+  template <jaxkern::Number A, jaxkern::Number B> requires(!jaxkern::kSame<decltype(A() + B()), float>) \
+  double name(A a, B b) { return name(double(a), double(b)); }
+// clang-format on
+JAXKERN_UNARY_FUNCTIONS(JAXKERN_UNARY)
+JAXKERN_BINARY_FUNCTIONS(JAXKERN_BINARY)
+#undef JAXKERN_UNARY
+#undef JAXKERN_BINARY
+#endif
+
 namespace std {
 using ::abs, ::isfinite, ::isinf, ::isnan, ::signbit, ::labs, ::llabs;
 using ::int8_t, ::uint8_t, ::int16_t, ::uint16_t, ::int32_t, ::uint32_t, ::int64_t, ::uint64_t;
