@@ -138,7 +138,7 @@ def _waves(function: Region, layout: Layout, items: int) -> float:
 
 
 def xla_cycles(region: Region, items: int) -> float:
-    """A kernel for each reduction, product, gather or scatter, and one for all that is elementwise."""
+    """A kernel for each reduction, product, gather or scatter, and one for all the rest."""
     cycles = float(_CYCLES_PER_LAUNCH)
     for node in region.nodes:
         outputs, terms = extents_of(node)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern._fuse import program
+from jaxkern._fuse import printing, program
 from jaxkern._fuse.importer import Unfusable
 from jaxkern._primitive import settings, static
 
@@ -74,13 +74,27 @@ def _fusing(get_function: Callable[[], Any], tune: bool) -> Callable[..., Any]:
         if settings.choice.value == "reference" and not settings.explaining.value:
             return plain(arguments)
         try:
-            traced = program.Traced.of(name, plain, arguments, tune=tune)
+            return _run(name, plain, arguments, tune)
         except Unfusable as refusal:
             if settings.choice.value == "kernel":
                 raise
             program.warn_of(refusal)
             return plain(arguments)
-        return traced(arguments)
 
     fused.__name__ = name
     return fused
+
+
+def _run(name: str, plain: Callable[[Any], Any], arguments: Any, tune: bool) -> Any:
+    try:
+        return program.Traced.of(name, plain, arguments, tune=tune)(arguments)
+    except Unfusable:
+        with program.in_plain_jax():
+            closed, types = jax.make_jaxpr(plain, return_shape=True)(arguments)
+        if not printing.has_prints(closed):
+            raise
+    leaves = jax.tree.leaves(arguments)
+    silent = functools.partial(printing.with_records, closed)
+    results, records = program.Traced.of(name, silent, *leaves, tune=tune)(*leaves)
+    printing.replay(closed, records)
+    return jax.tree.unflatten(jax.tree.structure(types), results)

@@ -1,11 +1,12 @@
 """A fused function as an op. Its derivative is JAX's derivative of its jaxpr, fused in turn."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -52,7 +53,7 @@ class Traced:
 
     @staticmethod
     def of(name: str, fn: Callable[..., Any], *args: Any, tune: bool) -> "Traced":
-        with settings.choice("reference"), settings.explaining(False):  # Ops become plain JAX.
+        with in_plain_jax():
             function, consts = TracedFunction.of(fn, *args)
         function = function.for_lowering()
         built_in = [x if _is_worth_building_in(x) else None for x in consts]
@@ -67,11 +68,10 @@ class Traced:
             consts = [next(operands) if x is None else x for x in built_in]
             return [_to_words(x) for x in jax.tree.leaves(function(consts, *args))]
 
-        if not function.jaxpr.outvars:
-            return Traced(function, consts, None)
         words = [_unplaced(jax.eval_shape(_to_words, x)) if _is_key(x) else x for x in types]
         jaxpr = jax.make_jaxpr(on_words)(*words or [jax.ShapeDtypeStruct((), bool)])
-        return Traced(function, consts, _Program(name, jaxpr, *importer.graph_of(jaxpr), tune))
+        program = _Program(name, jaxpr, *importer.graph_of(jaxpr), tune)  # It refuses effects.
+        return Traced(function, consts, program if jaxpr.out_avals else None)
 
     def __call__(self, *args: Any, summed_axes: Sequence[Shape] = ()) -> Any:
         """The arguments may have batch axes, over which each result's `summed_axes` are summed."""
@@ -256,6 +256,13 @@ class _Program:
 def _mapped(problem: Problem) -> list[bool]:
     """For each operand, whether it differs from item to item."""
     return [math.prod(batch) > 1 for batch in problem.call.batch_shapes(problem.avals)]
+
+
+@contextlib.contextmanager
+def in_plain_jax() -> Iterator[None]:
+    """jaxkern's own ops are traced as their definitions."""
+    with settings.choice("reference"), settings.explaining(False):
+        yield
 
 
 def warn_of(refusal: importer.Unfusable) -> None:

@@ -320,7 +320,7 @@ MISTAKES = {
     "scatter at .* .at...apply": lambda x: x.at[0].apply(jnp.sin),
     "max at .* on complex64": lambda x: lax.max(x[0] * 1j, 1j),
     "random_seed at .* only Threefry": lambda x: jax.random.bits(jax.random.key(0, impl="rbg")),
-    "debug_.* at": lambda x: (jax.debug.print("{}", x[0]), x[0]),
+    "debug_.* at": lambda x: lax.cond(x[0] > 0, lambda: jax.debug.print("a"), lambda: None),
 }
 
 
@@ -336,13 +336,30 @@ def test_what_cannot_be_fused_is_named_with_its_line(message):
 
 def test_auto_runs_what_cannot_be_fused_as_plain_jax_with_one_warning(capfd):
     def f(x):
-        jax.debug.print("at {}", x)
+        lax.cond(x > 0, lambda: jax.debug.print("at {}", x), lambda: None)
         return 2 * x
 
     with jk.implementation("auto"), pytest.warns(RuntimeWarning, match="plain JAX runs") as warned:
         assert [jk.fuse(f)(x) for x in (1.0, 2.0)] == [2, 4]
     jax.effects_barrier()
     assert len(warned) == 1 and capfd.readouterr().out == "at 1.0\nat 2.0\n"
+
+
+def test_prints_come_once_after_the_kernel_with_derivatives_and_batches(capfd):
+    def f(x):
+        def step(total, i):
+            jax.jit(lambda: jax.debug.print("{}: {t:.1f}", i, t=total))()
+            return total * x, None
+
+        jax.debug.print("start")
+        return lax.scan(step, x, jnp.arange(2), reverse=True)[0]
+
+    slopes = jax.jit(jax.vmap(jax.grad(jk.fuse(f))))
+    compiled = slopes.lower(x := np.float32([2, 3])).compile()
+    assert compiled(x).tolist() == [12, 27] and "fuse_fwd" in kernel_calls(compiled.as_text())
+    jax.effects_barrier()
+    lines = sorted(capfd.readouterr().out.splitlines())
+    assert lines == ["0: 4.0", "0: 9.0", "1: 2.0", "1: 3.0", "start"]
 
 
 def test_leaves_that_are_not_arrays_are_static():
