@@ -50,7 +50,7 @@ class Pool:
     max_units: int
 
     def lengths(self, blocks: int) -> dict[str, int]:
-        """Of its scratch. The number of units is a power of two."""
+        """The lengths of its scratch. The number of units is a power of two."""
         units = min(max(1 << (blocks - 1).bit_length(), self.min_units), self.max_units)
         return {self.WORDS: units * self.unit_words, self.COUNTERS: units + 1}
 

@@ -20,11 +20,8 @@ _MAX_TIMED, _MAX_TIMED_RATIO = 6, 5  # How many layouts are tuned, and how slow 
 _MANY_OPERATIONS = 2000  # As in a physics step, whose arrays have a row for each body.
 _WHILE_STEPS = 32  # A guess, for a loop whose length depends on the data.
 
-MULTIPROCESSORS, SHARED_BYTES, REGISTERS = (
-    132,
-    228 << 10,
-    2**16,
-)  # Of a large card, and each of those.
+MULTIPROCESSORS = 132  # A large card has this many.
+SHARED_BYTES, REGISTERS = 228 << 10, 2**16  # Each multiprocessor has these.
 _SCHEDULERS = 4 * MULTIPROCESSORS  # Each issues an instruction for one warp in a cycle.
 _CYCLES_PER_INSTRUCTION = 2.5  # For a warp that has a scheduler to itself.
 _CYCLES_PER_BARRIER = 60  # With the trip through shared memory that it guards.

@@ -46,7 +46,7 @@ _PERSISTENT_CPU_SLOTS = 256  # Enough to balance the cores.
 _MAX_UNTRANSPOSED = 64  # Elements of an output. L2 merges the partial writes of so few.
 _MAX_BUFFERED_BYTES = 256  # Of one thread's outputs. More would cost occupancy.
 _BANK_ROW = 128  # Bytes.
-_RESERVED_BYTES = 1 << 10  # Of shared memory, for each block.
+_RESERVED_BYTES = 1 << 10  # The shared memory that the driver takes for each block.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class Kernel:
         return outlining.names_for(self.code.body)
 
     def _blocks_at_once(self, slots: int) -> int:
-        """On a multiprocessor. The compiler uses few enough registers for that many."""
+        """How many share a multiprocessor. The compiler uses few enough registers for that many."""
         if not self.code.spares_registers:
             return 1
         threads = self._max_threads

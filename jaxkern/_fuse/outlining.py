@@ -34,7 +34,7 @@ class Function(NamedTuple):
 
 
 def names_for(body: ir.Block) -> dict[Function, str]:
-    """Of the functions to call."""
+    """The functions to call, each with its name."""
     counts = collections.Counter(Function.of(x) for x in ir.walk(body) if isinstance(x, ir.Compute))
     chosen = (x for x, count in counts.items() if count > _MAX_COPIES and x.is_long)
     return {function: f"{function.op}_{i}" for i, function in enumerate(chosen)}

@@ -13,7 +13,7 @@ _SEEN_BY_ALL_LANES = (Space.SHARED, Space.SCRATCH, Space.OUTPUT)
 class _Use(NamedTuple):
     buffer: ir.Buffer
     is_write: bool
-    run: int  # Of its `analysis.ownership`, or 0 if a lane may touch any element.
+    run: int  # The run of `analysis.ownership`, or 0 if a lane may touch any element.
 
 
 def insert(kernel: ir.Kernel) -> None:

@@ -7,13 +7,12 @@
 #include <ostream>
 
 // In the order of DTYPES in tensors.py.
-#define JAXKERN_SCALAR_TYPES(X)                                                       \
-  X(Byte, uint8_t)                                                                    \
-  X(Char, int8_t)                                                                     \
-  X(Short, int16_t)                                                                   \
-  X(Int, int32_t)                                                                     \
-  X(Long, int64_t) X(Half, c10::Half) X(Float, float) X(Double, double) X(Bool, bool) \
-      X(BFloat16, c10::BFloat16) X(UInt16, uint16_t) X(UInt32, uint32_t) X(UInt64, uint64_t)
+// clang-format off
+#define JAXKERN_SCALAR_TYPES(X) \
+  X(Byte, uint8_t) X(Char, int8_t) X(Short, int16_t) X(Int, int32_t) X(Long, int64_t) \
+  X(Half, c10::Half) X(Float, float) X(Double, double) X(Bool, bool) X(BFloat16, c10::BFloat16) \
+  X(UInt16, uint16_t) X(UInt32, uint32_t) X(UInt64, uint64_t)
+// clang-format on
 
 namespace c10 {
 
