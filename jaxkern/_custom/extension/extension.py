@@ -174,7 +174,7 @@ class Function:
                 widened.add(need.position)
                 errors += filter(None, [need.error])
             except RuntimeError as error:
-                # The same check has failed again, so int64 was not what it wanted.
+                # If a check fails with int64 too, the error for the original dtype is raised.
                 raise next((x for x in errors if _place(x) == _place(error)), error) from None
             else:
                 results = static.wrapped(results, lambda x: isinstance(x, jax.Array))

@@ -15,7 +15,7 @@ from jaxkern._custom.extension import views
 from jaxkern._custom.extension.tensors import Storage, Tensor, dense_strides
 
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype(np.float32)
-_CONTIGUOUS, _PRESERVE = 0, 1  # Of c10::MemoryFormat. The other two have the channels last.
+_CONTIGUOUS, _PRESERVE = 0, 1  # Values of c10::MemoryFormat. The others are channels-last.
 
 
 class NeedsValues(Exception):

@@ -84,7 +84,7 @@ struct GenericPackedTensorAccessor {
   T* start;
   Index sizes[kRank], strides[kRank];
 
-  // Of a dense, row-major array.
+  // The accessor of a dense, row-major array.
   template <class... Size>
   C10_HOST_DEVICE static GenericPackedTensorAccessor dense(T* start, Size... sizes) {
     GenericPackedTensorAccessor whole{start, {Index(sizes)...}};

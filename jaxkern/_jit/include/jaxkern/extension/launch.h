@@ -25,7 +25,7 @@ struct Configuration {
   dim3 grid, block;
   size_t shared_bytes;
   Site site;
-  void** arguments;  // Of cudaLaunchKernel, which cannot pass them as parameters.
+  void** arguments;  // What cudaLaunchKernel got, since it cannot pass parameters.
 };
 inline std::vector<Configuration> configurations;  // An argument may launch a kernel too.
 
