@@ -211,7 +211,7 @@ def _launches(text: str) -> Iterator[Edit]:
 
 
 def _start_of_callee(code: str, end: int) -> int:
-    """Of a name with any scopes, subscripts and template arguments, or of parentheses."""
+    """A callee is in parentheses, or is a name with scopes, subscripts or template arguments."""
     while True:
         while code[end - 1].isspace():
             end -= 1
